@@ -1,0 +1,1 @@
+"""Searches that propose forged inputs. None of them grades itself."""

@@ -1,0 +1,1 @@
+"""The main jobs, which join every other part."""

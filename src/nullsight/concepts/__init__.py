@@ -1,0 +1,1 @@
+"""Concept explanations, and the attacks on their example images."""

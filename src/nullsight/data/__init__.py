@@ -1,0 +1,1 @@
+"""Users' inputs: tensors, tables and images."""

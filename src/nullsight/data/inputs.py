@@ -1,0 +1,155 @@
+"""Turning tensors, arrays and DataFrames into a checked batch that a model can take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nullsight.errors import InputError, suggest
+from nullsight.models.guard import placement
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Inputs in the model's dtype and on its device. `categories` lists the values behind columns of codes."""
+
+    values: Tensor
+    names: tuple[str, ...] | None = None
+    categories: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+
+
+def as_batch(inputs: Any, model: nn.Module, *, what: str = "inputs", names: Sequence[str] | None = None) -> Batch:
+    """Check and convert `inputs`. A DataFrame's columns are matched by name to the model's, or else to `names`."""
+    known = getattr(model, "feature_names", None) or names
+    categories = dict(getattr(model, "categories", None) or {})
+    if hasattr(inputs, "columns") and hasattr(inputs, "iloc"):
+        known, inputs, categories = _from_frame(inputs, known, categories, what)
+    values = _as_tensor(inputs, what)
+    if values.dim() < 2:
+        raise InputError(
+            f"The {what} have shape {tuple(values.shape)}; expected a batch with rows first. For one row, pass x[None]."
+        )
+    if not values.numel():
+        raise InputError(f"The {what} are empty (shape {tuple(values.shape)}). Pass at least one row.")
+    if known is not None and values.shape[-1] != len(known):
+        raise InputError(f"The {what} have {values.shape[-1]} columns; expected {len(known)}: {_listed(known)}.")
+    if values.dtype == torch.uint8 and values.dim() == 4:
+        raise InputError(f"The {what} are 8-bit images; expected values in [0, 1]. Divide them by 255.")
+    dtype, device = placement(model)
+    dtype = dtype or (values.dtype if values.is_floating_point() else torch.get_default_dtype())
+    with torch.inference_mode(False):
+        values = values.to(device=device, dtype=dtype, copy=values.is_inference())
+    _check_finite(values, known, what)
+    return Batch(values, None if known is None else tuple(known), categories)
+
+
+def _as_tensor(inputs: Any, what: str) -> Tensor:
+    if isinstance(inputs, Tensor):
+        return inputs.detach()
+    try:
+        array = np.array(inputs)
+        return torch.from_numpy(array.astype(float) if array.dtype == object else array)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The {what} are a {type(inputs).__name__} that does not hold a block of numbers ({error}). "
+            "Pass a tensor, an array or a DataFrame."
+        ) from error
+
+
+def _check_finite(values: Tensor, names: Sequence[str] | None, what: str) -> None:
+    # One sum is much quicker than a mask, and is finite whenever nothing is wrong and nothing overflows.
+    if values.sum().isfinite() or values.isfinite().all():
+        return
+    bad = ~values.isfinite()
+    place = bad.nonzero()[0].tolist()
+    where = f"column {names[place[-1]]!r}" if names else f"feature {', '.join(map(str, place[1:]))}"
+    raise InputError(
+        f"The {what} hold {int(bad.sum())} missing (NaN) or infinite values as {values.dtype}, the first in row "
+        f"{place[0]}, {where}. Fill them in as you do for the model, or drop those rows."
+    )
+
+
+def _from_frame(
+    frame: Any, known: Sequence[str] | None, categories: dict[str, Sequence[Any]], what: str
+) -> tuple[Sequence[str] | None, np.ndarray, dict[str, Sequence[Any]]]:
+    import pandas as pd
+
+    columns = [str(column) for column in frame.columns]
+    if repeated := sorted({column for column in columns if columns.count(column) > 1}):
+        raise InputError(f"The {what} have several columns called {_listed(repeated)}. Rename them.")
+    if isinstance(frame.columns, pd.RangeIndex) and known is not None and len(known) == len(columns):
+        columns = list(known)
+    for name in known or ():
+        if name not in columns:
+            raise InputError(f"The {what} lack the column {name!r}. {suggest(name, columns)}")
+    numbers = {}
+    for name in known or columns:
+        column = frame.iloc[:, columns.index(name)]
+        if name in categories:
+            numbers[name] = _codes(column, name, categories[name], what)
+            continue
+        converted = pd.to_numeric(column.astype(object), errors="coerce") if column.dtype.kind not in "fiub" else column
+        if (text := converted.isna() & column.notna()).any():
+            raise InputError(
+                f"The column {name!r} of the {what} holds text, such as {column[text].iloc[0]!r}, but the model takes "
+                "numbers. Encode or drop it, or audit the pipeline that encodes it."
+            )
+        numbers[name] = converted.to_numpy(dtype=float, na_value=np.nan)
+    for name in numbers.keys() - categories.keys():
+        if isinstance(frame.dtypes.iloc[columns.index(name)], pd.CategoricalDtype):
+            # Numbers that the user marked as categories stand for themselves.
+            categories[name] = ()
+    return list(numbers), np.column_stack(list(numbers.values())) if numbers else np.empty((0, 0)), categories
+
+
+def _codes(column: Any, name: str, levels: Sequence[Any], what: str) -> np.ndarray:
+    import pandas as pd
+
+    codes = pd.Index(levels).get_indexer(column.astype(object))
+    if (codes < 0).any():
+        value = column[codes < 0].iloc[0]
+        raise InputError(
+            f"The column {name!r} of the {what} holds {value!r}, a category that the model does not know. "
+            f"{suggest(value, levels)}"
+        )
+    return codes.astype(float)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + (", …" if len(names) > 8 else "")
+
+
+def feature_mask(features: Any, shape: Sequence[int], names: Sequence[str] | None, what: str) -> Tensor:
+    """A boolean mask over one input, from a mask, or from names and indices.
+
+    Names and indices refer to the last axis of a table or a node-feature matrix that has names, and otherwise to
+    positions in the flattened input.
+    """
+    if isinstance(features, str | int | np.integer):
+        features = [features]
+    items = features if isinstance(features, Tensor | np.ndarray) else list(features)
+    if len(items) and not any(isinstance(item, str) for item in items):
+        given = torch.as_tensor(np.array(items) if isinstance(items, list) else items).cpu()
+        if given.dtype == torch.bool:
+            try:
+                return given.expand(*shape).clone()
+            except RuntimeError as error:
+                raise InputError(
+                    f"{what} is a mask of shape {tuple(given.shape)}; one input has shape {tuple(shape)}."
+                ) from error
+        items = given.flatten().tolist()
+    mask = torch.zeros(len(names) if names else int(np.prod(shape)), dtype=torch.bool)
+    for item in items:
+        if isinstance(item, str):
+            if not names:
+                raise InputError(f"{what} names {item!r}, but the inputs have no names. Pass a DataFrame, or indices.")
+            if item not in names:
+                raise InputError(f"{what} names {item!r}, which is not a column. {suggest(item, names)}")
+            item = names.index(item)
+        if not isinstance(item, int | np.integer) or not -len(mask) <= item < len(mask):
+            raise InputError(f"{what} lists the feature {item!r}; expected a name, or an index below {len(mask)}.")
+        mask[item] = True
+    return mask.expand(*shape).clone() if names else mask.reshape(*shape)

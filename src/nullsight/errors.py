@@ -1,0 +1,30 @@
+"""Errors that a user can mend."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Something the user passed cannot be used. The message says what arrived, what was expected and what to do."""
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence that lists the known names nearest to a wrong one."""
+    names = [str(each) for each in known]
+    near = difflib.get_close_matches(str(name), names, n=5)
+    if near:
+        return f"Did you mean {', '.join(map(repr, near))}?"
+    return f"Choose from {', '.join(map(repr, names[:20]))}{', …' if len(names) > 20 else '.'}"
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which command installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'This needs {module}, which could not be imported ({error}). In the nullsight checkout, run: '
+            f'pip install ".[{extra}]"'
+        ) from error

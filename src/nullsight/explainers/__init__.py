@@ -1,0 +1,1 @@
+"""Attribution methods: our own, and adapters for anybody's."""

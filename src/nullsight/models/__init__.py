@@ -1,0 +1,1 @@
+"""Users' models: loading them, and running them without changing them."""

@@ -1,0 +1,60 @@
+"""Running a model so that it, and the global state, are left as found."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def placement(model: nn.Module) -> tuple[torch.dtype | None, torch.device | None]:
+    """The dtype and device of the model's first floating-point tensor, or None for a model without one."""
+    for tensors in (model.parameters(), model.buffers()):
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                return tensor.dtype, tensor.device
+    return None, None
+
+
+def _fork_torch_rng() -> ExitStack:
+    stack = ExitStack()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    stack.enter_context(torch.random.fork_rng(devices=list(devices)))
+    return stack
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python for other people's code, and restore them after."""
+    with _fork_torch_rng() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        yield
+
+
+@contextmanager
+def guarded(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, full precision and gradients on; all of it, and torch's random state, is restored after."""
+    with _fork_torch_rng() as stack:
+        for module in model.modules():
+            if module.training:
+                stack.callback(setattr, module, "training", True)
+                module.training = False
+        device = placement(model)[1] or torch.device("cpu")
+        if device.type == "cuda":
+            # TF32 alone moves a ResNet's logits by a hundred times the default tolerance.
+            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield

@@ -1,0 +1,213 @@
+"""One view of any model: a batch of inputs in, a matrix of logits out."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from nullsight.errors import InputError
+from nullsight.models.dispatch import Watch
+from nullsight.models.guard import guarded
+
+Output = Literal["logit", "probability"]
+
+# No trained classifier has logits this large; a lone output that does is a regressor's.
+_LARGEST_LOGIT = 100.0
+
+
+def unwrap(output: Any) -> Tensor:
+    """The logits inside a tuple, a dict or an object with `.logits`."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(getattr(output, "logits", None), Tensor):
+        return output.logits
+    if isinstance(output, Mapping) and output:
+        keys = [key for key in ("logits", "out", "output", "scores") if key in output] or list(output)
+        if len(keys) == 1 or keys[0] == "logits":
+            return unwrap(output[keys[0]])
+        raise InputError(f"The model returns a dict with the keys {list(output)}. Name its prediction 'logits'.")
+    if isinstance(output, tuple | list) and output:
+        return unwrap(output[0])
+    raise InputError(
+        f"The model returns a {type(output).__name__}; expected a tensor, a tuple that starts with one, or an "
+        "object with `.logits`. Wrap the model in a module that returns its logits."
+    )
+
+
+@dataclass(eq=False)
+class Network:
+    """A model as the rest of nullsight sees it. Get one from `open_network`.
+
+    `per_graph` models take one node-feature matrix a call, so a batch of them is [graphs, nodes, features]. `node`
+    picks the row of the output that is explained and held. `squashed` models end in a softmax or a sigmoid, and the
+    logits are read from in front of it; it is None until the first pass has shown which.
+    """
+
+    module: nn.Module
+    per_graph: bool = False
+    nodes: int | None = None
+    node: int | None = None
+    regressor: bool = False
+    squashed: bool | None = None
+
+    def at(self, node: int) -> "Network":
+        """This graph model, as a classifier of one node."""
+        if self.nodes is None or not 0 <= node < self.nodes:
+            raise InputError(f"The target names node {node}, but the model predicts for {self.nodes or 'no'} nodes.")
+        return replace(self, node=node)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[rows, ...] -> [rows, outputs], differentiable. A regressor's outputs count as its logits."""
+        # The copy keeps `x` from a model that scales its input in place.
+        x = x.clone()
+        out = torch.stack([self._call(graph) for graph in x]) if self.per_graph else self._call(x)
+        if self.node is not None and self.nodes is not None:
+            return out.reshape(len(x), self.nodes, -1)[:, self.node]
+        return out.reshape(len(x), -1)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Shaped like the logits: one logit gives the probability of class 1."""
+        if self.regressor:
+            raise InputError(
+                "Probabilities were asked for, but the model is a regressor. Use its output ('logit', 'logits'), or "
+                "state that it classifies with ns.adapt(model, task='classification')."
+            )
+        return logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+
+    def labels(self, logits: Tensor) -> Tensor:
+        """The predicted class of each row; 0 for a regressor."""
+        if self.regressor:
+            return logits.new_zeros(len(logits), dtype=torch.long)
+        return (logits[:, 0] > 0).long() if logits.shape[1] == 1 else logits.argmax(1)
+
+    def pick(self, logits: Tensor, target: Tensor, output: Output = "logit") -> Tensor:
+        """The explained number of each row. A model with one output explains that output, whatever the class."""
+        values = self.probabilities(logits) if output == "probability" else logits
+        if values.shape[1] == 1:
+            return values[:, 0]
+        return values.gather(1, target[:, None])[:, 0]
+
+    def score(self, x: Tensor, target: Tensor, output: Output = "logit") -> Tensor:
+        """The explained number for each row of `x`."""
+        return self.pick(self.logits(x), target, output)
+
+    def _call(self, x: Tensor) -> Tensor:
+        if self.squashed is None:
+            out = unwrap(self.module(x.clone()))
+            self.squashed = not self.regressor and bool(((out >= 0) & (out <= 1)).all())
+            if not self.squashed:
+                return out
+        return self._before_squash(x) if self.squashed else unwrap(self.module(x))
+
+    def _before_squash(self, x: Tensor) -> Tensor:
+        last: list[Tensor] = []
+
+        def note(operation: Any, args: Any, kwargs: Any) -> Any:
+            result = operation(*args, **kwargs)
+            if operation in (torch.ops.aten._softmax.default, torch.ops.aten.sigmoid.default):
+                last[:] = args[0], result
+            return result
+
+        with Watch(note):
+            out = unwrap(self.module(x))
+        if last and last[1].numel() == out.numel() and torch.equal(last[1].flatten(), out.flatten()):
+            return last[0].reshape(out.shape)
+        if out.dim() > 1 and out.shape[-1] > 1 and (out.sum(-1) - 1).abs().max() < 16 * torch.finfo(out.dtype).eps:
+            # Probabilities made in some other way: their logarithms are logits of the same distribution.
+            return out.clamp_min(torch.finfo(out.dtype).tiny).log()
+        self.squashed = False
+        return out
+
+
+def _looks_regressed(logits: Tensor) -> bool:
+    return logits.shape[1] == 1 and bool(logits.abs().max() > _LARGEST_LOGIT)
+
+
+def _is_graph_library(module: nn.Module) -> bool:
+    return any(hasattr(part, "propagate") and hasattr(part, "aggregate") for part in module.modules())
+
+
+def _rows_interact(module: nn.Module, x: Tensor) -> bool:
+    """Whether `x` is one input whose rows are nodes, and not a batch."""
+    if _is_graph_library(module):
+        return True
+    if len(x) < 3:
+        return False
+    try:
+        few, more = (unwrap(module(x[:count].clone())) for count in (2, 3))
+    except (RuntimeError, IndexError, ValueError, AssertionError):
+        return True
+    return few.dim() == 0 or len(few) != 2 or len(more) != 3
+
+
+@torch.no_grad()
+def _inspect(module: nn.Module, x: Tensor) -> Network:
+    task = getattr(module, "task", None)
+    network = Network(module, regressor=task == "regression")
+    if x.dim() == 2 and _rows_interact(module, x):
+        network.per_graph = True
+        out = unwrap(module(x.clone()))
+        network.nodes = len(x) if out.dim() and len(out) == len(x) else None
+    elif x.dim() == 3:
+        try:
+            out = unwrap(module(x[:1].clone()))[0]
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            if not _is_graph_library(module):
+                raise
+            network.per_graph = True
+            out = unwrap(module(x[0].clone()))
+        network.nodes = x.shape[1] if out.dim() == 2 and len(out) == x.shape[1] > 1 else None
+    return network
+
+
+@contextmanager
+def open_network(module: nn.Module, x: Tensor) -> Iterator[tuple[Network, Tensor]]:
+    """Guard the model, and give it with `x` as a batch: a lone node-feature matrix gains a leading axis."""
+    with guarded(module):
+        try:
+            network = _inspect(module, x)
+        except InputError:
+            raise
+        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+            raise rejected(x, error) from error
+        yield network, x[None] if network.per_graph and x.dim() == 2 else x
+
+
+def rejected(x: Tensor, error: Exception) -> InputError:
+    """The error for a model that fails on the user's inputs."""
+    return InputError(
+        f"The model failed on inputs of shape {tuple(x.shape)} and dtype {x.dtype}: {error}. "
+        "Pass a batch, with rows first, shaped as the model takes it."
+    )
+
+
+@torch.no_grad()
+def predict(network: Network, x: Tensor) -> Tensor:
+    """The logits of the user's own inputs, checked, in chunks of bounded size."""
+    try:
+        logits = torch.cat([network.logits(chunk) for chunk in x.split(rows_per_pass(x))])
+    except InputError:
+        raise
+    except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+        raise rejected(x, error) from error
+    if not logits.is_floating_point():
+        raise InputError(f"The model returns {logits.dtype} values; expected logits. Leave out its final argmax.")
+    if not logits.isfinite().all():
+        row = int((~logits.isfinite()).any(1).nonzero()[0])
+        raise InputError(f"The model's output for row {row} is NaN or infinite. Check its weights and that row.")
+    if getattr(network.module, "task", None) is None and not network.squashed and _looks_regressed(logits):
+        network.regressor = True
+    return logits
+
+
+def rows_per_pass(x: Tensor) -> int:
+    """How many inputs like those of `x` one pass of a model may take, for bounded memory."""
+    if x.device.type == "cuda":
+        values = torch.cuda.get_device_properties(x.device).total_memory // 4096
+    else:
+        values = 2**21 if x.dim() == 2 else 2**20
+    # An image's activations outweigh its pixels, so small ones count as if they were larger.
+    return max(1, values // max(x[0].numel(), 128 if x.dim() == 2 else 4096))

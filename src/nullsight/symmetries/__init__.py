@@ -1,0 +1,1 @@
+"""The exact symmetry group of a model, and optimisation over its orbits."""

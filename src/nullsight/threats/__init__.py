@@ -1,0 +1,1 @@
+"""What an attacker may do to an input, and what must stay the same."""
