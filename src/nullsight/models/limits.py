@@ -1,0 +1,36 @@
+"""The largest files that nullsight opens. Each limit is checked before the content is read."""
+
+from pathlib import Path
+
+from nullsight.errors import InputError
+
+MODEL_BYTES = 8 * 2**30
+DATA_BYTES = 2 * 2**30
+IMAGE_PIXELS = 64_000_000
+COLUMNS = 10_000
+
+
+def check_file(path: Path, limit: int) -> None:
+    """Refuse a path that is missing, is no ordinary file, is empty or is over `limit` bytes."""
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty. Save or copy it again.")
+    check_size(path, path.stat().st_size, limit)
+
+
+def check_size(path: Path, size: int, limit: int) -> None:
+    """Refuse a file whose content, packed or unpacked, is over `limit` bytes."""
+    if size > limit:
+        raise InputError(
+            f"{path} holds {size / 2**30:.1f} GiB; the limit is {limit / 2**30:g} GiB. Pass a smaller file, such as a "
+            "sample of the rows, or load it yourself and call ns.audit."
+        )
+
+
+def check_columns(path: Path, count: int) -> None:
+    """Refuse a table that is too wide."""
+    if count > COLUMNS:
+        raise InputError(
+            f"{path} has {count:,} columns; the limit is {COLUMNS:,}. Put one input in each row, or save a .npy file."
+        )
