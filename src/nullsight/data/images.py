@@ -19,7 +19,7 @@ Size = int | Sequence[int]
 
 # Pillow also opens formats that start other programs, such as EPS, whatever the file is called.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-_SUFFIXES = {
+SUFFIXES = {
     ".jpg",
     ".jpeg",
     ".jfif",
@@ -43,8 +43,8 @@ def list_files(folder: str | Path) -> tuple[list[Path], list[Path]]:
     if not folder.is_dir():
         raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. Check the path.")
     files = sorted(_walk(folder, frozenset()))
-    images = [path for path in files if path.suffix.lower() in _SUFFIXES]
-    others = [path for path in files if path.suffix.lower() not in _SUFFIXES]
+    images = [path for path in files if path.suffix.lower() in SUFFIXES]
+    others = [path for path in files if path.suffix.lower() not in SUFFIXES]
     if not images:
         found = f"only {len(others)} other files, such as {others[0].name}" if others else "it is empty"
         raise InputError(f"The folder {folder} has no images ({found}). Put JPEG or PNG files in it.")

@@ -1,5 +1,6 @@
 """The largest files that nullsight opens. Each limit is checked before the content is read."""
 
+import zipfile
 from pathlib import Path
 
 from nullsight.errors import InputError
@@ -26,6 +27,13 @@ def check_size(path: Path, size: int, limit: int) -> None:
             f"{path} holds {size / 2**30:.1f} GiB; the limit is {limit / 2**30:g} GiB. Pass a smaller file, such as a "
             "sample of the rows, or load it yourself and call ns.audit."
         )
+
+
+def check_archive(path: Path, limit: int) -> list[str]:
+    """Refuse a zip archive that unpacks to over `limit` bytes, and give its members' names."""
+    with zipfile.ZipFile(path) as archive:
+        check_size(path, sum(member.file_size for member in archive.infolist()), limit)
+        return archive.namelist()
 
 
 def check_columns(path: Path, count: int) -> None:

@@ -14,18 +14,13 @@ from torch import nn
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
 from nullsight.models.agreement import check_agreement, probe_rows
-from nullsight.models.blocks import Apply, Standardise, dense, linear
+from nullsight.models.blocks import Apply, Standardise, dense, linear, placeholder_names
 from nullsight.models.scikit_steps import Converter, as_input, branches, convert_numeric, flatten
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
 _TREE_WORDS = ("Tree", "Forest", "Boost", "XGB", "LGBM")
 # A model fitted on float32 data rounds some of its own constants to float32.
 _TOLERANCE = 1e-5
-
-
-def placeholder_names(count: int) -> tuple[str, ...]:
-    """What the columns of a model with categories are called if it was fitted without names."""
-    return tuple(f"x{column}" for column in range(count))
 
 
 def refuse_trees(name: str) -> None:
