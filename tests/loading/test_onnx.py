@@ -30,7 +30,7 @@ class Convolutional(nn.Module):
     def __init__(self):
         super().__init__()
         self.features = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.MaxPool2d(2))
-        self.head = nn.Sequential(nn.Linear(18, 5), nn.Hardsigmoid(), nn.Linear(5, 3))
+        self.head = nn.Sequential(nn.Linear(18, 5), nn.Hardsigmoid(), nn.BatchNorm1d(5), nn.Linear(5, 3))
 
     def forward(self, x):
         return self.head(self.features(x).view(len(x), -1))

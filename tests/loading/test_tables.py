@@ -63,6 +63,11 @@ def test_a_header_of_numbers_is_found_by_name(read):
     assert read("400,410\n1,2\n3,4\n", names=["410", "400"]).to_dict("list") == {"400": [1, 3], "410": [2, 4]}
 
 
+def test_numbers_in_the_first_row(read):
+    assert list(read("id,400,410\n1,5,2\n2,3,4\n").columns) == ["id", "400", "410"]
+    assert read("34,#DIV/0!,2\n1,5,2\n2,3,4\n").iloc[0].tolist() == [34, "#DIV/0!", 2]
+
+
 def test_a_late_fraction_settles_the_decimal_mark(read):
     frame = read("a;b\n" + "1;2\n" * 300 + "1.234;0,5\n")
     assert frame.loc[302].tolist() == [1234, 0.5]

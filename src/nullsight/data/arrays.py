@@ -60,7 +60,7 @@ def check_finite(array: np.ndarray, path: Path) -> None:
 
 def as_pixels(array: np.ndarray, shape: Sequence[int] | None) -> tuple[np.ndarray, list[str]]:
     """Images as other tools save them, laid out for a model whose input has `shape`, if that is known."""
-    notes = []
+    notes: list[str] = []
     if array.ndim == 3 and shape is not None and tuple(shape) == (1, *array.shape[1:]):
         array = array[:, None]
     if array.ndim != 4:

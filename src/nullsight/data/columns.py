@@ -1,7 +1,7 @@
 """Choosing the columns of a table that a model takes, and checking their values."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from nullsight.data.layout import text
-from nullsight.data.names import fold, matches
+from nullsight.data.names import Names, fold
 from nullsight.data.numbers import is_missing, readings
 from nullsight.errors import InputError, suggest
 
@@ -28,22 +28,25 @@ def has_header(frame: pd.DataFrame) -> bool:
     return not isinstance(frame.columns, pd.RangeIndex)
 
 
-def locate(frame: pd.DataFrame, name: str, path: Path, purpose: str) -> int:
-    """The position of the one column called `name`. Without a header, columns are numbered from 0, or back from -1."""
-    width = frame.shape[1]
-    if not has_header(frame):
-        if re.fullmatch(r"-?\d+", str(name)) and -width <= int(name) < width:
-            return int(name) % width
-        raise InputError(
-            f"{path} has no header, so it has no column {name!r} {purpose}. Add a header row, or give the column's "
-            f"number, from 0 to {width - 1}."
-        )
-    found = matches(name, frame.columns)
-    if len(found) > 1:
-        raise InputError(f"{path} has {len(found)} columns called {name!r}. Rename or remove all but one.")
-    if not found:
-        raise InputError(f"{path} has no column {name!r} {purpose}. {suggest(name, frame.columns)}")
-    return found[0]
+def locate(frame: pd.DataFrame, wanted: Iterable[str], path: Path, purpose: str) -> list[int]:
+    """The position of each wanted column. Without a header, columns are numbered from 0, or back from -1."""
+    width, header, positions = frame.shape[1], Names(frame.columns), []
+    for name in wanted:
+        if has_header(frame):
+            found = header.find(name)
+        elif re.fullmatch(r"-?\d+", str(name)) and -width <= int(name) < width:
+            found = [int(name) % width]
+        else:
+            raise InputError(
+                f"{path} has no header, so it has no column {name!r} {purpose}. Add a header row, or give the "
+                f"column's number, from 0 to {width - 1}."
+            )
+        if len(found) > 1:
+            raise InputError(f"{path} has {len(found)} columns called {name!r}. Rename or remove all but one.")
+        if not found:
+            raise InputError(f"{path} has no column {name!r} {purpose}. {suggest(name, frame.columns)}")
+        positions += found
+    return positions
 
 
 def by_position(
@@ -121,9 +124,9 @@ def _check_present(column: pd.Series, absent: np.ndarray, path: Path) -> None:
 def as_levels(column: pd.Series, levels: Sequence[Any], path: Path) -> pd.Series:
     """The column in the model's own spelling of its categories: a file has TRUE for True, and 7 for '007'."""
     codes, values = pd.factorize(column, use_na_sentinel=False)
-    spelled = np.empty(len(values), dtype=object)
+    known, spelled = Names(levels), np.empty(len(values), dtype=object)
     for code, value in enumerate(values):
-        found = [] if pd.isna(value) else matches(value, levels)
+        found = [] if pd.isna(value) else known.find(value)
         found = found or [position for position, level in enumerate(levels) if _alike(value, level)]
         if len(found) != 1:
             _check_present(column, (codes == code) & pd.isna(value), path)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from nullsight.data import arrays, columns, images
-from nullsight.data.names import matches
+from nullsight.data.names import Names
 from nullsight.data.tables import read_table
 from nullsight.errors import InputError
 from nullsight.models import limits
@@ -130,11 +130,11 @@ def _from_table(
     known = _model_names(model) or names
     headed = columns.has_header(frame)
     if names is not None:
-        whole = not headed and frame.shape[1] == len(names)
-        extra = {name: why for name, why in extra.items() if not whole and (not headed or matches(name, frame.columns))}
-    reasons = {columns.locate(frame, name, path, "to leave out"): why for name, why in extra.items()}
+        header, spare = Names(frame.columns), frame.shape[1] > len(names)
+        extra = {name: why for name, why in extra.items() if (header.find(name) if headed else spare)}
+    reasons = dict(zip(columns.locate(frame, extra, path, "to leave out"), extra.values(), strict=True))
     if known and headed:
-        kept = [columns.locate(frame, name, path, "for the model") for name in known]
+        kept = columns.locate(frame, known, path, "for the model")
         if needed := [frame.columns[position] for position in kept if position in reasons]:
             raise InputError(
                 f"The model takes {columns.listed(needed)}, so that cannot be the label or be dropped. To keep a "

@@ -47,6 +47,17 @@ def _is_comment(row: Row) -> bool:
     return bool(row) and text(row[0]).startswith("#") and not any(map(readings, row[1:]))
 
 
+def _is_data(row: Row, numeric: Sequence[int], *, stray: bool = False) -> bool:
+    """Whether a row has numbers in the `numeric` columns, and no words there or, with `stray`, no more words."""
+    cells = [row[column] for column in numeric if column < len(row)]
+    values, words = [text(cell) for cell in cells if readings(cell)], sum(map(_is_word, cells))
+    if not (words and stray):
+        return bool(values) and not words
+    # Numbers that name columns, such as years or wavelengths, stand together and rise from left to right.
+    rising = len(values) > 1 and (pd.to_numeric(pd.Series(values), errors="coerce").diff()[1:] > 0).all()
+    return len(values) >= words and not (rising and not any(map(_is_word, cells[1:-1])))
+
+
 def list_rows(rows: Sequence[int]) -> str:
     """'Row 3 was', or 'Rows 3, 4 were'."""
     more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
@@ -61,16 +72,14 @@ def find_layout(rows: Sequence[Row], names: Sequence[str] | None) -> Layout:
     usual = max(Counter(map(extent, later)).items(), key=lambda pair: pair[::-1])[0]
     votes: Counter[int] = Counter()
     for row in later:
-        votes.update({column: -1 if _is_word(cell) else not is_missing(cell) for column, cell in enumerate(row)})
-    numeric = {column for column, count in votes.items() if count > 0}
+        votes.update({column: -1 if _is_word(cell) else int(not is_missing(cell)) for column, cell in enumerate(row)})
+    numeric = sorted(column for column, count in votes.items() if count > 0)
 
-    def is_data(row: Row) -> bool:
-        cells = [row[column] for column in numeric if column < len(row)]
-        if not numeric:
-            return False
-        return 2 * extent(row) > usual and any(map(readings, cells)) and not any(map(_is_word, cells))
-
-    first = next((index for index in filled if is_data(rows[index])), None)
+    first = next(
+        (index for index in filled if 2 * extent(rows[index]) > usual and _is_data(rows[index], numeric)), None
+    )
+    while first and extent(rows[first - 1]) == usual and _is_data(rows[first - 1], numeric, stray=True):
+        first -= 1
     above = [index for index in filled if first is None or index < first]
     wanted = set(map(fold, names or ()))
     named = [i for i in filled[:20] if 2 * len(wanted & {fold(text(cell)) for cell in rows[i]}) > len(wanted) > 0]

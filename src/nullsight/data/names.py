@@ -10,8 +10,16 @@ def fold(name: object) -> str:
     return re.sub(r"[\s_\u200b\ufeff]+", " ", unicodedata.normalize("NFKC", str(name)).casefold()).strip()
 
 
-def matches(name: object, known: Iterable[object]) -> list[int]:
-    """The positions in `known` of exactly this name or, failing that, of its other spellings."""
-    spelled = [str(each) for each in known]
-    exact = [position for position, each in enumerate(spelled) if each == str(name)]
-    return exact or [position for position, each in enumerate(spelled) if fold(each) == fold(name)]
+class Names:
+    """A list of names to look others up in."""
+
+    def __init__(self, known: Iterable[object]) -> None:
+        self.exact: dict[str, list[int]] = {}
+        self.folded: dict[str, list[int]] = {}
+        for position, name in enumerate(known):
+            self.exact.setdefault(str(name), []).append(position)
+            self.folded.setdefault(fold(name), []).append(position)
+
+    def find(self, name: object) -> list[int]:
+        """The positions of exactly this name or, failing that, of its other spellings."""
+        return self.exact.get(str(name)) or self.folded.get(fold(name), [])

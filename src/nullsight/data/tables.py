@@ -35,7 +35,7 @@ def read_table(path: str | Path, *, names: Sequence[str] | None = None) -> pd.Da
             frame, layout, dialect = read_delimited(path, names)
             if len(over := frame.index[frame.iloc[:, layout.width :].notna().any(axis=1)]):
                 raise ragged(path, over[0], extent(frame.loc[over[0]].tolist()), layout.width)
-            frame, notes = _finish(path, frame, layout, dialect)
+            frame, notes = _finish(path, frame, layout, dialect, names)
     except InputError:
         raise
     except Exception as error:
@@ -81,7 +81,7 @@ def _read_workbook(path: Path, names: Sequence[str] | None) -> tuple[pd.DataFram
     limits.check_columns(path, sheet.shape[1])
     sheet = sheet.set_axis(range(sheet.shape[1]), axis=1).set_axis(pd.RangeIndex(1, len(sheet) + 1))
     layout = find_layout(sheet.head(SAMPLE_ROWS).to_numpy().tolist(), names)
-    frame, notes = _finish(path, sheet.iloc[layout.start :], layout, Dialect())
+    frame, notes = _finish(path, sheet.iloc[layout.start :], layout, Dialect(), names)
     if sheets:
         notes.insert(0, f"The sheet {chosen!r} was read, and not {', '.join(map(repr, sheets))}.")
     return frame, notes
@@ -100,16 +100,21 @@ def _check_sheets(path: Path) -> None:
                 limits.check_size(path, 8 * columns * int(corner[2]), limits.DATA_BYTES)
 
 
-def _finish(path: Path, frame: pd.DataFrame, layout: Layout, dialect: Dialect) -> tuple[pd.DataFrame, list[str]]:
+def _finish(
+    path: Path, frame: pd.DataFrame, layout: Layout, dialect: Dialect, names: Sequence[str] | None
+) -> tuple[pd.DataFrame, list[str]]:
     for column in frame.columns[[dtype.kind == "O" for dtype in frame.dtypes]]:
         frame[column] = _strip(frame[column])
     frame, notes = drop_furniture(frame, layout.header)
     notes = [*layout.notes, *notes]
     header = dict(enumerate(layout.header or ()))
     kept = [column for column in frame.columns if header.get(column) or frame[column].notna().any()]
+    if kept and not header:
+        # Positions are all that such a file has, so an empty column inside it keeps its place.
+        kept = list(range(kept[0], kept[-1] + 1))
     # Each trip through pandas' to_csv and read_csv adds one more of these.
     while header and len(kept) > 1 and re.fullmatch(r"(Unnamed: 0(\.\d+)?)?", header.get(kept[0], "")):
-        if not frame[kept[0]].is_unique:
+        if header.get(kept[0]) in (names or ()) or not frame[kept[0]].is_unique:
             break
         notes.append(f"Column {kept.pop(0) + 1} was left out: it has no name, and labels the rows.")
     labels = [header.get(column) or f"Unnamed: {column}" for column in kept] if header else range(len(kept))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "Reshape")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization", "Reshape")
 
 
 def attributes(node: Any) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def keep_output(graph: Any, name: str) -> None:
 
 
 def settle_weights(graph: Any) -> None:
-    """Put constants where onnx2pytorch looks for them."""
+    """Put constants where onnx2pytorch looks for them, and remove what it trips over."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     as_weights = {name for node in graph.node if node.op_type in _LAYERS for name in node.input[1:]}
     nodes = []
@@ -65,6 +65,9 @@ def settle_weights(graph: Any) -> None:
             graph.initializer[-1].name = node.output[0]
             stored[node.output[0]] = graph.initializer[-1]
             continue
+        if attributes(node).get("training_mode") == 0:
+            # onnx2pytorch stops at this attribute, though 0 is its default.
+            node.attribute.remove(next(each for each in node.attribute if each.name == "training_mode"))
         if node.op_type == "MatMul":
             # onnx2pytorch takes any stored factor for the matrix on the right.
             for side, name in enumerate(node.input):

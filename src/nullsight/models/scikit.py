@@ -9,7 +9,7 @@ import torch
 from sklearn.base import is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
-from torch import nn
+from torch import Tensor, nn
 
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
@@ -50,11 +50,12 @@ def convert_estimator(estimator: Any) -> Adapted:
     # The first pass finds which columns are categories, and the layout of the second depends on that.
     converter.convert(steps, everything)
     modules, origins = converter.convert(steps, everything)
+    modules += converter.as_numbers(origins)
     if names is None and converter.levels:
         names = placeholder_names(len(everything))
     used = [column for column in everything if column not in converter.unused]
     model = Adapted(
-        nn.Sequential(*modules, *converter.as_numbers(origins), *head),
+        nn.Sequential(*modules, *head),
         task="classification" if is_classifier(final) else "regression",
         feature_names=None if names is None else [names[column] for column in used],
         class_names=final.classes_ if is_classifier(final) else None,
@@ -66,8 +67,11 @@ def convert_estimator(estimator: Any) -> Adapted:
         input_shape=[len(used)],
     ).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        _check(head, final, final, Converter())
-        _check(model, estimator, first, converter)
+        probes = _probes(first, converter)
+        _check_outputs(model, estimator, *probes)
+        # Rows far from the data saturate a classifier's probabilities, so each half is compared alone as well.
+        _check_features([model.encoder or nn.Identity(), *modules], steps, *probes)
+        _check_outputs(head, final, *_probes(final, Converter()))
     return model
 
 
@@ -123,36 +127,30 @@ def _convert_rescaled(final: Any) -> list[nn.Module]:
     return [inner.body, *undo]
 
 
-def _check(module: nn.Module, estimator: Any, first: Any, converter: Converter) -> None:
+def _probes(first: Any, converter: Converter) -> tuple[Tensor, Any]:
+    """The same rows twice: as the module takes them, and as the step `first` does."""
     codes = probe_rows([first.n_features_in_])
     columns: list[np.ndarray] = list(codes.T.copy())
     for column in range(len(columns)):
         if (levels := converter.levels.get(column)) is not None:
             picked = np.random.default_rng(column).permutation(max(len(codes), len(levels)))[: len(codes)] % len(levels)
             codes[:, column], columns[column] = picked, levels[picked]
-    inputs = as_input(first, columns)
-    x = torch.from_numpy(np.delete(codes, list(converter.unused), axis=1))
-    *steps, final = flatten(estimator)
-    name = f"the {type(estimator).__name__}"
-    if isinstance(module, Adapted) and steps:
-        # Rows far from the data saturate a classifier's probabilities, so its features are compared as well.
-        encoded = x if module.encoder is None else module.encoder(x)
-        body = list(module.body.children())[: -len(_convert_final(final))]
-        check_agreement(
-            nn.Sequential(*body)(encoded).numpy(), _transform(steps, inputs), what=name, tolerance=_TOLERANCE
-        )
+    return torch.from_numpy(np.delete(codes, list(converter.unused), axis=1)), as_input(first, columns)
+
+
+def _check_features(modules: Sequence[nn.Module], steps: Sequence[Any], x: Tensor, inputs: Any) -> None:
+    for step in steps:
+        inputs = step.transform(inputs)
+    check_agreement(nn.Sequential(*modules)(x).numpy(), dense(inputs), what="the pipeline", tolerance=_TOLERANCE)
+
+
+def _check_outputs(module: nn.Module, estimator: Any, x: Tensor, inputs: Any) -> None:
     out = module(x)
-    if not is_classifier(final):
+    if not is_classifier(estimator):
         original = estimator.predict(inputs)
     elif hasattr(estimator, "decision_function"):
         original = estimator.decision_function(inputs)
     else:
         original = estimator.predict_proba(inputs)
         out = torch.cat([-out, out], 1).sigmoid() if out.shape[1] == 1 else out.softmax(1)
-    check_agreement(out.numpy(), dense(original), what=name, tolerance=_TOLERANCE)
-
-
-def _transform(steps: Sequence[Any], inputs: Any) -> np.ndarray:
-    for step in steps:
-        inputs = step.transform(inputs)
-    return dense(inputs)
+    check_agreement(out.numpy(), dense(original), what=f"the {type(estimator).__name__}", tolerance=_TOLERANCE)

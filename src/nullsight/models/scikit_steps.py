@@ -77,7 +77,7 @@ def convert_numeric(step: Any) -> list[nn.Module]:
         case "RobustScaler":
             return [Standardise(step.center_, step.scale_)]
         case "MinMaxScaler":
-            clip = [nn.Hardtanh(*map(float, step.feature_range))] if step.clip else []
+            clip = [nn.Hardtanh(step.feature_range[0], step.feature_range[1])] if step.clip else []
             return [Standardise(-dense(step.min_) / step.scale_, 1 / dense(step.scale_)), *clip]
         case "MaxAbsScaler":
             return [Standardise(None, step.scale_), *([nn.Hardtanh()] if getattr(step, "clip", False) else [])]
@@ -181,7 +181,7 @@ class Converter:
                     f"The pipeline's {type(step).__name__} treats {marker} as missing, which only a SimpleImputer "
                     "without indicators may. Audit the steps after it, on its output."
                 )
-            markers = [np.nan if origin in self.levels else marker for origin in origins]
+            markers = dense([np.nan if origin in self.levels else marker for origin in origins])
             widths = self._widths(origins)
             modules.append(Fill(np.repeat(markers, widths), np.repeat(step.statistics_[kept], widths)))
         return [*modules, *([nn.ZeroPad1d((0, added))] if added else [])], [*origins, *[None] * added]
