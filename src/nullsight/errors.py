@@ -25,6 +25,11 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f'This needs {module}, which could not be imported ({error}). In the nullsight checkout, run: '
+            f"This needs {module}, which could not be imported ({error}). In the nullsight checkout, run: "
             f'pip install ".[{extra}]"'
         ) from error
+
+
+def printable(words: str) -> str:
+    """Text with its control characters written out, so that a terminal or a parser cannot act on them."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in words)

@@ -27,7 +27,7 @@ def as_batch(inputs: Any, model: nn.Module, *, what: str = "inputs", names: Sequ
     categories = dict(getattr(model, "categories", None) or {})
     if hasattr(inputs, "columns") and hasattr(inputs, "iloc"):
         known, inputs, categories = _from_frame(inputs, known, categories, what)
-    values = _as_tensor(inputs, what)
+    values = as_tensor(inputs, what)
     if values.dim() < 2:
         raise InputError(
             f"The {what} have shape {tuple(values.shape)}; expected a batch with rows first. For one row, pass x[None]."
@@ -46,7 +46,8 @@ def as_batch(inputs: Any, model: nn.Module, *, what: str = "inputs", names: Sequ
     return Batch(values, None if known is None else tuple(known), categories)
 
 
-def _as_tensor(inputs: Any, what: str) -> Tensor:
+def as_tensor(inputs: Any, what: str) -> Tensor:
+    """A tensor of any shape, from a tensor, an array or nested lists."""
     if isinstance(inputs, Tensor):
         return inputs.detach()
     try:

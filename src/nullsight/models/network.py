@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -52,6 +52,13 @@ class Network:
     node: int | None = None
     regressor: bool = False
     squashed: bool | None = None
+    # What has been worked out about the model during this one call of the library.
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def graph(self) -> bool:
+        """Whether one input is a graph's node-feature matrix."""
+        return self.per_graph or self.nodes is not None
 
     def at(self, node: int) -> "Network":
         """This graph model, as a classifier of one node."""
@@ -59,14 +66,17 @@ class Network:
             raise InputError(f"The target names node {node}, but the model predicts for {self.nodes or 'no'} nodes.")
         return replace(self, node=node)
 
+    def rows(self, out: Tensor, count: int) -> Tensor:
+        """What `run` gave for `count` inputs, as [rows, outputs]."""
+        if self.node is not None and self.nodes is not None:
+            return out.reshape(count, self.nodes, -1)[:, self.node]
+        return out.reshape(count, -1)
+
     def logits(self, x: Tensor) -> Tensor:
         """[rows, ...] -> [rows, outputs], differentiable. A regressor's outputs count as its logits."""
         # The copy keeps `x` from a model that scales its input in place.
         x = x.clone()
-        out = torch.stack([self._call(graph) for graph in x]) if self.per_graph else self._call(x)
-        if self.node is not None and self.nodes is not None:
-            return out.reshape(len(x), self.nodes, -1)[:, self.node]
-        return out.reshape(len(x), -1)
+        return self.rows(torch.stack([self.run(graph) for graph in x]) if self.per_graph else self.run(x), len(x))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Shaped like the logits: one logit gives the probability of class 1."""
@@ -94,7 +104,8 @@ class Network:
         """The explained number for each row of `x`."""
         return self.pick(self.logits(x), target, output)
 
-    def _call(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor) -> Tensor:
+        """One call of the module, giving logits in whatever shape it gives them."""
         if self.squashed is None:
             out = unwrap(self.module(x.clone()))
             self.squashed = not self.regressor and bool(((out >= 0) & (out <= 1)).all())
@@ -150,7 +161,8 @@ def _inspect(module: nn.Module, x: Tensor) -> Network:
     if x.dim() == 2 and _rows_interact(module, x):
         network.per_graph = True
         out = unwrap(module(x.clone()))
-        network.nodes = len(x) if out.dim() and len(out) == len(x) else None
+        # A model closed over several graphs at once predicts one row a graph, which is picked as a node is.
+        network.nodes = len(out) if (out.dim() == 2 and len(out) > 1) or out.shape == x.shape[:1] else None
     elif x.dim() == 3:
         try:
             out = unwrap(module(x[:1].clone()))[0]

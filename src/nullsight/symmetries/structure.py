@@ -1,0 +1,90 @@
+"""Choosing how to store a kernel, from the structure that W turns out to have."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nullsight.symmetries.kernels import Blocks, Kernel, MatrixFree, row_space
+from nullsight.symmetries.operator import Operator
+
+_DENSE_ENTRIES = 2**25
+_DENSE_SIDE = 3072
+_LARGEST_BLOCK = 4096
+
+
+def find_kernel(operator: Operator, dtype: torch.dtype) -> Kernel:
+    """The kernel of W, whose weights were stored as `dtype`."""
+    # Half precision is too coarse to tell rounding from a small singular value, so it is judged as float32.
+    resolution = 1e-13 if dtype == torch.float64 else 4 * torch.finfo(torch.float32).eps
+    entries = operator.outputs * operator.columns
+    dense = entries <= _DENSE_ENTRIES and min(operator.outputs, operator.columns) <= _DENSE_SIDE
+    partial = None
+    if not dense or entries > 2**18:
+        for blocks, order in _partitions(operator):
+            kernel = _shared_blocks(operator, blocks, order, resolution)
+            if kernel.complete:
+                return kernel
+            if kernel.dim and len(operator.shape) == 2 and order is None:
+                partial = kernel
+    if dense:
+        matrix = operator.matrix()
+        return Blocks(row_space(matrix, resolution), 1, None, lambda: torch.linalg.svdvals(matrix))
+    return partial or MatrixFree(operator)
+
+
+def no_kernel(columns: int, device: torch.device) -> Kernel:
+    """For a model whose symmetry could not be confirmed."""
+    one = torch.ones(1, 1, dtype=torch.float64, device=device)
+    return Blocks(one, columns, None, lambda: one[0], complete=False)
+
+
+def _partitions(operator: Operator) -> Iterator[tuple[int, Tensor | None]]:
+    """Ways to cut the input into equal blocks: rows (a graph's nodes), then patches across all channels."""
+    shape = operator.shape
+    if len(shape) == 2 and shape[1] <= _LARGEST_BLOCK and operator.strides == {1}:
+        yield shape[0], None
+    if len(shape) not in (2, 3):
+        return
+    channels, *sides = shape
+    for patch in sorted(operator.strides):
+        size = channels * patch ** len(sides)
+        if size <= _LARGEST_BLOCK and size < operator.columns and all(side % patch == 0 for side in sides):
+            grid = torch.arange(operator.columns, device=operator.device)
+            grid = grid.reshape(channels, *(length for side in sides for length in (side // patch, patch)))
+            across, within = range(1, grid.dim(), 2), range(2, grid.dim(), 2)
+            yield operator.columns // size, grid.permute(*across, 0, *within).flatten()
+
+
+def _shared_blocks(operator: Operator, blocks: int, order: Tensor | None, resolution: float) -> Blocks:
+    """The moves that W ignores in every block alike.
+
+    The blocks of random vectors in W's row space span all that W reads of any block, so the result lies in ker W
+    whatever W is. It is all of ker W if WᵀW is that same matrix on each block and zero between blocks.
+    """
+    size = operator.columns // blocks
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(operator.device, torch.float64)
+
+    layout = Blocks(random(0, size), blocks, order, lambda: random(0))
+    probe = layout.split(random(1, operator.columns))
+    passes = math.ceil(size / blocks)
+    units = torch.eye(passes * blocks, size, dtype=torch.float64, device=operator.device).reshape(passes, blocks, size)
+    gram = torch.cat([layout.split(operator.gram(layout.join(part)))[0] for part in units])[:size]
+    image = layout.split(operator.gram(layout.join(probe)))
+    complete = bool((image - probe @ gram).norm() <= 1e-10 * image.norm())
+
+    count = min(size, operator.outputs) + 16
+    samples = torch.cat(
+        [layout.split(operator.adjoint(random(1, operator.outputs)))[0] for _ in range(math.ceil(count / blocks))]
+    )
+    # Mixing, and not choosing, keeps a block that is read differently from the rest.
+    sketch = random(count, len(samples)) @ samples if len(samples) > 2 * count else samples
+
+    def spectrum() -> Tensor:
+        return torch.linalg.eigvalsh(gram).flip(0).clamp_min(0).sqrt() if complete else torch.linalg.svdvals(sketch)
+
+    return Blocks(row_space(sketch, resolution), blocks, order, spectrum, complete=complete)
