@@ -1,0 +1,165 @@
+"""What every explainer provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from torch import Tensor
+
+from nullsight.data.inputs import as_batch, as_tensor
+from nullsight.data.targets import as_target, split_node
+from nullsight.errors import InputError
+from nullsight.models.adapted import Adapted, adapt
+from nullsight.models.network import Network, Output, open_network, predict, rows_per_pass
+
+# How attributions respond to a move δ in the kernel: not at all, by δ ⊙ multipliers, or in some other way.
+Response = Literal["invariant", "affine", "other"]
+
+
+@dataclass(frozen=True, eq=False)
+class Explainer(ABC):
+    """An attribution method. A new one is a frozen dataclass with a `name` and an `attribute` method.
+
+    `output` says whether the logit or the probability is explained. `seed` fixes any random draws, which all inputs
+    share, so that two inputs' explanations differ only because the inputs do.
+    """
+
+    output: Output = field(default="logit", kw_only=True)
+    seed: int = field(default=0, kw_only=True)
+
+    name: ClassVar[str]
+    # Gradient methods see a category as its one-hot columns, and their attributions are summed over those.
+    uses_gradients: ClassVar[bool] = True
+    # Whether a search can follow the derivative of `attribute` itself.
+    differentiable: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.output not in ("logit", "probability"):
+            raise InputError(f"output is {self.output!r}; expected 'logit' or 'probability'.")
+        for name in ("steps", "samples"):
+            if not isinstance(count := getattr(self, name, 1), Integral) or count < 1:
+                raise InputError(f"{name} is {count!r}; expected a whole number of at least 1.")
+
+    def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
+        """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
+        model = adapt(model)
+        values = as_batch(x, model).values
+        with open_network(model, values) as (network, batch):
+            network, target = split_node(network, target)
+            logits = predict(network, batch if target is None else batch[:1])
+            attributions = self.explain(network, batch, as_target(network, logits, target, len(batch)))
+        return attributions[0] if batch.dim() > values.dim() else attributions
+
+    @abstractmethod
+    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+        """Attributions for a batch of bounded size; differentiable in `x` if it requires gradients."""
+
+    @property
+    def response(self) -> Response:
+        """What theory says of this configuration. It is confirmed on the model before anything rests on it."""
+        return "other"
+
+    @property
+    def random(self) -> bool:
+        """Whether another seed gives other attributions."""
+        return False
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether the same seed gives the same attributions."""
+        return True
+
+    @property
+    def queries(self) -> int:
+        """How many attributions for each input a gradient-free search may ask for."""
+        return 0
+
+    def prepare(self, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> "Explainer":
+        """This explainer, with whatever it has to learn from examples before it is attacked."""
+        return self
+
+    def guide(self, x: Tensor) -> "Explainer":
+        """A differentiable, and if possible cheaper, explainer that moves as this one does on inputs like `x`."""
+        return self
+
+    def linearised(self) -> "Affine | None":
+        """An explainer of the affine class that moves exactly, or nearly, as this one does inside the kernel."""
+        return None
+
+    def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
+        """This explainer for some rows of a batch of this shape. It differs only if each row has its own baseline."""
+        baseline: Any = getattr(self, "baseline", None)
+        if shape[0] == 1 or tuple(getattr(baseline, "shape", ())) != tuple(shape):
+            return self
+        changes: dict[str, Any] = {
+            "baseline": as_tensor(baseline, "baselines")[rows if isinstance(rows, slice) else rows.cpu()]
+        }
+        return replace(self, **changes)
+
+    def explain(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+        """Attributions for any number of checked inputs."""
+        return self._chunked(network, x, target, lambda explainer, *rest: explainer.attribute(*rest))
+
+    def _chunked(self, network: Network, x: Tensor, target: Tensor, compute: Callable[..., Tensor]) -> Tensor:
+        module = network.module
+        if self.uses_gradients and isinstance(module, Adapted) and module.encoder is not None:
+            points = {
+                each.name: module.encoder(as_points(getattr(self, each.name), x, network, each.name))
+                for each in fields(self)
+                if each.name in ("baseline", "background")
+            }
+            inner = network.memo.setdefault("body", replace(network, module=module.body))
+            return module.encoder.gather(replace(self, **points)._chunked(inner, module.encoder(x), target, compute))
+        with torch.set_grad_enabled(x.requires_grad):
+            if len(x) <= (size := rows_per_pass(x)):
+                return compute(self, network, x, target)
+            parts = torch.arange(len(x)).split(size)
+            return torch.cat([compute(self.take(rows, x.shape), network, x[rows], target[rows]) for rows in parts])
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Explainer):
+    """An explainer whose attributions change by δ ⊙ m under a move δ in the kernel, with m itself unchanged."""
+
+    @abstractmethod
+    def factors(self, network: Network, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The attributions and m, both shaped like `x`."""
+
+    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+        return self.factors(network, x, target)[0]
+
+    def multipliers(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+        """m, for any number of checked inputs."""
+        return self._chunked(network, x, target, lambda explainer, *rest: explainer.factors(*rest)[1])
+
+    @property
+    def response(self) -> Response:
+        return "affine"
+
+    def linearised(self) -> "Affine | None":
+        return self
+
+
+def as_points(value: Any, x: Tensor, network: Network, what: str = "baseline") -> Tensor:
+    """A baseline or a background as a batch like `x`, from a number, one input, or several."""
+    if hasattr(value, "columns"):
+        value = as_batch(value, network.module, what=what, names=network.memo.get("names")).values
+    points = torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else as_tensor(value, what)
+    points = points.to(x)
+    try:
+        points = points.expand(len(points) if points.dim() == x.dim() else 1, *x.shape[1:])
+    except RuntimeError as error:
+        raise InputError(
+            f"The {what} has shape {tuple(points.shape)}; expected a number, or inputs of shape {tuple(x.shape[1:])}."
+        ) from error
+    if not len(points) or not points.isfinite().all():
+        raise InputError(f"The {what} is empty, or holds NaN or infinite values; expected finite inputs.")
+    if what == "baseline" and len(points) not in (1, len(x)):
+        raise InputError(
+            f"There are {len(points)} baselines for {len(x)} inputs. Pass one, or one each; ns.GradientSHAP averages "
+            "over a background of several."
+        )
+    return points

@@ -1,0 +1,93 @@
+"""Gradients and model evaluations over many points for each input, in bounded memory."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.data.inputs import as_tensor
+from nullsight.errors import InputError
+from nullsight.models.network import Output, rows_per_pass
+from nullsight.symmetries.cut import Cut
+
+
+def derivative(value: Tensor, at: Tensor, *, graph: bool) -> Tensor:
+    """d Σvalue / d at, and zero where no gradient flows. With `graph`, the result can be differentiated again."""
+    if not value.requires_grad:
+        return torch.zeros_like(at)
+    with torch.enable_grad():
+        return torch.autograd.grad(value.sum(), at, create_graph=graph, retain_graph=True, materialize_grads=True)[0]
+
+
+def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    """The gradient of a function with one value a row. It is differentiable if `at` is."""
+    graph = at.requires_grad
+    with torch.enable_grad():
+        at = at if graph else at.detach().requires_grad_()
+        return derivative(function(at), at, graph=graph)
+
+
+def pull_back(cut: Cut, x: Tensor, slope: Tensor) -> Tensor:
+    """A gradient with respect to the head's output, as one with respect to the input."""
+    if cut.layer is None:
+        return slope
+    with torch.enable_grad():
+        at = x.detach().requires_grad_()
+        return derivative(cut.head(at) * slope, at, graph=slope.requires_grad)
+
+
+def batches(count: int, points: Tensor) -> Iterator[slice]:
+    """Runs of `count` samples, each short enough for one pass if every sample is a batch like `points`."""
+    size = max(1, rows_per_pass(points) // len(points))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def scores(cut: Cut, points: Tensor, target: Tensor, output: Output) -> Tensor:
+    """The explained number at head outputs `points`, [samples, rows, ...] -> [samples, rows]."""
+    logits = cut.tail(points.flatten(0, 1))
+    return cut.network.pick(logits, target.repeat(len(points)), output).view(points.shape[:2])
+
+
+def slopes(cut: Cut, points: Tensor, target: Tensor, output: Output) -> Tensor:
+    """The gradients of `scores`, shaped like `points`."""
+    return gradient(lambda at: scores(cut, at, target, output), points)
+
+
+def along(values: Tensor, like: Tensor) -> Tensor:
+    """One number a sample, shaped to multiply [samples, *like.shape]."""
+    return values.to(like).reshape(-1, *[1] * like.dim())
+
+
+@cache
+def gauss_legendre(steps: int) -> tuple[Tensor, Tensor]:
+    """Nodes and weights on [0, 1]."""
+    if steps > 200:
+        # NumPy's rule takes memory in proportion to steps², and SciPy's takes a while to import.
+        from scipy.special import roots_legendre as rule
+    else:
+        rule = np.polynomial.legendre.leggauss
+    nodes, weights = rule(steps)
+    return torch.from_numpy((nodes + 1) / 2), torch.from_numpy(weights / 2)
+
+
+def as_directions(directions: Any, like: Tensor) -> Tensor:
+    """One direction or several, each shaped like a row of `like` or flat, as unit rows [directions, features]."""
+    rows = as_tensor(directions, "directions").to(like)
+    size = like[0].numel()
+    if rows.shape not in (like.shape[1:], (size,)) and rows.shape[1:] not in (like.shape[1:], (size,)):
+        raise InputError(f"The directions have shape {tuple(rows.shape)}; expected rows of {size} values.")
+    rows = rows.reshape(-1, size)
+    lengths = rows.norm(dim=1, keepdim=True)
+    if not (lengths > 0).all():
+        raise InputError("A direction is zero or NaN; expected vectors that can be scaled to unit length.")
+    return rows / lengths
+
+
+def components(values: Tensor, directions: Any, like: Tensor) -> Tensor:
+    """`values`, whose last axes are those of a row of `like`, along each direction; unchanged if there are none."""
+    if directions is None:
+        return values
+    return values.flatten(values.dim() - like.dim() + 1) @ as_directions(directions, like).T

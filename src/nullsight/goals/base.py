@@ -1,0 +1,134 @@
+"""What every goal provides: a score against a fixed threshold, and plans that a search can follow."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from nullsight.errors import InputError
+
+
+class Rows:
+    """For a dataclass whose tensors all have one row per input: `whole[rows]` takes those rows of each."""
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        this: Any = self
+        parts = {field.name: getattr(self, field.name) for field in fields(this)}
+        return replace(this, **{name: part[rows] for name, part in parts.items() if isinstance(part, Tensor | Rows)})
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a goal may need to know of the inputs: one attribution's shape and names; each row's index and seed.
+
+    `sign` is −1 for a row whose class is favoured by a *low* output (class 0 of a one-logit model), and 1 otherwise.
+    """
+
+    shape: torch.Size
+    names: Sequence[str] | None
+    total: int
+    indices: Tensor
+    seeds: Tensor
+    sign: Tensor
+
+
+@dataclass(frozen=True)
+class Aim(Rows):
+    """A goal, fixed for some rows before any search: their clean attributions and the goal's own `mark` on them."""
+
+    clean: Tensor
+    mark: Tensor
+
+
+@dataclass(frozen=True)
+class Plan(Rows):
+    """A concave function of the attributions a, one a row: offset + Σ gain·a − slope·|a| − ½ curvature·a²."""
+
+    gain: Tensor
+    slope: Tensor | None = None
+    curvature: Tensor | None = None
+    offset: Tensor | None = None
+
+    def terms(self, a: Tensor) -> Tensor:
+        terms = self.gain * a
+        if self.slope is not None:
+            terms = terms - self.slope * a.abs()
+        return terms if self.curvature is None else terms - self.curvature * a * a / 2
+
+    def value(self, a: Tensor) -> Tensor:
+        return self.terms(a).sum(1) + (0 if self.offset is None else self.offset)
+
+    def ceiling(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """The greatest value between `lower` and `upper`, of a plan without curvature."""
+        best = torch.maximum(torch.maximum(self.terms(lower), self.terms(upper)), self.terms(weakest(lower, upper)))
+        return best.sum(1) + (0 if self.offset is None else self.offset)
+
+
+class Goal(ABC):
+    """What a forger wants. Attributions are flat here, [rows, features]."""
+
+    @property
+    def exhaustive(self) -> bool:
+        """Whether the score is the greatest value of the plans from `starts`, all but the first in falling promise."""
+        return False
+
+    @property
+    def convex(self) -> bool:
+        """Whether the one plan from `starts` is the whole goal."""
+        return False
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The threshold in plain words, to follow "An explanation counts as forged when"."""
+
+    @abstractmethod
+    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
+        """What the goal needs to remember for each row, shaped like `clean`."""
+
+    @abstractmethod
+    def score(self, aim: Aim, a: Tensor) -> Tensor:
+        """How far the attributions `a` get. The threshold is met at 1, and never by the clean ones."""
+
+    def merit(self, aim: Aim, a: Tensor) -> Tensor:
+        """Which of two results is better, when both or neither meet the threshold."""
+        return self.score(aim, a)
+
+    @abstractmethod
+    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
+        """The attributions between `lower` and `upper` with the highest score. Certificates rest on this."""
+
+    @abstractmethod
+    def follow(self, aim: Aim, a: Tensor) -> Plan:
+        """A plan for improving on `a`."""
+
+    def starts(self, aim: Aim, lower: Tensor, upper: Tensor) -> Iterator[Plan]:
+        """Different ways to begin, for attributions that can reach from about `lower` to about `upper`."""
+        yield self.follow(aim, self.dream(aim, lower, upper))
+
+
+def weakest(lower: Tensor, upper: Tensor) -> Tensor:
+    """The value of least magnitude in each range."""
+    return torch.zeros_like(lower).clamp(lower, upper)
+
+
+def strongest(lower: Tensor, upper: Tensor) -> Tensor:
+    """The value of greatest magnitude in each range."""
+    return torch.where(upper >= -lower, upper, lower)
+
+
+def direction(a: Tensor) -> Tensor:
+    """The sign, with 0 counted as positive."""
+    return torch.where(a < 0, -1, 1).to(a.dtype)
+
+
+def total(a: Tensor) -> Tensor:
+    """Σ|a| of each row, kept above zero so that it can divide."""
+    return a.abs().sum(1).clamp_min(torch.finfo(a.dtype).tiny ** 0.5)
+
+
+def check_share(name: str, value: float, *, most: float = 1.0) -> None:
+    if not isinstance(value, int | float) or not 0 < value <= most:
+        raise InputError(f"{name} is {value!r}; expected a number above 0 and at most {most}.")

@@ -1,0 +1,99 @@
+"""Moving the whole explanation: away from the clean one, or towards a chosen one."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullsight.data.inputs import as_tensor
+from nullsight.errors import InputError
+from nullsight.goals.base import Aim, Goal, Plan, Setting, check_share, direction
+
+
+def _length(a: Tensor) -> Tensor:
+    return a.norm(dim=1).clamp_min(torch.finfo(a.dtype).tiny ** 0.5)
+
+
+@dataclass(frozen=True)
+class Distance(Goal):
+    """The attributions change by `threshold` of their own L2 length."""
+
+    threshold: float = 0.25
+
+    def __post_init__(self) -> None:
+        check_share("threshold", self.threshold, most=torch.inf)
+
+    def describe(self) -> str:
+        return f"it changes by {100 * self.threshold:.3g}% of its own length (the L2 norm)"
+
+    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
+        return torch.ones_like(clean)
+
+    def score(self, aim: Aim, a: Tensor) -> Tensor:
+        return (a - aim.clean).norm(dim=1) / _length(aim.clean) / self.threshold
+
+    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
+        return torch.where(upper - aim.clean >= aim.clean - lower, upper, lower)
+
+    def follow(self, aim: Aim, a: Tensor) -> Plan:
+        return Plan(a - aim.clean)
+
+    def starts(self, aim: Aim, lower: Tensor, upper: Tensor) -> Iterator[Plan]:
+        width = upper - lower
+        yield from super().starts(aim, lower, upper)
+        yield Plan(-width * direction(aim.clean))
+        yield Plan(width * direction(aim.clean))
+        # Maximising a norm has many local optima. Patterns of signs follow the order of reach, in opposite pairs.
+        place = width.argsort(dim=1, descending=True).argsort(1)
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(6):
+            signs = direction(torch.randn(width.shape[1], generator=generator)).to(width)[place]
+            yield Plan(width * signs)
+            yield Plan(-width * signs)
+
+
+@dataclass(frozen=True, eq=False)
+class Match(Goal):
+    """The attributions get `share` of the way to `maps` (one for all inputs, or one each), in L2 distance.
+
+    They must close a gap of at least a tenth of their own length, so that a target next to them proves nothing.
+    """
+
+    maps: Any
+    _: KW_ONLY
+    share: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_share("share", self.share)
+        if not as_tensor(self.maps, "maps").isfinite().all():
+            raise InputError("The maps to match hold NaN or infinite values; expected finite attributions.")
+
+    @property
+    def convex(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"it gets {100 * self.share:.3g}% of the way to a chosen explanation"
+
+    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
+        maps = as_tensor(self.maps, "maps")
+        if maps.shape in (setting.shape, (1, *setting.shape)):
+            return maps.to(clean).reshape(1, -1).expand_as(clean)
+        if maps.shape != (setting.total, *setting.shape):
+            raise InputError(
+                f"The maps to match have shape {tuple(maps.shape)}; expected {tuple(setting.shape)}, or one for each "
+                f"of the {setting.total} inputs."
+            )
+        return maps[setting.indices.to(maps.device)].to(clean).flatten(1)
+
+    def score(self, aim: Aim, a: Tensor) -> Tensor:
+        gap = (aim.clean - aim.mark).norm(dim=1)
+        return (gap - (a - aim.mark).norm(dim=1)) / torch.maximum(self.share * gap, 0.1 * _length(aim.clean))
+
+    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
+        return aim.mark.clamp(lower, upper)
+
+    def follow(self, aim: Aim, a: Tensor) -> Plan:
+        return Plan(aim.mark, curvature=torch.ones_like(a))

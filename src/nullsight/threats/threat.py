@@ -1,0 +1,96 @@
+"""The threat, as a user states it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from nullsight.errors import InputError
+
+Keep = Literal["logits", "probabilities", "label"]
+
+
+@dataclass(frozen=True)
+class Std:
+    """A budget in standard deviations of each feature of the reference data."""
+
+    multiple: float
+
+    def __post_init__(self) -> None:
+        _check_size("epsilon", self.multiple)
+
+
+@dataclass(frozen=True, eq=False)
+class Threat:
+    """What an attacker may do to an input. Numbers are in the inputs' own units, and may be given per feature.
+
+    epsilon: how far each feature may move.
+    bounds: the lowest and highest valid value.
+    keep, tolerance: what must not change. Unset, it is the logits within 1e-4, or the probabilities within 1e-3 on a
+        grid or with many classes.
+    frozen: features, by name or index, that may not move.
+    step: the grid that values lie on; 0 for a feature that is continuous.
+    """
+
+    epsilon: Any
+    _: KW_ONLY
+    bounds: tuple[Any, Any] | None = None
+    keep: Keep | None = None
+    tolerance: float | None = None
+    frozen: Sequence[str | int] | Tensor | None = None
+    step: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.epsilon, Std):
+            _check_size("epsilon", self.epsilon)
+        for name in ("step", "tolerance"):
+            if getattr(self, name) is not None:
+                _check_size(name, getattr(self, name))
+        if self.keep not in (None, *get_args(Keep)):
+            raise InputError(f"keep is {self.keep!r}; expected one of {', '.join(map(repr, get_args(Keep)))}.")
+        if self.bounds is not None:
+            if not hasattr(self.bounds, "__len__") or len(self.bounds) != 2:
+                raise InputError(f"bounds is {self.bounds!r}; expected a pair (lowest, highest).")
+            low, high = self.ends()
+            if low.isnan().any() or high.isnan().any() or (low.min() > high.max()):
+                raise InputError(f"bounds is {self.bounds!r}; expected (lowest, highest), in that order, without NaN.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Threat) and self.settings() == other.settings()
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The bounds, with infinity for an end that is open."""
+        low, high = (None, None) if self.bounds is None else self.bounds
+        return numbers("bounds", -math.inf if low is None else low), numbers(
+            "bounds", math.inf if high is None else high
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The fields as plain Python values."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return [plain(item) for item in value]
+            return value.tolist() if hasattr(value, "tolist") else value
+
+        return {name: plain(value) for name, value in vars(self).items()}
+
+
+def numbers(name: str, value: Any) -> Tensor:
+    """A number, or one per feature, in float64."""
+    try:
+        plain = value.tolist() if hasattr(value, "tolist") and not isinstance(value, Tensor) else value
+        return torch.as_tensor(plain, dtype=torch.float64).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is {value!r}; expected a number, or one number per feature.") from error
+
+
+def _check_size(name: str, value: Any) -> None:
+    values = numbers(name, value)
+    if (wrong := ~(values.isfinite() & (values >= 0))).any():
+        raise InputError(
+            f"{name} is {values[wrong].flatten()[0].item()}; expected a finite number that is not negative."
+        )
