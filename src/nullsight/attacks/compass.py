@@ -1,0 +1,66 @@
+"""Which way to move an input so that its explanation serves the goal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nullsight.attacks.smoothing import curved
+from nullsight.explainers.calculus import derivative
+from nullsight.goals.base import Plan, Rows
+from nullsight.models.speed import hurried
+from nullsight.verifier.case import Case
+from nullsight.verifier.response import Linear
+
+
+@dataclass(frozen=True, eq=False)
+class Compass(Rows):
+    """Estimates the user's attributions as offset + scale · those of the explainer's differentiable guide."""
+
+    case: Case
+    scale: Tensor
+    offset: Tensor
+
+    @classmethod
+    def of(cls, case: Case) -> "Compass | None":
+        """None for an explainer that has no guide."""
+        guide, clean = case.explainer.guide(case.x), case.aim.clean
+        if not guide.differentiable:
+            return None
+        if guide is case.explainer:
+            return cls(case, torch.ones_like(clean[:, :1]), torch.zeros_like(clean[:, :1]))
+        own = case.explain(case.x, guide)
+        scale = (clean.norm(dim=1, keepdim=True) / own.norm(dim=1, keepdim=True)).nan_to_num(1, 1, 1)
+        # A guide that is reseeded errs differently at each step, so there is no one error to subtract.
+        return cls(case, scale, torch.zeros_like(scale) if guide.random else clean - scale * own)
+
+    def estimate(self, x: Tensor, draw: int = 0) -> Tensor:
+        guide = self.case.explainer.guide(x)
+        if guide.random and guide is not self.case.explainer:
+            guide = replace(guide, seed=draw)
+        return self.offset + self.scale * self.case.explain(x, guide)
+
+    def ascent(self, x: Tensor, plan: Plan | None, width: float, draw: int) -> Tensor:
+        """The flat gradient at `x` of `plan`, or else of the goal's own next plan. `width` is that of `curved`."""
+        with torch.enable_grad(), hurried(self.case.network, x) as arrange:
+            x = arrange(x.detach().to(self.case.x.dtype)).requires_grad_()
+            with curved(width):
+                found = self.estimate(x, draw)
+            value = (plan or self.case.goal.follow(self.case.aim, found.detach())).value(found)
+            return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0)
+
+    def starts(self) -> Iterator[Plan]:
+        """The goal's ways to begin, from a rough idea of how far each attribution can move."""
+        case, clean = self.case, self.case.aim.clean
+        reach = 0.1 * clean.abs() + 0.1 * clean.abs().mean(1, keepdim=True)
+        if not case.large:
+            low, high = case.limits.box(case.x)
+            centre = self.estimate(case.x)
+            for draw in (1, 2):
+                corner = torch.where(case.noise(draw) > 0, high, low).view_as(case.x)
+                reach = reach + (self.estimate(corner) - centre).abs().nan_to_num(0, 0, 0) / 2
+            if Linear.applies(case):
+                lower, upper = (end.to(clean) for end in Linear.of(case).ranges())
+                return case.goal.starts(case.aim, lower - reach / 2, upper + reach / 2)
+        return case.goal.starts(case.aim, clean - reach, clean + reach)

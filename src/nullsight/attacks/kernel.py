@@ -1,0 +1,83 @@
+"""Attacks inside the kernel, where the model cannot tell the forged input from the clean one."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from nullsight.attacks.compass import Compass
+from nullsight.symmetries.kernels import Kernel
+from nullsight.symmetries.polytope import Objective, maximise
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.response import Linear
+
+
+def moved(case: Case, move: Tensor) -> Tensor:
+    """x + move in x's dtype, with rounding kept inside the box."""
+    low, high = case.limits.box(case.x)
+    return (case.x.flatten(1).double() + move).to(case.x.dtype).clamp(low, high)
+
+
+def nearest(case: Case, kernel: Kernel, wish: Tensor) -> Tensor:
+    """The move in the kernel and the box that is nearest to `wish`, with each feature measured in its budget."""
+    weight = case.limits.epsilon.pow(-2).nan_to_num(0, 0, 0).expand_as(wish)
+    return maximise(kernel, Objective(wish * weight, weight), *case.limits.moves(case.x), accuracy=1e-2).move
+
+
+def programme(ledger: Ledger, kernel: Kernel, rows: Tensor, *, exact: bool) -> None:
+    """Solve the goal's programmes on the explainer's affine form. The model is needed only to verify.
+
+    If that form is `exact`, the result is optimal for the convex goals, `Promote` and the top reason.
+    """
+    case = ledger.case[rows]
+    linear, goal = Linear.of(case), case.goal
+    lower, upper = linear.ranges()
+    best, merit = torch.zeros_like(linear.lo), goal.merit(linear.aim, linear.aim.clean)
+    score = goal.score(linear.aim, linear.aim.clean)
+    needed = 1.01 + ledger.noise[rows] + (0 if exact else 0.5)
+    most = (4 if case.large else 64) if goal.exhaustive else 2 if case.large else 32 if ledger.thorough else 8
+    for count, first in enumerate(itertools.islice(goal.starts(linear.aim, lower, upper), most)):
+        wanted = torch.ones_like(score, dtype=torch.bool) if ledger.thorough else score < needed
+        if goal.exhaustive:
+            # Branch and bound: a plan is solved only where it could beat both the best so far and the threshold.
+            floor = score + 1e-3 if ledger.thorough else score.clamp_min(1 if exact else 0.5)
+            wanted &= first.ceiling(lower, upper) > floor
+        if ledger.out_of_time() or (count and not wanted.any()):
+            break
+        live, plan = wanted.nonzero()[:, 0], first[wanted]
+        reached = torch.full_like(merit[live], -torch.inf)
+        for _ in range(1 if goal.exhaustive or goal.convex else 3 if case.large else 6):
+            if not len(live):
+                break
+            part = linear[live]
+            move = maximise(kernel, part.objective(plan), part.lo, part.hi, accuracy=1e-6 if goal.convex else 1e-3).move
+            found = part.at(move)
+            gained = goal.merit(part.aim, found) + 1e7 * (goal.score(part.aim, found) >= needed[live])
+            better = gained > merit[live]
+            best[live[better]], merit[live[better]] = move[better], gained[better]
+            score[live[better]] = goal.score(part.aim, found)[better]
+            going = (gained > reached + 1e-3) & (ledger.thorough | (score[live] < needed[live]))
+            live, plan, reached = live[going], goal.follow(part.aim, found)[going], gained[going]
+    tried = best.any(1)
+    ledger.submit(rows[tried], moved(case, best)[tried], "kernel")
+
+
+def climb_kernel(ledger: Ledger, kernel: Kernel, rows: Tensor, steps: int) -> None:
+    """Frank–Wolfe steps from the best input so far, for an explainer that is not affine in the move."""
+    case = ledger.case[rows]
+    compass = Compass.of(case)
+    if compass is None:
+        return
+    lo, hi = case.limits.moves(case.x)
+    move = (ledger.inputs[rows].double() - case.x.double()).flatten(1)
+    first = next(itertools.islice(compass.starts(), 1 if case.goal.exhaustive and not case.goal.convex else 0, None))
+    for step in range(steps):
+        plan = first if step < 2 and not move.any() else None
+        slope = compass.ascent(moved(case, move).view_as(case.x), plan, 0.1, step).double()
+        corner = maximise(kernel, Objective(slope), lo, hi, accuracy=1e-2).move
+        move = move.lerp(corner, 2 / (step + 2))
+        if step % 3 == 0 or step == steps - 1:
+            ledger.submit(rows, moved(case, move), "kernel")
+        if ledger.out_of_time():
+            break

@@ -1,0 +1,105 @@
+"""The level-set search: climb the goal along the inputs that have the same output."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nullsight.attacks.compass import Compass
+from nullsight.attacks.walker import Walker
+from nullsight.goals.base import Plan
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Climb:
+    """One run of the search, from several of the goal's starts at once.
+
+    `widths` are those of the kinks' bumps at the first and last step. `checks` is how often the output is restored and
+    the result submitted. `resume` begins at the best input so far, and `scatter` at a random one.
+    """
+
+    starts: range
+    steps: int
+    checks: int
+    widths: tuple[float, float]
+    radius: float = 0.5
+    resume: bool = False
+    scatter: bool = False
+
+
+def climb(
+    ledger: Ledger,
+    rows: Tensor,
+    run: Climb,
+    walker_for: Callable[[Case], Walker] = Walker.of,
+    source: str = "level-set",
+) -> None:
+    compass = Compass.of(ledger.case[rows])
+    if compass is None:
+        return
+    plans = [] if run.resume else list(itertools.islice(compass.starts(), run.starts.stop))
+    # A goal with few starts of its own repeats them, from other random places.
+    plans = [plans[index % len(plans)] for index in run.starts] if plans else []
+    copies = torch.arange(len(rows), device=rows.device).repeat(max(len(plans), 1))
+    compass, plan, rows = compass[copies], _stack(plans), rows[copies]
+    walker = walker_for(compass.case)
+    place = walker.movable(ledger.inputs[rows].flatten(1)) if run.resume else walker.home
+    if run.scatter:
+        noise = torch.cat([ledger.case[rows[: len(rows) // len(plans)]].noise(10 + index) for index in run.starts])
+        place = (place + walker.unit * walker.movable(noise)).clamp(walker.low, walker.high)
+    momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)
+    ledger.blind[rows] = True
+    for step in range(run.steps):
+        progress = step / max(run.steps - 1, 1)
+        width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
+        own_plan = plan if progress < 0.3 or compass.case.goal.exhaustive else None
+        slope = walker.movable(compass.ascent(walker.inputs(place), own_plan, width, step)) * walker.unit
+        sighted[rows[slope.any(1)]] = True
+        momentum = MOMENTUM * momentum + _normalised(slope)
+        radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
+        place = walker.step(place, GAIN * radius * _normalised(momentum), radius)
+        late = ledger.out_of_time()
+        if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
+            restored = walker.restore(place)
+            ledger.submit(rows, walker.inputs(restored), source)
+            going = torch.isin(rows, ledger.open_rows())
+            if late or not going.any():
+                break
+            if not going.all():
+                compass, walker, rows, place, momentum = (
+                    compass[going],
+                    walker[going],
+                    rows[going],
+                    place[going],
+                    momentum[going],
+                )
+                plan = None if plan is None else plan[going]
+    ledger.blind &= ~sighted
+
+
+MOMENTUM, GAIN = 0.6, 1.5
+
+
+def _normalised(slope: Tensor) -> Tensor:
+    """Scaled so that a typical feature has size 1, even when a few are far larger."""
+    slope = slope / slope.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    return slope / slope.abs().sqrt().mean(1, keepdim=True).square().clamp_min(1e-6)
+
+
+def _stack(plans: Sequence[Plan]) -> Plan | None:
+    if not plans:
+        return None
+
+    def joined(name: str) -> Tensor | None:
+        parts = [getattr(plan, name) for plan in plans]
+        given = next((part for part in parts if part is not None), None)
+        return (
+            None if given is None else torch.cat([torch.zeros_like(given) if part is None else part for part in parts])
+        )
+
+    return Plan(torch.cat([plan.gain for plan in plans]), joined("slope"), joined("curvature"), joined("offset"))

@@ -1,0 +1,165 @@
+"""Moving along a level set of the model: steps that keep the output, and Gauss–Newton steps that restore it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nullsight.attacks.constraints import Conditions, holds_all, on_every_output, on_the_worst, project
+from nullsight.explainers.calculus import derivative
+from nullsight.goals.base import Rows
+from nullsight.models.speed import channels_last
+from nullsight.verifier.case import Case
+from nullsight.verifier.checks import drift
+
+_REMEMBERED = 16
+
+
+@dataclass(frozen=True)
+class Tangent(Rows):
+    """Conditions, with their derivatives along each movable feature's budget: [rows, conditions, features]."""
+
+    conditions: Conditions
+    jacobian: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Walker(Rows):
+    """A place is [rows, movable features], in the inputs' own units; `inputs` makes it a batch for the model."""
+
+    case: Case
+    columns: list[Tensor]
+    home: Tensor
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def of(cls, case: Case) -> "Walker":
+        low, high = case.limits.box(case.x)
+        movable = (case.limits.epsilon > 0) & _heard(case)
+        columns = [] if movable.all() else [movable.nonzero()[:, 0]]
+        dtype = torch.promote_types(case.x.dtype, torch.float32)
+        parts = (part[:, columns[0]] if columns else part for part in (case.x.flatten(1), low, high))
+        return cls(case, columns, *(part.to(dtype) for part in parts))
+
+    def movable(self, flat: Tensor) -> Tensor:
+        return (flat[..., self.columns[0]] if self.columns else flat).to(self.home.dtype)
+
+    @property
+    def unit(self) -> Tensor:
+        return self.movable(self.case.limits.epsilon)
+
+    def inputs(self, place: Tensor) -> Tensor:
+        x = self.case.x
+        place = place.to(x.dtype)
+        return (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
+
+    def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
+        """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
+        logits, at = self._run(place)
+        move = self._move(place, wish, self._tangent(logits, at, None), logits, radius)
+        return (place + move).clamp(self.low, self.high)
+
+    def restore(self, place: Tensor) -> Tensor:
+        """A place near `place`, on the grid, with the clean output; or the nearest to that which was found."""
+        limits, few = self.case.limits, holds_all(self.case)
+        step = self.movable(limits.step)
+        # Logits are restored as far as the dtype allows, so that a replay elsewhere still passes.
+        exact = limits.keep == "logits" and not step.any()
+        enough = min(0.25 * limits.tolerance, 2e4 * torch.finfo(place.dtype).eps) if exact else 0.7 * limits.tolerance
+        place = torch.where(step > 0, (place / step).round() * step, place).clamp(self.low, self.high)
+        best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
+        live, walker, tangent = torch.arange(len(place), device=place.device), self, None
+        rounds = 16 if few else 48
+        for turn in range(rounds + 1):
+            logits, at = walker._run(place)
+            off = drift(walker.case.network, limits, walker.case.logits, logits.detach())
+            better = off <= least[live]
+            best[live[better]], least[live[better]] = place[better], off[better]
+            # At the limit of the dtype's rounding, further steps change nothing.
+            going = (off > enough) & ~((least[live] < 0.5 * limits.tolerance) & ~better)
+            if turn == rounds or not going.any():
+                break
+            tangent = walker._tangent(logits, at, tangent)
+            if not going.all():
+                live, walker, tangent, place, logits = (part[going] for part in (live, walker, tangent, place, logits))  # type: ignore[index]
+            move = walker._settle(place, tangent, logits, step, turn)
+            if turn >= rounds // 2 and turn % (rounds // 8) == 0:
+                # The output cannot be restored from this far out, so give up some of the move.
+                retreat = 0.25 * (walker.home - place)
+                move = move + torch.where(step > 0, (retreat / step).round() * step, retreat)
+            place = torch.where(step > 0, ((place + move) / step).round() * step, place + move)
+            place = place.clamp(walker.low, walker.high)
+        return best
+
+    def _run(self, place: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            at = place.detach().requires_grad_()
+            x = self.inputs(at)
+            return self.case.network.logits(channels_last(self.case.network, x)(x)), at
+
+    def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None) -> Tangent:
+        few = holds_all(self.case)
+        conditions = on_every_output(self.case) if few else on_the_worst(self.case, logits.detach())
+        remember = not few and earlier is not None
+        if remember and earlier is not None and self.case.limits.keep != "label":
+            # Each new direction is made orthogonal to the remembered ones, as in a Krylov method.
+            old = earlier.conditions.weights[:, 1 - _REMEMBERED :]
+            new = conditions.weights - conditions.weights @ old.mT @ old
+            conditions = replace(conditions, weights=torch.nn.functional.normalize(new, dim=2))
+        with torch.enable_grad():
+            values = (conditions.weights.to(logits) * logits[:, None]).sum(2)
+            jacobian = torch.stack([derivative(value, at, graph=False) for value in values.T], 1) * self.unit
+        if not remember or earlier is None:
+            return Tangent(conditions, jacobian)
+
+        def joined(old: Tensor, new: Tensor) -> Tensor:
+            return torch.cat([old[:, 1 - _REMEMBERED :], new], 1)
+
+        parts = zip(vars(earlier.conditions).values(), vars(conditions).values(), strict=True)
+        return Tangent(Conditions(*(joined(*pair) for pair in parts)), joined(earlier.jacobian, jacobian))
+
+    def _needed(self, tangent: Tangent, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The range in which a move's effect on each condition must lie."""
+        conditions = tangent.conditions
+        now = (conditions.weights @ (logits.detach().double() - self.case.logits.double())[..., None])[..., 0]
+        return conditions.low - now, conditions.high - now
+
+    def _move(self, place: Tensor, wish: Tensor, tangent: Tangent, logits: Tensor, radius: Tensor | float) -> Tensor:
+        lo, hi = ((end - place) / self.unit for end in (self.low, self.high))
+        lo, hi = lo.clamp(min=-radius), hi.clamp(max=radius)
+        return self.unit * project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits))
+
+    def _settle(self, place: Tensor, tangent: Tangent, logits: Tensor, step: Tensor, turn: int) -> Tensor:
+        """A restoring move that stays on the grid."""
+        gridded, nothing = step > 0, torch.zeros_like(place)
+        spare = int((~gridded).sum()) >= tangent.jacobian.shape[1]
+        if not gridded.any() or (spare and turn % 4 != 3):
+            return self._move(place, nothing, tangent, logits, 2.0 * ~gridded)
+        move = self._move(place, nothing, tangent, logits, 2.0)
+        # Rounding at random is right on average. Of many such roundings, take the one that the tangent likes best.
+        size = place.shape[1]
+        draws = max(1, min(256, 2**14 // size))
+        generator = torch.Generator().manual_seed(turn)
+        dither = torch.rand(draws, size, generator=generator)
+        if draws > 1:
+            stray = torch.rand(draws, size, generator=generator) < torch.linspace(0, 4 / size, draws)[:, None]
+            dither = dither + stray * torch.where(torch.rand(draws, size, generator=generator) < 0.5, -1, 1)
+        moves = torch.where(gridded, (move[:, None] / step + dither.to(move)).floor() * step, move[:, None])
+        moves = moves.clamp((self.low - place)[:, None], (self.high - place)[:, None])
+        below, above = (end[:, None] for end in self._needed(tangent, logits))
+        effects = ((moves / self.unit) @ tangent.jacobian.mT).double()
+        misses = (effects - effects.clamp(below, above)).square().sum(2)
+        return moves[torch.arange(len(moves)), misses.argmin(1)]
+
+
+def _heard(case: Case) -> Tensor:
+    """The features that the output can depend on. In a graph, that is the few nodes near the explained one."""
+    heard = torch.ones_like(case.limits.epsilon, dtype=torch.bool)
+    if case.network.node is None:
+        return heard
+    with torch.enable_grad():
+        noise = torch.randn(3, *case.x.shape[1:], generator=torch.Generator().manual_seed(0)).to(case.x)
+        at = torch.cat([case.x[:1], case.x[:1] + noise]).requires_grad_()
+        slope = derivative(case.network.logits(at).square(), at, graph=False)
+    return slope.any(2, keepdim=True).any(0).expand(case.x.shape[1:]).flatten() if slope.any() else heard

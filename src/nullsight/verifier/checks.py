@@ -1,0 +1,44 @@
+"""Whether a changed input stays inside the threat, on the user's real model in its own dtype."""
+
+import torch
+from torch import Tensor
+
+from nullsight.models.network import Network
+from nullsight.symmetries.kernels import Kernel
+from nullsight.threats.limits import Limits
+
+
+def within_budget(limits: Limits, x: Tensor, changed: Tensor) -> Tensor:
+    """For each row: inside the budget and the bounds, on the grid, and with its one-hot groups still valid."""
+    before, after = x.flatten(1).double(), changed.flatten(1).double()
+    move, slack = after - before, 0.0
+    fine = torch.ones_like(move, dtype=torch.bool)
+    if limits.step.any():
+        slack = limits.slack(x.flatten(1))  # type: ignore[assignment]
+        fine = (limits.step == 0) | ((after - (after / limits.step).round() * limits.step).abs() <= slack)
+    fine &= (move.abs() <= limits.epsilon + slack) & (after >= limits.low - slack) & (after <= limits.high + slack)
+    allowed = (fine | (move == 0)).all(1)
+    if len(limits.groups):
+        grouped = after[:, limits.groups.any(0)]
+        allowed &= (move @ limits.groups.T == 0).all(1) & ((grouped == 0) | (grouped == 1)).all(1)
+    return allowed
+
+
+def drift(network: Network, limits: Limits, clean: Tensor, logits: Tensor) -> Tensor:
+    """How far each row's output moved, in the terms of `limits.keep`; infinite if its label changed."""
+    clean, logits = clean.double(), logits.double()
+    if limits.keep == "label":
+        moved = (logits * 0).sum(1)
+    elif limits.keep == "probabilities":
+        moved = (network.probabilities(logits) - network.probabilities(clean)).abs().amax(1)
+    else:
+        moved = (logits - clean).abs().amax(1)
+    return moved.nan_to_num(torch.inf, torch.inf).where(network.labels(logits) == network.labels(clean), torch.inf)
+
+
+def in_kernel(kernel: Kernel, x: Tensor, changed: Tensor) -> Tensor:
+    """For each row: the move is in the kernel, but for the rounding of storing it."""
+    after = changed.flatten(1).double()
+    move = after - x.flatten(1).double()
+    rounding = torch.finfo(x.dtype).eps * (after * (move != 0)).norm(dim=1) + 1e-6 * move.norm(dim=1)
+    return kernel.leak(move) <= rounding + torch.finfo(x.dtype).eps * after.norm(dim=1)

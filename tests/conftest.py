@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from nullsight.experiments import datasets, training
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not (folder := os.environ.get("NULLSIGHT_DATA")):
+        pytest.skip("NULLSIGHT_DATA does not name the folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def cancer():
+    return datasets.breast_cancer()
+
+
+@pytest.fixture(scope="session")
+def narrow(cancer):
+    """The paper's model, which has a kernel."""
+    return training.train(lambda: training.mlp(30, 16, 16, 2), cancer.train_x, cancer.train_y, steps=300)
+
+
+@pytest.fixture(scope="session")
+def wide(cancer):
+    """A model without a kernel."""
+    return training.train(lambda: training.mlp(30, 64, 32, 2), cancer.train_x, cancer.train_y, steps=300)
