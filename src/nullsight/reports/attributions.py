@@ -1,0 +1,135 @@
+"""The report of `ns.audit`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from nullsight.reports.base import Finding, Report
+from nullsight.threats.threat import Threat
+
+
+@dataclass(frozen=True, eq=False)
+class Witnesses:
+    """Verified forgeries, strongest first. `rows` are positions in the user's inputs or, for a graph, its nodes."""
+
+    rows: Tensor
+    targets: Tensor
+    scores: Tensor
+    clean_inputs: Tensor
+    inputs: Tensor
+    clean_attributions: Tensor
+    attributions: Tensor
+    clean_outputs: Tensor
+    outputs: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+@dataclass(frozen=True)
+class AttributionFinding(Finding):
+    """Budgets here are multiples of the headline one. The fields are described in docs/report-format.md."""
+
+    rows: Mapping[str, Sequence[int]] = field(repr=False)
+    per_class: Mapping[str, Mapping[str, int]] = field(repr=False)
+    sweep: Sequence[Mapping[str, float]] = field(repr=False)
+    smallest_budget: float | None
+    certified_budget: float | None = field(repr=False)
+    proof: str = field(repr=False)
+    reasons: Mapping[str, int] = field(repr=False)
+    sources: Mapping[str, int] = field(repr=False)
+    fragile: int = field(repr=False)
+    weak_search: int = field(repr=False)
+    fix: Mapping[str, Any] | None = field(default=None, repr=False)
+    witnesses: Witnesses | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AttributionReport(Report):
+    """`recipes` describe the goal and each explainer well enough to rebuild them, with their tensors in `arrays`."""
+
+    findings: Sequence[AttributionFinding]
+    threat: Threat
+    goal: str
+    choices: Sequence[str]
+    notes: Sequence[str]
+    subject: Mapping[str, Any]
+    yardstick: Mapping[str, int] | None
+    provenance: Mapping[str, Any]
+    recipes: Mapping[str, Any]
+    arrays: Mapping[str, Tensor]
+
+    kind = "attributions"
+
+    def __repr__(self) -> str:
+        lines = (
+            f"  {f.explainer} ({f.scope}): {f.verdict}, {f.counts['forgeable']} of {f.total} forged"
+            for f in self.findings
+        )
+        return "\n".join([f"nullsight audit: {self.verdict}", *lines])
+
+    def html(self) -> str:
+        from nullsight.reports.attribution_page import page
+
+        return page(self)
+
+    def without_witnesses(self) -> Self:
+        # Baselines and backgrounds are people's records too.
+        return replace(self, findings=[replace(finding, witnesses=None) for finding in self.findings], arrays={})
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        tensors = {f"arrays.{key}": array for key, array in self.arrays.items()}
+        findings = []
+        for index, finding in enumerate(self.findings):
+            derived = {name: getattr(finding, name) for name in _DERIVED}
+            findings.append({key: value for key, value in vars(finding).items() if key != "witnesses"} | derived)
+            if finding.witnesses is not None:
+                tensors |= {f"findings.{index}.{key}": value for key, value in vars(finding.witnesses).items()}
+        data = {key: value for key, value in vars(self).items() if key != "arrays"}
+        return {"verdict": self.verdict} | data | {
+            "findings": findings,
+            "threat": _plain(self.threat.settings()),
+        }, tensors
+
+    @classmethod
+    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+        findings = []
+        for index, stored in enumerate(data["findings"]):
+            witnesses = Witnesses(**parts) if (parts := under(f"findings.{index}.")) else None
+            findings.append(
+                AttributionFinding(**{k: v for k, v in stored.items() if k not in _DERIVED}, witnesses=witnesses)
+            )
+        rebuilt = {"findings": findings, "threat": _threat(data["threat"]), "arrays": under("arrays.")}
+        return cls(**{each.name: (data | rebuilt)[each.name] for each in fields(cls)})
+
+
+_DERIVED = ("verdict", "forged_share", "interval")
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity, so an open bound is stored as text."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and math.isinf(value) else value
+
+
+def _threat(settings: dict[str, Any]) -> Threat:
+    def floats(value: Any) -> Any:
+        return [floats(item) for item in value] if isinstance(value, list) else None if value is None else float(value)
+
+    def numbers(value: Any) -> Any:
+        return torch.tensor(floats(value), dtype=torch.float64) if isinstance(value, list) else floats(value)
+
+    bounds = None if settings["bounds"] is None else tuple(map(numbers, settings["bounds"]))
+    return Threat(
+        **settings | {"epsilon": numbers(settings["epsilon"]), "step": numbers(settings["step"]), "bounds": bounds}
+    )

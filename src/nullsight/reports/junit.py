@@ -1,0 +1,22 @@
+"""A gate's result as JUnit XML, which CI servers display."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+from nullsight.errors import printable
+from nullsight.reports.base import Report
+from nullsight.reports.storage import write_whole
+
+
+def write_junit(report: Report, path: Path, share: float | None) -> None:
+    """One test case a finding. Without a gate's `share`, the forgeable and inconclusive ones fail."""
+    suite = ElementTree.Element("testsuite", name="nullsight", tests=str(len(report.findings)))
+    for finding in report.findings:
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(finding.explainer), name=finding.scope)
+        summary = f"{finding.verdict}: {finding.counts['forgeable']} of {finding.total} forged"
+        ungated = summary if finding.verdict in ("forgeable", "inconclusive") else None
+        if failure := ungated if share is None else finding.failure(share):
+            ElementTree.SubElement(case, "failure", message=printable(failure))
+        ElementTree.SubElement(case, "system-out").text = summary
+    suite.set("failures", str(len(suite.findall("*/failure"))))
+    write_whole(path, ElementTree.tostring(suite, "utf-8", xml_declaration=True))

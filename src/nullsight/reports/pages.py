@@ -1,0 +1,66 @@
+"""Rendering pages and the pictures inside them. Users' text is escaped everywhere."""
+
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+COLOURS = ("#1f5fa8", "#c2410c", "#2f7d4f", "#7b4ba3", "#a07800", "#0e7c86", "#b0306a", "#555555")
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "nullsight",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+def percent(share: float) -> str:
+    """Rounded, but never to 0% or 100% unless it is."""
+    return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("nullsight.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": percent, "number": lambda value: f"{value:.4g}"}
+    return environment
+
+
+def render(template: str, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
+
+
+@contextmanager
+def drawing(width: float, height: float) -> Iterator["Figure"]:
+    """A figure in the reports' style, in inches. It leaves pyplot and the user's settings alone."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE):
+        yield Figure((width, height), layout="constrained")
+
+
+def embedded(figure: "Figure", kind: str = "svg") -> str:
+    """The figure as an address for `<img src>`: `svg`, `png` or `jpeg`. Call it inside `drawing`."""
+    buffer = io.BytesIO()
+    figure.savefig(
+        buffer, format=kind, dpi=110, **({"metadata": {"Date": None, "Creator": None}} if kind == "svg" else {})
+    )
+    return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
