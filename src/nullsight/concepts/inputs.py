@@ -1,0 +1,56 @@
+"""Checks on the example sets and options that every concept tool takes."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nullsight.data.inputs import as_batch
+from nullsight.errors import InputError
+
+
+def as_examples(examples: Any, model: nn.Module, what: str, *, like: Tensor | None = None, least: int = 1) -> Tensor:
+    """A checked batch of at least `least` rows, each shaped as the rows of `like`."""
+    if isinstance(examples, list | tuple) and examples and all(isinstance(each, Tensor) for each in examples):
+        if len(shapes := {tuple(each.shape) for each in examples}) > 1:
+            raise InputError(f"The {what} have several shapes, {sorted(shapes)}. Resize them to one.")
+        examples = torch.stack(list(examples))
+    values = as_batch(examples, model, what=what).values
+    if like is not None and values.shape[1:] != like.shape[1:]:
+        raise InputError(
+            f"The {what} have shape {tuple(values.shape)}; expected [rows, {', '.join(map(str, like.shape[1:]))}], "
+            "like the other examples. Prepare every set in the same way."
+        )
+    if len(values) < least:
+        raise InputError(f"There are {len(values)} {what}; expected at least {least}. Pass more.")
+    return values
+
+
+def check_count(value: Any, name: str, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}; expected a whole number of at least {least}.")
+
+
+def check_epsilon(epsilon: Any, tokens: Tensor) -> None:
+    if not isinstance(epsilon, Real) or not math.isfinite(epsilon) or epsilon < 0:
+        raise InputError(f"epsilon is {epsilon!r}; expected a number of at least 0, in the tokens' own units.")
+    if float(epsilon) > 1 and are_pictures(tokens):
+        raise InputError(f"epsilon is {epsilon}, but pixels lie in [0, 1]. For grey levels, pass {epsilon:g}/255.")
+
+
+def in_unit_range(x: Tensor) -> bool:
+    return bool(x.min() >= 0 and x.max() <= 1)
+
+
+def are_pictures(x: Tensor) -> bool:
+    """Whether `x` is a batch of greyscale or RGB images in [0, 1]."""
+    return x.dim() == 4 and x.shape[1] in (1, 3) and in_unit_range(x)
+
+
+def sample_rows(x: Tensor, most: int, seed: int) -> Tensor:
+    """All rows if there are at most `most`, or else a seeded sample in their original order."""
+    if len(x) <= most:
+        return x
+    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:most].sort().values]

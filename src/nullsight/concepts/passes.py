@@ -1,0 +1,189 @@
+"""Passes through a model: activations, class gradients, and the quicker arithmetic that searches may use."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nullsight.data.targets import as_target
+from nullsight.errors import InputError
+from nullsight.models.layers import activation, tapped
+from nullsight.models.network import Network, open_network, predict, rows_per_pass
+
+# Below this many values an input, converting layouts and dtypes costs more than it saves.
+_LARGE_INPUT = 3 * 64 * 64
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the layers of a guarded model. Get one from `open_reader`."""
+
+    network: Network
+    channels_last: bool
+    bfloat16: bool
+
+    @property
+    def model(self) -> nn.Module:
+        return self.network.module
+
+    def run(self, x: Tensor) -> Any:
+        """The model's own output, from a copy of `x`, which keeps it from a model that scales its input in place."""
+        return self.model(self._arranged(x).clone())
+
+    def logits(self, x: Tensor) -> Tensor:
+        return predict(self.network, self._arranged(x))
+
+    def class_index(self, target: Any, x: Tensor) -> int:
+        """The index of one class, given by name or number."""
+        if target is None:
+            raise InputError("The target is None; expected the name or the index of the class to explain.")
+        return int(as_target(self.network, self.logits(x[:1]), target)[0])
+
+    def search(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """The layer's output, differentiable and perhaps in bfloat16: good for a direction, never for a score."""
+        with torch.autocast(x.device.type, dtype=torch.bfloat16, enabled=self.bfloat16):
+            return _widened(activation(self.run, layer, x))
+
+    @torch.no_grad()
+    def sample(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """The layer's output on the first row of `x`, in its own shape."""
+        return activation(self.run, layer, x[:1])
+
+    @torch.no_grad()
+    def activations(self, layers: Sequence[nn.Module], x: Tensor) -> list[Tensor]:
+        """[rows, ...] -> each layer's [rows, width], from one pass that ends at the last of them."""
+        with _first_outputs(layers) as seen:
+            self.run(x[:1])
+        if missing := [layer for layer in layers if layer not in seen]:
+            raise InputError(f"The layer ({type(missing[0]).__name__}) is never run by the model. Choose another.")
+        *earlier, last = seen
+        stores = {layer: _widened(out).new_empty(len(x), *out.shape[1:]) for layer, out in seen.items()}
+        for rows in chunks(x):
+            with _first_outputs(earlier) as seen:
+                seen[last] = activation(self.run, last, x[rows])
+            for layer, out in seen.items():
+                if out.shape != stores[layer][rows].shape:
+                    raise InputError(
+                        f"The layer ({type(layer).__name__}) puts out shape {tuple(out.shape)} for {len(x[rows])} "
+                        "inputs; expected one row an input. Choose a layer whose output has the batch first."
+                    )
+                stores[layer][rows] = out
+        if not all(store.sum().isfinite() for store in stores.values()):
+            raise InputError("A layer puts out NaN or infinite values on these examples. Check them and the weights.")
+        return [stores[layer].reshape(len(x), -1) for layer in layers]
+
+    def gradients(self, layers: Sequence[nn.Module], x: Tensor, target: int) -> tuple[list[Tensor], Tensor]:
+        """Each layer's gradient of the class's logit, [rows, width], and the predicted classes, [rows]."""
+        parts, labels = [], []
+        for rows in chunks(x):
+            with _first_outputs(layers, differentiable=True) as seen:
+                logits = self.network.logits(self._arranged(x[rows]))
+            if len(seen) < len(set(layers)) or not logits.requires_grad:
+                raise InputError("A layer is never run, or no gradient reaches it from the output. Choose another.")
+            score = self.network.pick(logits, torch.full((len(logits),), target, device=logits.device)).sum()
+            # A lone logit speaks for class 1, so what raises class 0 lowers it.
+            against = logits.shape[1] == 1 and target == 0 and not self.network.regressor
+            found = torch.autograd.grad(-score if against else score, [seen[k] for k in layers], materialize_grads=True)
+            parts.append([_widened(each).reshape(len(each), -1) for each in found])
+            labels.append(self.network.labels(logits.detach()))
+        gradients = [torch.cat(column) for column in zip(*parts, strict=True)]
+        if not all(each.sum().isfinite() for each in gradients):
+            raise InputError("The class's gradient is NaN or infinite on these images. Check them and the weights.")
+        return gradients, torch.cat(labels)
+
+    def class_gradients(
+        self, layers: Sequence[nn.Module], images: Tensor, target: int, *, predicted_only: bool = True
+    ) -> list[Tensor]:
+        """The gradients of those images that the model puts in the class."""
+        gradients, labels = self.gradients(layers, images, target)
+        if not predicted_only:
+            return gradients
+        members = class_members(labels, target)
+        return [each[members] for each in gradients]
+
+    def _arranged(self, x: Tensor) -> Tensor:
+        return x.contiguous(memory_format=torch.channels_last) if self.channels_last else x.contiguous()
+
+
+@contextmanager
+def open_reader(model: nn.Module, x: Tensor) -> Iterator[Reader]:
+    """Guard the model, check that it takes inputs like `x`, and find out which shortcuts it tolerates."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}; expected a torch.nn.Module. See ns.load_model.")
+    with open_network(model, x[:3]) as (network, _):
+        if network.per_graph:
+            raise InputError("The model mixes the rows of its input, as a graph model does. Concepts need a batch.")
+        predict(network, x[:2])
+        large = x.dim() == 4 and x[0].numel() >= _LARGE_INPUT
+        # `view` fails on channels-last tensors and some operations lack bfloat16, so each is tried first.
+        channels_last = large and _runs(Reader(network, True, False), x)
+        quick = large and x.dtype == torch.float32 and _has_bfloat16(x.device)
+        yield Reader(network, channels_last, quick and _runs(Reader(network, channels_last, True), x))
+
+
+def class_members(labels: Tensor, target: int, least: int = 1) -> Tensor:
+    """The rows predicted as the class, of which there must be `least`."""
+    members = (labels == target).nonzero()[:, 0]
+    if len(members) < least:
+        raise InputError(
+            f"The model puts {len(members) or 'none'} of the {len(labels)} images in class {target} (most go to class "
+            f"{int(labels.mode().values)}), and TCAV needs at least {least} that it does. Check the class, and that "
+            "the images are prepared as the model expects."
+        )
+    return members
+
+
+def chunks(x: Tensor) -> list[slice]:
+    size = rows_per_pass(x)
+    return [slice(start, start + size) for start in range(0, len(x), size)]
+
+
+def by_channel(out: Tensor) -> Tensor:
+    """[rows, channels, positions]; a view if `out` is contiguous. Transformers keep their channels last."""
+    if out.dim() == 3 or (out.dim() == 4 and out.shape[1] == out.shape[2] != out.shape[3]):
+        return out.reshape(len(out), -1, out.shape[-1]).transpose(1, 2)
+    return out.reshape(len(out), out.shape[1], -1)
+
+
+def _runs(reader: Reader, x: Tensor) -> bool:
+    sample = x[:2].clone().requires_grad_()
+    try:
+        with torch.autocast(x.device.type, dtype=torch.bfloat16, enabled=reader.bfloat16):
+            logits = reader.network.logits(reader._arranged(sample))
+        torch.autograd.grad(logits.sum(), sample)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@contextmanager
+def _first_outputs(layers: Sequence[nn.Module], *, differentiable: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
+    """Collects each layer's first output, in the order in which they are run."""
+    seen: dict[nn.Module, Tensor] = {}
+
+    def keep(layer: nn.Module, output: Tensor) -> Tensor:
+        if differentiable and not output.requires_grad:
+            output = output.detach().requires_grad_()
+        seen.setdefault(layer, output)
+        return output
+
+    with ExitStack() as stack:
+        for layer in dict.fromkeys(layers):
+            visit: Callable[[Tensor], Tensor] = partial(keep, layer)
+            stack.enter_context(tapped(layer, visit))
+        yield seen
