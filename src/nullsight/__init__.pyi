@@ -1,4 +1,6 @@
 from .attacks.ensemble import attack as attack
+from .attacks.published import Dombrowski as Dombrowski
+from .attacks.published import Ghorbani as Ghorbani
 from .audits.attributions import audit as audit
 from .audits.concepts import audit_concepts as audit_concepts
 from .audits.replay import verify as verify
@@ -11,6 +13,8 @@ from .data.tables import read_table as read_table
 from .defences.certificates import certify as certify
 from .defences.detection import detector as detector
 from .defences.hardening import harden as harden
+from .defences.hardening import load_hardened as load_hardened
+from .defences.lipschitz import lipschitz as lipschitz
 from .defences.tokens import screen_tokens as screen_tokens
 from .errors import InputError as InputError
 from .explainers.base import Explainer as Explainer

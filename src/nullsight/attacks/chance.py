@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from nullsight.attacks.kernel import moved, nearest
+from nullsight.attacks.kernel import moved
 from nullsight.attacks.walker import Walker
+from nullsight.symmetries.polytope import nearest
 from nullsight.verifier.ledger import Ledger
 
 
@@ -15,7 +16,8 @@ def plain_noise(ledger: Ledger, rows: Tensor) -> Tensor:
         low, high = case.limits.box(case.x)
         candidates = torch.where(case.noise(3) > 0, high, low)
     else:
-        candidates = moved(case, nearest(case, ledger.kernel, case.noise(3).sign() * case.limits.epsilon))
+        wish = case.noise(3).sign() * case.limits.epsilon
+        candidates = moved(case, nearest(ledger.kernel, wish, *case.limits.moves(case.x)))
     return ledger.meets(ledger.submit(rows, candidates, "noise"), ledger.noise[rows])
 
 
@@ -44,5 +46,6 @@ def query(ledger: Ledger, rows: Tensor, budget: int) -> None:
             walker = Walker.of(case)
             candidates = walker.inputs(walker.restore(walker.movable(wish)))
         else:
-            candidates = moved(case, nearest(case, ledger.kernel, wish.double() - case.x.flatten(1).double()))
+            wish = wish.double() - case.x.flatten(1).double()
+            candidates = moved(case, nearest(ledger.kernel, wish, *case.limits.moves(case.x)))
         ledger.submit(rows, candidates, "queries")

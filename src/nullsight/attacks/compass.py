@@ -1,6 +1,7 @@
 """Which way to move an input so that its explanation serves the goal."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -45,7 +46,7 @@ class Compass(Rows):
         """The flat gradient at `x` of `plan`, or else of the goal's own next plan. `width` is that of `curved`."""
         with torch.enable_grad(), hurried(self.case.network, x) as arrange:
             x = arrange(x.detach().to(self.case.x.dtype)).requires_grad_()
-            with curved(width):
+            with curved(width) if self.case.explainer.guide(x).second_order else nullcontext():
                 found = self.estimate(x, draw)
             value = (plan or self.case.goal.follow(self.case.aim, found.detach())).value(found)
             return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0)

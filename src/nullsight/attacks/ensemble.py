@@ -73,10 +73,9 @@ def attack(
     with open_setup(model, x, threat, reference) as setup:
         case = whole_case(setup, explainer, goal, target, seed)
         ledger, reasons = _search(case, scope, method, deadline)
-        lone_graph = setup.network.per_graph and len(getattr(x, "shape", ())) == 2
 
         def shaped(values: Tensor, shape: torch.Size) -> Tensor:
-            return values.reshape(shape) if lone_graph else values.reshape(len(case), *shape)
+            return values.reshape(shape) if setup.lone_graph else values.reshape(len(case), *shape)
 
         return AttackResult(
             shaped(ledger.inputs, case.x.shape[1:]),

@@ -19,12 +19,6 @@ def moved(case: Case, move: Tensor) -> Tensor:
     return (case.x.flatten(1).double() + move).to(case.x.dtype).clamp(low, high)
 
 
-def nearest(case: Case, kernel: Kernel, wish: Tensor) -> Tensor:
-    """The move in the kernel and the box that is nearest to `wish`, with each feature measured in its budget."""
-    weight = case.limits.epsilon.pow(-2).nan_to_num(0, 0, 0).expand_as(wish)
-    return maximise(kernel, Objective(wish * weight, weight), *case.limits.moves(case.x), accuracy=1e-2).move
-
-
 def programme(ledger: Ledger, kernel: Kernel, rows: Tensor, *, exact: bool) -> None:
     """Solve the goal's programmes on the explainer's affine form. The model is needed only to verify.
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.attacks.chance import query, restored_noise
-from nullsight.attacks.kernel import climb_kernel, programme
+from nullsight.attacks.kernel import climb_kernel, moved, programme
 from nullsight.attacks.later_layer import shift_layer
 from nullsight.attacks.level_set import Climb, climb
 from nullsight.attacks.walker import Walker
@@ -47,31 +47,44 @@ def search_kernel(ledger: Ledger, response: Response) -> None:
         _run(ledger, _for_queries(ledger), partial(query, ledger, budget=_queries(ledger)))
 
 
-def inherit(ledger: Ledger, earlier: Ledger, rows: Tensor | None = None) -> None:
-    """Carry over what a narrower scope or a smaller budget found, so that this search is never the weaker.
+def inherit(ledger: Ledger, earlier: Ledger) -> None:
+    """Carry over what another scope or budget found for the same rows, so that a wider one is never the weaker."""
+    rows = ledger.open_rows()
+    rows = rows[(earlier.inputs[rows] != ledger.case.x[rows]).flatten(1).any(1)]
+    ratio = float(ledger.case.limits.epsilon.max() / earlier.case.limits.epsilon.max().clamp_min(1e-300))
+    off_grid = ledger.kernel is None and earlier.kernel is not None and bool(ledger.case.limits.gridded.any())
+    for source in {earlier.sources[row] for row in rows.tolist()}:
+        some = rows[[earlier.sources[row] == source for row in rows.tolist()]]
+        found = earlier.inputs[some]
+        if off_grid or ratio < 1:
+            found = shrunk(ledger, some, found, min(ratio, 1))
+        ledger.submit(some, found, source)
 
-    `rows` says which of this ledger's rows the earlier one's are.
+
+def shrunk(ledger: Ledger, rows: Tensor, inputs: Tensor, share: Tensor | float) -> Tensor:
+    """Inputs that go `share` of the way from the clean ones to these, made valid for the ledger's threat."""
+    case = ledger.case[rows]
+    candidates = moved(case, share * (inputs.double() - case.x.double()).flatten(1))
+    if ledger.kernel is not None:
+        return candidates
+    walker = Walker.of(case)
+    return walker.inputs(walker.restore(walker.movable(candidates)))
+
+
+def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
+    """Every attack of the scope `any`. Returns the rows that random moves forged after the search had failed.
+
+    A `brief` search, for the budgets around the headline one, leaves out the later climbs.
     """
-    found = (earlier.inputs != earlier.case.x).flatten(1).any(1)
-    rows = found.nonzero()[:, 0] if rows is None else rows[found]
-    candidates = earlier.inputs[found]
-    if len(rows) and ledger.kernel is None and earlier.kernel is not None and ledger.case.limits.gridded.any():
-        walker = Walker.of(ledger.case[rows])
-        candidates = walker.inputs(walker.restore(walker.movable(candidates.flatten(1))))
-    ledger.submit(rows, candidates, "kernel" if earlier.kernel is not None else "level-set")
-
-
-def search_level_set(ledger: Ledger) -> Tensor:
-    """Every attack of the scope `any`. Returns the rows that random moves forged after the search had failed."""
     case = ledger.case
     if case.large:
         first, second = _LARGE
         _run(ledger, ledger.open_rows(), partial(climb, ledger, run=first))
-        _run(ledger, ledger.survivors(), partial(climb, ledger, run=second))
-        hopeful = torch.ones_like(ledger.closed)
+        if not brief:
+            _run(ledger, ledger.survivors(), partial(climb, ledger, run=second))
     else:
         hopeful = _scout(ledger)
-        for run in _SMALL:
+        for run in _SMALL[: 1 if brief else None]:
             rows = ledger.open_rows()
             _run(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
             if not ledger.thorough:

@@ -1,5 +1,6 @@
 """Turning tensors, arrays and DataFrames into a checked batch that a model can take."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,11 @@ def as_batch(inputs: Any, model: nn.Module, *, what: str = "inputs", names: Sequ
     """Check and convert `inputs`. A DataFrame's columns are matched by name to the model's, or else to `names`."""
     known = getattr(model, "feature_names", None) or names
     categories = dict(getattr(model, "categories", None) or {})
+    if categories and isinstance(inputs, np.ndarray) and inputs.ndim == 2:
+        import pandas as pd
+
+        # An array holds the categories themselves, as it did for the pipeline; only a tensor holds their codes.
+        inputs = pd.DataFrame(inputs).infer_objects()
     if hasattr(inputs, "columns") and hasattr(inputs, "iloc"):
         known, inputs, categories = _from_frame(inputs, known, categories, what)
     values = as_tensor(inputs, what)
@@ -79,16 +85,17 @@ def _from_frame(
     import pandas as pd
 
     columns = [str(column) for column in frame.columns]
-    if repeated := sorted({column for column in columns if columns.count(column) > 1}):
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
         raise InputError(f"The {what} have several columns called {_listed(repeated)}. Rename them.")
     if isinstance(frame.columns, pd.RangeIndex) and known is not None and len(known) == len(columns):
         columns = list(known)
+    places = {name: place for place, name in enumerate(columns)}
     for name in known or ():
-        if name not in columns:
+        if name not in places:
             raise InputError(f"The {what} lack the column {name!r}. {suggest(name, columns)}")
     numbers = {}
     for name in known or columns:
-        column = frame.iloc[:, columns.index(name)]
+        column = frame.iloc[:, places[name]]
         if name in categories:
             numbers[name] = _codes(column, name, categories[name], what)
             continue
@@ -99,8 +106,7 @@ def _from_frame(
                 "numbers. Encode or drop it, or audit the pipeline that encodes it."
             )
         numbers[name] = converted.to_numpy(dtype=float, na_value=np.nan)
-    for name in numbers.keys() - categories.keys():
-        if isinstance(frame.dtypes.iloc[columns.index(name)], pd.CategoricalDtype):
+        if isinstance(column.dtype, pd.CategoricalDtype):
             # Numbers that the user marked as categories stand for themselves.
             categories[name] = ()
     return list(numbers), np.column_stack(list(numbers.values())) if numbers else np.empty((0, 0)), categories

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, ClassVar, Literal, Self
 
@@ -68,6 +68,11 @@ class Explainer(ABC):
         return False
 
     @property
+    def second_order(self) -> bool:
+        """Whether the derivative of these attributions involves the model's second derivative."""
+        return self.uses_gradients
+
+    @property
     def repeatable(self) -> bool:
         """Whether the same seed gives the same attributions."""
         return True
@@ -106,11 +111,13 @@ class Explainer(ABC):
     def _chunked(self, network: Network, x: Tensor, target: Tensor, compute: Callable[..., Tensor]) -> Tensor:
         module = network.module
         if self.uses_gradients and isinstance(module, Adapted) and module.encoder is not None:
-            points = {
-                each.name: module.encoder(as_points(getattr(self, each.name), x, network, each.name))
-                for each in fields(self)
-                if each.name in ("baseline", "background")
+            points: dict[str, Any] = {
+                name: module.encoder(as_points(getattr(self, name), x, network, name))
+                for name in ("baseline", "background")
+                if hasattr(self, name)
             }
+            if hasattr(self, "sigma"):
+                points["sigma"] = as_points(self.sigma, x, network, "sigma")[:, module.encoder.source]
             inner = network.memo.setdefault("body", replace(network, module=module.body))
             return module.encoder.gather(replace(self, **points)._chunked(inner, module.encoder(x), target, compute))
         with torch.set_grad_enabled(x.requires_grad):

@@ -38,6 +38,10 @@ class Displayed(Explainer):
     uses_gradients = False
 
     @property
+    def second_order(self) -> bool:
+        return self.inner.second_order
+
+    @property
     def random(self) -> bool:
         return self.inner.random
 

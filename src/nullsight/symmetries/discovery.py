@@ -18,10 +18,15 @@ _MOST_BRANCHES = 8
 _MOST_CONFIRMED = 256
 
 
+def examples_of(x: Tensor) -> Tensor:
+    """The rows that a kernel is confirmed on."""
+    return x[: min(_MOST_CONFIRMED, rows_per_pass(x))]
+
+
 def discover(network: Network, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
     """The kernel of the model, or of what follows `layer`, and the shape of one point that it moves."""
     network = replace(network, node=None)
-    x = x[: min(_MOST_CONFIRMED, rows_per_pass(x))]
+    x = examples_of(x)
     with torch.no_grad():
         network.logits(x[:1])
         points = x if layer is None else layer_output(network, layer, x)

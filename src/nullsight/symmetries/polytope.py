@@ -44,6 +44,12 @@ def maximise(kernel: Kernel, objective: Objective, lo: Tensor, hi: Tensor, *, ac
     return Optimum(move.nan_to_num(0, 0, 0).clamp(lo, hi), bound)
 
 
+def nearest(kernel: Kernel, wish: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+    """Roughly the feasible move nearest to `wish`, with each feature measured in the width of its box."""
+    weight = (hi - lo).pow(-2).nan_to_num(0, 0, 0)
+    return maximise(kernel, Objective(wish * weight, weight), lo, hi, accuracy=1e-2).move
+
+
 def _on_box(objective: Objective, prices: Tensor | float, lo: Tensor, hi: Tensor) -> Tensor:
     gain = objective.gain - prices
     if objective.slope is None or objective.kink is None:

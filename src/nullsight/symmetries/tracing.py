@@ -61,7 +61,7 @@ class Tracer:
         self._alive: list[Tensor] = []
 
     def watch(self) -> Watch:
-        return Watch(self._handle)
+        return Watch(self.handle)
 
     def follow(self, tensor: Tensor) -> int:
         """Start following a tensor. The first one is the source."""
@@ -76,7 +76,7 @@ class Tracer:
 
     def node(self, value: Any) -> int | None:
         """The node of a tensor that is still followed."""
-        if not self._varies(value):
+        if not self.varies(value):
             return None
         node = self._views[_storage(value)].get(_view(value))
         if node is None:
@@ -84,19 +84,19 @@ class Tracer:
             self.pinned |= self._written.get(_storage(value), set())
         return None if node in self.pinned else node
 
-    def _varies(self, value: Any) -> bool:
+    def varies(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.numel() > 0 and _storage(value) in self._views
 
     def _mark(self, tensor: Tensor) -> None:
         self._views.setdefault(_storage(tensor), {})
         self._alive.append(tensor)
 
-    def _handle(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        varying = [leaf for leaf in tree_leaves((args, kwargs)) if self._varies(leaf)]
+    def handle(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        varying = [leaf for leaf in tree_leaves((args, kwargs)) if self.varies(leaf)]
         if not varying or not reads_values(operation):
             return operation(*args, **kwargs)
         nodes = {id(leaf): node for leaf in varying if (node := self.node(leaf)) is not None}
-        call = linear_part(operation, args, kwargs, lambda v: id(v) in nodes, self._varies) if nodes else None
+        call = linear_part(operation, args, kwargs, lambda v: id(v) in nodes, self.varies) if nodes else None
         result = operation(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         self.branched |= not results

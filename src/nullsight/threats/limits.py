@@ -29,7 +29,7 @@ class Limits:
         """The features that may move, but only in steps."""
         return (self.step > 0) & (self.epsilon > 0)
 
-    def scaled(self, factor: float) -> "Limits":
+    def scaled(self, factor: Tensor | float) -> "Limits":
         return replace(self, epsilon=self.epsilon * factor)
 
     def continuous(self) -> "Limits":

@@ -100,11 +100,14 @@ def resolve(
     step = each("step", 0 if threat.step is None else threat.step)
     budget = each("epsilon", epsilon).masked_fill(frozen.flatten(), 0)
     keep, tolerance, choices = _held_output(threat, network, logits, gridded=bool(step[budget > 0].any()))
-    groups = _one_hot_groups(batch.values, (step == 1) & (budget > 0))
+    one_hot = _one_hot_groups(batch.values, (step == 1) & (budget > 0)) if threat.one_hot is None else threat.one_hot
+    groups = torch.zeros(len(one_hot), len(step), dtype=torch.float64)
+    for mask, group in zip(groups, one_hot, strict=True):
+        mask += feature_mask(group, shape, batch.names, "one_hot").flatten()
     limits = Limits(*(part.to(batch.values.device) for part in (budget, low, high, step, groups)), keep, tolerance)
     listed = (frozen[0] if network.graph and (frozen == frozen[0]).all() else frozen).flatten().nonzero()[:, 0].tolist()
     named = [batch.names[index] for index in listed] if batch.names and len(shape) == 1 else listed
-    filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=named or None)
+    filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=named, one_hot=one_hot)
     return Resolved(filled, limits, tuple(choices))
 
 
@@ -154,7 +157,7 @@ def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: b
     return keep, tolerance, choices
 
 
-def _one_hot_groups(values: Tensor, stepped: Tensor) -> Tensor:
+def _one_hot_groups(values: Tensor, stepped: Tensor) -> list[list[int]]:
     """Runs of neighbouring 0/1 columns, on a grid of 1, that sum to one in every row."""
     groups = []
     if values.dim() == 2 and values.shape[1] == len(stepped) and stepped.any():
@@ -167,6 +170,6 @@ def _one_hot_groups(values: Tensor, stepped: Tensor) -> Tensor:
                 total, end = total + values[:, end], end + 1
             found = end - start > 1 and bool((total == 1).all())
             if found:
-                groups.append(torch.zeros(len(binary)).index_fill(0, torch.arange(start, end), 1))
+                groups.append(list(range(start, end)))
             start = end if found else start + 1
-    return torch.stack(groups).double() if groups else torch.zeros(0, len(stepped), dtype=torch.float64)
+    return groups

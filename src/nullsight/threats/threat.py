@@ -33,6 +33,8 @@ class Threat:
         grid or with many classes.
     frozen: features, by name or index, that may not move.
     step: the grid that values lie on; 0 for a feature that is continuous.
+    one_hot: groups of columns, by name or index, of which exactly one is 1. Unset, they are the runs of 0/1 columns
+        with a step of 1 that sum to one in every row.
     """
 
     epsilon: Any
@@ -42,6 +44,7 @@ class Threat:
     tolerance: float | None = None
     frozen: Sequence[str | int] | Tensor | None = None
     step: Any = None
+    one_hot: Sequence[Sequence[str | int]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.epsilon, Std):

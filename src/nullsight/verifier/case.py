@@ -1,6 +1,6 @@
 """One question for an attack and its judge: these inputs, this explainer, this threat, this goal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import as_batch
-from nullsight.data.summary import Summary, summarise
+from nullsight.data.summary import summarise
 from nullsight.data.targets import as_target, split_node
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
@@ -74,8 +74,8 @@ class Setup:
     x: Tensor
     names: tuple[str, ...] | None
     reference: Tensor
-    summary: Summary
     resolved: Resolved
+    lone_graph: bool
 
     @property
     def images(self) -> bool:
@@ -84,18 +84,24 @@ class Setup:
     def default_goal(self) -> Goal:
         return Region() if self.images else TopK(1)
 
-    def prepare(self, explainer: Any, network: Network, target: Any) -> Explainer:
-        """The user's explainer, ready to be attacked. `target` is for all rows, or None."""
-        few = self.x[:3]
-        classes = as_target(network, predict(network, few), target, len(few) if target is None else len(self.x))[:3]
-        return adopt(explainer).prepare(network, few, classes, self.reference)
+    def prepare(self, explainer: Any, network: Network, x: Tensor, target: Any) -> Explainer:
+        """The user's explainer, ready to be attacked, after trying it on the first rows of `x`."""
+        classes = as_target(network, predict(network, x[:3]), target, len(x))[:3]
+        return adopt(explainer).prepare(network, x[:3], classes, self.reference)
 
 
 @contextmanager
-def open_setup(model: Any, inputs: Any, threat: Threat | None, reference: Any, **amendments: Any) -> Iterator[Setup]:
+def open_setup(
+    model: Any,
+    inputs: Any,
+    threat: Threat | None,
+    reference: Any,
+    names: Sequence[str] | None = None,
+    **amendments: Any,
+) -> Iterator[Setup]:
     """Check everything that the user passed. `amendments` (epsilon, frozen) apply to an inferred threat."""
     model = adapt(model)
-    batch = as_batch(inputs, model)
+    batch = as_batch(inputs, model, names=names)
     with open_network(model, batch.values) as (network, x):
         network.memo["names"] = batch.names
         others = x
@@ -120,7 +126,8 @@ def open_setup(model: Any, inputs: Any, threat: Threat | None, reference: Any, *
                 f"Both a threat and {given[0]} were passed. Put {given[0]} in the threat, or drop the threat."
             )
         resolved = resolve(threat, network, batch, own, None if reference is None else summary, typical)
-        yield Setup(network, x, batch.names, others, summary, replace(resolved, choices=(*choices, *resolved.choices)))
+        resolved = replace(resolved, choices=(*choices, *resolved.choices))
+        yield Setup(network, x, batch.names, others, resolved, x.dim() > batch.values.dim())
 
 
 def make_case(
@@ -139,8 +146,7 @@ def make_case(
     """Explain the clean inputs and fix the goal. `indices` says which of the user's `total` rows these are."""
     if not isinstance(goal, Goal):
         raise InputError(f"The goal is {goal!r}; expected one such as ns.TopK(5), ns.Distance() or ns.Hide(['age']).")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InputError(f"seed is {seed!r}; expected a whole number that is not negative.")
+    check_seed(seed)
     logits = predict(network, x)
     classes = as_target(network, logits, target)
     clean = explainer.explain(network, x, classes)
@@ -163,7 +169,7 @@ def whole_case(setup: Setup, explainer: Any, goal: Goal | None, target: Any, see
     network, target = split_node(setup.network, target)
     return make_case(
         network,
-        setup.prepare(explainer, network, target),
+        setup.prepare(explainer, network, setup.x, target),
         setup.default_goal() if goal is None else goal,
         setup.resolved.limits,
         setup.x,
@@ -178,3 +184,8 @@ def whole_case(setup: Setup, explainer: Any, goal: Goal | None, target: Any, see
 def check_scope(scope: str) -> None:
     if scope not in SCOPES:
         raise InputError(f"scope is {scope!r}; expected 'symmetry' or 'any'.")
+
+
+def check_seed(seed: int) -> None:
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise InputError(f"seed is {seed!r}; expected a whole number that is not negative.")

@@ -30,7 +30,8 @@ def reseeding(case: Case) -> Tensor:
 class Ledger:
     """The best valid input found so far for each row of a case. With a `kernel`, only moves inside it are valid.
 
-    A `thorough` search goes on improving a row that is already forged. `noise` is the result of `reseeding`.
+    A `thorough` search goes on improving a row that is already forged. `noise` is the result of `reseeding`. A
+    `replay` judges an earlier witness, and asks for nothing to spare.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Ledger:
         self.moved, self.affected, self.closed = (torch.zeros_like(self.score, dtype=torch.bool) for _ in range(3))
         # Rows for which the search found no slope to follow.
         self.blind = torch.zeros_like(self.moved)
-        self.interrupted = False
+        self.interrupted = self.replay = False
 
     @property
     def forged(self) -> Tensor:
@@ -54,7 +55,7 @@ class Ledger:
 
     def meets(self, score: Tensor, noise: Tensor) -> Tensor:
         """The threshold, by more than reseeding moves the score."""
-        met = score - noise >= 1 + _SPARE_SCORE
+        met = score - noise >= 1 + (0 if self.replay else _SPARE_SCORE)
         # Draws that cannot be shared could pass by luck wherever their noise is as large as the threshold.
         return met if self.case.explainer.repeatable else met & (noise < 1)
 
@@ -79,7 +80,10 @@ class Ledger:
         candidates = candidates.detach().to(case.x.dtype).reshape(case.x.shape)
         logits = torch.cat([case.network.logits(part) for part in candidates.split(rows_per_pass(candidates))])
         valid = within_budget(case.limits, case.x, candidates) & (candidates != case.x).flatten(1).any(1)
-        valid &= drift(case.network, case.limits, case.logits, logits) <= _SPARE_TOLERANCE * case.limits.tolerance
+        valid &= (
+            drift(case.network, case.limits, case.logits, logits)
+            <= (1 if self.replay else _SPARE_TOLERANCE) * case.limits.tolerance
+        )
         if self.kernel is not None:
             valid &= in_kernel(self.kernel, case.x, candidates)
         if not valid.any():

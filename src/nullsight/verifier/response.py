@@ -8,7 +8,7 @@ from torch import Tensor
 from nullsight.explainers.base import Response
 from nullsight.goals.base import Aim, Plan, Rows
 from nullsight.symmetries.kernels import Kernel
-from nullsight.symmetries.polytope import Objective
+from nullsight.symmetries.polytope import Objective, nearest
 from nullsight.verifier.case import Case
 
 
@@ -21,8 +21,9 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     if stated == "other" or kernel.branched:
         return "other"
     case = case[: 1 if case.large else 16]
-    scale = case.limits.epsilon[case.limits.epsilon > 0].median().nan_to_num(1.0)
-    move = kernel.project(scale * case.noise(0).double())
+    # A move far over the budget shows even a slight departure from the theory.
+    room = 8 * case.limits.continuous().epsilon.expand(len(case), -1)
+    move = nearest(kernel, case.noise(0).sign() * room, -room, room)
     moved = (case.x + move.view_as(case.x)).to(case.x.dtype)
     expected = case.aim.clean
     if stated == "affine":

@@ -1,0 +1,107 @@
+"""Describing explainers, goals, models and data for a report, so that an audit can be checked and repeated."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import nullsight
+from nullsight.data.inputs import as_batch
+from nullsight.defences.canonical import Filter
+from nullsight.defences.hardening import Hardened
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer
+from nullsight.explainers.blackbox import BlackBox
+from nullsight.explainers.foreign import Foreign
+from nullsight.explainers.paths import straight
+from nullsight.goals.base import Goal
+from nullsight.models.layers import named_layers
+
+
+class Recorder:
+    """Turns explainers and goals into JSON, and collects the tensors that they hold."""
+
+    def __init__(self, model: nn.Module, names: tuple[str, ...] | None) -> None:
+        self.model, self.names = model, names
+        self.arrays: dict[str, Tensor] = {}
+
+    def record(self, value: Any) -> Any:
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, list | tuple | range):
+            return [self.record(item) for item in value]
+        if hasattr(value, "columns"):
+            value = as_batch(value, self.model, names=self.names).values
+        if isinstance(value, Tensor) or hasattr(value, "__array__"):
+            array = (value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))).detach().cpu()
+            self.arrays[key := digest([array])] = array
+            return {"array": key, "shape": list(array.shape)}
+        if isinstance(value, nn.Module):
+            return next((name for name, layer in named_layers(self.model).items() if layer is value), None)
+        if isinstance(value, BlackBox):
+            options = value.options if isinstance(value, Foreign) else {}
+            return {
+                "code": value.name,
+                "seed": value.seed,
+                "options": {key: self.record(each) for key, each in options.items()},
+            }
+        if is_dataclass(value) and _classes().get(type(value).__name__) is type(value):
+            given = {each.name: getattr(value, each.name) for each in fields(value)}
+            return {
+                "class": type(value).__name__,
+                "fields": {k: self.record(v) for k, v in given.items() if v is not straight},
+            }
+        return {"code": getattr(value, "__qualname__", type(value).__qualname__)}
+
+
+@cache
+def _classes() -> dict[str, type]:
+    public = {name: getattr(nullsight, name) for name in nullsight.__all__ if name[0].isupper()}  # type: ignore[attr-defined]
+    known = {name: each for name, each in public.items() if issubclass(each, Explainer | Goal) and each is not BlackBox}
+    return known | {"Hardened": Hardened, "Filter": Filter}
+
+
+def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
+    """The object that `recipe` describes. Only nullsight's own classes are built; a report's text is never run."""
+    if isinstance(recipe, list):
+        return [rebuild(item, arrays) for item in recipe]
+    if not isinstance(recipe, dict):
+        return recipe
+    if "array" in recipe:
+        if recipe["array"] not in arrays:
+            raise InputError("it needs a baseline or a background that was not saved with the report")
+        return arrays[recipe["array"]]
+    if recipe.get("class") not in _classes():
+        raise InputError(f"it is your own code ({recipe.get('code', recipe.get('class'))})")
+    return _classes()[recipe["class"]](**{name: rebuild(value, arrays) for name, value in recipe["fields"].items()})
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """A SHA-256 of tensors, bytes and JSON data, shortened to 128 bits."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            dense = part.detach().cpu().to_dense().contiguous()
+            state.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
+            state.update(dense.reshape(-1).view(torch.uint8).numpy().data)
+        else:
+            state.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode())
+    return state.hexdigest()[:32]
+
+
+def model_digest(model: nn.Module) -> str:
+    """Of the weights, and of the kinds of layer that hold them."""
+    weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
+    return digest([[type(module).__name__ for module in model.modules()], *weights])
+
+
+def versions() -> dict[str, str]:
+    return {"nullsight": nullsight.__version__, "torch": str(torch.__version__), "numpy": np.__version__}

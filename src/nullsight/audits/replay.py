@@ -1,0 +1,104 @@
+"""`ns.verify`: replay a report's witnesses on a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nullsight.audits.recipes import model_digest, rebuild
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer
+from nullsight.explainers.foreign import adopt
+from nullsight.models.adapted import adapt
+from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
+from nullsight.reports.loading import load_report
+from nullsight.symmetries.discovery import discover
+from nullsight.verifier.case import make_case, open_setup
+from nullsight.verifier.ledger import Ledger, reseeding
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """One finding's witnesses. `failed` lists the rows whose witness does not forge; `problem` says why none could run."""
+
+    explainer: str
+    scope: str
+    witnesses: int
+    failed: tuple[int, ...] = ()
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if every witness forges the model. `same_model` says whether its weights are the audited ones."""
+
+    findings: tuple[Replayed, ...]
+    same_model: bool
+
+    def __bool__(self) -> bool:
+        return not any(each.failed or each.problem for each in self.findings)
+
+
+def verify(report: AttributionReport | str | Path, model: Any, *, explainers: Sequence[Any] = ()) -> Verification:
+    """Judge every saved witness again, from its inputs alone, with the report's own threat, goal and explainers.
+
+    An explainer that is your own code cannot be rebuilt from a report: pass those in `explainers`, in their order.
+    """
+    loaded = load_report(report) if isinstance(report, str | Path) else report
+    if not isinstance(loaded, AttributionReport):
+        raise InputError("Only the report of an attribution audit can be replayed; this one is about concepts.")
+    model, own = adapt(model), [adopt(each) for each in explainers]
+    rebuilt: dict[str, Explainer | str] = {}
+    for label, recipe in loaded.recipes["explainers"].items():
+        try:
+            rebuilt[label] = rebuild(recipe, loaded.arrays)
+        except InputError as error:
+            rebuilt[label] = own.pop(0) if own else f"{label} cannot be rebuilt: {error}; pass it as an explainer"
+    results = []
+    for finding in loaded.findings:
+        explainer, witnesses = rebuilt[finding.explainer], finding.witnesses
+        result = Replayed(finding.explainer, finding.scope, 0 if witnesses is None else len(witnesses))
+        if witnesses is None and finding.counts["forgeable"]:
+            result = replace(result, problem="the report was saved without its witnesses")
+        elif isinstance(explainer, str):
+            result = replace(result, problem=explainer)
+        elif witnesses is not None:
+            result = replace(result, failed=_failures(loaded, finding, witnesses, explainer, model))
+        results.append(result)
+    return Verification(tuple(results), model_digest(model) == loaded.provenance["model_hash"])
+
+
+def _failures(
+    report: AttributionReport, finding: AttributionFinding, witnesses: Witnesses, explainer: Explainer, model: Any
+) -> tuple[int, ...]:
+    subject, failed = report.subject, []
+    goal = rebuild(report.recipes["goal"], report.arrays)
+    for part in torch.arange(len(witnesses)).split(1 if subject["graph"] else 250):
+        clean, rows = witnesses.clean_inputs[part], witnesses.rows[part]
+        clean = clean[0] if subject["per_graph"] else clean
+        with open_setup(model, clean, report.threat, None, subject["feature_names"]) as setup:
+            network = setup.network if setup.network.nodes is None else setup.network.at(int(rows[0]))
+            network.regressor, targets = subject["regressor"], witnesses.targets[part]
+            taken = explainer.take(rows, (subject["total"], *setup.x.shape[1:]))
+            case = make_case(
+                network,
+                setup.prepare(taken, network, setup.x, targets),
+                goal,
+                setup.resolved.limits,
+                setup.x,
+                targets,
+                indices=rows,
+                total=subject["total"],
+                names=setup.names,
+                seed=report.provenance["seed"],
+            )
+            kernel = discover(network, case.x)[0] if finding.scope == "symmetry" else None
+            ledger = Ledger(case, kernel, reseeding(case), thorough=True)
+            ledger.replay = True
+            ledger.submit(
+                torch.arange(len(case), device=case.x.device), witnesses.inputs[part].to(case.x.device), "replay"
+            )
+            failed += rows[~ledger.forged.cpu()].tolist()
+    return tuple(failed)

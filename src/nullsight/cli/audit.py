@@ -1,0 +1,146 @@
+"""`nullsight audit` and `nullsight demo`."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Exit, Option
+
+from nullsight.cli.options import REPORT_FOLDER, Device, Model, Out, Trust, Weights
+from nullsight.cli.settings import parse_epsilon, parse_rows, read_settings
+from nullsight.errors import InputError, printable
+
+_DATA, _THREAT, _GOAL, _RUN = "Data", "Threat", "Goal", "Running"
+
+
+def demo(
+    name: Annotated[
+        Literal["breast-cancer", "digits"], Argument(metavar="[NAME]", help="breast-cancer or digits.")
+    ] = "breast-cancer",
+    out: Out = REPORT_FOLDER,
+) -> None:
+    """Train a small model on bundled data, and audit it."""
+    import nullsight as ns
+    from nullsight.experiments import demos
+
+    about, arguments = demos.demo(name)
+    print(about, end="\n\n")
+    _present(ns.audit(**arguments), out)
+
+
+def audit(
+    model: Model,
+    data: Annotated[
+        str, Argument(help="A CSV, TSV, xlsx, Parquet, npy or npz file, or a folder of images.", metavar="DATA")
+    ],
+    out: Out = REPORT_FOLDER,
+    explainer: Annotated[
+        list[str] | None,
+        Option(help="ig, kernel-shap, lime, smoothgrad, gradient, … or module:factory for your own. May be repeated."),
+    ] = None,
+    target: Annotated[
+        str | None, Option(help="The class to explain, by name or index. Unset, the predicted one.")
+    ] = None,
+    fail_above: Annotated[
+        float | None, Option(min=0, max=1, help="Exit with 1 if the forged share may exceed this.")
+    ] = None,
+    junit: Annotated[Path | None, Option(help="Also write the result as JUnit XML to this file.")] = None,
+    witnesses: Annotated[bool, Option(help="Save the forged inputs, which hold people's records.")] = True,
+    config: Annotated[
+        Path | None, Option(callback=read_settings, is_eager=True, help="A TOML file with any of these options.")
+    ] = None,
+    label: Annotated[str | None, Option(help="The column of true labels, to leave out.", rich_help_panel=_DATA)] = None,
+    drop: Annotated[list[str] | None, Option(help="Another column to leave out.", rich_help_panel=_DATA)] = None,
+    reference: Annotated[
+        str | None, Option(help="Typical data, such as the training set.", rich_help_panel=_DATA)
+    ] = None,
+    rows: Annotated[str | None, Option(help="How many rows to sample, or 'all'.", rich_help_panel=_DATA)] = None,
+    epsilon: Annotated[
+        str | None, Option(help="The budget: 0.1 or 8/255 in the data's units, or 0.5std.", rich_help_panel=_THREAT)
+    ] = None,
+    frozen: Annotated[list[str] | None, Option(help="A column that may not move.", rich_help_panel=_THREAT)] = None,
+    hide: Annotated[
+        list[str] | None, Option(help="Try to conceal that this column was used.", rich_help_panel=_GOAL)
+    ] = None,
+    promote: Annotated[
+        list[str] | None, Option(help="Try to make this column look important.", rich_help_panel=_GOAL)
+    ] = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Try to replace half of this many top reasons.", rich_help_panel=_GOAL)
+    ] = None,
+    signed: Annotated[
+        bool, Option("--signed", help="Rank reasons by contribution, not magnitude.", rich_help_panel=_GOAL)
+    ] = False,
+    weights: Weights = None,
+    trust: Trust = False,
+    device: Device = None,
+    seed: Annotated[int, Option(min=0, help="The same seed gives the same report.", rich_help_panel=_RUN)] = 0,
+    sweep: Annotated[bool, Option(help="Try smaller and larger budgets too.", rich_help_panel=_RUN)] = True,
+    time_budget: Annotated[
+        float | None, Option(min=0, help="Stop searching after these seconds.", rich_help_panel=_RUN)
+    ] = None,
+    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.", rich_help_panel=_RUN)] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Finish an interrupted audit in --out.", rich_help_panel=_RUN)
+    ] = False,
+) -> None:
+    """Find out whether a model's explanations can be forged."""
+    if sum(map(bool, (hide, promote, top or signed))) > 1:
+        raise InputError("An audit has one goal. Pass only one of --hide, --promote and --top.")
+    size, in_deviations = (None, False) if epsilon is None else parse_epsilon(epsilon)
+    sample = parse_rows(rows)
+
+    import nullsight as ns
+    from nullsight.audits.execution import clear_checkpoint
+    from nullsight.cli.loading import open_cluster, open_explainer, open_model
+    from nullsight.data.files import read_inputs
+    from nullsight.reports.junit import write_junit
+
+    module = open_model(model, weights, device, trust=trust)
+    loaded = read_inputs(data, module, label=label, drop=drop or ())
+    columns = getattr(loaded.inputs, "columns", ())
+    names = list(columns) if all(isinstance(column, str) for column in columns) else []
+    others = (
+        None if reference is None else read_inputs(reference, module, label=label, drop=drop or (), names=names or None)
+    )
+
+    def features(given: list[str] | None) -> Any:
+        return given and [int(each) if each.isdecimal() and each not in names else each for each in given]
+
+    goal: Any = ns.Hide(features(hide)) if hide else ns.Promote(features(promote)) if promote else None
+    typical = (others or loaded).inputs
+    with open_cluster(scheduler) as executor:
+        report = ns.audit(
+            module,
+            loaded.inputs,
+            explainers=explainer and [open_explainer(each, model=module, reference=typical) for each in explainer],
+            goal=ns.TopK(top or 1, signed=signed) if top or signed else goal,
+            target=target,
+            reference=others and others.inputs,
+            seed=seed,
+            epsilon=ns.Std(size) if in_deviations and size is not None else size,
+            frozen=features(frozen),
+            rows=sample,
+            sweep=sweep,
+            time_budget=time_budget,
+            executor=executor,
+            checkpoint=out / ".unfinished",
+            resume=resume,
+        )
+    said = [*loaded.notes, *(f"Reference data: {note}" for note in (others.notes if others else ()))]
+    _present(replace(report, notes=[*said, *report.notes]), out, witnesses=witnesses)
+    if junit is not None:
+        write_junit(report, junit, fail_above)
+    clear_checkpoint(out / ".unfinished")
+    if fail_above is not None and (failures := report.failures(fail_above)):
+        print(*(f"gate failed: {printable(failure)}" for failure in failures), sep="\n", file=sys.stderr)
+        raise Exit(1)
+
+
+def _present(report: Any, out: Path, *, witnesses: bool = True) -> None:
+    from nullsight.reports.terminal import show
+
+    page = report.save(out, witnesses=witnesses)
+    show(report)
+    print(f"\nThe full report is {printable(str(page))}")

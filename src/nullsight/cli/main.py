@@ -1,0 +1,28 @@
+"""`nullsight`. Exit status: 0 done, 1 a gate or a replay failed, 2 bad input."""
+
+import sys
+
+import typer
+
+from nullsight.cli.audit import audit, demo
+from nullsight.cli.concepts import concepts
+from nullsight.cli.reproduce import reproduce
+from nullsight.cli.verify import verify
+from nullsight.errors import InputError, printable
+
+app = typer.Typer(
+    help="Find out whether a model's explanations can be forged.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, audit, concepts, verify, reproduce):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,19 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+REPORT_FOLDER = Path("nullsight-report")
+
+Model = Annotated[
+    str,
+    Argument(
+        help="A .skops or .onnx file, timm:NAME, hf:NAME, a folder of either, or module:factory.", metavar="MODEL"
+    ),
+]
+Out = Annotated[Path, Option(help="The folder for the report.", file_okay=False)]
+Weights = Annotated[Path | None, Option(help="A safetensors file for module:factory.")]
+Trust = Annotated[bool, Option("--trust", help="Load a pickle, .pt2 or TorchScript model, which can run code.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Unset, CUDA if there is one.")]

@@ -1,0 +1,39 @@
+"""`nullsight verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from nullsight.cli.options import Device, Model, Trust, Weights
+from nullsight.errors import printable
+
+
+def verify(
+    report: Annotated[Path, Argument(help="The folder of a saved report.", metavar="DIR")],
+    model: Model,
+    explainer: Annotated[
+        list[str] | None, Option(help="module:factory, for each explainer of the report that is your own code.")
+    ] = None,
+    reference: Annotated[str | None, Option(help="The reference data, if such a factory takes it.")] = None,
+    weights: Weights = None,
+    trust: Trust = False,
+    device: Device = None,
+) -> None:
+    """Replay a report's forgeries on a model. Exits with 1 unless every one still forges it."""
+    import nullsight as ns
+    from nullsight.cli.loading import open_explainer, open_model
+    from nullsight.data.files import read_inputs
+
+    saved = ns.load_report(report)
+    module = open_model(model, weights, device, trust=trust)
+    names = getattr(saved, "subject", {}).get("feature_names")
+    typical = None if reference is None else read_inputs(reference, module, names=names).inputs
+    own = [open_explainer(each, model=module, reference=typical) for each in explainer or ()]
+    result = ns.verify(saved, module, explainers=own)
+    print("This is the audited model." if result.same_model else "This is not the audited model: its weights differ.")
+    for each in result.findings:
+        outcome = each.problem or f"{each.witnesses - len(each.failed)} of {each.witnesses} witnesses forge it"
+        print(printable(f"{each.explainer} ({each.scope}): {outcome}"))
+    if not result:
+        raise Exit(1)

@@ -1,0 +1,67 @@
+"""The canonical point of an orbit: the likeliest input, under the reference data, that the model cannot tell from x."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullsight.defences.population import Population
+from nullsight.models.network import Network
+from nullsight.symmetries.discovery import discover
+from nullsight.symmetries.kernels import Blocks, Kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """x ↦ mean + (x − mean)·readᵀ·write on each block of the input, with the `kept` features left as they are.
+
+    `order` lists the input's positions block by block. Without `read` and `write`, it removes x − mean's part in the
+    model's own kernel, which serves where that kernel has no blocks.
+    """
+
+    mean: Tensor
+    read: Tensor | None
+    write: Tensor | None
+    order: Tensor | None
+    kept: Tensor | None
+
+    def __call__(self, network: Network, x: Tensor) -> Tensor:
+        flat = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
+        mean = self.mean.to(flat)
+        if self.read is None or self.write is None:
+            if "kernel" not in network.memo:
+                network.memo["kernel"] = discover(network, x.detach())[0]
+            point = flat - _Projection.apply(flat - mean, network.memo["kernel"])
+        else:
+            order = None if self.order is None else self.order.to(x.device)
+            blocks = (flat if order is None else flat[:, order]).reshape(-1, len(mean))
+            point = torch.addmm(mean, (blocks - mean) @ self.read.to(flat).T, self.write.to(flat)).view_as(flat)
+            point = point if order is None else point[:, order.argsort()]
+        point = point if self.kept is None else torch.where(self.kept.to(x.device), flat, point)
+        return point.to(x.dtype).reshape(x.shape)
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, kernel: Kernel) -> Tensor:
+        ctx.kernel = kernel
+        return kernel.project(v.double()).to(v.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return _Projection.apply(slope, ctx.kernel), None
+
+
+def canonical_filter(kernel: Kernel, reference: Tensor, kept: Tensor) -> tuple[Filter, Population | None]:
+    """x̂ = μ + ΣWᵀ(WΣWᵀ)⁺W(x − μ). The `kept` features count as read by W, so x̂ agrees with x on them.
+
+    Patches and nodes share one mean and covariance. `kept` is flat, and must then be the same in every block.
+    """
+    flat = reference.flatten(1).double()
+    if not isinstance(kernel, Blocks):
+        return Filter(flat.mean(0), None, None, None, None), None
+    population = Population.fit(kernel.split(flat).flatten(0, 1))
+    columns = kernel.split(kept[None])[0].any(0).nonzero()[:, 0]
+    rows = torch.cat([kernel.rows, torch.nn.functional.one_hot(columns, kernel.size).to(flat)])
+    return Filter(population.mean, *population.given(rows), kernel.order, kept if kept.any() else None), population

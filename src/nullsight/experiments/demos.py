@@ -1,0 +1,42 @@
+"""The demos: train a small model on data that ships with scikit-learn, and audit it."""
+
+import warnings
+from typing import Any
+
+from nullsight.errors import InputError, suggest
+from nullsight.models.adapted import adapt
+
+NAMES = ("breast-cancer", "digits")
+
+
+def demo(name: str) -> tuple[str, dict[str, Any]]:
+    """A sentence about the demo, and the arguments of its audit. The model is the paper's: two layers of 16 ReLUs."""
+    if name not in NAMES:
+        raise InputError(f"There is no demo called {name!r}. {suggest(name, NAMES)}")
+    from sklearn import datasets, exceptions, model_selection, neural_network, pipeline, preprocessing
+
+    data = datasets.load_breast_cancer(as_frame=True) if name == "breast-cancer" else datasets.load_digits()
+    features = data.data if name == "breast-cancer" else data.data / 16
+    train, test, train_y, test_y = model_selection.train_test_split(
+        features, data.target, test_size=100, random_state=0
+    )
+    network = neural_network.MLPClassifier((16, 16), learning_rate_init=0.01, max_iter=40, random_state=0)
+    fitted = pipeline.make_pipeline(preprocessing.StandardScaler(), network) if name == "breast-cancer" else network
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
+        fitted.fit(train, train_y)
+    model = adapt(fitted, class_names=[str(each) for each in data.target_names])
+    about = (
+        f"Trained a small neural network on {name} ({fitted.score(test, test_y):.0%} accurate on 100 held-out rows)."
+    )
+    if name == "breast-cancer":
+        return about, {"model": model, "inputs": test, "reference": train}
+    from torch import nn
+
+    flat = adapt(nn.Sequential(nn.Flatten(), model), task="classification")
+    return about, {
+        "model": flat,
+        "inputs": test.reshape(-1, 1, 8, 8),
+        "reference": train.reshape(-1, 1, 8, 8),
+        "epsilon": 0.2,
+    }
