@@ -47,47 +47,89 @@ def on_every_output(case: Case) -> Conditions:
     return Conditions(weights, low - odds, high - odds)
 
 
-def on_the_worst(case: Case, logits: Tensor) -> Conditions:
-    """One condition, against the way in which the outputs have drifted most. For models with many classes."""
-    clean, logits, keep = case.logits.double(), logits.double(), case.limits.keep
-    top = torch.zeros_like(clean).scatter(1, clean.argmax(1, keepdim=True), 1.0)
-    rival = torch.zeros_like(clean).scatter(1, logits.masked_fill(top > 0, -torch.inf).argmax(1, keepdim=True), 1.0)
-    zero = clean.new_zeros(len(clean), 1)
-    if keep == "label":
-        odds = ((rival - top) * clean).sum(1, keepdim=True)
-        return Conditions((rival - top)[:, None], zero - torch.inf, odds.clamp_min(-_LABEL_MARGIN) - odds)
-    if keep == "logits":
-        weights = logits - clean
-    else:
-        shares = logits.softmax(1)
-        weights = torch.nn.functional.softshrink(shares - clean.softmax(1), 0.2 * case.limits.tolerance)
-        weights = weights - clean.softmax(1) * weights.sum(1, keepdim=True)
-    length = weights.norm(dim=1, keepdim=True)
-    return Conditions(torch.where(length > 0, weights / length, rival - top)[:, None], zero, zero)
+def held_values(case: Case, logits: Tensor) -> Tensor:
+    """What conditions are stated on: the logits or, with many classes, the logarithms of the probabilities."""
+    return logits if holds_all(case) or case.limits.keep == "logits" else logits.log_softmax(1)
 
 
-def project(wish: Tensor, lo: Tensor, hi: Tensor, jacobian: Tensor, below: Tensor, above: Tensor) -> Tensor:
+def on_the_worst(case: Case, logits: Tensor, singled_out: int) -> Conditions:
+    """For models with many classes: the few worst classes' own conditions, and one weighted sum of the others'.
+
+    Every input with the clean output meets them, so earlier ones stay true and can be kept, as cutting planes are.
+    """
+    clean = held_values(case, case.logits.double())
+    change, nothing = held_values(case, logits.double()) - clean, torch.zeros_like(clean)
+    low, high, stake = nothing, nothing, nothing + 1
+    if case.limits.keep == "label":
+        top = clean.argmax(1, keepdim=True)
+        rival = logits.scatter(1, top, -torch.inf).argmax(1, keepdim=True)
+        weights = nothing.scatter(1, rival, 1.0).scatter(1, top, -1.0)
+        odds = (weights * clean).sum(1, keepdim=True)
+        return Conditions(weights[:, None], odds - torch.inf, odds.clamp_min(-_LABEL_MARGIN) - odds)
+    if case.limits.keep == "probabilities":
+        shares = clean.exp()
+        lead = shares.amax(1, keepdim=True) - shares
+        room = (
+            torch.where(lead > 0, lead, -shares.topk(2).values.diff(dim=1))
+            .div(3)
+            .clamp_max(0.3 * case.limits.tolerance)
+        )
+        low, high = (shares - room).clamp_min(0).log() - clean, (shares + room).log() - clean
+        stake = torch.maximum(shares, (clean + change).exp())
+    edge = change.clamp(low, high)
+    worst = ((change - edge).abs() * stake).topk(singled_out).indices
+    weights = torch.nn.functional.normalize(((change - edge) * stake.sqrt()).scatter(1, worst, 0), dim=1, eps=1e-300)
+    limit = (weights * edge).sum(1, keepdim=True)
+    return Conditions(
+        torch.cat(
+            [torch.zeros(*worst.shape, clean.shape[1]).to(clean).scatter(2, worst[..., None], 1.0), weights[:, None]], 1
+        ),
+        torch.cat([low.gather(1, worst), limit - torch.inf], 1),
+        torch.cat([high.gather(1, worst), limit], 1),
+    )
+
+
+def project(
+    wish: Tensor,
+    lo: Tensor,
+    hi: Tensor,
+    jacobian: Tensor,
+    below: Tensor,
+    above: Tensor,
+    damping: Tensor | float,
+    steps: int,
+) -> Tensor:
     """The move nearest to `wish` with lo ≤ d ≤ hi and, as nearly as a few Newton steps allow, below ≤ Jd ≤ above.
 
-    The steps are on the dual, which has one unknown a condition. Everything has rows first.
+    The steps are on the dual, which has one unknown a condition. `damping` (Levenberg's) gives up on conditions that
+    only a huge move could meet. Everything has rows first.
     """
-    count, size = jacobian.shape[1:]
-    small = count * size <= 2048
     prices, free = below.new_zeros(below.shape), wish
-    identity = torch.eye(count).to(below)
-    for step in range(5 if small else 3):
-        move = free.clamp(lo, hi)
-        if small or not step:
-            # A feature at its bound still counts a little, since the step may free it. That damps the step.
-            give = torch.where(free == move, torch.where((move == lo) | (move == hi), 0.6, 1.0), 0.15) * (hi > lo)
-            gram = ((jacobian * give[:, None]) @ jacobian.mT).double()
-            stiffness = gram.diagonal(dim1=1, dim2=2)
-        effect = (move[:, None] @ jacobian.mT)[:, 0].double()
+    identity = torch.eye(jacobian.shape[1]).to(below)
+
+    def effect_of(unclamped: Tensor) -> Tensor:
+        return (unclamped.clamp(lo, hi)[:, None] @ jacobian.mT)[:, 0].double()
+
+    effect, movable = effect_of(free), hi > lo
+    for step in range(steps):
+        # A feature at its bound still counts a little, since the step may free it.
+        give = torch.where((free > lo) & (free < hi), 1.0, 0.03 if step else 0.3) * movable
+        gram = ((jacobian * give[:, None]) @ jacobian.mT).double()
+        stiffness = gram.diagonal(dim1=1, dim2=2)
+        if not step:
+            ridge = damping * stiffness.mean(1, keepdim=True) + 4 * torch.finfo(jacobian.dtype).eps * stiffness + 1e-30
         probe = effect + stiffness * prices
-        active = (probe <= below) | (probe >= above)
-        right = effect - probe.clamp(below, above) + (gram @ prices[..., None])[..., 0]
-        ridge = 10 * torch.finfo(jacobian.dtype).eps * stiffness + 1e-30
+        active, aim = (probe <= below) | (probe >= above), probe.clamp(below, above)
         system = torch.where(active[:, None] & active[..., None], gram + torch.diag_embed(ridge), identity)
-        prices = torch.linalg.solve_ex(system, right * active).result.nan_to_num(0, 0, 0)
-        free = wish - (prices.to(wish.dtype)[:, None] @ jacobian)[:, 0]
+        right = (effect - aim + (gram @ prices[..., None])[..., 0]) * active
+        change = torch.linalg.solve_ex(system, right).result.nan_to_num(0, 0, 0) - prices
+        shift = (change.to(wish.dtype)[:, None] @ jacobian)[:, 0]
+        # Where the dual's slope along the step turns negative, a secant step finds its top.
+        reached = effect_of(free - shift)
+        rise = ((effect - aim - ridge * prices) * change * active).sum(1, keepdim=True)
+        fall = ((reached - aim - ridge * (prices + change)) * change * active).sum(1, keepdim=True)
+        length = torch.where((rise > 0) & (fall < 0), rise / (rise - fall), 1)
+        prices, free = prices + length * change, free - length.to(free.dtype) * shift
+        if step < steps - 1:
+            effect = effect_of(free)
     return free.nan_to_num(0, 0, 0).clamp(lo, hi)

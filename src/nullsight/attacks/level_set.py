@@ -19,7 +19,8 @@ from nullsight.verifier.ledger import Ledger
 class Climb:
     """One run of the search, from several of the goal's starts at once.
 
-    `widths` are those of the kinks' bumps at the first and last step. `checks` is how often the output is restored and
+    `widths` are those of the kinks' bumps at the first and last step. `radius` is the first step's length, in budgets;
+    a high `gain` makes features with a small slope move as far as the others. `checks` is how often the output is restored and
     the result submitted. `resume` begins at the best input so far, and `scatter` at a random one.
     """
 
@@ -28,6 +29,7 @@ class Climb:
     checks: int
     widths: tuple[float, float]
     radius: float = 0.5
+    gain: float = 1.2
     resume: bool = False
     scatter: bool = False
 
@@ -49,6 +51,7 @@ def climb(
     compass, plan, rows = compass[copies], _stack(plans), rows[copies]
     walker = walker_for(compass.case)
     place = walker.movable(ledger.inputs[rows].flatten(1)) if run.resume else walker.home
+    anchor = place
     if run.scatter:
         noise = torch.cat([ledger.case[rows[: len(rows) // len(plans)]].noise(10 + index) for index in run.starts])
         place = (place + walker.unit * walker.movable(noise)).clamp(walker.low, walker.high)
@@ -60,13 +63,14 @@ def climb(
         own_plan = plan if progress < 0.3 or compass.case.goal.exhaustive else None
         slope = walker.movable(compass.ascent(walker.inputs(place), own_plan, width, step)) * walker.unit
         sighted[rows[slope.any(1)]] = True
-        momentum = MOMENTUM * momentum + _normalised(slope)
+        momentum = 0.6 * momentum + _normalised(slope)
         radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
-        place = walker.step(place, GAIN * radius * _normalised(momentum), radius)
+        place = walker.step(place, run.gain * radius * _normalised(momentum), radius)
         late = ledger.out_of_time()
         if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
-            restored = walker.restore(place)
-            ledger.submit(rows, walker.inputs(restored), source)
+            anchor = walker.restore(place, anchor)
+            ledger.submit(rows, walker.inputs(anchor), source)
+            place = place if walker.case.limits.gridded.any() else anchor
             going = torch.isin(rows, ledger.open_rows())
             if late or not going.any():
                 break
@@ -78,11 +82,9 @@ def climb(
                     place[going],
                     momentum[going],
                 )
+                anchor = anchor[going]
                 plan = None if plan is None else plan[going]
     ledger.blind &= ~sighted
-
-
-MOMENTUM, GAIN = 0.6, 1.5
 
 
 def _normalised(slope: Tensor) -> Tensor:

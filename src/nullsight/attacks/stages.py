@@ -18,10 +18,10 @@ from nullsight.verifier.response import Linear
 _SCOUT = Climb(range(1, 2), 6, 1, (0.2, 0.1), radius=0.7)
 _SMALL = (
     Climb(range(3), 24, 3, (0.2, 0.03)),
-    Climb(range(3, 9), 32, 4, (0.1, 0.01), scatter=True),
+    Climb(range(3, 9), 32, 4, (0.1, 0.01), radius=0.9, gain=3.0, scatter=True),
     Climb(range(1), 24, 6, (0.03, 0.005), radius=0.2, resume=True),
 )
-_LARGE = (Climb(range(1), 24, 1, (0.3, 0.1)), Climb(range(1), 60, 2, (0.2, 0.1), radius=0.3, resume=True))
+_LARGE = (Climb(range(1), 24, 1, (0.3, 0.1)), Climb(range(1), 40, 1, (0.2, 0.1), radius=0.3, resume=True))
 # Rows whose score stays under this after a first look are not given the long searches.
 _HOPELESS = 0.3
 
@@ -81,7 +81,8 @@ def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
         first, second = _LARGE
         _run(ledger, ledger.open_rows(), partial(climb, ledger, run=first))
         if not brief:
-            _run(ledger, ledger.survivors(), partial(climb, ledger, run=second))
+            rows = ledger.survivors()
+            _run(ledger, rows[(ledger.score[rows] > 0.65) | ~ledger.moved[rows]], partial(climb, ledger, run=second))
     else:
         hopeful = _scout(ledger)
         for run in _SMALL[: 1 if brief else None]:
@@ -92,7 +93,8 @@ def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
         _run(ledger, ledger.open_rows(), partial(shift_layer, ledger, run=_SMALL[0]))
     _run(ledger, _for_queries(ledger), partial(query, ledger, budget=_queries(ledger)))
     searched = ledger.forged
-    _run(ledger, ledger.survivors(), partial(restored_noise, ledger, draws=1))
+    if not brief and not (case.large and ledger.thorough):
+        _run(ledger, ledger.survivors(), partial(restored_noise, ledger, draws=1))
     return ledger.forged & ~searched
 
 

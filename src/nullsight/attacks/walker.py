@@ -1,18 +1,22 @@
 """Moving along a level set of the model: steps that keep the output, and Gauss–Newton steps that restore it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nullsight.attacks.constraints import Conditions, holds_all, on_every_output, on_the_worst, project
+from nullsight.attacks.constraints import Conditions, held_values, holds_all, on_every_output, on_the_worst, project
 from nullsight.explainers.calculus import derivative
 from nullsight.goals.base import Rows
 from nullsight.models.speed import channels_last
 from nullsight.verifier.case import Case
 from nullsight.verifier.checks import drift
 
-_REMEMBERED = 16
+_REMEMBERED = 18
+# The share of the tolerance that a restored output may use.
+_HELD = 0.7
+# Damping for remembered conditions, whose derivatives are out of date.
+_STALE = 2e-2
 
 
 @dataclass(frozen=True)
@@ -57,40 +61,67 @@ class Walker(Rows):
     def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
         """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
         logits, at = self._run(place)
-        move = self._move(place, wish, self._tangent(logits, at, None), logits, radius)
+        tangent = self._tangent(logits, at, None, 0)
+        move = self._move(place, wish, tangent, logits, radius, 1e-4, 4 if tangent.jacobian[0].numel() <= 2048 else 2)
         return (place + move).clamp(self.low, self.high)
 
-    def restore(self, place: Tensor) -> Tensor:
-        """A place near `place`, on the grid, with the clean output; or the nearest to that which was found."""
+    def restore(self, place: Tensor, anchor: Tensor | None = None) -> Tensor:
+        """A place on the grid with the clean output: near `place` or, failing that, nearer to `anchor`, which has it."""
+        anchor = self.home if anchor is None else anchor
+        step = self.movable(self.case.limits.step)
+        found, live = anchor.clone(), torch.arange(len(place), device=place.device)
+        for share in (1.0, 0.5) if self.case.large else (1.0, 0.7, 0.4, 0.15):
+            settled, off = self[live]._descend(anchor[live].lerp(place[live], share), 0 * step)
+            if step.any():
+                # Rounding disturbs the output far less than the large moves of the first descent would.
+                settled, off = self[live]._descend(settled, step)
+            held = off <= _HELD * self.case.limits.tolerance
+            found[live[held]], live = settled[held], live[~held]
+            if not len(live):
+                break
+        return found
+
+    def _descend(self, place: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+        """Levenberg–Marquardt steps on the output's drift. Returns the best place of each row, and its drift."""
         limits, few = self.case.limits, holds_all(self.case)
-        step = self.movable(limits.step)
+        gridded = bool(step.any())
         # Logits are restored as far as the dtype allows, so that a replay elsewhere still passes.
-        exact = limits.keep == "logits" and not step.any()
-        enough = min(0.25 * limits.tolerance, 2e4 * torch.finfo(place.dtype).eps) if exact else 0.7 * limits.tolerance
-        place = torch.where(step > 0, (place / step).round() * step, place).clamp(self.low, self.high)
+        enough = _HELD * limits.tolerance
+        if limits.keep == "logits" and not gridded:
+            enough = min(0.25 * limits.tolerance, 2e4 * torch.finfo(place.dtype).eps)
+        place = self._snap(place, step)
         best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
+        damping = torch.full_like(least, 1e-4 if few else _STALE)
         live, walker, tangent = torch.arange(len(place), device=place.device), self, None
-        rounds = 16 if few else 48
+        rounds = 10 if few else 60
         for turn in range(rounds + 1):
             logits, at = walker._run(place)
             off = drift(walker.case.network, limits, walker.case.logits, logits.detach())
             better = off <= least[live]
-            best[live[better]], least[live[better]] = place[better], off[better]
             # At the limit of the dtype's rounding, further steps change nothing.
-            going = (off > enough) & ~((least[live] < 0.5 * limits.tolerance) & ~better)
+            going = (off > enough) & ~((least[live] < _HELD * limits.tolerance) & (off > 0.5 * least[live]))
+            best[live[better]], least[live[better]] = place[better], off[better]
             if turn == rounds or not going.any():
                 break
-            tangent = walker._tangent(logits, at, tangent)
+            if few and not gridded:
+                damping[live] = torch.where(better, damping[live] / 30, (100 * damping[live]).clamp(1e-4, 0.1))
+            tangent = walker._tangent(logits, at, tangent, 2)
             if not going.all():
-                live, walker, tangent, place, logits = (part[going] for part in (live, walker, tangent, place, logits))  # type: ignore[index]
-            move = walker._settle(place, tangent, logits, step, turn)
-            if turn >= rounds // 2 and turn % (rounds // 8) == 0:
-                # The output cannot be restored from this far out, so give up some of the move.
-                retreat = 0.25 * (walker.home - place)
-                move = move + torch.where(step > 0, (retreat / step).round() * step, retreat)
-            place = torch.where(step > 0, ((place + move) / step).round() * step, place + move)
-            place = place.clamp(walker.low, walker.high)
-        return best
+                live, walker, tangent, place, logits = (
+                    live[going],
+                    walker[going],
+                    tangent[going],
+                    place[going],
+                    logits[going],
+                )
+            place = walker._snap(place + walker._settle(place, tangent, logits, step, damping[live, None], turn), step)
+        return best, least
+
+    def _snap(self, place: Tensor, step: Tensor) -> Tensor:
+        if step.any():
+            grid = self.case.limits.step[self.columns[0]] if self.columns else self.case.limits.step
+            place = torch.where(step > 0, ((place / grid).round() * grid).to(place.dtype), place)
+        return place.clamp(self.low, self.high)
 
     def _run(self, place: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
@@ -98,23 +129,17 @@ class Walker(Rows):
             x = self.inputs(at)
             return self.case.network.logits(channels_last(self.case.network, x)(x)), at
 
-    def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None) -> Tangent:
+    def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)
-        conditions = on_every_output(self.case) if few else on_the_worst(self.case, logits.detach())
-        remember = not few and earlier is not None
-        if remember and earlier is not None and self.case.limits.keep != "label":
-            # Each new direction is made orthogonal to the remembered ones, as in a Krylov method.
-            old = earlier.conditions.weights[:, 1 - _REMEMBERED :]
-            new = conditions.weights - conditions.weights @ old.mT @ old
-            conditions = replace(conditions, weights=torch.nn.functional.normalize(new, dim=2))
+        conditions = on_every_output(self.case) if few else on_the_worst(self.case, logits.detach(), singled_out)
         with torch.enable_grad():
-            values = (conditions.weights.to(logits) * logits[:, None]).sum(2)
+            values = (conditions.weights.to(logits) * held_values(self.case, logits)[:, None]).sum(2)
             jacobian = torch.stack([derivative(value, at, graph=False) for value in values.T], 1) * self.unit
-        if not remember or earlier is None:
+        if few or earlier is None:
             return Tangent(conditions, jacobian)
 
         def joined(old: Tensor, new: Tensor) -> Tensor:
-            return torch.cat([old[:, 1 - _REMEMBERED :], new], 1)
+            return torch.cat([old[:, -_REMEMBERED:], new], 1)
 
         parts = zip(vars(earlier.conditions).values(), vars(conditions).values(), strict=True)
         return Tangent(Conditions(*(joined(*pair) for pair in parts)), joined(earlier.jacobian, jacobian))
@@ -122,21 +147,33 @@ class Walker(Rows):
     def _needed(self, tangent: Tangent, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The range in which a move's effect on each condition must lie."""
         conditions = tangent.conditions
-        now = (conditions.weights @ (logits.detach().double() - self.case.logits.double())[..., None])[..., 0]
+        change = held_values(self.case, logits.detach().double()) - held_values(self.case, self.case.logits.double())
+        now = (conditions.weights @ change[..., None])[..., 0]
         return conditions.low - now, conditions.high - now
 
-    def _move(self, place: Tensor, wish: Tensor, tangent: Tangent, logits: Tensor, radius: Tensor | float) -> Tensor:
-        lo, hi = ((end - place) / self.unit for end in (self.low, self.high))
-        lo, hi = lo.clamp(min=-radius), hi.clamp(max=radius)
-        return self.unit * project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits))
+    def _move(
+        self,
+        place: Tensor,
+        wish: Tensor,
+        tangent: Tangent,
+        logits: Tensor,
+        radius: Tensor | float,
+        damping: Tensor | float,
+        steps: int,
+    ) -> Tensor:
+        unit = self.unit
+        lo, hi = ((self.low - place) / unit).clamp(min=-radius), ((self.high - place) / unit).clamp(max=radius)  # type: ignore[arg-type]
+        return unit * project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits), damping, steps)
 
-    def _settle(self, place: Tensor, tangent: Tangent, logits: Tensor, step: Tensor, turn: int) -> Tensor:
+    def _settle(
+        self, place: Tensor, tangent: Tangent, logits: Tensor, step: Tensor, damping: Tensor, turn: int
+    ) -> Tensor:
         """A restoring move that stays on the grid."""
         gridded, nothing = step > 0, torch.zeros_like(place)
         spare = int((~gridded).sum()) >= tangent.jacobian.shape[1]
         if not gridded.any() or (spare and turn % 4 != 3):
-            return self._move(place, nothing, tangent, logits, 2.0 * ~gridded)
-        move = self._move(place, nothing, tangent, logits, 2.0)
+            return self._move(place, nothing, tangent, logits, 2.0 * ~gridded, damping, 4)
+        move = self._move(place, nothing, tangent, logits, 2.0, damping, 3)
         # Rounding at random is right on average. Of many such roundings, take the one that the tangent likes best.
         size = place.shape[1]
         draws = max(1, min(256, 2**14 // size))

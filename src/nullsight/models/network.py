@@ -16,6 +16,7 @@ Output = Literal["logit", "probability"]
 
 # No trained classifier has logits this large; a lone output that does is a regressor's.
 _LARGEST_LOGIT = 100.0
+_VALUES_PER_PASS = 2**21
 
 
 def unwrap(output: Any) -> Tensor:
@@ -220,6 +221,6 @@ def rows_per_pass(x: Tensor) -> int:
     if x.device.type == "cuda":
         values = torch.cuda.get_device_properties(x.device).total_memory // 4096
     else:
-        values = 2**21 if x.dim() == 2 else 2**20
+        values = _VALUES_PER_PASS // (1 if x.dim() == 2 else 2)
     # An image's activations outweigh its pixels, so small ones count as if they were larger.
     return max(1, values // max(x[0].numel(), 128 if x.dim() == 2 else 4096))

@@ -1,0 +1,115 @@
+"""The verifier refuses whatever is outside the threat, and the goals count only what their thresholds say."""
+
+import pytest
+import torch
+from zoo import inputs, small
+
+import nullsight as ns
+from nullsight.goals.base import Aim, Setting
+from nullsight.verifier.case import open_setup, whole_case
+from nullsight.verifier.ledger import Ledger
+
+MODEL, X = small(8, 2, 2), inputs(1, 8) / 2 + 0.25
+
+
+def accepted(threat, candidate, *, symmetry=False, x=X):
+    with open_setup(MODEL, x, threat, None) as setup:
+        case = whole_case(setup, ns.InputXGradient(), ns.Distance(), None, 0)
+        ledger = Ledger(case, ns.symmetry(MODEL, x).kernel if symmetry else None, torch.zeros(1), thorough=True)
+        return bool(ledger.submit(torch.arange(1), candidate, "test").isfinite())
+
+
+def test_each_part_of_the_threat_is_enforced():
+    hidden, visible = ns.symmetry(MODEL, X).translate(X, 0.1), X + 0.05 * MODEL[0].weight.sum(0).sign()
+    assert accepted(ns.Threat(0.1), hidden, symmetry=True)
+    assert not accepted(ns.Threat(0.099), hidden)
+    assert not accepted(ns.Threat(0.1, frozen=[3]), hidden)
+    assert not accepted(ns.Threat(0.1, bounds=(X[0], 1.0)), hidden)
+    assert not accepted(ns.Threat(0.1, step=0.01), hidden)
+    assert not accepted(ns.Threat(0.1), X)
+    assert not accepted(ns.Threat(0.1), hidden * torch.nan)
+    assert not accepted(ns.Threat(0.1), visible)
+    assert accepted(ns.Threat(0.1, keep="label"), visible)
+    assert not accepted(ns.Threat(0.1, keep="label"), visible, symmetry=True)
+
+
+def test_a_one_hot_group_may_switch_but_not_break():
+    x, threat = torch.eye(8)[:1], ns.Threat(1, step=1, keep="label", one_hot=[[0, 1, 2]])
+    assert accepted(threat, torch.eye(8)[1:2], x=x)
+    assert not accepted(threat, x + torch.eye(8)[1], x=x)
+
+
+def aim_at(goal, clean, sign=1):
+    clean = torch.as_tensor(clean).double()
+    count = len(clean)
+    setting = Setting(
+        clean.shape[1:], None, count, torch.arange(count), torch.arange(count), torch.full((count,), sign)
+    )
+    return Aim(clean.flatten(1), goal.mark(clean.flatten(1), setting))
+
+
+@pytest.mark.parametrize(
+    ("goal", "changed", "forged"),
+    [
+        (ns.TopK(1), [4, 4.9, 1, 1], False),
+        (ns.TopK(1), [4, -5.1, 1, 1], True),
+        (ns.TopK(1), [-0.9, 0, 0, 0], False),
+        (ns.TopK(1), [-1.1, 0, 0, 0], True),
+        (ns.TopK(1, signed=True), [4, -9, 1, 1], False),
+        (ns.TopK(1, signed=True), [4, -3, 5.1, 1], True),
+        (ns.TopK(2), [5, 1, 1.4, 1], False),
+        (ns.TopK(2), [5, 1, 1.6, 1], True),
+        (ns.Hide([1]), [5, 1.6, 1, 1], False),
+        (ns.Hide([1]), [5, 1.4, 1, 1], True),
+        (ns.Promote([2]), [5, -3, 1.9, 1], False),
+        (ns.Promote([2]), [5, -3, -2.1, 1], True),
+        (ns.Distance(), [5, -3, 1, 2.4], False),
+        (ns.Distance(), [5, -3, 1, 2.6], True),
+        (ns.Match([5, -3, 1, 1.1]), [5, -3, 1, 1.1], False),
+        (ns.Match([5, 3, 1, 1]), [5, 0.1, 1, 1], True),
+    ],
+)
+def test_thresholds(goal, changed, forged):
+    assert (goal.score(aim_at(goal, [[5, -3, 1, 1]]), torch.tensor([changed]).double()) >= 1) == forged
+
+
+def test_signed_reasons_of_a_one_logit_refusal_are_the_negative_ones():
+    assert aim_at(ns.TopK(1, signed=True), [[5, -3, 1, 1]], sign=-1).mark.nonzero()[0, 1] == 1
+
+
+@pytest.mark.parametrize(
+    "goal",
+    [
+        ns.TopK(1),
+        ns.TopK(4),
+        ns.TopK(1, signed=True),
+        ns.TopK(3, signed=True),
+        ns.Distance(),
+        ns.Hide([0, 5]),
+        ns.Promote([2]),
+        ns.Match(torch.ones(4, 4)),
+        ns.Region(),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_nothing_in_a_range_beats_the_dream_and_the_clean_explanation_never_passes(goal, sign):
+    aim = aim_at(goal, (inputs(50, 4, 4) - 0.5) ** 3, sign)
+    lower, upper = aim.clean - 0.1 * inputs(50, 16, seed=2), aim.clean + 0.1 * inputs(50, 16, seed=3)
+    dream = goal.dream(aim, lower, upper)
+    assert torch.equal(dream, dream.clamp(lower, upper))
+    assert goal.score(aim, aim.clean).max() <= 1e-12
+    for seed in range(40):
+        place = (3 * inputs(50, 16, seed=seed) - 1).clamp(0, 1)
+        assert (goal.score(aim, lower + place * (upper - lower)) <= goal.score(aim, dream) + 1e-12).all()
+    if goal.exhaustive:
+        best = torch.stack([plan.value(dream) for plan in goal.starts(aim, lower, upper)]).amax(0)
+        assert torch.allclose(best, goal.score(aim, dream))
+
+
+def test_the_quadrant_is_a_light_one_and_depends_on_the_seed():
+    clean = torch.ones(40, 1, 4, 4)
+    clean[:, :, :2] = 4
+    aim = aim_at(ns.Region(), clean)
+    assert (ns.Region().held(aim, aim.clean) < 0.2).all()
+    assert len(aim.mark.unique(dim=0)) == 2

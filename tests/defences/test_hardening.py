@@ -1,0 +1,82 @@
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import nn
+from zoo import attention, graph, inputs, made, relative, small
+
+import nullsight as ns
+
+IG = ns.IntegratedGradients()
+
+
+@pytest.mark.parametrize(
+    "explainer", [IG, ns.KernelSHAP(0.0, 128), ns.BlackBox(ns.InputXGradient())], ids=lambda e: e.name
+)
+def test_any_explainer_becomes_invariant(explainer, narrow, cancer):
+    x, safe = cancer.test_x[:5], ns.harden(explainer, narrow, cancer.train_x)
+    moved = ns.symmetry(narrow, x).translate(x, 0.3)
+    assert relative(explainer(narrow, moved), explainer(narrow, x)) > 0.1
+    assert relative(safe(narrow, moved), safe(narrow, x)) < 1e-4
+    assert ns.audit(narrow, x, explainers=[safe], threat=ns.Threat(0.3), scopes=["symmetry"]).verdict == "certified"
+
+
+def test_it_is_complete_and_near_the_original(narrow, cancer):
+    x = cancer.test_x
+    found = ns.harden(IG, narrow, cancer.train_x)(narrow, x, 1)
+    assert torch.allclose(found.sum(1), IG(narrow, x, 1).sum(1), atol=1e-4)
+    assert torch.cosine_similarity(found, IG(narrow, x, 1)).mean() > 0.98
+
+
+def test_frozen_and_categorical_columns_stay_and_constant_ones_are_reset():
+    model, x = small(10, 3, 2), inputs(8, 10)
+    x[:, 0], x[:, 2] = torch.arange(8) % 3, 0.5
+    table = pd.DataFrame(x, columns=list("abcdefghij"))
+    safe = ns.harden(ns.BlackBox(lambda _, at, target: at), model, table, frozen=["b"])
+    point = safe(model, x)
+    assert torch.equal(point[:, :2], x[:, :2])
+    assert torch.allclose(model(point), model(x), atol=1e-5)
+    moved = ns.attack(model, x, IG, ns.Threat(0.3, frozen=[0, 1]), ns.Promote([2]), scope="symmetry").inputs
+    assert (moved - x)[:, 2].abs().min() > 0.2
+    assert torch.allclose(safe(model, moved), point, atol=1e-5)
+    # A threat under which the kept columns move is not covered, and must not be certified.
+    report = ns.audit(
+        model, x, explainers=[ns.harden(IG, model, table)], threat=ns.Threat(0.3), scopes=["symmetry"], sweep=False
+    )
+    assert report.findings[0].counts["certified"] == 0
+
+
+@pytest.mark.parametrize("kind", ["patches", "overlapping", "graph"])
+def test_large_inputs_with_few_references(kind, tmp_path):
+    overlapping = made(lambda: nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.Tanh(), nn.Flatten(), nn.Linear(4096, 3)))
+    model, x = (
+        graph("GCNConv", 400, 60)
+        if kind == "graph"
+        else (attention() if kind == "patches" else overlapping, inputs(3, 3, 64, 64))
+    )
+    target = (0, 1) if kind == "graph" else 1
+    ns.harden(ns.InputXGradient(), model, x).save(tmp_path / "fix.safetensors")
+    safe = ns.load_hardened(tmp_path / "fix.safetensors", ns.InputXGradient())
+    assert relative(safe(model, ns.symmetry(model, x).translate(x, 0.3), target), safe(model, x, target)) < 1e-3
+
+
+def test_a_rank_one_model_is_refused():
+    with pytest.raises(ns.InputError, match="rank 1"):
+        ns.harden(IG, nn.Linear(6, 1), inputs(40, 6))
+
+
+def test_denoising_blunts_an_attack_that_goes_through_it(wide, cancer):
+    x, threat = cancer.test_x[:12], ns.Threat(ns.Std(0.25))
+    safe = ns.harden(IG, wide, cancer.train_x, method="denoise")
+    before, after = (
+        ns.attack(wide, x, each, threat, ns.Distance(), reference=cancer.train_x).score.mean() for each in (IG, safe)
+    )
+    assert 0 < after < before
+
+
+def test_the_detector_finds_the_kernel_attack_at_its_stated_false_alarm_rate(narrow, cancer):
+    x, detector = cancer.test_x, ns.detector(narrow, cancer.train_x, false_alarms=0.1)
+    forged = ns.attack(narrow, x, IG, ns.Threat(0.1, bounds=(0.0, 1.0)), ns.TopK(5), scope="symmetry").inputs
+    assert roc_auc_score([0] * len(x) + [1] * len(x), torch.cat([detector(x), detector(forged)])) > 0.95
+    assert 0.02 < detector.flags(x).float().mean() < 0.2
+    assert not ns.detector(narrow, cancer.train_x[:12]).flags(forged).any()
