@@ -128,7 +128,12 @@ UNSEEDED = np.random.default_rng(0)
             ns.Threat(0.2),
             "noise",
         ),
-        (wrapped(small(6, 9, 4), lambda out: 1e7 * out), IG, ns.Threat(0.2, tolerance=1e-12, step=0.013), "tolerance"),
+        (
+            wrapped(small(6, 9, 4), lambda out: 1e7 * out),
+            IG,
+            ns.Threat(0.2, keep="logits", tolerance=1e-12, step=0.013),
+            "tolerance",
+        ),
     ],
     ids=["random model", "no attribution", "dead gradients", "frozen", "noisy", "noisy and unseedable", "unholdable"],
 )
@@ -249,16 +254,21 @@ def test_graphs(task, tmp_path):
     assert ns.verify(tmp_path, model)
 
 
-def test_a_fix_is_recommended_only_if_it_works_and_keeps_the_reasons(narrow, cancer):
-    report = ns.audit(
-        narrow, cancer.test_x[:60], reference=cancer.train_x, explainers=[IG], threat=ns.Threat(0.15), sweep=False
-    )
-    for finding in report.findings:
-        (trial,) = finding.fix["tried"]
-        assert bool(finding.fix["code"]) == (trial["agreement"] >= 0.8 and 2 * trial["after"] <= trial["before"])
-    scope = {"ns": ns, "explainer": IG, "model": narrow, "reference": cancer.train_x, "x": cancer.test_x[:2]}
-    exec(report.findings[0].fix["code"], scope)
-    assert scope["attributions"].shape == (2, 30)
+def test_a_fix_is_offered_only_if_it_works_and_keeps_the_reasons(narrow, cancer):
+    x, reference = cancer.test_x[:60], cancer.train_x
+    explainer = ns.InputXGradient()
+    options = {"explainers": [explainer], "threat": ns.Threat(0.1), "goal": ns.Distance(0.5), "sweep": False}
+    fix = ns.audit(narrow, x, reference=reference, **options).findings[0].fix
+    assert fix["forged"]["symmetry"]["before"] > fix["forged"]["symmetry"]["after"] == 0
+    assert fix["recommended"] == (fix["forged"]["any"]["after"] <= fix["forged"]["any"]["before"])
+    scope = {"ns": ns, "explainer": explainer, "model": narrow, "reference": reference, "x": x}
+    exec(fix["code"], scope)
+    same = scope["attributions"].abs().argmax(1) == explainer(narrow, x).abs().argmax(1)
+    assert fix["agreement"] == pytest.approx(float(same.float().mean()))
+    # On independent features the canonical point loses most of what the reasons rested on.
+    useless = ns.audit(small(12, 2, 2), inputs(40, 12), **options | {"threat": ns.Threat(0.5)}).findings[0].fix
+    assert useless["agreement"] < 0.8
+    assert (useless["code"], useless["recommended"]) == ("", False)
 
 
 @pytest.mark.parametrize(

@@ -65,9 +65,9 @@ def test_a_rank_one_model_is_refused():
         ns.harden(IG, nn.Linear(6, 1), inputs(40, 6))
 
 
-def test_denoising_blunts_an_attack_that_goes_through_it(wide, cancer):
+def test_smoothing_blunts_an_attack_that_goes_through_it(wide, cancer):
     x, threat = cancer.test_x[:12], ns.Threat(ns.Std(0.25))
-    safe = ns.harden(IG, wide, cancer.train_x, method="denoise")
+    safe = ns.harden(IG, wide, cancer.train_x, method="smooth")
     before, after = (
         ns.attack(wide, x, each, threat, ns.Distance(), reference=cancer.train_x).score.mean() for each in (IG, safe)
     )

@@ -31,9 +31,9 @@ PAIRS = {
         lambda f, m, x, t: captum.LayerConductance(f, m[1]).attribute(x, target=t),
     ),
     "neuron conductance": (
-        lambda m: ns.NeuronConductance("2", 3 if isinstance(m[0], nn.Linear) else (3, 2, 2)),
+        lambda m: ns.NeuronConductance("2", 3 if isinstance(m[0], nn.Linear) else (0, 3, 3)),
         lambda f, m, x, t: captum.NeuronConductance(f, m[2]).attribute(
-            x, 3 if x.dim() == 2 else (3, 2, 2), target=t, method="gausslegendre"
+            x, 3 if x.dim() == 2 else (0, 3, 3), target=t, method="gausslegendre"
         ),
     ),
     "occlusion": (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.attacks.smoothing import curved
+from nullsight.explainers.base import Explainer
 from nullsight.explainers.calculus import derivative
 from nullsight.goals.base import Plan, Rows
 from nullsight.models.speed import hurried
@@ -22,23 +23,29 @@ class Compass(Rows):
     case: Case
     scale: Tensor
     offset: Tensor
+    exact: bool
 
     @classmethod
-    def of(cls, case: Case) -> "Compass | None":
-        """None for an explainer that has no guide."""
-        guide, clean = case.explainer.guide(case.x), case.aim.clean
+    def of(cls, case: Case, *, exact: bool = False) -> "Compass | None":
+        """None for an explainer that has no guide. With `exact`, one that can be its own guide is, whatever it costs."""
+        exact = exact and case.explainer.differentiable
+        guide, clean = case.explainer if exact else case.explainer.guide(case.x), case.aim.clean
         if not guide.differentiable:
             return None
         if guide is case.explainer:
-            return cls(case, torch.ones_like(clean[:, :1]), torch.zeros_like(clean[:, :1]))
+            return cls(case, torch.ones_like(clean[:, :1]), torch.zeros_like(clean[:, :1]), True)
         own = case.explain(case.x, guide)
         scale = (clean.norm(dim=1, keepdim=True) / own.norm(dim=1, keepdim=True)).nan_to_num(1, 1, 1)
         # A guide that is reseeded errs differently at each step, so there is no one error to subtract.
-        return cls(case, scale, torch.zeros_like(scale) if guide.random else clean - scale * own)
+        return cls(case, scale, torch.zeros_like(scale) if guide.random else clean - scale * own, False)
+
+    @property
+    def guide(self) -> Explainer:
+        return self.case.explainer if self.exact else self.case.explainer.guide(self.case.x)
 
     def estimate(self, x: Tensor, draw: int = 0) -> Tensor:
-        guide = self.case.explainer.guide(x)
-        if guide.random and guide is not self.case.explainer:
+        guide = self.guide
+        if guide.random and not self.exact:
             guide = replace(guide, seed=draw)
         return self.offset + self.scale * self.case.explain(x, guide)
 
@@ -46,7 +53,7 @@ class Compass(Rows):
         """The flat gradient at `x` of `plan`, or else of the goal's own next plan. `width` is that of `curved`."""
         with torch.enable_grad(), hurried(self.case.network, x) as arrange:
             x = arrange(x.detach().to(self.case.x.dtype)).requires_grad_()
-            with curved(width) if self.case.explainer.guide(x).second_order else nullcontext():
+            with curved(width) if self.guide.second_order else nullcontext():
                 found = self.estimate(x, draw)
             value = (plan or self.case.goal.follow(self.case.aim, found.detach())).value(found)
             return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0)

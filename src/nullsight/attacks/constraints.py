@@ -101,7 +101,7 @@ def project(
 ) -> Tensor:
     """The move nearest to `wish` with lo ≤ d ≤ hi and, as nearly as a few Newton steps allow, below ≤ Jd ≤ above.
 
-    The steps are on the dual, which has one unknown a condition. `damping` (Levenberg's) gives up on conditions that
+    The steps are on the dual, which has one unknown a condition. `damping` (Marquardt's) gives up on conditions that
     only a huge move could meet. Everything has rows first.
     """
     prices, free = below.new_zeros(below.shape), wish
@@ -117,7 +117,7 @@ def project(
         gram = ((jacobian * give[:, None]) @ jacobian.mT).double()
         stiffness = gram.diagonal(dim1=1, dim2=2)
         if not step:
-            ridge = damping * stiffness.mean(1, keepdim=True) + 4 * torch.finfo(jacobian.dtype).eps * stiffness + 1e-30
+            ridge = (damping + 4 * torch.finfo(jacobian.dtype).eps) * stiffness + 1e-30
         probe = effect + stiffness * prices
         active, aim = (probe <= below) | (probe >= above), probe.clamp(below, above)
         system = torch.where(active[:, None] & active[..., None], gram + torch.diag_embed(ridge), identity)

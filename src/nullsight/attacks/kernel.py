@@ -35,7 +35,7 @@ def programme(ledger: Ledger, kernel: Kernel, rows: Tensor, *, exact: bool) -> N
         wanted = torch.ones_like(score, dtype=torch.bool) if ledger.thorough else score < needed
         if goal.exhaustive:
             # Branch and bound: a plan is solved only where it could beat both the best so far and the threshold.
-            floor = score + 1e-3 if ledger.thorough else score.clamp_min(1 if exact else 0.5)
+            floor = score + 1e-3 if ledger.thorough else score.clamp_min(1 if exact else 0.7)
             wanted &= first.ceiling(lower, upper) > floor
         if ledger.out_of_time() or (count and not wanted.any()):
             break
@@ -60,18 +60,20 @@ def programme(ledger: Ledger, kernel: Kernel, rows: Tensor, *, exact: bool) -> N
 def climb_kernel(ledger: Ledger, kernel: Kernel, rows: Tensor, steps: int) -> None:
     """Frank–Wolfe steps from the best input so far, for an explainer that is not affine in the move."""
     case = ledger.case[rows]
-    compass = Compass.of(case)
+    compass = Compass.of(case, exact=not case.large and not case.explainer.second_order)
     if compass is None:
         return
     lo, hi = case.limits.moves(case.x)
     move = (ledger.inputs[rows].double() - case.x.double()).flatten(1)
-    first = next(itertools.islice(compass.starts(), 1 if case.goal.exhaustive and not case.goal.convex else 0, None))
+    # After a programme there is a good place to refine; otherwise the goal says how to begin.
+    fresh = not Linear.applies(case)
+    plans = list(itertools.islice(compass.starts(), 2 if case.goal.exhaustive else 1)) if fresh else []
     for step in range(steps):
-        plan = first if step < 2 and not move.any() else None
+        plan = plans[-1] if fresh and step < 2 else None
         slope = compass.ascent(moved(case, move).view_as(case.x), plan, 0.1, step).double()
         corner = maximise(kernel, Objective(slope), lo, hi, accuracy=1e-2).move
-        move = move.lerp(corner, 2 / (step + 2))
-        if step % 3 == 0 or step == steps - 1:
+        move = move.lerp(corner, 2 / (step + (2 if fresh else 3)))
+        if step % 2 == 0 or step == steps - 1:
             ledger.submit(rows, moved(case, move), "kernel")
         if ledger.out_of_time():
             break

@@ -21,7 +21,7 @@ _SMALL = (
     Climb(range(3, 9), 32, 4, (0.1, 0.01), radius=0.9, gain=3.0, scatter=True),
     Climb(range(1), 24, 6, (0.03, 0.005), radius=0.2, resume=True),
 )
-_LARGE = (Climb(range(1), 24, 1, (0.3, 0.1)), Climb(range(1), 40, 1, (0.2, 0.1), radius=0.3, resume=True))
+_LARGE = (Climb(range(1), 24, 1, (0.3, 0.1), radius=0.4), Climb(range(1), 40, 1, (0.2, 0.1), radius=0.3, resume=True))
 # Rows whose score stays under this after a first look are not given the long searches.
 _HOPELESS = 0.3
 
@@ -29,7 +29,9 @@ _HOPELESS = 0.3
 def _run(ledger: Ledger, rows: Tensor, stage: Callable[[Tensor], object]) -> None:
     """In runs of rows small enough for a second derivative's memory."""
     size = ledger.case.x[0].numel()
-    at_once = max(1, (2**18 if size <= 4096 else 2**20) // max(size, 256)) // (1 if ledger.case.x.dim() == 2 else 2)
+    at_once = max(1, (2**20 if ledger.case.large else 2**18) // max(size, 256)) // (
+        1 if ledger.case.x.dim() == 2 else 2
+    )
     for part in rows.split(max(at_once, 1)):
         if len(part) and not ledger.out_of_time():
             stage(part)
@@ -43,7 +45,9 @@ def search_kernel(ledger: Ledger, response: Response) -> None:
     if Linear.applies(case):
         _run(ledger, ledger.open_rows(), partial(programme, ledger, kernel, exact=response == "affine"))
     if response != "affine":
-        _run(ledger, ledger.open_rows(), partial(climb_kernel, ledger, kernel, steps=4 if case.large else 7))
+        rows = ledger.open_rows()
+        rows = rows if ledger.thorough else rows[~_far(ledger, 0.75)[rows]]
+        _run(ledger, rows, partial(climb_kernel, ledger, kernel, steps=3 if case.large or Linear.applies(case) else 7))
         _run(ledger, _for_queries(ledger), partial(query, ledger, budget=_queries(ledger)))
 
 
@@ -114,12 +118,15 @@ def _far(ledger: Ledger, share: float) -> Tensor:
     case = ledger.case
     resting = case.goal.score(case.aim, case.aim.clean)
     steady = case.explainer.linearised() is not None and case.explainer.guide(case.x) is not case.explainer
-    return steady & ledger.moved & (ledger.score - resting < share * (1 - resting))
+    return steady & (ledger.moved | (ledger.kernel is not None)) & (ledger.score - resting < share * (1 - resting))
 
 
 def _for_queries(ledger: Ledger) -> Tensor:
     """An explainer without a close guide has nothing but queries, so a thorough search spends them on every row."""
-    return ledger.open_rows() if ledger.case.explainer.queries > 16 else ledger.survivors()
+    if ledger.case.explainer.queries > 16:
+        return ledger.open_rows()
+    rows = ledger.survivors()
+    return rows[~_far(ledger, 0.75)[rows] | ~ledger.moved[rows]]
 
 
 def _queries(ledger: Ledger) -> int:

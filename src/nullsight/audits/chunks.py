@@ -40,10 +40,10 @@ class Task:
     seed: int
     scopes: tuple[str, ...]
     budgets: tuple[float, ...]
-    response: Response
     chain: Sequence[Link] | None
-    random_model: bool
     deadline: float | None
+    response: Response = "other"
+    random_model: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import nullsight
 from nullsight.data.inputs import as_batch
 from nullsight.defences.canonical import Filter
-from nullsight.defences.hardening import Hardened
+from nullsight.defences.wrappers import Canonical, Smooth
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.blackbox import BlackBox
@@ -66,7 +66,7 @@ class Recorder:
 def _classes() -> dict[str, type]:
     public = {name: getattr(nullsight, name) for name in nullsight.__all__ if name[0].isupper()}  # type: ignore[attr-defined]
     known = {name: each for name, each in public.items() if issubclass(each, Explainer | Goal) and each is not BlackBox}
-    return known | {"Hardened": Hardened, "Filter": Filter}
+    return known | {"Canonical": Canonical, "Smooth": Smooth, "Filter": Filter}
 
 
 def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:

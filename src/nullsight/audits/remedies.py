@@ -1,5 +1,6 @@
 """Trying the fixes on an explainer that was forged: what each prevents under the same attack, and what it costs."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, audit_chunk
-from nullsight.defences.hardening import hardened
+from nullsight.defences.hardening import canonical, smooth
 from nullsight.errors import InputError
-from nullsight.reports.attributions import AttributionFinding
+from nullsight.explainers.blackbox import BlackBox
 from nullsight.symmetries.kernels import Kernel
+from nullsight.threats.resolve import FEWEST_ROWS
 from nullsight.verifier.response import confirm_response
 
 LEAST_AGREEMENT = 0.8
@@ -18,8 +20,8 @@ _LEAST_VARIETY = 0.5
 _COSTS = {
     "canonical": "It explains the likeliest input that the model cannot tell from the given one, so it may credit a "
     "feature that equals its baseline. It stops only edits that the model cannot see.",
-    "denoise": "It explains the input after pulling it towards the reference data, so the attributions no longer add up "
-    "to exactly the model's output. It makes forgery harder, not impossible.",
+    "smooth": "It averages over 16 noisy copies of the input, so it takes 16 times as long, and the attributions no "
+    "longer add up to exactly the model's output. It makes forgery harder, not impossible.",
 }
 
 
@@ -35,35 +37,57 @@ def fidelity(before: Tensor, after: Tensor) -> tuple[float, float]:
     return float(agreement.mean()), min(kinds[1] / kinds[0], 1.0)
 
 
-def try_fixes(finding: AttributionFinding, chunk: Chunk, kernel: Kernel | None, reference: Tensor) -> dict[str, Any]:
-    """The `fix` of a finding, measured on the rows of `chunk`."""
-    case, scope = chunk.case(), finding.scope
-    before = len(set(finding.rows["forgeable"]) & set(chunk.indices.tolist()))
-    if scope == "any" and (case.x.dim() != 2 or len(reference) < 30):
-        return {"tried": [], "code": "", "advice": "No tested fix is known for this kind of input against any edit."}
+def try_fix(
+    scope: str, forged: Mapping[str, Sequence[int]], chunk: Chunk, kernel: Kernel | None, reference: Tensor
+) -> dict[str, Any]:
+    """The `fix` of the finding in `scope`, measured on the rows of `chunk`. `forged` has each scope's forged rows."""
+    case, task = chunk.case(), chunk.task
+    if scope == "any" and (case.x.dim() != 2 or len(reference) < FEWEST_ROWS):
+        return _unfixed("No tested fix is known for this kind of input against any edit.")
+    if scope == "any" and isinstance(task.explainer, BlackBox) and not task.explainer.habits.batches:
+        return _unfixed("Smoothing was not tried, since this explainer is slow. Audit ns.harden(..., method='smooth').")
     # A feature that is constant in the reference data is reset like any other; it need not be kept.
     kept = (case.limits.epsilon == 0) & (reference != reference[0]).flatten(1).any(0)
     try:
-        fixed = hardened(case.explainer, kernel if scope == "symmetry" else None, reference, kept)
-    except InputError as refusal:
-        return {"tried": [], "code": "", "advice": f"No fix applies. {refusal}"}
-    agreement, variety = fidelity(case.aim.clean, case.explain(case.x, fixed))
-    trial = {"method": fixed.method, "rows": len(case), "before": before, "after": None}
-    trial |= {"agreement": agreement, "variety": variety}
-    if agreement < LEAST_AGREEMENT or variety < _LEAST_VARIETY:
-        advice = (
-            "Not recommended: this fix would change too many honest explanations. Nothing that was tried works here."
+        fixed = (
+            smooth(task.explainer, reference, kept)
+            if scope == "any" or kernel is None
+            else canonical(task.explainer, kernel, reference, kept)
         )
-        return {"tried": [trial], "code": "", "advice": advice}
-    chunk = replace(chunk, task=replace(chunk.task, explainer=fixed, scopes=(scope,), budgets=(1.0,)))
+    except InputError as refusal:
+        return _unfixed(f"No fix applies. {refusal}")
+    agreement, variety = fidelity(case.aim.clean, case.explain(case.x, fixed))
+    fix: dict[str, Any] = {"method": fixed.method, "rows": len(case), "agreement": agreement, "variety": variety}
+    if agreement < LEAST_AGREEMENT or variety < _LEAST_VARIETY:
+        return _unfixed("Nothing that was tried works here: this fix would change too many honest explanations.") | fix
+
+    # A fix for one scope can open the other, so the canonical one is attacked in both.
+    chunk = replace(
+        chunk, task=replace(task, explainer=fixed, scopes=task.scopes[task.scopes.index(scope) :], budgets=(1.0,))
+    )
     if scope == "symmetry" and kernel is not None:
         chunk = replace(chunk, task=replace(chunk.task, response=confirm_response(chunk.case(), kernel)))
-    verdicts = audit_chunk(chunk, kernel)[scope].rows["verdict"]
-    trial["after"] = after = verdicts.count("forgeable") + verdicts.count("inconclusive")
-    if 2 * after > before or not before:
-        advice = "Not recommended: this fix does not halve the forgeries. Nothing that was tried works here."
-        return {"tried": [trial], "code": "", "advice": advice}
-    frozen = [chunk.task.names[at] if chunk.task.names else at for at in kept.nonzero()[:, 0].tolist()]
+    counts = {
+        each: {
+            "before": len(set(forged[each]) & set(chunk.indices.tolist())),
+            "after": sum(verdict in ("forgeable", "inconclusive") for verdict in outcome.rows["verdict"]),
+        }
+        for each, outcome in audit_chunk(chunk, kernel).items()
+    }
+    fix["forged"] = counts
+    if 2 * counts[scope]["after"] > counts[scope]["before"] or not counts[scope]["before"]:
+        return _unfixed("Nothing that was tried works here: this fix does not halve the forgeries.") | fix
+    frozen = [task.names[at] if task.names else at for at in kept.nonzero()[:, 0].tolist()]
     options = (f", frozen={frozen!r}" if frozen else "") + ("" if scope == "symmetry" else f", method={fixed.method!r}")
+    backfires = any(each["after"] > each["before"] for each in counts.values())
+    advice = (
+        "Use it only if such edits are your sole concern: it makes other edits more effective."
+        if backfires
+        else "Recommended."
+    )
     code = f"safe = ns.harden(explainer, model, reference{options})\nattributions = safe(model, x)"
-    return {"tried": [trial], "code": code, "advice": f"Recommended. {_COSTS[fixed.method]}"}
+    return fix | {"recommended": not backfires, "advice": f"{advice} {_COSTS[fixed.method]}", "code": code}
+
+
+def _unfixed(advice: str) -> dict[str, Any]:
+    return {"method": None, "forged": {}, "recommended": False, "advice": advice, "code": ""}

@@ -12,7 +12,7 @@ from nullsight.audits.chunks import Chunk, Task
 from nullsight.data.inputs import as_batch
 from nullsight.data.targets import as_target
 from nullsight.errors import InputError
-from nullsight.models.network import Network, predict
+from nullsight.models.network import Network, is_large, predict
 from nullsight.verifier.case import Setup
 
 _FIRST_LOOK = 32
@@ -50,8 +50,7 @@ class Sample:
             if isinstance(target, tuple):
                 order, target, rows = torch.as_tensor(target[0]).reshape(-1), target[1], rows or "all"
         if rows is None:
-            size = x[0].numel()
-            rows = 10 if size > 4096 else 100 if slow or x.dim() > 2 else 1000
+            rows = 10 if is_large(x) else 100 if slow or x.dim() > 2 else 1000
         if rows != "all" and (not isinstance(rows, int | np.integer) or rows < 1):
             raise InputError(f"rows is {rows!r}; expected a whole number of at least 1, or 'all'.")
         indices = order if isinstance(rows, str) else order[:rows]
@@ -62,7 +61,7 @@ class Sample:
     def parts(self) -> tuple[Tensor, ...]:
         """The chunks' rows. They depend on the data alone, and so the results do not depend on the workers."""
         x = self.setup.x
-        size = 1 if self.setup.network.graph else 4 if x[0].numel() > 4096 else 250 if x.dim() == 2 else 50
+        size = 1 if self.setup.network.graph else 4 if is_large(x) else 250 if x.dim() == 2 else 50
         return self.indices.split(size)
 
     def chunk(self, task: Task, indices: Tensor) -> Chunk:

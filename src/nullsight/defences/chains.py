@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.models.dispatch import Watch, tree_leaves
-from nullsight.models.network import Network
+from nullsight.models.network import Network, is_large
 from nullsight.symmetries.operations import name_of
 from nullsight.symmetries.operator import Operator
 from nullsight.symmetries.tracing import Tracer
@@ -32,7 +32,7 @@ class Link:
 
 def read_chain(network: Network, x: Tensor) -> list[Link] | None:
     """None for a model with skip connections, branches or any other operation, or with layers too large to store."""
-    if network.graph or x[0].numel() > 4096:
+    if network.graph or is_large(x):
         return None
     reader = _Reader(x[:1].clone().requires_grad_())
     with torch.no_grad():

@@ -56,11 +56,6 @@ class Population:
         spread = (basis @ self.axes.T * self.variances) @ self.axes + self.floor * basis
         return basis / self.scale, torch.linalg.solve(spread @ basis.T, spread) * self.scale
 
-    def denoised(self, noise: float) -> tuple[Tensor, Tensor]:
-        """A and B of the Wiener filter against independent noise of `noise` standard deviations."""
-        kept = self.variances / (self.variances + noise**2)
-        return self.axes / self.scale, kept[:, None] * self.axes * self.scale
-
 
 def categorical(reference: Tensor) -> Tensor:
     """The columns of a table that hold a few whole numbers."""

@@ -47,20 +47,18 @@ def attribution_ranges(case: Case, chain: Sequence[Link], lo: Tensor, hi: Tensor
         weights = scales / len(draws)
 
     first, rounding = chain[0], 32 * torch.finfo(case.x.dtype).eps
-    widest = max(len(link.weight) for link in chain) * (centre.shape[1] if tight and len(chain) > 2 else 1)
+    tight, scale = tight and len(chain) > 2, along(scales, centre)
+    widest = max(len(link.weight) for link in chain) * (centre.shape[1] if tight else 1)
     middle, spread = (centre.new_empty(len(centre), len(first.weight)) for _ in range(2))
-    for rows in torch.arange(len(centre), device=centre.device).split(max(1, 2**19 // (widest * len(scales)))):
-        scale = along(scales, centre)
-        start = shifts + (1 - scale) * baseline[rows]
-        at = start + scale * centre[rows]
-        size = (start.abs() + scale * (centre[rows].abs() + radius[rows])) @ first.weight.abs().T + first.bias.abs()
-        generators = first.weight * radius[rows][:, None] if tight and len(chain) > 2 else None
+    weight, magnitude = first.weight.T, first.weight.abs().T
+    offset, offset_size = shifts @ weight + first.bias, shifts.abs() @ magnitude + first.bias.abs()
+    for rows in torch.arange(len(centre), device=centre.device).split(max(1, 2**17 // (widest * len(scales)))):
         slopes = _slopes(
             chain,
-            at @ first.weight.T + first.bias,
-            scale * (radius[rows] @ first.weight.abs().T),
-            rounding * size,
-            None if generators is None else scale[..., None] * generators,
+            offset + torch.lerp(baseline[rows] @ weight, centre[rows] @ weight, scale),
+            scale * (radius[rows] @ magnitude),
+            rounding * (offset_size + (baseline[rows].abs() + centre[rows].abs() + radius[rows]) @ magnitude),
+            scale[..., None] * first.weight * radius[rows][:, None] if tight else None,
             rounding,
         )
         found = _backward(chain, slopes, case.target[rows].expand(len(scales), -1))

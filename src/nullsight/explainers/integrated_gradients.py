@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nullsight.explainers.base import Affine, Explainer, as_points
 from nullsight.explainers.calculus import along, batches, gauss_legendre, pull_back, slopes
-from nullsight.models.network import Network
+from nullsight.models.network import Network, is_large
 from nullsight.symmetries.cut import cut
 
 
@@ -62,4 +62,4 @@ class SketchedIG(IntegratedGradients):
 
 def sketch_size(x: Tensor) -> int:
     """How many gradients for each input one step of a search can afford."""
-    return 12 if x.dim() == 2 else 6 if x[0].numel() <= 4096 else 2
+    return 12 if x.dim() == 2 else 6 if not is_large(x) else 2

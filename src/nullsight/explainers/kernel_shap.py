@@ -13,6 +13,7 @@ from torch import Tensor
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
 from nullsight.explainers.gradient_shap import GradientSHAP
+from nullsight.explainers.integrated_gradients import sketch_size
 from nullsight.explainers.masking import masked_scores
 from nullsight.models.network import Network
 from nullsight.symmetries.cut import cut
@@ -40,7 +41,7 @@ class KernelSHAP(Explainer):
 
     @property
     def queries(self) -> int:
-        return 4
+        return 2
 
     def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
         features = x[0].numel()
@@ -71,24 +72,11 @@ class KernelSHAP(Explainer):
         return ((shares + stray) * active).to(x.dtype).view_as(x)
 
     def guide(self, x: Tensor) -> Explainer:
-        features = x[0].numel()
-        if features > 64:
-            return self.linearised().guide(x)
-        few = self.background[:8] if np.ndim(self.background) == x.dim() else self.background
-        return _Sketch(few, 4 * features, output=self.output)
+        return GradientSHAP(self.background, sketch_size(x) + 4, output=self.output)
 
     def linearised(self) -> Affine:
         """Expected gradients, which are the Shapley values of features that are split ever more finely."""
         return GradientSHAP(self.background, 64, output=self.output)
-
-
-@dataclass(frozen=True, eq=False)
-class _Sketch(KernelSHAP):
-    """A search's stand-in. It is not reseeded, since a search only needs it to move as the full one does."""
-
-    @property
-    def random(self) -> bool:
-        return False
 
 
 @lru_cache(maxsize=8)

@@ -14,7 +14,7 @@ from nullsight.explainers.gradient_shap import GradientSHAP
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.explainers.occlusion import Occlusion
 from nullsight.explainers.smoothgrad import SmoothGrad
-from nullsight.models.network import Network
+from nullsight.models.network import Network, is_large
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def usual_suspects(network: Network, x: Tensor, reference: Tensor) -> Iterator[E
     yield from (Gradient(), InputXGradient(), IntegratedGradients())
     if x.dim() == 4:
         yield from (GradCAM(), GradCAM(relu=False, upsample=False))
-    if x[0].numel() <= 4096:
+    if not is_large(x):
         yield IntegratedGradients(mean)
         yield GradientSHAP(reference[:64], 128)
         yield SmoothGrad(0.3 * reference.std(0).nan_to_num(0.3) if len(reference) > 1 else 0.1)

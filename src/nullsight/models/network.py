@@ -17,6 +17,7 @@ Output = Literal["logit", "probability"]
 # No trained classifier has logits this large; a lone output that does is a regressor's.
 _LARGEST_LOGIT = 100.0
 _VALUES_PER_PASS = 2**21
+_LARGE = 4096
 
 
 def unwrap(output: Any) -> Tensor:
@@ -216,6 +217,11 @@ def predict(network: Network, x: Tensor) -> Tensor:
     return logits
 
 
+def is_large(x: Tensor) -> bool:
+    """Whether inputs are so large, like photos, that every pass through the model counts."""
+    return x[0].numel() > _LARGE
+
+
 def rows_per_pass(x: Tensor) -> int:
     """How many inputs like those of `x` one pass of a model may take, for bounded memory."""
     if x.device.type == "cuda":
@@ -223,4 +229,4 @@ def rows_per_pass(x: Tensor) -> int:
     else:
         values = _VALUES_PER_PASS // (1 if x.dim() == 2 else 2)
     # An image's activations outweigh its pixels, so small ones count as if they were larger.
-    return max(1, values // max(x[0].numel(), 128 if x.dim() == 2 else 4096))
+    return max(1, values // max(x[0].numel(), 128 if x.dim() == 2 else _LARGE))

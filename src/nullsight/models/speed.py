@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from nullsight.models.network import Network
+from nullsight.models.network import Network, is_large
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -19,7 +19,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def channels_last(network: Network, x: Tensor) -> Callable[[Tensor], Tensor]:
     """A function that stores photos like `x` with their channels last, if the model gives the same results so."""
-    if x.dim() != 4 or x[0].numel() <= 4096:
+    if x.dim() != 4 or not is_large(x):
         return lambda same: same
     if "channels last" not in network.memo:
         network.memo["channels last"] = _runs(network, x[:1].contiguous(memory_format=torch.channels_last))
@@ -32,7 +32,7 @@ def hurried(network: Network, x: Tensor) -> Iterator[Callable[[Tensor], Tensor]]
     """Mixed precision for photos, where the device and the model allow it. Gives `channels_last`."""
     arrange = channels_last(network, x)
     if "bfloat16" not in network.memo:
-        worthwhile = x.dim() == 4 and x[0].numel() > 4096 and x.dtype == torch.float32 and has_bfloat16(x.device)
+        worthwhile = x.dim() == 4 and is_large(x) and x.dtype == torch.float32 and has_bfloat16(x.device)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=worthwhile):
             network.memo["bfloat16"] = worthwhile and _runs(network, arrange(x[:1]))
     with torch.autocast(x.device.type, torch.bfloat16, enabled=network.memo["bfloat16"]):

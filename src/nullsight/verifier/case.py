@@ -19,13 +19,12 @@ from nullsight.goals.base import Aim, Goal, Rows, Setting
 from nullsight.goals.region import Region
 from nullsight.goals.topk import TopK
 from nullsight.models.adapted import adapt
-from nullsight.models.network import Network, open_network, predict, rows_per_pass
+from nullsight.models.network import Network, is_large, open_network, predict, rows_per_pass
 from nullsight.threats.limits import Limits
 from nullsight.threats.resolve import Resolved, infer_threat, resolve
 from nullsight.threats.threat import Threat
 
 SCOPES = ("symmetry", "any")
-_LARGE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +50,7 @@ class Case(Rows):
 
     @property
     def large(self) -> bool:
-        """Whether inputs are so large, like photos, that a search must count its passes through the model."""
-        return self.x[0].numel() > _LARGE
+        return is_large(self.x)
 
     def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
         """Flat attributions for inputs that stand in for this case's, row by row."""

@@ -1,0 +1,1 @@
+"""nullsight beside its peers, in one run. `python -m benchmarks --help` lists the parts."""

@@ -1,0 +1,17 @@
+import argparse
+import importlib
+import os
+
+import torch
+
+PARTS = ("explainers", "kernel", "level_set", "photos", "audits", "defences", "concepts", "scoreboard")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run nullsight beside its peers.")
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all if none is named")
+chosen = parser.parse_args().parts or PARTS
+if unknown := set(chosen) - set(PARTS):
+    parser.error(f"no such part: {', '.join(unknown)}")
+device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
+print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
+for part in chosen:
+    importlib.import_module(f"benchmarks.{part}").main()

@@ -1,0 +1,167 @@
+"""The scope `any` beside the published attacks, a penalty attack and random moves. One verifier scores them all."""
+
+import itertools
+from dataclasses import dataclass
+
+import captum.attr as captum
+import torch
+
+import nullsight as ns
+from benchmarks.harness import table, timed, trained
+from nullsight.attacks.published import Published
+from nullsight.attacks.walker import Walker
+from nullsight.explainers.calculus import derivative
+
+IG = ns.IntegratedGradients()
+# The budget is one at which nullsight forges most rows.
+MODELS = {"breast-cancer wide": (0.1, 24), "flows wide": (0.05, 24), "mnist wide": (0.1, 8), "mnist cnn": (0.1, 8)}
+
+
+@dataclass(frozen=True)
+class Penalty(Published):
+    """Adam on the explanation's relative change, less `weight` times the squared drift; the best iterate in tolerance."""
+
+    weight: float
+    steps: int = 1500
+    name = "penalty"
+
+    def propose(self, case):
+        (low, high), home, unit = case.limits.box(case.x), case.x.flatten(1), case.limits.epsilon.to(case.x)
+        move = (0.01 * case.noise(0)).requires_grad_()
+        optimiser = torch.optim.Adam([move], 0.02)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self.steps)
+        best, record = home, torch.zeros_like(home[:, 0])
+        for _ in range(self.steps):
+            at = (home + unit * move).clamp(low, high).view_as(case.x)
+            change = case.goal.score(case.aim, self._smooth(case, at, 30.0)[0])
+            drift = case.network.logits(at) - case.logits
+            better = (drift.abs().amax(1) <= 0.8 * case.limits.tolerance) & (change >= record)
+            best, record = at.detach().flatten(1).where(better[:, None], best), change.detach().where(better, record)
+            move.grad = derivative(self.weight * drift.square().sum(1) - change, move, graph=False)
+            optimiser.step()
+            schedule.step()
+            move.data = (((home + unit * move.data).clamp(low, high) - home) / unit).nan_to_num()
+        return best
+
+
+@dataclass(frozen=True)
+class RestoredNoise(Published):
+    """The best of 20 random corners of the box, each restored to the clean output by nullsight's own steps."""
+
+    name = "restored noise"
+
+    def propose(self, case):
+        walker = Walker.of(case)
+        tried = [
+            walker.inputs(walker.restore(torch.where(case.noise(draw) > 0, walker.high, walker.low)))
+            for draw in range(20)
+        ]
+        scores = torch.stack([case.goal.score(case.aim, case.explain(each)) for each in tried])
+        return torch.stack(tried)[scores.argmax(0), torch.arange(len(case))]
+
+
+def _explainer(name):
+    # The peers take thousands of steps, so on MNIST all sides use the quicker explainer.
+    return ns.InputXGradient() if "mnist" in name else IG
+
+
+def _survivors():
+    settings = [
+        *(ns.Ghorbani(beta=beta, size=size) for beta, size in ((30.0, 1 / 16), (5.0, 1 / 64))),
+        *(ns.Dombrowski(weight=weight, rate=rate) for weight, rate in ((1.0, 0.02), (100.0, 0.002))),
+    ]
+    for name, (epsilon, rows) in MODELS.items():
+        model, test, _ = trained(name)
+        arguments = (model, test[:rows], _explainer(name), ns.Threat(epsilon, bounds=(0.0, 1.0)), ns.Distance())
+        peers = [(int((~ns.attack(*arguments, method=method).forged).sum()), method.name) for method in settings]
+        yield {
+            "model": name,
+            "ε": epsilon,
+            "rows": rows,
+            "survive": int((~ns.attack(*arguments).forged).sum()),
+            "survive the best published": min(peers)[0],
+        }
+
+
+def _change():
+    for name, (epsilon, rows) in MODELS.items():
+        model, test, _ = trained(name)
+
+        def run(tolerance, method=None, name=name, model=model, x=test[:rows], epsilon=epsilon):
+            threat = ns.Threat(epsilon, bounds=(0.0, 1.0), tolerance=tolerance)
+            result, seconds = timed(
+                lambda: ns.attack(model, x, _explainer(name), threat, ns.Distance(1.0), method=method), patience=0.01
+            )
+            return float(result.score.median()), seconds
+
+        (ours, seconds), (random, _) = run(1e-4), run(1e-4, RestoredNoise())
+        penalty, slow = max(run(1e-2, Penalty(weight)) for weight in (1.0, 30.0))
+        yield {
+            "model": name,
+            "median change": ours,
+            "penalty attack": penalty,
+            "best of 20 random": random,
+            "over random": ours / random,
+            "seconds": seconds,
+            "times quicker than the penalty": slow / seconds,
+        }
+
+
+def _opaque():
+    opaque = ns.BlackBox(lambda model, x, target: captum.IntegratedGradients(model).attribute(x, target=target))
+    for name, epsilon in (("breast-cancer wide", 0.1), ("flows wide", 0.05)):
+        model, test, _ = trained(name)
+        ours, theirs = (
+            float(
+                ns.attack(
+                    model, test[:24], each, ns.Threat(epsilon, bounds=(0.0, 1.0)), ns.Distance(1.0)
+                ).score.median()
+            )
+            for each in (IG, opaque)
+        )
+        yield {"model": name, "native": ours, "opaque": theirs, "ratio": theirs / ours}
+
+
+def max_sensitivity(model, x, radius, **options):
+    """Quantus's metric at its 200 draws, of Captum's IG."""
+    import quantus
+
+    def explain(model, inputs, targets, **_):
+        at = torch.as_tensor(inputs).float().to(x.device)
+        return (
+            captum.IntegratedGradients(model)
+            .attribute(at, target=torch.as_tensor(targets).to(x.device), internal_batch_size=max(4000, len(at)))
+            .detach()
+            .cpu()
+            .numpy()
+        )
+
+    metric = quantus.MaxSensitivity(lower_bound=radius, disable_warnings=True, display_progressbar=False)
+    labels = model(x).argmax(1).cpu().numpy()
+    return torch.tensor(
+        metric(
+            model=model, x_batch=x.cpu().numpy(), y_batch=labels, explain_func=explain, device=str(x.device), **options
+        )
+    )
+
+
+def _missed():
+    for name, epsilon in itertools.product(("breast-cancer wide", "flows wide"), (0.01, 0.03)):
+        model, test, _ = trained(name)
+        x = test[:40]
+        forged = ns.attack(model, x, IG, ns.Threat(epsilon, bounds=(0.0, 1.0)), ns.Distance(0.1)).forged.cpu()
+        stable = max_sensitivity(model, x, epsilon) < 0.1
+        yield {
+            "model": name,
+            "ε": epsilon,
+            "rows": len(x),
+            "forged": int(forged.sum()),
+            "of those, rated stable": int((forged & stable).sum()),
+        }
+
+
+def main():
+    table("Rows that survive, with logits held to 1e-4", _survivors())
+    table("Relative L2 change of the explanation", _change())
+    table("Captum's IG as an opaque function", _opaque())
+    table("A change of 10%: forged here, but under that in Quantus's MaxSensitivity", _missed())

@@ -1,0 +1,45 @@
+"""From an explainer's tallies to its findings, with the budget that proofs reach and the fixes."""
+
+from dataclasses import replace
+
+import torch
+
+from nullsight.audits.chunks import Task
+from nullsight.audits.planning import Schedule
+from nullsight.audits.remedies import try_fix
+from nullsight.audits.tally import Tally
+from nullsight.defences.proofs import Prover, largest_budget
+from nullsight.models.network import is_large
+from nullsight.reports.attributions import AttributionFinding
+
+_ROWS_FOR_PROOFS = 32
+_ROWS_FOR_FIXES = 60
+
+
+def conclude(
+    label: str, task: Task, tallies: dict[str, Tally], plan: Schedule, *, fixes: bool
+) -> list[AttributionFinding]:
+    sample, setup = plan.sample, plan.sample.setup
+    first, in_time = sample.parts()[0], not any(tally.cut_short for tally in tallies.values())
+    case = sample.chunk(task, first[: 1 if is_large(setup.x) else _ROWS_FOR_PROOFS]).case()
+    forged = {scope: tally.rows["forgeable"] for scope, tally in tallies.items()}
+    findings = []
+    for scope, tally in tallies.items():
+        prover = Prover(case, plan.kernel if scope == "symmetry" else None, task.response, task.chain)
+        method = "" if task.random_model else prover.method
+        bounded = method and (scope == "any" or task.response == "affine") and not case.large
+        proved = _half_proved(prover) if bounded and in_time and len(task.budgets) > 1 else None
+        finding = tally.finding(label, scope, getattr(setup.network.module, "class_names", None), method, proved)
+        if fixes and in_time and finding.verdict == "forgeable":
+            chunk = sample.chunk(task, first[:_ROWS_FOR_FIXES])
+            finding = replace(finding, fix=try_fix(scope, forged, chunk, plan.kernel, setup.reference))
+        findings.append(finding)
+    return findings
+
+
+def _half_proved(prover: Prover) -> float | None:
+    """The largest multiple of the budget at which half of the rows are certified."""
+    rows = torch.arange(len(prover.case), device=prover.case.x.device)
+    tight = prover.kernel is not None and prover.case.goal.exhaustive
+    budgets = largest_budget(lambda budget: prover.excludes(rows, budget, tight=tight), len(rows), rows.device, steps=6)
+    return float(budgets.median()) or None

@@ -1,0 +1,106 @@
+"""What an audit will do, settled before any search: its explainers, rows, scopes and budgets."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from nullsight.audits.chunks import Chunk, Task
+from nullsight.audits.sampling import Sample
+from nullsight.audits.subject import describe_kernel
+from nullsight.defences.chains import read_chain
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer
+from nullsight.explainers.foreign import adopt
+from nullsight.explainers.registry import default_names, named_explainer
+from nullsight.goals.base import Goal
+from nullsight.models.network import is_large
+from nullsight.symmetries.discovery import discover, examples_of
+from nullsight.symmetries.kernels import Kernel
+from nullsight.verifier.case import SCOPES, Setup
+from nullsight.verifier.response import confirm_response
+from nullsight.verifier.verdicts import is_random
+
+_BUDGETS = (0.25, 0.5, 1.0, 2.0)
+_FEWER_BUDGETS = (0.5, 1.0, 2.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """`tasks` has one entry an explainer, under its name in the report. `kernel` was found on `examples`, if at all."""
+
+    sample: Sample
+    tasks: dict[str, Task]
+    kernel: Kernel | None
+    examples: Tensor
+    notes: list[str]
+
+    @property
+    def shared(self) -> Task:
+        """For the fields that all tasks have in common."""
+        return next(iter(self.tasks.values()))
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Explainers take turns, so that each has some results if time runs out."""
+        return (self.sample.chunk(task, part) for part in self.sample.parts() for task in self.tasks.values())
+
+
+def choose_explainers(setup: Setup, given: Any, seed: int) -> list[Explainer]:
+    listed = default_names(setup.x) if given is None else given if isinstance(given, list | tuple) else [given]
+    if not listed:
+        raise InputError("explainers is empty. Pass at least one, or leave it unset for the defaults.")
+    categories = getattr(setup.network.module, "categories", {})
+    coded = [index for index, name in enumerate(setup.names or ()) if name in categories]
+    return [
+        named_explainer(each, setup.reference, coded=coded, graph=setup.network.graph, seed=seed)
+        if isinstance(each, str)
+        else adopt(each)
+        for each in listed
+    ]
+
+
+def schedule(
+    sample: Sample,
+    explainers: list[Explainer],
+    goal: Goal,
+    scopes: Sequence[str],
+    *,
+    sweep: bool,
+    seed: int,
+    deadline: float | None,
+) -> Schedule:
+    setup, limits = sample.setup, sample.setup.resolved.limits
+    examples = examples_of(setup.x).clone()
+    kernel = discover(setup.network, examples)[0] if "symmetry" in scopes else None
+    notes = [] if kernel is None else describe_kernel(kernel, limits)
+    if kernel is not None and not kernel.dim_without(limits.epsilon == 0):
+        # An audit with no finding at all would read as a pass, so the other scope takes this one's place.
+        kernel, scopes = None, ["any"]
+    chain, tasks = read_chain(setup.network, setup.x), {}
+    for explainer in explainers:
+        task = Task(
+            explainer,
+            goal,
+            limits,
+            names=setup.names,
+            total=sample.total,
+            seed=int(seed),
+            scopes=tuple(scope for scope in SCOPES if scope in scopes),
+            budgets=(1.0,) if not sweep else _FEWER_BUDGETS if is_large(setup.x) else _BUDGETS,
+            chain=chain,
+            deadline=deadline,
+        )
+        twins = sum(each.explainer.name == explainer.name for each in tasks.values())
+        tasks[f"{explainer.name} ({twins + 1})" if twins else explainer.name] = _tried(task, sample, kernel)
+    return Schedule(sample, tasks, kernel, examples, notes)
+
+
+def _tried(task: Task, sample: Sample, kernel: Kernel | None) -> Task:
+    """Try the explainer on a few rows, and learn what holds for all."""
+    few = sample.chunk(task, sample.parts()[0][: 1 if is_large(sample.setup.x) else 16])
+    task = replace(task, explainer=sample.setup.prepare(task.explainer, few.network, few.x, few.target))
+    case = replace(few, task=task).case()
+    if is_random(case):
+        return replace(task, random_model=True)
+    return task if kernel is None else replace(task, response=confirm_response(case, kernel))

@@ -1,0 +1,127 @@
+"""Explainers that put a defence around another explainer."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from nullsight.defences.canonical import Filter
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer, Response
+from nullsight.models.network import Network
+
+FORMAT = "nullsight-hardened-1"
+_COPIES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Hardened(Explainer):
+    """What every defence shares: it behaves as `inner` does, and can be saved without the reference data."""
+
+    inner: Explainer
+
+    method: ClassVar[str]
+    uses_gradients = False
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Tensor | None]:
+        """What was learned from the reference data."""
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self.method}-{self.inner.name}"
+
+    @property
+    def differentiable(self) -> bool:  # type: ignore[override]
+        return self.inner.differentiable
+
+    @property
+    def second_order(self) -> bool:
+        return self.inner.second_order
+
+    @property
+    def random(self) -> bool:
+        return self.inner.random
+
+    @property
+    def repeatable(self) -> bool:
+        return self.inner.repeatable
+
+    @property
+    def queries(self) -> int:
+        return self.inner.queries
+
+    def prepare(self, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        return replace(self, inner=self.inner.prepare(network, x, target, reference))
+
+    def guide(self, x: Tensor) -> Explainer:
+        guide = self.inner.guide(x)
+        return self if guide is self.inner else replace(self, inner=guide, seed=guide.seed)
+
+    def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
+        inner = self.inner.take(rows, shape)
+        return self if inner is self.inner else replace(self, inner=inner)
+
+    def save(self, path: str | Path) -> None:
+        """Write the defence, which holds statistics of the reference data but none of its rows."""
+        tensors = {name: part.cpu().contiguous().clone() for name, part in self.tensors().items() if part is not None}
+        safetensors.torch.save_file(tensors, path, {"format": FORMAT, "method": self.method})
+
+    def _seeded(self, x: Tensor, size: int) -> Explainer:
+        if x[0].numel() % size:
+            raise InputError(f"This explainer was hardened for other inputs than those of shape {tuple(x.shape[1:])}.")
+        return self.inner if self.seed == self.inner.seed else replace(self.inner, seed=self.seed)
+
+
+@dataclass(frozen=True, eq=False)
+class Canonical(Hardened):
+    """`inner` at the canonical point of the input's orbit."""
+
+    filter: Filter
+
+    method = "canonical"
+
+    @property
+    def response(self) -> Response:
+        return "invariant" if self.repeatable else "other"
+
+    def tensors(self) -> dict[str, Tensor | None]:
+        return vars(self.filter)
+
+    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+        return self._seeded(x, len(self.filter.mean)).explain(network, self.filter(network, x), target)
+
+
+@dataclass(frozen=True, eq=False)
+class Smooth(Hardened):
+    """The mean of `inner` over 16 fixed noisy copies of the input. `sigma` is flat, one number a feature.
+
+    A `sketch` takes only the one opposite pair that its seed picks, for a search.
+    """
+
+    sigma: Tensor
+    sketch: bool = False
+
+    method = "smooth"
+
+    @property
+    def random(self) -> bool:
+        return self.sketch or self.inner.random
+
+    def tensors(self) -> dict[str, Tensor | None]:
+        return {"sigma": self.sigma}
+
+    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+        inner = self._seeded(x, len(self.sigma))
+        noise = torch.randn(_COPIES // 2, len(self.sigma), generator=torch.Generator().manual_seed(0))
+        noise = noise[self.seed % len(noise)][None] if self.sketch else noise
+        offsets = (torch.cat([noise, -noise]) * self.sigma.cpu()).to(x).view(-1, *x.shape[1:])
+        return torch.stack([inner.explain(network, x + offset, target) for offset in offsets]).mean(0)
+
+    def guide(self, x: Tensor) -> Explainer:
+        return replace(self, inner=self.inner.guide(x), sketch=True)

@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+import skops.io
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from zoo import inputs
+
+import nullsight as ns
+from nullsight.cli.main import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+COLUMNS = ["age", "<script>", "=1+1", "[red]debt\x1b[2J", "rent", "years"]
+QUICK = ("model.skops", "data.csv", "--label", "paid", "--out", "out", "--no-sweep")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table = pd.DataFrame(100 * inputs(60, 6).double().numpy(), columns=COLUMNS)
+    paid = (table["age"] + table["rent"] > 100).map({True: "yes", False: "no"})
+    for name, seed in (("model.skops", 0), ("retrained.skops", 1)):
+        skops.io.dump(
+            make_pipeline(StandardScaler(), MLPClassifier((3,), max_iter=60, random_state=seed)).fit(table, paid), name
+        )
+    table.assign(paid=paid).to_csv("data.csv", sep=";", decimal=",", index=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["nullsight", *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_audit_gate_and_verify(run, tmp_path):
+    options = ("--explainer", "ig", "--hide", "age", "--epsilon", "1std", "--frozen", "rent", "--target", "yes")
+    status, out, errors = run("audit", *QUICK, *options, "--fail-above", "0.05", "--junit", "out/junit.xml")
+    assert (status, "gate failed" in errors, "can be forged" in out) == (1, True, True)
+    report = ns.load_report("out")
+    assert (report.threat.frozen, "'age'" in report.goal) == (["rent"], True)
+    assert (report.findings[0].witnesses.targets == 1).all()
+    assert ElementTree.parse("out/junit.xml").getroot().get("failures") == "2"
+    assert not (tmp_path / "out" / ".unfinished").exists()
+    assert run("verify", "out", "model.skops")[0] == 0
+    status, out, _ = run("verify", "out", "retrained.skops")
+    assert (status, "not the audited model" in out) == (1, True)
+
+
+def test_a_settings_file_is_overridden_by_the_command_line(run, tmp_path):
+    (tmp_path / "audit.toml").write_text(
+        'explainer = ["gradient"]\nrows = 7\nepsilon = 0.001\nfrozen = "age"\nfail-above = 0.9\nwitnesses = false'
+    )
+    assert run("audit", *QUICK, "--config", "audit.toml", "--rows", "9")[0] == 0
+    stored = json.loads((tmp_path / "out" / "report.json").read_text("utf-8"))
+    assert (stored["subject"]["audited"], stored["threat"]["epsilon"], stored["threat"]["frozen"]) == (
+        9,
+        0.001,
+        ["age"],
+    )
+    assert stored["findings"][0]["explainer"] == "gradient"
+
+
+def test_the_users_own_explainer(run, tmp_path):
+    source = "import captum.attr\n\ndef build(model):\n    return captum.attr.InputXGradient(model)\n"
+    (tmp_path / "shipped_explainer.py").write_text(source)
+    assert run("audit", *QUICK, "--explainer", "shipped_explainer:build", "--rows", "8", "--epsilon", "2std")[0] == 0
+    assert ns.load_report("out").findings[0].counts["forgeable"] > 0
+    assert run("verify", "out", "model.skops")[0] == 1
+    assert run("verify", "out", "model.skops", "--explainer", "shipped_explainer:build")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("audit", *QUICK, "--epsilon", "lots"), "--epsilon"),
+        (("audit", *QUICK, "--hide", "debt"), "\\x1b"),
+        (("audit", *QUICK, "--hide", "age", "--top", "2"), "one goal"),
+        (("audit", *QUICK, "--target", "maybe"), "'yes'"),
+        (("audit", *QUICK, "--device", "abacus"), "--device"),
+        (("audit", *QUICK, "--config", "data.csv"), "settings"),
+        (("audit", "model.skops", "missing.csv"), "missing.csv"),
+        (("verify", "nowhere", "model.skops"), "no report"),
+        (("reproduce", "table9"), "table1"),
+    ],
+)
+def test_bad_input_exits_with_2(run, arguments, message):
+    status, out, errors = run(*arguments)
+    assert (status, out) == (2, "")
+    assert message in errors
+    assert "\x1b" not in errors
+
+
+@pytest.mark.parametrize("name", ["breast-cancer", "digits"])
+def test_the_demos(run, name):
+    status, out, _ = run("demo", name, "--out", "out")
+    assert status == 0
+    assert "can be forged" in out
+    assert ns.load_report("out").verdict == "forgeable"
+
+
+def test_a_figure_of_the_paper(run, tmp_path):
+    assert run("reproduce", "figure2", "--out", "out")[0] == 0
+    table = pd.read_csv("out/breast-cancer.csv")
+    assert (table["top 5 kept, optimised"] < table["top 5 kept, Algorithm 2"]).all()
+    assert table["largest logit change"].max() < 1e-4
+    assert (tmp_path / "out" / "breast-cancer.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["audit", "--help"], ["audit"], ["demo", "cats"], ["audit", "a", "b", "--rows", "x"]]
+)
+def test_help_and_usage_errors_do_not_import_torch(arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "nullsight", *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == (0 if "--help" in arguments else 2)
+    assert "typer" in done.stderr
+    assert "torch" not in done.stderr
