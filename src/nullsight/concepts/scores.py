@@ -41,7 +41,7 @@ def tcav(
     is False.
     """
     if isinstance(concept, Mapping) or isinstance(target, list | tuple):
-        raise InputError("ns.tcav takes one class and one batch of tokens. For several, use ns.tcav_many.")
+        raise InputError("ns.tcav takes one class and one batch of tokens. For several, use tcav_many.")
     scores = tcav_many(
         model,
         {target: images},
