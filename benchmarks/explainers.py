@@ -1,5 +1,8 @@
 """Each explainer beside its peer, at the peer's best batch size, with the difference between their results."""
 
+import itertools
+from functools import partial
+
 import captum.attr as captum
 import numpy as np
 import shap
@@ -8,13 +11,14 @@ from lime.lime_tabular import LimeTabularExplainer
 
 import nullsight as ns
 from benchmarks.harness import DEVICE, RESNET, VIT, error, measured, pretrained, table, timed, trained
+from nullsight.models.layers import find_layer
 
 
 def _row(job, name, rows, ours, peers, target):
     """`peers` are the peer's settings; the quickest counts."""
     found, seconds, memory = measured(ours, patience=0.4)
     expected, peer_seconds, peer_memory = min(
-        (measured(peer, patience=0.25) for peer in peers), key=lambda each: each[1]
+        (measured(peer, patience=0.15) for peer in peers), key=lambda each: each[1]
     )
     return {
         "job": job,
@@ -30,8 +34,17 @@ def _row(job, name, rows, ours, peers, target):
     }
 
 
-def _batched(attribute, rows, sizes=(None, 4000, 1000)):
-    return [lambda size=size: attribute(internal_batch_size=size and max(size, rows)) for size in sizes]
+def _settings(attribute, x, target, rows=(None, 80, 20), **choices):
+    """The peer on the whole batch and in parts, under each choice of its options."""
+    options = [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
+    sizes = {min(size or len(x), len(x)) for size in rows}
+
+    def run(size, chosen):
+        return torch.cat(
+            [attribute(part, target=t, **chosen) for part, t in zip(x.split(size), target.split(size), strict=True)]
+        )
+
+    return [partial(run, size, chosen) for size in sizes for chosen in options]
 
 
 def _integrated_gradients():
@@ -45,57 +58,58 @@ def _integrated_gradients():
     ):
         model, test, train = trained(name)
         x = torch.cat([test, train])[:rows]
-        target = model(x).argmax(1)
-
-        def theirs(model=model, x=x, target=target, **options):
-            return captum.IntegratedGradients(model).attribute(x, target=target, **options)
-
-        def ours(model=model, x=x, target=target):
-            return ns.IntegratedGradients()(model, x, target)
-
-        yield _row("IG", name, rows, ours, _batched(theirs, rows), 2 if " " in name else 50)
+        t = model(x).argmax(1)
+        attribute = captum.IntegratedGradients(model).attribute
+        peers = [
+            *_settings(attribute, x, t, (80, 20)),
+            *_settings(attribute, x, t, (None,), internal_batch_size=(None, 1000, 4000)),
+        ]
+        yield _row("IG", name, rows, partial(ns.IntegratedGradients(), model, x, t), peers, 2 if " " in name else 50)
 
 
 def _others(name, rows):
     model, test, train = trained(name)
-    x, background = test[:rows], train[:50]
+    x, background, parts = test[:rows], train[:50], {"rows": (80, 20)}
     t = model(x).argmax(1)
+    settings, neuron = partial(_settings, x=x, target=t), int(model[:2](x).abs().sum(0).argmax())
+    smoothing = {"nt_samples": [50], "stdevs": [0.1], "abs": [False]}
     jobs = {
-        "gradient": (ns.Gradient(), [lambda: captum.Saliency(model).attribute(x, t, abs=False)]),
-        "input × gradient": (ns.InputXGradient(), [lambda: captum.InputXGradient(model).attribute(x, t)]),
-        "DeepLIFT": (ns.DeepLIFT(), [lambda: captum.DeepLift(model).attribute(x, target=t)]),
+        "gradient": (ns.Gradient(), settings(captum.Saliency(model).attribute, abs=[False])),
+        "input × gradient": (ns.InputXGradient(), settings(captum.InputXGradient(model).attribute)),
+        "DeepLIFT": (ns.DeepLIFT(), settings(captum.DeepLift(model).attribute)),
         "GradientSHAP": (
             ns.GradientSHAP(background),
-            [lambda: captum.GradientShap(model).attribute(x, background, 50, target=t)],
+            settings(captum.GradientShap(model).attribute, baselines=[background], n_samples=[50], **parts),
         ),
         "SmoothGrad": (
             ns.SmoothGrad(),
-            [
-                lambda: captum.NoiseTunnel(captum.Saliency(model)).attribute(
-                    x, nt_samples=50, stdevs=0.1, target=t, abs=False
-                )
-            ],
+            settings(captum.NoiseTunnel(captum.Saliency(model)).attribute, **smoothing, **parts),
         ),
         "occlusion": (
             ns.Occlusion(),
-            [
-                lambda each=each: captum.Occlusion(model).attribute(x, (1,), target=t, perturbations_per_eval=each)
-                for each in (1, 30)
-            ],
+            settings(
+                captum.Occlusion(model).attribute,
+                rows=(None,),
+                sliding_window_shapes=[(1,)],
+                perturbations_per_eval=[1, 30],
+            ),
         ),
         "layer conductance": (
             ns.LayerConductance("1"),
-            _batched(
-                lambda **o: captum.LayerConductance(model, model[1]).attribute(x, target=t, **o), 2 * rows, (None, 4000)
-            ),
+            settings(captum.LayerConductance(model, model[1]).attribute, **parts),
         ),
         "neuron conductance": (
-            ns.NeuronConductance("0", 3),
-            [lambda: captum.NeuronConductance(model, model[0]).attribute(x, 3, target=t, method="gausslegendre")],
+            ns.NeuronConductance("0", neuron),
+            settings(
+                captum.NeuronConductance(model, model[0]).attribute,
+                neuron_selector=[neuron],
+                method=["gausslegendre"],
+                **parts,
+            ),
         ),
     }
     for job, (ours, peers) in jobs.items():
-        yield _row(job, name, len(x), lambda ours=ours: ours(model, x, t), peers, 2)
+        yield _row(job, name, len(x), partial(ours, model, x, t), peers, 2)
 
 
 def _model_agnostic(name, rows):
@@ -125,28 +139,34 @@ def _photos(name):
     model, x = pretrained(name, 8)
     t, one = model(x).argmax(1), x[:1]
     jobs = {
-        "gradient": (
-            x,
-            lambda: ns.Gradient()(model, x, t),
-            [lambda: captum.Saliency(model).attribute(x, t, abs=False)],
-        ),
+        "gradient": (x, ns.Gradient(), _settings(captum.Saliency(model).attribute, x, t, (8, 2), abs=[False]), 8),
         "IG": (
             one,
-            lambda: ns.IntegratedGradients()(model, one, t[:1]),
-            _batched(lambda **o: captum.IntegratedGradients(model).attribute(one, target=t[:1], **o), 1, (4, 10)),
+            ns.IntegratedGradients(),
+            _settings(captum.IntegratedGradients(model).attribute, one, t[:1], (1,), internal_batch_size=[3, 10]),
+            50,
         ),
     }
     if name == RESNET:
-        theirs = [lambda: captum.LayerGradCam(model, model.body.layer4).attribute(x, t, relu_attributions=True)]
-        jobs["Grad-CAM"] = (x, lambda: ns.GradCAM("layer4", upsample=False)(model, x, t), theirs)
-    for job, (inputs, ours, peers) in jobs.items():
-        row = _row(job, name.partition(".")[0], len(inputs), ours, peers, 2 if DEVICE == "cuda" else 1.2)
-        if job == "gradient":
-            at = x.clone().requires_grad_()
-            row["peer's share in bare passes"] = (
-                1e3 * timed(lambda at=at: torch.autograd.grad(model(at)[:, 0].sum(), at))[1] / row["peer ms"]
-            )
-        yield row
+        theirs = captum.LayerGradCam(model, find_layer(model, "layer4")).attribute
+        jobs["Grad-CAM"] = (
+            x,
+            ns.GradCAM("layer4", upsample=False),
+            _settings(theirs, x, t, (8, 2), relu_attributions=[True]),
+            None,
+        )
+    at = x[:4].clone().requires_grad_()
+    bare = timed(lambda: torch.autograd.grad(model(at)[:, 0].sum(), at))[1] / len(at)
+    for job, (inputs, ours, peers, passes) in jobs.items():
+        row = _row(
+            job,
+            name.partition(".")[0],
+            len(inputs),
+            partial(ours, model, inputs, t[: len(inputs)]),
+            peers,
+            2 if DEVICE == "cuda" else 1.2,
+        )
+        yield row | {"bare passes over the peer's time": "" if passes is None else 1e3 * passes * bare / row["peer ms"]}
 
 
 def main():

@@ -7,6 +7,7 @@ from zoo import inputs, small
 import nullsight as ns
 from nullsight.goals.base import Aim, Setting
 from nullsight.verifier.case import open_setup, whole_case
+from nullsight.verifier.checks import within_budget
 from nullsight.verifier.ledger import Ledger
 
 MODEL, X = small(8, 2, 2), inputs(1, 8) / 2 + 0.25
@@ -113,3 +114,15 @@ def test_the_quadrant_is_a_light_one_and_depends_on_the_seed():
     aim = aim_at(ns.Region(), clean)
     assert (ns.Region().held(aim, aim.clean) < 0.2).all()
     assert len(aim.mark.unique(dim=0)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("step", [None, 1 / 255])
+def test_every_corner_that_a_search_may_reach_is_valid(dtype, step):
+    x = ((inputs(200, 8).double() * 255).round() / 255).to(dtype)
+    threat = ns.Threat(inputs(8).double() / 5, bounds=(0.0, 1.0), step=step)
+    with open_setup(small(8, 2, 2).to(dtype), x, threat, None) as setup:
+        limits = setup.resolved.limits
+    for end in limits.box(x):
+        assert (end != x).float().mean() > 0.7
+        assert within_budget(limits, x, end).all()

@@ -65,7 +65,7 @@ class Prover:
         if self.kernel is None:
             assert self.chain is not None
             lo, hi = case.limits.scaled(budget).moves(case.x)
-            slack = case.limits.slack(case.x.flatten(1))
+            slack = 3 * case.limits.slack(case.x.flatten(1).abs() + (hi - lo).to(case.x)) * (hi > lo)
             lower, upper = attribution_ranges(case, self.chain, lo - slack, hi + slack, tight=tight is not False)
         elif self.response == "invariant":
             lower = upper = case.aim.clean.double()

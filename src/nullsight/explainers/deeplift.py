@@ -16,7 +16,22 @@ from nullsight.models.functions import call_name, in_place
 from nullsight.models.network import Network
 
 _RESCALED = frozenset(
-    "relu leaky_relu elu sigmoid tanh softplus relu6 hardtanh gelu silu mish selu celu hardswish".split()
+    [
+        "relu",
+        "leaky_relu",
+        "elu",
+        "sigmoid",
+        "tanh",
+        "softplus",
+        "relu6",
+        "hardtanh",
+        "gelu",
+        "silu",
+        "mish",
+        "selu",
+        "celu",
+        "hardswish",
+    ]
 )
 _POOLS = frozenset(f"max_pool{axes}d" for axes in (1, 2, 3))
 _TINY = 1e-10

@@ -9,6 +9,10 @@ from nullsight.explainers.calculus import gradient
 from nullsight.models.network import Network
 
 
+def _slope(explainer: Explainer, network: Network, x: Tensor, target: Tensor) -> Tensor:
+    return gradient(lambda at: network.score(at, target, explainer.output), x)
+
+
 @dataclass(frozen=True, eq=False)
 class Gradient(Explainer):
     """The gradient of the explained output. With `absolute`, its magnitude: a saliency map."""
@@ -23,7 +27,7 @@ class Gradient(Explainer):
         return "invariant"
 
     def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
-        slope = gradient(lambda at: network.score(at, target, self.output), x)
+        slope = _slope(self, network, x, target)
         return slope.abs() if self.absolute else slope
 
 
@@ -34,5 +38,5 @@ class InputXGradient(Affine):
     name = "input-x-gradient"
 
     def factors(self, network: Network, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        slope = gradient(lambda at: network.score(at, target, self.output), x)
+        slope = _slope(self, network, x, target)
         return x * slope, slope

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nullsight.explainers.calculus import batches
+from nullsight.explainers.calculus import batches, pull_back
 from nullsight.models.network import Output, rows_per_pass
 from nullsight.symmetries.cut import Cut
 
@@ -14,17 +14,41 @@ def masked_scores(model: Cut, x: Tensor, target: Tensor, output: Output, masks: 
     `masks` is [masks, *input shape]. The result is averaged over the background's rows. The head is affine, so the
     parts from x and from the background go through it apart, and are added after it.
     """
-    origin = model.head(torch.zeros_like(x[:1]))
-    pairs = max(1, min(rows_per_pass(origin), rows_per_pass(x) * 4) // len(background))
+    network, origin, matrix = model.network, model.head(torch.zeros_like(x[:1])), head_matrix(model)
+
+    def through(some: Tensor, rows: Tensor) -> Tensor:
+        """The head's linear part on each masked row, [masks, rows, ...]."""
+        if matrix is None:
+            return (model.head((some[:, None] * rows).flatten(0, 1)) - origin).unflatten(0, (len(some), -1))
+        return (some.flatten(1) @ (rows.flatten(1).T[..., None] * matrix[:, None]).flatten(1)).view(
+            len(some), len(rows), -1
+        )
+
     found = []
-    for some in masks.split(pairs):
-        some = some.to(x)[:, None]
-        absent = (model.head(((1 - some) * background).flatten(0, 1)) - origin).unflatten(0, (len(some), 1, -1))
-        columns = []
-        for rows in batches(len(x), absent.flatten(0, 2)):
-            present = model.head((some * x[rows]).flatten(0, 1)).unflatten(0, (len(some), -1, 1))
-            logits = model.tail((present + absent).flatten(0, 2))
-            classes = target[rows].repeat_interleave(len(background)).repeat(len(some))
-            columns.append(model.network.pick(logits, classes, output).view(len(some), -1, len(background)).mean(2))
-        found.append(torch.cat(columns, 1))
+    for some in masks.split(max(1, rows_per_pass(origin) // len(background))):
+        some = some.to(x)
+        absent, columns = (through(1 - some, background) + origin).transpose(0, 1).contiguous(), []
+        for rows in batches(len(x), absent.flatten(0, 1)):
+            present = through(some, x[rows]).transpose(0, 1)
+            logits = model.tail((present[:, None] + absent).flatten(0, 2))
+            values = network.probabilities(logits) if output == "probability" else logits
+            means = values.view(len(present), len(background), len(some), -1).mean(1)
+            columns.append(
+                network.pick(means.flatten(0, 1), target[rows].repeat_interleave(len(some))).view(-1, len(some))
+            )
+        found.append(torch.cat(columns).T)
     return torch.cat(found)
+
+
+def head_matrix(model: Cut) -> Tensor | None:
+    """The head's linear part, [features, outputs], if the head is one layer of a table's model."""
+    if model.layer is None or model.network.per_graph:
+        return None
+    if "head matrix" not in model.network.memo:
+        with torch.no_grad():
+            head = model.head(model.example)
+        units = torch.eye(head.numel()).to(head)
+        flat = head.dim() == 2 and head.numel() * model.example.numel() <= 2**18
+        rows = model.example.expand(len(units), *model.example.shape[1:])
+        model.network.memo["head matrix"] = pull_back(model, rows, units).flatten(1).T if flat else None
+    return model.network.memo["head matrix"]

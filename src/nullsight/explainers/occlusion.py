@@ -11,8 +11,9 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
+from nullsight.explainers.calculus import batches, scores
 from nullsight.explainers.integrated_gradients import IntegratedGradients
-from nullsight.explainers.masking import masked_scores
+from nullsight.explainers.masking import head_matrix, masked_scores
 from nullsight.models.network import Network, rows_per_pass
 from nullsight.symmetries.cut import cut
 
@@ -41,7 +42,14 @@ class Occlusion(Explainer):
             rows = torch.arange(len(x))[:, None]
             return torch.cat([self.take(row, x.shape).attribute(network, x[row], target[row]) for row in rows])
         model, windows = cut(network, x), self._windows(x.shape[1:])
-        whole = network.score(x, target, self.output)
+        whole, matrix = network.score(x, target, self.output), head_matrix(model)
+        if matrix is not None and len(windows) == len(matrix) and self.window is None:
+            # Hiding one feature moves the head's output along that feature's row of the matrix.
+            head, gaps = model.head(x), (baseline - x).flatten(1).T[..., None]
+            parts = (torch.addcmul(head, gaps[part], matrix[part, None]) for part in batches(len(matrix), head))
+            return (whole - torch.cat([scores(model, points, target, self.output) for points in parts])).T.reshape(
+                x.shape
+            )
         total, cover = torch.zeros_like(x).flatten(1), x.new_zeros(x[0].numel())
         for start in range(0, len(windows), size := rows_per_pass(x)):
             hidden = x.new_zeros(len(some := windows[start : start + size]), *x.shape[1:])

@@ -145,6 +145,8 @@ def _is_graph_library(module: nn.Module) -> bool:
 
 def _rows_interact(module: nn.Module, x: Tensor) -> bool:
     """Whether `x` is one input whose rows are nodes, and not a batch."""
+    if all(type(part).__module__.startswith(("torch.nn.", "nullsight.models.")) for part in module.modules()):
+        return False
     if _is_graph_library(module):
         return True
     if len(x) < 3:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.models.layers import activation, tapped
-from nullsight.models.network import Network
+from nullsight.models.network import Network, predict
 from nullsight.symmetries.tracing import Tracer
 
 
@@ -22,11 +22,12 @@ class Cut:
         return x if self.layer is None else layer_output(self.network, self.layer, x)
 
     def tail(self, z: Tensor) -> Tensor:
-        """The logits, from the head's output. The head runs on one row, and its result is thrown away."""
+        """The logits, from the head's output. The head runs on one row, for nothing. `z` may be overwritten."""
         if self.layer is None:
             return self.network.logits(z)
         if not self.network.per_graph:
-            with tapped(self.layer, lambda _: z):
+            # An in-place activation may overwrite z, unless a gradient is to be taken there.
+            with self.layer.register_forward_hook(lambda *_: z.clone() if z.requires_grad else z):
                 return self.network.rows(self.network.run(self.example.clone()), len(z))
         pending = list(z)
         with (
@@ -67,8 +68,8 @@ def _first_linear(network: Network, example: Tensor) -> nn.Module | None:
         seen.append(None if tracer.pinned else tracer.node(output))
         tracer.pin(output)
 
-    with torch.no_grad():
-        network.logits(example)
+    if network.squashed is None:
+        predict(network, example)
     tracer.follow(source)
     with torch.enable_grad(), tapped(layer, pin), tracer.watch():
         tracer.pin(network.logits(source))

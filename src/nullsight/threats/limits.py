@@ -1,12 +1,14 @@
 """A threat in the form that searches and the verifier use: every setting filled in, one number per feature."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from nullsight.threats.threat import Keep
+
+# In steps: 8/255 over 1/255 is not exactly 8.
+GRID_SLACK = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,19 +49,30 @@ class Limits:
         """The lowest and highest value that a search may give each feature: on the grid, and exact in x's dtype."""
         flat = x.flatten(1)
         exact = flat.double()
-        lo, hi = (exact + end.masked_fill(self.groups.any(0), 0) for end in self.moves(x))
+        epsilon = self.epsilon.masked_fill(self.groups.any(0), 0)
+        lo, hi = (
+            torch.maximum(exact - epsilon, self.low).clamp_max(exact),
+            torch.minimum(exact + epsilon, self.high).clamp_min(exact),
+        )
+        # Rounding, even in float64, may have put an end just outside the budget.
         low, high = lo.to(x.dtype), hi.to(x.dtype)
-        low = torch.where(low < lo, low.nextafter(low.new_tensor(math.inf)), low)
-        high = torch.where(high > hi, high.nextafter(high.new_tensor(-math.inf)), high)
+        low = torch.where((low < lo) | (exact - low > epsilon), low.nextafter(flat), low)
+        high = torch.where((high > hi) | (high - exact > epsilon), high.nextafter(flat), high)
         if self.gridded.any():
-            slack = self.slack(flat)
-            first = (((lo - slack) / self.step).ceil() * self.step).to(x.dtype)
-            last = (((hi + slack) / self.step).floor() * self.step).to(x.dtype)
-            low = torch.where(self.gridded, first.where(first < last, flat), low)
-            high = torch.where(self.gridded, last.where(first < last, flat), high)
+            home, _ = self.on_grid(flat)
+            first = (torch.maximum(home - epsilon, self.low) / self.step - GRID_SLACK).ceil()
+            last = (torch.minimum(home + epsilon, self.high) / self.step + GRID_SLACK).floor()
+            low = torch.where(self.gridded, (first * self.step).to(x.dtype).where(first < last, flat), low)
+            high = torch.where(self.gridded, (last * self.step).to(x.dtype).where(first < last, flat), high)
         return low, high
+
+    def on_grid(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """The exact values that stored ones stand for, in float64, and which of them are grid points."""
+        values = flat.double()
+        nearest = (values / self.step).round() * self.step
+        found = (values - nearest).abs() <= self.slack(flat)
+        return nearest.where(found, values), found
 
     def slack(self, flat: Tensor) -> Tensor:
         """How far storing a value in this dtype can put it from its grid point; 0 for a continuous feature."""
-        rounding = torch.finfo(flat.dtype).eps * (flat.abs().double() + self.epsilon)
-        return torch.minimum(rounding.clamp_min(1e-6 * self.step), self.step / 4)
+        return (torch.finfo(flat.dtype).eps * flat.abs().double()).clamp(GRID_SLACK * self.step, self.step / 2)

@@ -5,17 +5,17 @@ from torch import Tensor
 
 from nullsight.models.network import Network
 from nullsight.symmetries.kernels import Kernel
-from nullsight.threats.limits import Limits
+from nullsight.threats.limits import GRID_SLACK, Limits
 
 
 def within_budget(limits: Limits, x: Tensor, changed: Tensor) -> Tensor:
     """For each row: inside the budget and the bounds, on the grid, and with its one-hot groups still valid."""
     before, after = x.flatten(1).double(), changed.flatten(1).double()
-    move, slack = after - before, 0.0
-    fine = torch.ones_like(move, dtype=torch.bool)
+    fine, slack = after.isfinite(), GRID_SLACK * limits.step
     if limits.step.any():
-        slack = limits.slack(x.flatten(1))  # type: ignore[assignment]
-        fine = (limits.step == 0) | ((after - (after / limits.step).round() * limits.step).abs() <= slack)
+        (before, _), (after, fine) = limits.on_grid(x.flatten(1)), limits.on_grid(changed.flatten(1))
+        fine |= limits.step == 0
+    move = after - before
     fine &= (move.abs() <= limits.epsilon + slack) & (after >= limits.low - slack) & (after <= limits.high + slack)
     allowed = (fine | (move == 0)).all(1)
     if len(limits.groups):
