@@ -80,10 +80,8 @@ def _any_scope():
                 fixes=False,
                 progress=False,
             )
-            counts = report.findings[0].counts
-            row[defence] = (
-                f"{counts['forgeable'] + counts['inconclusive']} ({fidelity(explainer(model, x), fixed(model, x))[0]:.0%})"
-            )
+            counts, (agreement, _) = report.findings[0].counts, fidelity(explainer(model, x), fixed(model, x))
+            row[defence] = f"{counts['forgeable'] + counts['inconclusive']} ({agreement:.0%})"
         yield row
 
 

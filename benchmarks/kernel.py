@@ -62,7 +62,7 @@ def _convex():
             "ms a row": 1e3 * seconds / len(x),
             "HiGHS ms": 1e3 * peer / few,
             "ratio": peer / few / (seconds / len(x)),
-            "least share of the optimum": f"{(gain(result.attributions.double().cpu().numpy())[:few] / best).min():.4f}",
+            "least of optimum": f"{(gain(result.attributions.double().cpu().numpy())[:few] / best).min():.4f}",
             "MB": round(memory),
         }
 

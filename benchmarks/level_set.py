@@ -19,7 +19,7 @@ MODELS = {"breast-cancer wide": (0.1, 24), "flows wide": (0.05, 24), "mnist wide
 
 @dataclass(frozen=True)
 class Penalty(Published):
-    """Adam on the explanation's relative change, less `weight` times the squared drift; the best iterate in tolerance."""
+    """Adam on the relative change, less `weight` times the squared drift; the best iterate in tolerance."""
 
     weight: float
     steps: int = 1500

@@ -7,6 +7,7 @@ from .audits.replay import verify as verify
 from .concepts.pushing import push_score as push_score
 from .concepts.pushing import push_tokens as push_tokens
 from .concepts.scores import tcav as tcav
+from .concepts.scores import tcav_many as tcav_many
 from .concepts.visualization import visualize as visualize
 from .data.images import read_images as read_images
 from .data.tables import read_table as read_table
@@ -16,6 +17,7 @@ from .defences.hardening import harden as harden
 from .defences.hardening import load_hardened as load_hardened
 from .defences.lipschitz import lipschitz as lipschitz
 from .defences.tokens import screen_tokens as screen_tokens
+from .defences.tokens import token_screen as token_screen
 from .errors import InputError as InputError
 from .explainers.base import Explainer as Explainer
 from .explainers.blackbox import BlackBox as BlackBox

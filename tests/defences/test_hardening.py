@@ -75,7 +75,7 @@ def test_smoothing_blunts_an_attack_that_goes_through_it(wide, cancer):
 
 
 def test_the_detector_finds_the_kernel_attack_at_its_stated_false_alarm_rate(narrow, cancer):
-    x, detector = cancer.test_x, ns.detector(narrow, cancer.train_x, false_alarms=0.1)
+    x, detector = cancer.test_x, ns.detector(narrow, cancer.train_x, false_alarm=0.1)
     forged = ns.attack(narrow, x, IG, ns.Threat(0.1, bounds=(0.0, 1.0)), ns.TopK(5), scope="symmetry").inputs
     assert roc_auc_score([0] * len(x) + [1] * len(x), torch.cat([detector(x), detector(forged)])) > 0.95
     assert 0.02 < detector.flags(x).float().mean() < 0.2

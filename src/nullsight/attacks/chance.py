@@ -32,7 +32,7 @@ def restored_noise(ledger: Ledger, rows: Tensor, draws: int) -> None:
 
 
 def query(ledger: Ledger, rows: Tensor, budget: int) -> None:
-    """Random search: send some features of the best input so far to a random end of their range, and keep what helps."""
+    """Random search: send some features of the best input so far to an end of their range, and keep what helps."""
     for count in range(budget):
         rows = rows[torch.isin(rows, ledger.open_rows())]
         if not len(rows) or ledger.out_of_time():

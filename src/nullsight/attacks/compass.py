@@ -11,7 +11,7 @@ from nullsight.attacks.smoothing import curved
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.calculus import derivative
 from nullsight.goals.base import Plan, Rows
-from nullsight.models.speed import hurried
+from nullsight.models.speed import shortcuts
 from nullsight.verifier.case import Case
 from nullsight.verifier.response import Linear
 
@@ -27,7 +27,7 @@ class Compass(Rows):
 
     @classmethod
     def of(cls, case: Case, *, exact: bool = False) -> "Compass | None":
-        """None for an explainer that has no guide. With `exact`, one that can be its own guide is, whatever it costs."""
+        """None for an explainer that has no guide. With `exact`, it guides itself if it can."""
         exact = exact and case.explainer.differentiable
         guide, clean = case.explainer if exact else case.explainer.guide(case.x), case.aim.clean
         if not guide.differentiable:
@@ -51,8 +51,9 @@ class Compass(Rows):
 
     def ascent(self, x: Tensor, plan: Plan | None, width: float, draw: int) -> Tensor:
         """The flat gradient at `x` of `plan`, or else of the goal's own next plan. `width` is that of `curved`."""
-        with torch.enable_grad(), hurried(self.case.network, x) as arrange:
-            x = arrange(x.detach().to(self.case.x.dtype)).requires_grad_()
+        quick = shortcuts(self.case.network, self.case.x)
+        with torch.enable_grad(), quick.precision(x):
+            x = quick.arranged(x.detach().to(self.case.x.dtype)).requires_grad_()
             with curved(width) if self.guide.second_order else nullcontext():
                 found = self.estimate(x, draw)
             value = (plan or self.case.goal.follow(self.case.aim, found.detach())).value(found)

@@ -20,8 +20,8 @@ class Climb:
     """One run of the search, from several of the goal's starts at once.
 
     `widths` are those of the kinks' bumps at the first and last step. `radius` is the first step's length, in budgets;
-    a high `gain` makes features with a small slope move as far as the others. `checks` is how often the output is restored and
-    the result submitted. `resume` begins at the best input so far, and `scatter` at a random one.
+    a high `gain` makes features with a small slope move as far as the others. `checks` is how often the output is
+    restored and the result submitted. `resume` begins at the best input so far, `scatter` at a random one.
     """
 
     starts: range

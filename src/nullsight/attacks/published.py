@@ -1,6 +1,6 @@
 """The attacks of Ghorbani, Abid and Zou (2019) and of Dombrowski et al. (2019), written from their descriptions.
 
-Neither holds the output to a tolerance, so the verifier rejects most of what they propose unless only the label is kept.
+Neither holds the output to a tolerance, so the verifier rejects most of their inputs unless only the label is kept.
 """
 
 from abc import ABC, abstractmethod

@@ -8,7 +8,7 @@ from torch import Tensor
 from nullsight.attacks.constraints import Conditions, held_values, holds_all, on_every_output, on_the_worst, project
 from nullsight.explainers.calculus import derivative
 from nullsight.goals.base import Rows
-from nullsight.models.speed import channels_last
+from nullsight.models.speed import shortcuts
 from nullsight.verifier.case import Case
 from nullsight.verifier.checks import drift
 
@@ -66,7 +66,7 @@ class Walker(Rows):
         return (place + move).clamp(self.low, self.high)
 
     def restore(self, place: Tensor, anchor: Tensor | None = None) -> Tensor:
-        """A place on the grid with the clean output: near `place` or, failing that, nearer to `anchor`, which has it."""
+        """A place on the grid with the clean output: near `place` or else nearer to `anchor`, which has it."""
         anchor = self.home if anchor is None else anchor
         step = self.movable(self.case.limits.step)
         found, live = anchor.clone(), torch.arange(len(place), device=place.device)
@@ -127,7 +127,7 @@ class Walker(Rows):
         with torch.enable_grad():
             at = place.detach().requires_grad_()
             x = self.inputs(at)
-            return self.case.network.logits(channels_last(self.case.network, x)(x)), at
+            return self.case.network.logits(shortcuts(self.case.network, x).arranged(x)), at
 
     def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)
@@ -162,7 +162,7 @@ class Walker(Rows):
         steps: int,
     ) -> Tensor:
         unit = self.unit
-        lo, hi = ((self.low - place) / unit).clamp(min=-radius), ((self.high - place) / unit).clamp(max=radius)  # type: ignore[arg-type]
+        lo, hi = ((self.low - place) / unit).clamp(min=-radius), ((self.high - place) / unit).clamp(max=radius)
         return unit * project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits), damping, steps)
 
     def _settle(

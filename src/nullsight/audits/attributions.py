@@ -12,7 +12,7 @@ from nullsight.audits.execution import Checkpoint, run_chunks
 from nullsight.audits.planning import Schedule, choose_explainers, schedule
 from nullsight.audits.recipes import Recorder, digest, model_digest, versions
 from nullsight.audits.sampling import Sample, first_look
-from nullsight.audits.subject import describe_subject
+from nullsight.audits.subject import describe_subject, label_rows
 from nullsight.audits.tally import Tally
 from nullsight.audits.yardstick import linear_yardstick
 from nullsight.explainers.blackbox import BlackBox
@@ -22,7 +22,7 @@ from nullsight.reports.terminal import progress_bar
 from nullsight.threats.threat import Threat
 from nullsight.verifier.case import SCOPES, check_scope, check_seed, open_setup
 
-_DEFAULTS = "No explainer was named, so the usual ones were tested, with the reference data's mean or a sample of it as baseline."
+_DEFAULTS = "No explainer was named, so the usual ones were tested, with baselines from the reference data."
 
 
 def audit(
@@ -106,7 +106,7 @@ def audit(
             goal.describe(),
             [*setup.resolved.choices, *[_DEFAULTS] * (explainers is None)],
             notes,
-            describe_subject(setup, sample, threat, epsilon),
+            describe_subject(setup, sample, threat, epsilon) | {"row_labels": label_rows(inputs, findings)},
             yardstick,
             provenance | {f"{name}_hash": value for name, value in hashes.items()},
             recipes,

@@ -77,7 +77,8 @@ def schedule(
     if kernel is not None and not kernel.dim_without(limits.epsilon == 0):
         # An audit with no finding at all would read as a pass, so the other scope takes this one's place.
         kernel, scopes = None, ["any"]
-    chain, tasks = read_chain(setup.network, setup.x), {}
+    chain = read_chain(setup.network, setup.x)
+    tasks: dict[str, Task] = {}
     for explainer in explainers:
         task = Task(
             explainer,

@@ -21,7 +21,7 @@ from nullsight.verifier.ledger import Ledger, reseeding
 
 @dataclass(frozen=True)
 class Replayed:
-    """One finding's witnesses. `failed` lists the rows whose witness does not forge; `problem` says why none could run."""
+    """One finding's witnesses. `failed` lists the rows that no longer forge; `problem` says why none could run."""
 
     explainer: str
     scope: str

@@ -1,8 +1,10 @@
 """Describing, for a report, what was audited."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nullsight.audits.sampling import Sample
+from nullsight.reports.attributions import AttributionFinding
 from nullsight.symmetries.kernels import Kernel
 from nullsight.threats.limits import Limits
 from nullsight.threats.threat import Std, Threat
@@ -46,6 +48,15 @@ def describe_subject(setup: Setup, sample: Sample, threat: Threat | None, epsilo
     }
 
 
+def label_rows(inputs: Any, findings: Sequence[AttributionFinding]) -> dict[str, str]:
+    """What the user calls each witness's row, where that is not its position: a DataFrame's index, or a file's name."""
+    rows = sorted({row for each in findings if each.witnesses is not None for row in each.witnesses.rows.tolist()})
+    if hasattr(inputs, "paths"):
+        return {str(row): inputs.paths[row].name for row in rows}
+    labels = {str(row): str(inputs.index[row]) for row in rows} if hasattr(inputs, "iloc") else {}
+    return {row: label for row, label in labels.items() if row != label}
+
+
 def describe_kernel(kernel: Kernel, limits: Limits) -> list[str]:
     """What the reader should know about the symmetry scope."""
     dim = kernel.dim_without(limits.epsilon == 0)
@@ -56,10 +67,9 @@ def describe_kernel(kernel: Kernel, limits: Limits) -> list[str]:
             "no finding for such edits. That does not make its explanations safe."
         ]
     else:
+        free = int((limits.epsilon > 0).sum())
         about = "" if kernel.complete and kernel.counted and (limits.epsilon > 0).all() else "about "
-        notes = [
-            f"The model cannot see {about}{dim:,} of the {int((limits.epsilon > 0).sum()):,} directions in which an input may be edited."
-        ]
+        notes = [f"The model cannot see {about}{dim:,} of the {free:,} directions in which an input may be edited."]
         if limits.gridded.any():
             notes.append(
                 "Edits that the model cannot see are continuous: rounding them to whole steps would make them visible. "

@@ -1,4 +1,4 @@
-"""Passes through a model: activations, class gradients, and the quicker arithmetic that searches may use."""
+"""Passes through a model: activations and class gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,9 +13,7 @@ from nullsight.data.targets import as_target
 from nullsight.errors import InputError
 from nullsight.models.layers import activation, tapped
 from nullsight.models.network import Network, open_network, predict, rows_per_pass
-
-# Below this many values an input, converting layouts and dtypes costs more than it saves.
-_LARGE_INPUT = 3 * 64 * 64
+from nullsight.models.speed import Shortcuts, shortcuts
 
 
 @dataclass(frozen=True)
@@ -23,8 +21,7 @@ class Reader:
     """Reads the layers of a guarded model. Get one from `open_reader`."""
 
     network: Network
-    channels_last: bool
-    bfloat16: bool
+    quick: Shortcuts
 
     @property
     def model(self) -> nn.Module:
@@ -32,10 +29,10 @@ class Reader:
 
     def run(self, x: Tensor) -> Any:
         """The model's own output, from a copy of `x`, which keeps it from a model that scales its input in place."""
-        return self.model(self._arranged(x).clone())
+        return self.model(self.quick.arranged(x).clone())
 
     def logits(self, x: Tensor) -> Tensor:
-        return predict(self.network, self._arranged(x))
+        return predict(self.network, self.quick.arranged(x))
 
     def class_index(self, target: Any, x: Tensor) -> int:
         """The index of one class, given by name or number."""
@@ -45,7 +42,7 @@ class Reader:
 
     def search(self, layer: nn.Module, x: Tensor) -> Tensor:
         """The layer's output, differentiable and perhaps in bfloat16: good for a direction, never for a score."""
-        with torch.autocast(x.device.type, dtype=torch.bfloat16, enabled=self.bfloat16):
+        with self.quick.precision(x):
             return _widened(activation(self.run, layer, x))
 
     @torch.no_grad()
@@ -81,7 +78,7 @@ class Reader:
         parts, labels = [], []
         for rows in chunks(x):
             with _first_outputs(layers, differentiable=True) as seen:
-                logits = self.network.logits(self._arranged(x[rows]))
+                logits = self.network.logits(self.quick.arranged(x[rows]))
             if len(seen) < len(set(layers)) or not logits.requires_grad:
                 raise InputError("A layer is never run, or no gradient reaches it from the output. Choose another.")
             score = self.network.pick(logits, torch.full((len(logits),), target, device=logits.device)).sum()
@@ -105,9 +102,6 @@ class Reader:
         members = class_members(labels, target)
         return [each[members] for each in gradients]
 
-    def _arranged(self, x: Tensor) -> Tensor:
-        return x.contiguous(memory_format=torch.channels_last) if self.channels_last else x.contiguous()
-
 
 @contextmanager
 def open_reader(model: nn.Module, x: Tensor) -> Iterator[Reader]:
@@ -118,11 +112,7 @@ def open_reader(model: nn.Module, x: Tensor) -> Iterator[Reader]:
         if network.per_graph:
             raise InputError("The model mixes the rows of its input, as a graph model does. Concepts need a batch.")
         predict(network, x[:2])
-        large = x.dim() == 4 and x[0].numel() >= _LARGE_INPUT
-        # `view` fails on channels-last tensors and some operations lack bfloat16, so each is tried first.
-        channels_last = large and _runs(Reader(network, True, False), x)
-        quick = large and x.dtype == torch.float32 and _has_bfloat16(x.device)
-        yield Reader(network, channels_last, quick and _runs(Reader(network, channels_last, True), x))
+        yield Reader(network, shortcuts(network, x))
 
 
 def class_members(labels: Tensor, target: int, least: int = 1) -> Tensor:
@@ -147,24 +137,6 @@ def by_channel(out: Tensor) -> Tensor:
     if out.dim() == 3 or (out.dim() == 4 and out.shape[1] == out.shape[2] != out.shape[3]):
         return out.reshape(len(out), -1, out.shape[-1]).transpose(1, 2)
     return out.reshape(len(out), out.shape[1], -1)
-
-
-def _runs(reader: Reader, x: Tensor) -> bool:
-    sample = x[:2].clone().requires_grad_()
-    try:
-        with torch.autocast(x.device.type, dtype=torch.bfloat16, enabled=reader.bfloat16):
-            logits = reader.network.logits(reader._arranged(sample))
-        torch.autograd.grad(logits.sum(), sample)
-    except (RuntimeError, TypeError):
-        return False
-    return True
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def _ascent(
     seen: list[Tensor] = []
     with (
         nullcontext() if lower is None else tapped(lower, seen.append),
-        torch.autocast(x.device.type, dtype=torch.bfloat16, enabled=reader.bfloat16),
+        reader.quick.precision(x),
     ):
         out = activation(reader.run, top, x)
     if lower is not None and (not seen or lower is top):

@@ -21,12 +21,12 @@ from nullsight.symmetries.kernels import Blocks, Kernel
 class Detector:
     """Call it on a batch for one tampering score an input. `flags` marks those above `threshold`.
 
-    A clean input like the reference data is flagged with probability at most `false_alarms`. The threshold is infinite
+    A clean input like the reference data is flagged with probability at most `false_alarm`. The threshold is infinite
     if there were too few reference rows to promise that.
     """
 
     threshold: float
-    false_alarms: float
+    false_alarm: float
     _model: nn.Module = field(repr=False)
     _names: tuple[str, ...] | None = field(repr=False)
     _kernel: Kernel = field(repr=False)
@@ -54,10 +54,10 @@ class Detector:
         return squares.quantile(0.1, dim=1).sqrt()
 
 
-def detector(model: Any, reference: Any, *, false_alarms: float = 0.05) -> Detector:
+def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detector:
     """Fit on two thirds of the clean `reference` rows, and set the threshold on the rest (split conformal)."""
-    if not 0 < false_alarms < 1:
-        raise InputError(f"false_alarms is {false_alarms}; expected a share between 0 and 1, such as 0.05.")
+    if not 0 < false_alarm < 1:
+        raise InputError(f"false_alarm is {false_alarm}; expected a share between 0 and 1, such as 0.05.")
     model = adapt(model)
     batch = as_batch(reference, model, what="reference data")
     with open_network(model, batch.values) as (network, rows):
@@ -69,6 +69,6 @@ def detector(model: Any, reference: Any, *, false_alarms: float = 0.05) -> Detec
     if kernel.dim and isinstance(kernel, Blocks):
         made, population = canonical_filter(kernel, fitted, torch.zeros_like(flat[0], dtype=torch.bool))
     population = population or Population.fit(kernel.project(fitted) if kernel.dim else fitted)
-    found = Detector(math.inf, false_alarms, model, batch.names, kernel, made, population)
-    rank = math.ceil((len(held) + 1) * (1 - false_alarms))
+    found = Detector(math.inf, false_alarm, model, batch.names, kernel, made, population)
+    rank = math.ceil((len(held) + 1) * (1 - false_alarm))
     return found if rank > len(held) else replace(found, threshold=float(found._score(held).kthvalue(rank).values))

@@ -14,7 +14,7 @@ _MOST_ROWS = 20_000
 
 @dataclass(frozen=True)
 class Population:
-    """In standard units, the covariance is axesᵀ·diag(variances)·axes + floor·I. It is never formed, so it may be huge."""
+    """In standard units, the covariance is axesᵀ·diag(variances)·axes + floor·I. It is never formed."""
 
     mean: Tensor
     scale: Tensor

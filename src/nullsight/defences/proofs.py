@@ -41,7 +41,7 @@ class Prover:
             return "bounds on the gradient were propagated through every move in the budget" if able else ""
         return {
             "invariant": "this explainer depends only on values that such edits leave identical",
-            "affine": "each attribution is an affine function of such an edit, and was bounded by linear programming duality",
+            "affine": "each attribution is an affine function of such an edit, bounded by linear programming",
         }.get(self.response, "")
 
     @cached_property

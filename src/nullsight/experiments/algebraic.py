@@ -1,4 +1,4 @@
-"""The experiments of Simpson et al., "Algebraic Adversarial Attacks on Explainability Models", and two that it lacks."""
+"""The experiments of Simpson et al., "Algebraic Adversarial Attacks on Explainability Models", and two more."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

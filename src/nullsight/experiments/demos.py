@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from nullsight.errors import InputError, suggest
+from nullsight.goals.topk import TopK
 from nullsight.models.adapted import adapt
 
 NAMES = ("breast-cancer", "digits")
@@ -38,5 +39,7 @@ def demo(name: str) -> tuple[str, dict[str, Any]]:
         "model": flat,
         "inputs": test.reshape(-1, 1, 8, 8),
         "reference": train.reshape(-1, 1, 8, 8),
-        "epsilon": 0.2,
+        "epsilon": 0.125,
+        # Eight by eight pixels leave too little room in a quadrant for the usual goal for images.
+        "goal": TopK(10),
     }

@@ -45,8 +45,8 @@ def adopt(explainer: Any, **options: Any) -> Explainer:
     if callable(explainer):
         return BlackBox(explainer)
     raise InputError(
-        f"The explainer is {explainer!r}; expected one of nullsight's, such as ns.IntegratedGradients(), an object from "
-        "Captum, shap or lime, or ns.BlackBox(function)."
+        f"The explainer is {explainer!r}; expected one of nullsight's, such as ns.IntegratedGradients(), an object "
+        "from Captum, shap or lime, or ns.BlackBox(function)."
     )
 
 
@@ -110,7 +110,7 @@ class _Captum(Foreign):
             "LayerConductance": lambda: LayerConductance(layer, baseline, steps),
             "NeuronConductance": lambda: NeuronConductance(layer, get("neuron_selector"), baseline, steps),
         }
-        return twins[name]() if (name := type(self.theirs).__name__) in twins else None  # type: ignore[operator]
+        return twins[name]() if (name := type(self.theirs).__name__) in twins else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -52,7 +52,7 @@ class GradCAM(Explainer):
 
 
 def _last_map(network: Network, x: Tensor) -> str:
-    """The last layer that runs once and has a spatial map, from the last convolution until the first pooling after it."""
+    """The last layer that runs once and has a spatial map, between the last convolution and the next pooling."""
     if "last map" not in network.memo:
         order: list[tuple[str, nn.Module, bool]] = []
 

@@ -1,4 +1,4 @@
-"""LIME for tables as the lime package does it (Ribeiro, Singh and Guestrin, 2016), and C-LIME (Agarwal et al., 2021)."""
+"""LIME for tables as the lime package does it (Ribeiro et al., 2016), and C-LIME (Agarwal et al., 2021)."""
 
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
@@ -115,7 +115,8 @@ class LIME(Explainer):
             chosen = (ridge(chosen, 0.01) * variables[0]).abs().topk(self.features).indices
         elif self.features is not None and self.features < count:
             # Forward selection: add the variable that explains most of what is left.
-            left, picked = moments.clone(), []
+            left = moments.clone()
+            picked: list[int] = []
             for _ in range(self.features):
                 gain = left[:-1, -1].square() / left.diagonal()[:-1].clamp_min(1e-9)
                 gain[picked] = -1

@@ -75,7 +75,7 @@ def closest(
     best, absolute = None, bool((theirs >= 0).all())
     for suspect in suspects:
         for output in ("logit", "probability"):
-            explainer = replace(suspect, output=output)  # type: ignore[arg-type]
+            explainer = replace(suspect, output=output)
             try:
                 ours = explainer.explain(network, x, target)
             except InputError:

@@ -93,7 +93,7 @@ def adapt(
         from nullsight.models.scikit import convert_estimator
 
         model = convert_estimator(model)
-    stated = {"task": task, "feature_names": feature_names, "class_names": class_names}
+    stated: dict[str, Any] = {"task": task, "feature_names": feature_names, "class_names": class_names}
     stated = {key: value for key, value in stated.items() if value is not None}
     if not stated:
         return model

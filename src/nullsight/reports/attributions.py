@@ -79,7 +79,8 @@ class AttributionReport(Report):
 
     def without_witnesses(self) -> Self:
         # Baselines and backgrounds are people's records too.
-        return replace(self, findings=[replace(finding, witnesses=None) for finding in self.findings], arrays={})
+        findings = [replace(finding, witnesses=None) for finding in self.findings]
+        return replace(self, findings=findings, arrays={}, subject={**self.subject, "row_labels": {}})
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = {f"arrays.{key}": array for key, array in self.arrays.items()}
@@ -106,7 +107,7 @@ class AttributionReport(Report):
             findings.append(
                 AttributionFinding(**{k: v for k, v in stored.items() if k not in _DERIVED}, witnesses=witnesses)
             )
-        rebuilt = {"findings": findings, "threat": _threat(data["threat"]), "arrays": under("arrays.")}
+        rebuilt: dict[str, Any] = {"findings": findings, "threat": _threat(data["threat"]), "arrays": under("arrays.")}
         return cls(**{each.name: (data | rebuilt)[each.name] for each in fields(cls)})
 
 
@@ -130,6 +131,6 @@ def _threat(settings: dict[str, Any]) -> Threat:
         return torch.tensor(floats(value), dtype=torch.float64) if isinstance(value, list) else floats(value)
 
     bounds = None if settings["bounds"] is None else tuple(map(numbers, settings["bounds"]))
-    return Threat(
-        **settings | {"epsilon": numbers(settings["epsilon"]), "step": numbers(settings["step"]), "bounds": bounds}
-    )
+    numeric: dict[str, Any] = {name: numbers(settings[name]) for name in ("epsilon", "step")}
+    numeric["bounds"] = bounds
+    return Threat(**settings | numeric)

@@ -18,6 +18,7 @@ class Example:
     """`features` holds a table's rows; `picture` and `measures` are for images."""
 
     title: str
+    direction: str
     outputs: list[tuple[str, str, str]]
     features: list[dict[str, Any]]
     moved: int
@@ -29,15 +30,20 @@ def example(report: AttributionReport, witnesses: Witnesses, index: int) -> Exam
     x, forged = witnesses.clean_inputs[index].double(), witnesses.inputs[index].double()
     before, after = witnesses.clean_attributions[index].double(), witnesses.attributions[index].double()
     name = {"nodes": "Node", "images": "Image"}.get(report.subject["things"], "Row")
-    title = f"{name} {int(witnesses.rows[index])}"
+    row = str(int(witnesses.rows[index]))
+    title, direction = f"{name} {report.subject['row_labels'].get(row, row)}", "Positive weights raise the prediction."
     if not report.subject["regressor"]:
-        title += f", explaining class “{class_name(report, int(witnesses.targets[index]))}”"
+        explained = int(witnesses.targets[index])
+        title += f", explaining class “{class_name(report, explained)}”"
+        direction = (
+            f"Positive weights speak for “{class_name(report, explained if witnesses.outputs.shape[1] > 1 else 1)}”."
+        )
     outputs = _outputs(report, witnesses.clean_outputs[index].double(), witnesses.outputs[index].double())
     moved = int((x != forged).sum())
     if x.dim() == 3 and before.dim() > 1 and before.shape[-1] > 1:
         maps = [each.abs().reshape(-1, *each.shape[-2:]).sum(0) for each in (before, after)]
-        return Example(title, outputs, [], moved, _picture(x, forged, maps), similarity(*maps))
-    return Example(title, outputs, _features(report, x, forged, before, after), moved, None, {})
+        return Example(title, direction, outputs, [], moved, _picture(x, forged, maps), similarity(*maps))
+    return Example(title, direction, outputs, _features(report, x, forged, before, after), moved, None, {})
 
 
 def class_name(report: AttributionReport, index: int) -> str:

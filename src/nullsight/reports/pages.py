@@ -60,7 +60,6 @@ def drawing(width: float, height: float) -> Iterator["Figure"]:
 def embedded(figure: "Figure", kind: str = "svg") -> str:
     """The figure as an address for `<img src>`: `svg`, `png` or `jpeg`. Call it inside `drawing`."""
     buffer = io.BytesIO()
-    figure.savefig(
-        buffer, format=kind, dpi=110, **({"metadata": {"Date": None, "Creator": None}} if kind == "svg" else {})
-    )
+    undated: Any = {"metadata": {"Date": None, "Creator": None}} if kind == "svg" else {}
+    figure.savefig(buffer, format=kind, dpi=110, **undated)
     return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

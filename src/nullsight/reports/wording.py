@@ -14,6 +14,24 @@ _TITLES = {
 }
 
 
+_EXPLAINERS = {
+    "ig": "integrated gradients",
+    "kernel-shap": "KernelSHAP",
+    "gradient-shap": "GradientSHAP",
+    "input-x-gradient": "input × gradient",
+    "smoothgrad": "SmoothGrad",
+    "deeplift": "DeepLIFT",
+    "lime": "LIME",
+    "c-lime": "C-LIME",
+    "grad-cam": "Grad-CAM",
+}
+
+
+def explainer(finding: AttributionFinding) -> str:
+    """The name that people know it by."""
+    return _EXPLAINERS.get(finding.explainer, finding.explainer)
+
+
 def worst_finding(report: AttributionReport) -> AttributionFinding:
     return min(report.findings, key=lambda each: (WORST_FIRST.index(each.verdict), -each.forged_share, each.scope))
 
@@ -58,15 +76,15 @@ def summary(report: AttributionReport) -> str:
     low, high = map(percent, finding.interval)
     if finding.verdict in ("forgeable", "rare"):
         return (
-            f"{edit} can steer the explanation that {finding.explainer} gives for {finding.counts['forgeable']} of the "
+            f"{edit} can steer the explanation from {explainer(finding)} for {finding.counts['forgeable']} of the "
             f"{finding.total} {things} tested ({percent(finding.forged_share)}; the true share is likely between {low} "
             f"and {high}), while {held(report)}."
         )
     if finding.verdict == "inconclusive":
         reason = max(finding.reasons, key=lambda each: finding.reasons[each])
         return (
-            f"For {finding.counts['inconclusive']} of the {finding.total} {things} tested, the search could not work on "
-            f"{finding.explainer}: {reason}. This says nothing about whether its explanations are safe."
+            f"For {finding.counts['inconclusive']} of the {finding.total} {things} tested, the search could not work "
+            f"on {explainer(finding)}: {reason}. This says nothing about whether its explanations are safe."
         )
     if finding.verdict == "certified":
         return (
@@ -83,7 +101,7 @@ def cautions(report: AttributionReport) -> list[str]:
     """What the controls showed."""
     found = []
     for each in report.findings:
-        name = f"{each.explainer} ({SCOPES[each.scope]})"
+        name = f"{explainer(each)} ({SCOPES[each.scope]})"
         if each.fragile:
             found.append(
                 f"{name} is fragile without an attacker: random noise alone forged {each.fragile} of {each.total}."
@@ -110,7 +128,7 @@ def next_steps(report: AttributionReport) -> list[str]:
         steps.append("Remove the cause of the inconclusive results, given above, and run the audit again.")
     ranked = sorted((each for each in report.findings if each.scope == "any"), key=lambda each: each.worst_share)
     if len(ranked) > 1 and ranked[0].worst_share < ranked[-1].interval[0]:
-        steps.append(f"Of the explainers tested, prefer {ranked[0].explainer}: it was clearly the hardest to forge.")
+        steps.append(f"Of the explainers tested, prefer {explainer(ranked[0])}: it was clearly the hardest to forge.")
     steps.append("Check that the budget and the features that may move match what someone could really change.")
     steps.append("Run the audit again whenever the model or the explainer changes; “--fail-above” makes it a gate.")
     return steps

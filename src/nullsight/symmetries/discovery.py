@@ -62,8 +62,8 @@ def _first_exception(
     noise = torch.randn(1, kernel.columns, generator=generator).to(points.device, torch.float64)
     flat = points.flatten(1).double()
     # Projection mixes the features, so the move is sized for the typical feature's units, not the largest's.
-    size = flat.abs().mean(0)
-    size = 0.1 * (size[size > 0].median() if size.any() else 1.0)
+    sizes = flat.abs().mean(0)
+    size = 0.1 * (float(sizes[sizes > 0].median()) if sizes.any() else 1.0)
     jitter = flat * torch.finfo(points.dtype).eps * noise.sign()
 
     def outputs(move: Tensor) -> Tensor:

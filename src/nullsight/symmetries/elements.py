@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class _LowRank:
-    """The matrix leftᵀ·right, with both factors [rank, n] and the rows of `left` in ker W; and a shift, [n], in ker W."""
+    """The matrix leftᵀ·right, both [rank, n], and a shift, [n]. The shift and the rows of `left` lie in ker W."""
 
     left: Tensor
     right: Tensor

@@ -98,7 +98,7 @@ class Symmetry:
         return (flat + move(low)).reshape(x.shape).to(x)
 
     def generator(self, y: Any = None, z: Any = None, *, shift: Any = None) -> Generator:
-        """The element Σ yᵢzᵢᵀ + shift of the Lie algebra (Thm 4.3, corrected). `y` and `shift` are projected onto ker W."""
+        """Σ yᵢzᵢᵀ + shift in the Lie algebra (Thm 4.3, corrected). `y` and `shift` are projected onto ker W."""
         none = torch.zeros(0, self.kernel.columns, dtype=torch.float64, device=self.device)
         left = none if y is None else self.kernel.project(self._flat(y)[1])
         right = none if z is None else self._flat(z)[1]

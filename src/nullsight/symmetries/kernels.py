@@ -107,7 +107,7 @@ class Blocks(Kernel):
 
 
 def row_space(matrix: Tensor, resolution: float) -> Tensor:
-    """Rows that span the matrix's row space. Directions that rounding its entries by `resolution` explains are left out.
+    """Rows that span the matrix's row space, less the directions that rounding by `resolution` explains.
 
     The rank is judged after equilibration, so that neither a feature's units nor a neuron's scale can hide one.
     """

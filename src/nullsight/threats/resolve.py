@@ -39,7 +39,7 @@ def infer_threat(
             choices.append("Each pixel may move by 8/255, the usual budget for a change that is hard to see.")
         if inputs.eight_bit:
             choices.append("Forged images stay 8-bit, so that they survive being saved.")
-        step = 1 / 255 if inputs.eight_bit else None
+        step: Any = 1 / 255 if inputs.eight_bit else None
         return Threat(8 / 255 if epsilon is None else epsilon, bounds=(0.0, 1.0), frozen=frozen, step=step), choices
     if reference.rows < FEWEST_ROWS:
         raise InputError(
@@ -104,7 +104,8 @@ def resolve(
     groups = torch.zeros(len(one_hot), len(step), dtype=torch.float64)
     for mask, group in zip(groups, one_hot, strict=True):
         mask += feature_mask(group, shape, batch.names, "one_hot").flatten()
-    limits = Limits(*(part.to(batch.values.device) for part in (budget, low, high, step, groups)), keep, tolerance)
+    budget, low, high, step, groups = (part.to(batch.values.device) for part in (budget, low, high, step, groups))
+    limits = Limits(budget, low, high, step, groups, keep, tolerance)
     listed = (frozen[0] if network.graph and (frozen == frozen[0]).all() else frozen).flatten().nonzero()[:, 0].tolist()
     named = [batch.names[index] for index in listed] if batch.names and len(shape) == 1 else listed
     filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=named, one_hot=one_hot)
@@ -131,7 +132,8 @@ def _check_inside(least: Tensor, most: Tensor, low: Tensor, high: Tensor, batch:
 
 
 def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: bool) -> tuple[Keep, float, list[str]]:
-    keep, choices = threat.keep, []
+    keep = threat.keep
+    choices: list[str] = []
     if network.regressor and keep not in (None, "logits"):
         raise InputError(f"keep is {keep!r}, but the model is a regressor. Use keep='logits', which holds its outputs.")
     if keep is None:
