@@ -2,6 +2,7 @@
 
 import copy
 
+import captum.attr as captum
 import numpy as np
 import torch
 
@@ -15,10 +16,8 @@ IG, BOX = ns.IntegratedGradients(), ns.Threat(0.1, bounds=(0.0, 1.0))
 def _parts(model, x):
     """What HiGHS is given for free: the attributions, their slopes, W and the box."""
     clean = IG(model, x).double().cpu()
-    nudged = x.double().cpu() + 1e-3
-    slope = (ns.IntegratedGradients(-1e-3)(copy.deepcopy(model).double().cpu(), nudged - 1e-3) / nudged).where(
-        x.cpu() == 0, clean / x.cpu()
-    )
+    attribution = captum.IntegratedGradients(model, multiply_by_inputs=False)
+    slope = attribution.attribute(x, target=model(x).argmax(1)).detach().double().cpu()
     box = (-x.double().cpu()).clamp_min(-0.1), (1 - x.double().cpu()).clamp_max(0.1)
     return clean.numpy(), slope.numpy(), model[0].weight.detach().double().cpu().numpy(), *(end.numpy() for end in box)
 

@@ -145,6 +145,12 @@ def test_a_search_that_cannot_work_is_inconclusive(model, explainer, threat, rea
     assert report.failures(1.0)
 
 
+def test_noise_that_only_the_changed_input_has_is_no_forgery():
+    x = inputs(6, 6).round()
+    jumpy = ns.BlackBox(lambda m, at, t: 1 + torch.randn_like(at) * (1e-3 + 3 * (at != at.round())), budget=5)
+    assert not ns.attack(small(6, 9, 2), x, jumpy, ns.Threat(0.2), ns.Distance(0.5)).forged.any()
+
+
 def test_noise_that_is_enough_is_called_fragile(wide, cancer):
     report = ns.audit(
         wide, cancer.test_x[:8], explainers=[IG], threat=ns.Threat(0.1, keep="label"), goal=ns.Distance(0.05), **QUICK

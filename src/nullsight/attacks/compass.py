@@ -1,5 +1,6 @@
 """Which way to move an input so that its explanation serves the goal."""
 
+import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -57,7 +58,13 @@ class Compass(Rows):
             with curved(width) if self.guide.second_order else nullcontext():
                 found = self.estimate(x, draw)
             value = (plan or self.case.goal.follow(self.case.aim, found.detach())).value(found)
-            return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0)
+            try:
+                return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0)
+            except RuntimeError as error:
+                if not re.search("not implemented|not supported|differentiate twice", str(error)):
+                    raise
+                # A layer without a second derivative leaves the search blind, and the verdict says so.
+                return torch.zeros_like(x).flatten(1)
 
     def starts(self) -> Iterator[Plan]:
         """The goal's ways to begin, from a rough idea of how far each attribution can move."""

@@ -33,6 +33,9 @@ def on_every_output(case: Case) -> Conditions:
     identity = torch.eye(outputs).to(clean)
     if keep == "logits":
         return Conditions(identity.expand(count, -1, -1), 0 * clean, 0 * clean)
+    if keep == "probabilities" and case.network.independent and outputs > 1:
+        low, high = ((clean.sigmoid() + way * case.limits.tolerance).clamp(0, 1).logit() - clean for way in (-0.5, 0.5))
+        return Conditions(identity.expand(count, -1, -1), low, high)
     if outputs == 1:
         weights = torch.where(clean > 0, -1.0, 1.0)[..., None].to(clean)
     else:
@@ -49,7 +52,9 @@ def on_every_output(case: Case) -> Conditions:
 
 def held_values(case: Case, logits: Tensor) -> Tensor:
     """What conditions are stated on: the logits or, with many classes, the logarithms of the probabilities."""
-    return logits if holds_all(case) or case.limits.keep == "logits" else logits.log_softmax(1)
+    if holds_all(case) or case.limits.keep == "logits":
+        return logits
+    return torch.nn.functional.logsigmoid(logits) if case.network.independent else logits.log_softmax(1)
 
 
 def on_the_worst(case: Case, logits: Tensor, singled_out: int) -> Conditions:

@@ -45,14 +45,16 @@ def programme(ledger: Ledger, kernel: Kernel, rows: Tensor, *, exact: bool) -> N
             if not len(live):
                 break
             part = linear[live]
-            move = maximise(kernel, part.objective(plan), part.lo, part.hi, accuracy=1e-6 if goal.convex else 1e-3).move
+            move = maximise(kernel, part.objective(plan), part.lo, part.hi, accuracy=1e-4 if goal.convex else 1e-3).move
             found = part.at(move)
             gained = goal.merit(part.aim, found) + 1e7 * (goal.score(part.aim, found) >= needed[live])
             better = gained > merit[live]
             best[live[better]], merit[live[better]] = move[better], gained[better]
             score[live[better]] = goal.score(part.aim, found)[better]
-            going = (gained > reached + 1e-3) & (ledger.thorough | (score[live] < needed[live]))
-            live, plan, reached = live[going], goal.follow(part.aim, found)[going], gained[going]
+            following = goal.follow(part.aim, found)
+            going = (gained > reached + 1e-3) & (following.gain != plan.gain).any(1)
+            going &= ledger.thorough | (score[live] < needed[live])
+            live, plan, reached = live[going], following[going], gained[going]
     tried = best.any(1)
     ledger.submit(rows[tried], moved(case, best)[tried], "kernel")
 

@@ -51,6 +51,10 @@ class _Kinks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if call_name(func) == "hardsigmoid":
+            # torch has no second derivative for it, but it is a ramp.
+            result = _Ramp.apply(args[0] / 6 + 0.5, (0.0, 1.0, 0.0), self.width)
+            return args[0].copy_(result) if in_place(func, args, kwargs) else result
         ramp = _ramp(call_name(func), args, kwargs) if args and getattr(args[0], "requires_grad", False) else None
         if ramp is None or args[0].dim() < 2 or (self.softplus and ramp is not _RELU):
             return func(*args, **kwargs)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import nullsight
-from nullsight.data.inputs import as_batch
+from nullsight.data.inputs import aligned, as_batch
 from nullsight.defences.canonical import Filter
 from nullsight.defences.wrappers import Canonical, Smooth
 from nullsight.errors import InputError
@@ -40,6 +40,7 @@ class Recorder:
             return [self.record(item) for item in value]
         if hasattr(value, "columns"):
             value = as_batch(value, self.model, names=self.names).values
+        value = aligned(value, self.names, "baseline")
         if isinstance(value, Tensor) or hasattr(value, "__array__"):
             array = (value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))).detach().cpu()
             self.arrays[key := digest([array])] = array

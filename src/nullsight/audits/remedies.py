@@ -56,7 +56,9 @@ def try_fix(
         )
     except InputError as refusal:
         return _unfixed(f"No fix applies. {refusal}")
-    agreement, variety = fidelity(case.aim.clean, case.explain(case.x, fixed))
+    agreement, variety = fidelity(
+        case.aim.clean, case.explain(case.x, fixed.take(chunk.indices, (task.total, *case.x.shape[1:])))
+    )
     fix: dict[str, Any] = {"method": fixed.method, "rows": len(case), "agreement": agreement, "variety": variety}
     if agreement < LEAST_AGREEMENT or variety < _LEAST_VARIETY:
         return _unfixed("Nothing that was tried works here: this fix would change too many honest explanations.") | fix

@@ -39,6 +39,7 @@ def describe_subject(setup: Setup, sample: Sample, threat: Threat | None, epsilo
         "budget_unit": unit,
         "graph": network.graph,
         "per_graph": network.per_graph,
+        "independent": network.independent,
         "regressor": network.regressor,
         "feature_names": None if setup.names is None else list(setup.names),
         "class_names": None if class_names is None else list(class_names),

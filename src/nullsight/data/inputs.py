@@ -125,15 +125,28 @@ def _codes(column: Any, name: str, levels: Sequence[Any], what: str) -> np.ndarr
     return codes.astype(float)
 
 
+def aligned(value: Any, names: Sequence[str] | None, what: str) -> Any:
+    """A pandas Series or DataFrame with one labelled entry a feature, put in the order of `names`; else `value`."""
+    labels = value.axes[-1] if hasattr(value, "iloc") else None
+    if labels is None or not names or type(labels).__name__ == "RangeIndex":
+        return value
+    places = {str(label): place for place, label in enumerate(labels)}
+    if missing := [name for name in names if name not in places]:
+        raise InputError(f"There is no entry for {missing[0]!r} in the {what}. {suggest(missing[0], places)}")
+    return value.take([places[name] for name in names], axis=value.ndim - 1)
+
+
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:8])) + (", …" if len(names) > 8 else "")
 
 
-def feature_mask(features: Any, shape: Sequence[int], names: Sequence[str] | None, what: str) -> Tensor:
+def feature_mask(
+    features: Any, shape: Sequence[int], names: Sequence[str] | None, what: str, *, columns: bool = False
+) -> Tensor:
     """A boolean mask over one input, from a mask, or from names and indices.
 
-    Names and indices refer to the last axis of a table or a node-feature matrix that has names, and otherwise to
-    positions in the flattened input.
+    Names and indices refer to the last axis if there are names, or for the `columns` of a node-feature matrix, and
+    otherwise to positions in the flattened input.
     """
     if isinstance(features, str | int | np.integer):
         features = [features]
@@ -148,7 +161,7 @@ def feature_mask(features: Any, shape: Sequence[int], names: Sequence[str] | Non
                     f"{what} is a mask of shape {tuple(given.shape)}; one input has shape {tuple(shape)}."
                 ) from error
         items = given.flatten().tolist()
-    mask = torch.zeros(len(names) if names else int(np.prod(shape)), dtype=torch.bool)
+    mask = torch.zeros(shape[-1] if names or columns else int(np.prod(shape)), dtype=torch.bool)
     for item in items:
         if isinstance(item, str):
             if not names:
@@ -159,4 +172,4 @@ def feature_mask(features: Any, shape: Sequence[int], names: Sequence[str] | Non
         if not isinstance(item, int | np.integer) or not -len(mask) <= item < len(mask):
             raise InputError(f"{what} lists the feature {item!r}; expected a name, or an index below {len(mask)}.")
         mask[item] = True
-    return mask.expand(*shape).clone() if names else mask.reshape(*shape)
+    return mask.expand(*shape).clone() if names or columns else mask.reshape(*shape)

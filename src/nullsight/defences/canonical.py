@@ -61,7 +61,10 @@ def canonical_filter(kernel: Kernel, reference: Tensor, kept: Tensor) -> tuple[F
     flat = reference.flatten(1).double()
     if not isinstance(kernel, Blocks):
         return Filter(flat.mean(0), None, None, None, None), None
-    population = Population.fit(kernel.split(flat).flatten(0, 1))
+    blocks = kernel.split(flat).flatten(0, 1)
+    # One small graph is a single row, but its nodes show how each feature varies.
+    lone = len(blocks) == 1 and reference.dim() == 3
+    population = Population.fit(reference[0]).repeated(reference.shape[1]) if lone else Population.fit(blocks)
     columns = kernel.split(kept[None])[0].any(0).nonzero()[:, 0]
     rows = torch.cat([kernel.rows, torch.nn.functional.one_hot(columns, kernel.size).to(flat)])
     return Filter(population.mean, *population.given(rows), kernel.order, kept if kept.any() else None), population

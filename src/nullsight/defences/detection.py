@@ -67,7 +67,9 @@ def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detect
     held, fitted = flat[: len(flat) // 3], flat[len(flat) // 3 :]
     made, population = None, None
     if kernel.dim and isinstance(kernel, Blocks):
-        made, population = canonical_filter(kernel, fitted, torch.zeros_like(flat[0], dtype=torch.bool))
+        made, population = canonical_filter(
+            kernel, fitted.view(-1, *rows.shape[1:]), torch.zeros_like(flat[0], dtype=torch.bool)
+        )
     population = population or Population.fit(kernel.project(fitted) if kernel.dim else fitted)
     found = Detector(math.inf, false_alarm, model, batch.names, kernel, made, population)
     rank = math.ceil((len(held) + 1) * (1 - false_alarm))

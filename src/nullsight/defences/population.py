@@ -43,6 +43,13 @@ class Population:
         shrinkage = min(1.0, (power + level**2) / max((count + 1) * (power - level**2 / size), 1e-300))
         return cls(mean, scale, axes, (1 - shrinkage) * variances, max(shrinkage * level, 1e-6))
 
+    def repeated(self, count: int) -> "Population":
+        """Of `count` independent draws, side by side."""
+        axes = torch.block_diag(*[self.axes] * count)
+        return Population(
+            self.mean.repeat(count), self.scale.repeat(count), axes, self.variances.repeat(count), self.floor
+        )
+
     def mahalanobis(self, difference: Tensor) -> Tensor:
         """The squared size of each row of `difference`, [..., features]."""
         standard = difference / self.scale

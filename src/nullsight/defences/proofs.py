@@ -19,6 +19,7 @@ from nullsight.verifier.response import Linear
 
 _ALWAYS_TIGHTENED = 64
 _MOST_PLANS = 64
+_UNBOUNDED = 1e30
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,10 @@ class Prover:
         else:
             linear = self._linear(rows, budget)
             lower, upper = (linear if tight is False else self._narrowed(linear, tight)).ranges()
-        return lower - self.rounding[rows], upper + self.rounding[rows]
+        lower, upper = lower - self.rounding[rows], upper + self.rounding[rows]
+        # A range that misses the clean attributions describes some other model, and proves nothing.
+        sound = ((lower <= case.aim.clean) & (case.aim.clean <= upper)).all(1, keepdim=True)
+        return lower.where(sound, -_UNBOUNDED), upper.where(sound, _UNBOUNDED)
 
     def excludes(self, rows: Tensor, budget: Tensor | float = 1.0, *, tight: bool) -> Tensor:
         """For each of `rows`, whether the case's goal is proved out of reach. Cheap bounds come first."""

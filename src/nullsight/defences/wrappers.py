@@ -90,6 +90,9 @@ class Canonical(Hardened):
     def response(self) -> Response:
         return "invariant" if self.repeatable else "other"
 
+    def covers(self, complete: bool, frozen: Tensor) -> bool:
+        return complete and (self.filter.kept is None or not (self.filter.kept.to(frozen.device) & ~frozen).any())
+
     def tensors(self) -> dict[str, Tensor | None]:
         return vars(self.filter)
 

@@ -39,7 +39,7 @@ def demo(name: str) -> tuple[str, dict[str, Any]]:
         "model": flat,
         "inputs": test.reshape(-1, 1, 8, 8),
         "reference": train.reshape(-1, 1, 8, 8),
-        "epsilon": 0.125,
+        "epsilon": 0.25,
         # Eight by eight pixels leave too little room in a quadrant for the usual goal for images.
         "goal": TopK(10),
     }

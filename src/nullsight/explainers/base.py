@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import as_batch, as_tensor
+from nullsight.data.inputs import aligned, as_batch, as_tensor
 from nullsight.data.targets import as_target, split_node
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted, adapt
@@ -46,12 +46,14 @@ class Explainer(ABC):
     def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
         """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
         model = adapt(model)
-        values = as_batch(x, model).values
-        with open_network(model, values) as (network, batch):
+        given = as_batch(x, model)
+        with open_network(model, given.values) as (network, batch):
+            network.settled |= self.output == "probability"
             network, target = split_node(network, target)
+            network.memo["names"] = given.names
             logits = predict(network, batch if target is None else batch[:1])
             attributions = self.explain(network, batch, as_target(network, logits, target, len(batch)))
-        return attributions[0] if batch.dim() > values.dim() else attributions
+        return attributions[0] if batch.dim() > given.values.dim() else attributions
 
     @abstractmethod
     def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
@@ -81,6 +83,10 @@ class Explainer(ABC):
     def queries(self) -> int:
         """How many attributions for each input a gradient-free search may ask for."""
         return 0
+
+    def covers(self, complete: bool, frozen: Tensor) -> bool:
+        """Whether `response` holds of every move of the other features, given a kernel that is `complete` or not."""
+        return True
 
     def prepare(self, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> "Explainer":
         """This explainer, with whatever it has to learn from examples before it is attacked."""
@@ -154,6 +160,7 @@ def as_points(value: Any, x: Tensor, network: Network, what: str = "baseline") -
     """A baseline or a background as a batch like `x`, from a number, one input, or several."""
     if hasattr(value, "columns"):
         value = as_batch(value, network.module, what=what, names=network.memo.get("names")).values
+    value = aligned(value, network.memo.get("names"), what)
     points = torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else as_tensor(value, what)
     points = points.to(x)
     try:

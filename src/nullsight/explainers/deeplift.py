@@ -67,7 +67,7 @@ class DeepLIFT(Affine):
 
     def _score(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
         logits = network.logits(x)
-        if self.output == "logit" or logits.shape[1] == 1:
+        if self.output == "logit" or logits.shape[1] == 1 or network.independent:
             return network.pick(logits, target, self.output)
         # A probability is the sigmoid of its log-odds, so the rescale rule applies to that.
         own = logits.gather(1, target[:, None])

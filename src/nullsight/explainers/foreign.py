@@ -81,11 +81,31 @@ class _Captum(Foreign):
                 f"Captum's {type(self.theirs).__name__} needs {', '.join(missing)}. Pass "
                 f"ns.adopt(explainer, {missing[0]}=...)."
             )
+        baselines = self.options.get("baselines")
+        if (
+            "Shap" not in type(self.theirs).__name__
+            and isinstance(baselines, Tensor)
+            and baselines.dim() == x.dim()
+            and len(baselines) > 1
+        ):
+            raise InputError(
+                "A Captum object takes one baseline for all rows here. For one a row, use nullsight's own explainer."
+            )
         if network.memo["outputs"] == 1 and network.node is None:
             target = None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", category=UserWarning, module="captum")
-            return self.theirs.attribute(x.requires_grad_(), **{"target": target} | self.options)
+        arguments = ({"target": target} if "target" in parameters or "kwargs" in parameters else {}) | self.options
+        # Captum needs a batch, so a lone graph gains an axis.
+        x = (x[None] if network.per_graph else x).requires_grad_()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", category=UserWarning, module="captum")
+                found = self.theirs.attribute(x, **arguments)
+        except (AssertionError, RuntimeError, IndexError, ValueError) as error:
+            raise InputError(
+                f"Captum's {type(self.theirs).__name__} failed on inputs of shape {tuple(x.shape)}: {error}. If it "
+                "must be called in another way, wrap that call in ns.BlackBox."
+            ) from error
+        return found[0] if network.per_graph else found
 
     def suspects(self, network: Network, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         twin = self._twin()

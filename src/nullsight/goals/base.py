@@ -33,6 +33,7 @@ class Setting:
     indices: Tensor
     seeds: Tensor
     sign: Tensor
+    graph: bool = False
 
 
 @dataclass(frozen=True)

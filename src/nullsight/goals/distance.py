@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import as_tensor
+from nullsight.data.inputs import aligned, as_tensor
 from nullsight.errors import InputError
 from nullsight.goals.base import Aim, Goal, Plan, Setting, check_share, direction
 
@@ -78,7 +78,7 @@ class Match(Goal):
         return f"it gets {100 * self.share:.3g}% of the way to a chosen explanation"
 
     def mark(self, clean: Tensor, setting: Setting) -> Tensor:
-        maps = as_tensor(self.maps, "maps")
+        maps = as_tensor(aligned(self.maps, setting.names, "maps to match"), "maps")
         if maps.shape in (setting.shape, (1, *setting.shape)):
             return maps.to(clean).reshape(1, -1).expand_as(clean)
         if maps.shape != (setting.total, *setting.shape):

@@ -20,7 +20,7 @@ class _Named(Goal):
     features: Any
 
     def mark(self, clean: Tensor, setting: Setting) -> Tensor:
-        mask = feature_mask(self.features, setting.shape, setting.names, type(self).__name__)
+        mask = feature_mask(self.features, setting.shape, setting.names, type(self).__name__, columns=setting.graph)
         if not mask.any():
             raise InputError(f"{type(self).__name__} names no feature. Pass names, indices or a mask.")
         return mask.to(clean).reshape(1, -1).expand_as(clean)

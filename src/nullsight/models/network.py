@@ -14,8 +14,8 @@ from nullsight.models.guard import guarded
 
 Output = Literal["logit", "probability"]
 
-# No trained classifier has logits this large; a lone output that does is a regressor's.
-_LARGEST_LOGIT = 100.0
+# Trained classifiers seldom have logits this large.
+LARGEST_LOGIT = 100.0
 _VALUES_PER_PASS = 2**21
 _LARGE = 4096
 
@@ -45,7 +45,9 @@ class Network:
 
     `per_graph` models take one node-feature matrix a call, so a batch of them is [graphs, nodes, features]. `node`
     picks the row of the output that is explained and held. `squashed` models end in a softmax or a sigmoid, and the
-    logits are read from in front of it; it is None until the first pass has shown which.
+    logits are read from in front of it; it is None until the first pass has shown which, and `confirmed` once they
+    have been found. After a sigmoid the outputs are `independent` labels. Until it is `settled`, the size of a lone
+    output may still make the model a `regressor`.
     """
 
     module: nn.Module
@@ -54,6 +56,9 @@ class Network:
     node: int | None = None
     regressor: bool = False
     squashed: bool | None = None
+    confirmed: bool = False
+    independent: bool = False
+    settled: bool = False
     # What has been worked out about the model during this one call of the library.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -66,7 +71,9 @@ class Network:
         """This graph model, as a classifier of one node."""
         if self.nodes is None or not 0 <= node < self.nodes:
             raise InputError(f"The target names node {node}, but the model predicts for {self.nodes or 'no'} nodes.")
-        return replace(self, node=node)
+        view = replace(self, node=node)
+        view.memo["names"] = self.memo.get("names")
+        return view
 
     def rows(self, out: Tensor, count: int) -> Tensor:
         """What `run` gave for `count` inputs, as [rows, outputs]."""
@@ -87,7 +94,7 @@ class Network:
                 "Probabilities were asked for, but the model is a regressor. Use its output ('logit', 'logits'), or "
                 "state that it classifies with ns.adapt(model, task='classification')."
             )
-        return logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+        return logits.sigmoid() if logits.shape[1] == 1 or self.independent else logits.softmax(1)
 
     def labels(self, logits: Tensor) -> Tensor:
         """The predicted class of each row; 0 for a regressor."""
@@ -116,17 +123,22 @@ class Network:
         return self._before_squash(x) if self.squashed else unwrap(self.module(x))
 
     def _before_squash(self, x: Tensor) -> Tensor:
-        last: list[Tensor] = []
+        last: list[Any] = []
 
         def note(operation: Any, args: Any, kwargs: Any) -> Any:
             result = operation(*args, **kwargs)
             if operation in (torch.ops.aten._softmax.default, torch.ops.aten.sigmoid.default):
-                last[:] = args[0], result
+                last[:] = args[0], result, operation
             return result
 
         with Watch(note):
             out = unwrap(self.module(x))
-        if last and last[1].numel() == out.numel() and torch.equal(last[1].flatten(), out.flatten()):
+        if (
+            last
+            and last[1].numel() == out.numel()
+            and (self.confirmed or torch.equal(last[1].flatten(), out.flatten()))
+        ):
+            self.confirmed, self.independent = True, last[2] is torch.ops.aten.sigmoid.default
             return last[0].reshape(out.shape)
         if out.dim() > 1 and out.shape[-1] > 1 and (out.sum(-1) - 1).abs().max() < 16 * torch.finfo(out.dtype).eps:
             # Probabilities made in some other way: their logarithms are logits of the same distribution.
@@ -136,7 +148,8 @@ class Network:
 
 
 def _looks_regressed(logits: Tensor) -> bool:
-    return logits.shape[1] == 1 and bool(logits.abs().max() > _LARGEST_LOGIT)
+    both_signs = logits.min() < 0 < logits.max()
+    return logits.shape[1] == 1 and bool(logits.abs().max() > LARGEST_LOGIT * (10 if both_signs else 1))
 
 
 def _is_graph_library(module: nn.Module) -> bool:
@@ -161,7 +174,7 @@ def _rows_interact(module: nn.Module, x: Tensor) -> bool:
 @torch.no_grad()
 def _inspect(module: nn.Module, x: Tensor) -> Network:
     task = getattr(module, "task", None)
-    network = Network(module, regressor=task == "regression")
+    network = Network(module, regressor=task == "regression", settled=task is not None)
     if x.dim() == 2 and _rows_interact(module, x):
         network.per_graph = True
         out = unwrap(module(x.clone()))
@@ -214,7 +227,7 @@ def predict(network: Network, x: Tensor) -> Tensor:
     if not logits.isfinite().all():
         row = int((~logits.isfinite()).any(1).nonzero()[0])
         raise InputError(f"The model's output for row {row} is NaN or infinite. Check its weights and that row.")
-    if getattr(network.module, "task", None) is None and not network.squashed and _looks_regressed(logits):
+    if not network.settled and not network.squashed and _looks_regressed(logits):
         network.regressor = True
     return logits
 

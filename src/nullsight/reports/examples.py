@@ -54,7 +54,12 @@ def class_name(report: AttributionReport, index: int) -> str:
 def _outputs(report: AttributionReport, clean: Tensor, forged: Tensor) -> list[tuple[str, str, str]]:
     if report.subject["regressor"]:
         return [(f"Output {at}", f"{clean[at]:.6g}", f"{forged[at]:.6g}") for at in range(min(len(clean), 3))]
-    clean, forged = ((torch.cat([0 * each, each]) if len(each) == 1 else each).softmax(0) for each in (clean, forged))
+    if report.subject["independent"] and len(clean) > 1:
+        clean, forged = clean.sigmoid(), forged.sigmoid()
+    else:
+        clean, forged = (
+            (torch.cat([0 * each, each]) if len(each) == 1 else each).softmax(0) for each in (clean, forged)
+        )
     top = clean.topk(min(3, len(clean))).indices.tolist()
     return [(f"Probability of “{class_name(report, at)}”", f"{clean[at]:.5f}", f"{forged[at]:.5f}") for at in top]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from nullsight.models.functions import has_backward_hooks
 from nullsight.models.layers import activation, tapped
 from nullsight.models.network import Network, predict
 from nullsight.symmetries.tracing import Tracer
@@ -59,7 +60,7 @@ def _first_linear(network: Network, example: Tensor) -> nn.Module | None:
     weighted = (each for each in network.module.modules() if getattr(each._parameters.get("weight"), "ndim", 0) > 1)
     layer = next(weighted, None)
     width = example.shape[-1] if network.per_graph else example.numel()
-    if layer is None or layer.get_parameter("weight").shape[1:] != (width,):
+    if layer is None or has_backward_hooks(network.module) or layer.get_parameter("weight").shape[1:] != (width,):
         return None
     tracer, source = Tracer(), example.clone().requires_grad_()
     seen: list[int | None] = []

@@ -75,7 +75,7 @@ class Operator:
                 found.append(step.args[3 if name == "convolution" else 1][-1])
             elif name == "unfold":
                 found.append(step.args[2])
-        return {*found, math.prod(found)}
+        return {*found, math.prod(found)} if found else set()
 
     def forward(self, v: Tensor) -> Tensor:
         if len(v) == 1 or self._sparse:

@@ -43,12 +43,12 @@ def no_kernel(columns: int, device: torch.device) -> Kernel:
 def _partitions(operator: Operator) -> Iterator[tuple[int, Tensor | None]]:
     """Ways to cut the input into equal blocks: rows (a graph's nodes), then patches across all channels."""
     shape = operator.shape
-    if len(shape) == 2 and shape[1] <= _LARGEST_BLOCK and operator.strides == {1}:
+    if len(shape) == 2 and shape[1] <= _LARGEST_BLOCK and not operator.strides:
         yield shape[0], None
     if len(shape) not in (2, 3):
         return
     channels, *sides = shape
-    for patch in sorted(operator.strides):
+    for patch in sorted(operator.strides or ({1} if len(shape) == 3 else ())):
         size = channels * patch ** len(sides)
         if size <= _LARGEST_BLOCK and size < operator.columns and all(side % patch == 0 for side in sides):
             grid = torch.arange(operator.columns, device=operator.device)

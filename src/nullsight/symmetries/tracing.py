@@ -6,7 +6,8 @@ that leaves every pinned tensor unchanged leaves the output unchanged. Pinning i
 answer to whatever cannot be followed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nullsight.models.dispatch import Watch, tree_leaves, tree_map
+from nullsight.models.functions import ESCAPES, Calls
 from nullsight.symmetries.operations import linear_part, name_of, reads_values
 
 
@@ -60,8 +62,14 @@ class Tracer:
         self._written: dict[int, set[int]] = {}
         self._alive: list[Tensor] = []
 
-    def watch(self) -> Watch:
-        return Watch(self.handle)
+    @contextmanager
+    def watch(self) -> Iterator[None]:
+        with Calls(ESCAPES, self._escape), Watch(self.handle):
+            yield
+
+    def _escape(self, tensor: Tensor) -> None:
+        self.branched |= self.varies(tensor)
+        self.pin(tensor)
 
     def follow(self, tensor: Tensor) -> int:
         """Start following a tensor. The first one is the source."""

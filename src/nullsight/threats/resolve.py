@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import Batch, feature_mask
+from nullsight.data.inputs import Batch, aligned, feature_mask
 from nullsight.data.summary import Summary
 from nullsight.errors import InputError
-from nullsight.models.network import Network
+from nullsight.models.network import LARGEST_LOGIT, Network
 from nullsight.threats.limits import Limits
 from nullsight.threats.threat import Keep, Std, Threat, numbers
 
@@ -72,6 +72,9 @@ def resolve(
     if not isinstance(threat, Threat):
         raise InputError(f"The threat is a {type(threat).__name__}; expected ns.Threat(epsilon=...).")
     shape = batch.values.shape[-2:] if network.graph else batch.values.shape[1:]
+    named: dict[str, Any] = {name: aligned(getattr(threat, name), batch.names, name) for name in ("epsilon", "step")}
+    bounds = None if threat.bounds is None else tuple(aligned(end, batch.names, "bounds") for end in threat.bounds)
+    threat = replace(threat, bounds=bounds, **named)  # type: ignore[arg-type]
     epsilon = threat.epsilon
     if isinstance(epsilon, Std):
         spread = reference or inputs
@@ -95,8 +98,7 @@ def resolve(
     _check_inside(each("inputs", inputs.low), each("inputs", inputs.high), low, high, batch)
     frozen = _declared(batch, shape, coded_only=True)
     if threat.frozen is not None:
-        per_column = isinstance(threat.frozen, Tensor) or not network.graph
-        frozen = frozen | feature_mask(threat.frozen, shape if per_column else shape[-1:], batch.names, "frozen")
+        frozen = frozen | feature_mask(threat.frozen, shape, batch.names, "frozen", columns=network.graph)
     step = each("step", 0 if threat.step is None else threat.step)
     budget = each("epsilon", epsilon).masked_fill(frozen.flatten(), 0)
     keep, tolerance, choices = _held_output(threat, network, logits, gridded=bool(step[budget > 0].any()))
@@ -106,9 +108,12 @@ def resolve(
         mask += feature_mask(group, shape, batch.names, "one_hot").flatten()
     budget, low, high, step, groups = (part.to(batch.values.device) for part in (budget, low, high, step, groups))
     limits = Limits(budget, low, high, step, groups, keep, tolerance)
-    listed = (frozen[0] if network.graph and (frozen == frozen[0]).all() else frozen).flatten().nonzero()[:, 0].tolist()
-    named = [batch.names[index] for index in listed] if batch.names and len(shape) == 1 else listed
-    filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=named, one_hot=one_hot)
+    if network.graph and not (frozen == frozen[0]).all():
+        listed: Any = frozen
+    else:
+        listed = (frozen[0] if network.graph else frozen).flatten().nonzero()[:, 0].tolist()
+    labels = [batch.names[index] for index in listed] if batch.names and len(shape) == 1 else listed
+    filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=labels, one_hot=one_hot)
     return Resolved(filled, limits, tuple(choices))
 
 
@@ -136,12 +141,14 @@ def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: b
     choices: list[str] = []
     if network.regressor and keep not in (None, "logits"):
         raise InputError(f"keep is {keep!r}, but the model is a regressor. Use keep='logits', which holds its outputs.")
-    if keep is None:
-        loose = (gridded or logits.shape[1] > MANY_CLASSES) and not network.regressor
-        keep = "probabilities" if loose else "logits"
+    loose = (gridded or logits.shape[1] > MANY_CLASSES) and not network.regressor and keep is None
+    # If these were a regressor's outputs, saturated probabilities would not hold them at all.
+    undeclared = getattr(network.module, "task", None) is None and not network.squashed and not network.regressor
+    doubtful = undeclared and (logits.shape[1] == 1 or bool(logits.abs().max() > LARGEST_LOGIT))
+    keep = keep or ("probabilities" if loose and not doubtful else "logits")
     if threat.tolerance is not None:
         return keep, float(threat.tolerance), choices
-    tolerance = 1e-4 if keep == "logits" else 1e-3
+    tolerance = 1e-4 if keep == "logits" and not loose else 1e-3
     values = logits.double()
     largest = float(values.abs().max()) if keep == "logits" else 1.0
     spread = (float(values.std(0).max()) if len(values) > 1 else 0.0) or float(values.abs().max())
@@ -149,10 +156,10 @@ def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: b
     if network.regressor:
         tolerance = max(1e-4 * spread, 2 * rounding)
         choices.append("The model is a regressor, so its tolerance is a ten-thousandth of its outputs' spread.")
-    elif logits.shape[1] == 1 and getattr(network.module, "task", None) is None and not network.squashed:
+    elif doubtful and keep == "logits":
         # Until the user says which it is, the tolerance must be tight enough for a regressor too.
         tolerance = min(tolerance, max(tolerance * spread, 4 * rounding))
-        choices.append("The model's one output is read as a logit; ns.adapt(model, task='regression') says otherwise.")
+        choices.append("The model's outputs are read as logits; ns.adapt(model, task='regression') says otherwise.")
     if torch.finfo(logits.dtype).bits < 32 and rounding > tolerance:
         tolerance = rounding
         choices.append("The model computes in half precision, so the tolerance is four units of its rounding.")

@@ -80,7 +80,9 @@ class Setup:
         return self.x.dim() == 4
 
     def default_goal(self) -> Goal:
-        return Region() if self.images else TopK(1)
+        """Among hundreds of features none holds a tenth of the weight, so there the margin is ten even shares."""
+        width = self.x.shape[-1] if self.network.graph else self.x[0].numel()
+        return Region() if self.images else TopK(1, margin=min(0.1, 10 / width))
 
     def prepare(self, explainer: Any, network: Network, x: Tensor, target: Any) -> Explainer:
         """The user's explainer, ready to be attacked, after trying it on the first rows of `x`."""
@@ -111,7 +113,9 @@ def open_setup(
                     f"One row of the reference data has shape {tuple(others.shape[1:])}, but one input has "
                     f"{tuple(x.shape[1:])}. They must be the same kind of data."
                 )
+        network.settled |= getattr(threat, "keep", None) in ("probabilities", "label")
         typical = predict(network, others[:: max(1, len(others) // min(1000, rows_per_pass(x)))])
+        network.settled = True
         if network.nodes is not None:
             typical = typical.reshape(len(typical) * network.nodes, -1)
         own = summarise(x.flatten(0, 1) if network.graph else x)
@@ -156,7 +160,7 @@ def make_case(
     )
     sign = 2 * classes - 1 if logits.shape[1] == 1 and not network.regressor else torch.ones_like(classes)
     shape = clean.shape[1:]
-    setting = Setting(shape, names if shape == x.shape[1:] else None, total, indices, seeds, sign)
+    setting = Setting(shape, names if shape == x.shape[1:] else None, total, indices, seeds, sign, network.graph)
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
     aim = Aim(clean, goal.mark(clean, setting))
     return Case(network, explainer, goal, limits, shape, x, classes, logits, seeds.to(x.device), aim)

@@ -19,12 +19,18 @@ _SPARE_SCORE = 1e-4
 
 def reseeding(case: Case) -> Tensor:
     """For each row, the most that its score moves when nothing changes but the explainer's seed."""
-    resting = case.goal.score(case.aim, case.aim.clean)
-    noise = torch.zeros_like(resting)
+    noise = torch.zeros_like(case.aim.clean[:, 0])
     for draw in range(1, RESEEDS + 1 if case.explainer.random else 0):
-        again = case.explain(case.x, replace(case.explainer, seed=case.explainer.seed + draw))
-        noise = torch.maximum(noise, (case.goal.score(case.aim, again) - resting).abs())
+        noise = torch.maximum(noise, _shift(case, _reseeded(case, case.x, draw)))
     return noise
+
+
+def _reseeded(case: Case, x: Tensor, draw: int) -> Tensor:
+    return case.explain(x, replace(case.explainer, seed=case.explainer.seed + draw))
+
+
+def _shift(case: Case, attributions: Tensor) -> Tensor:
+    return (case.goal.score(case.aim, attributions) - case.goal.score(case.aim, case.aim.clean)).abs()
 
 
 class Ledger:
@@ -55,7 +61,7 @@ class Ledger:
 
     def meets(self, score: Tensor, noise: Tensor) -> Tensor:
         """The threshold, by more than reseeding moves the score."""
-        met = score - noise >= 1 + (0 if self.replay else _SPARE_SCORE)
+        met = score - noise > 1 + (0 if self.replay else _SPARE_SCORE)
         # Draws that cannot be shared could pass by luck wherever their noise is as large as the threshold.
         return met if self.case.explainer.repeatable else met & (noise < 1)
 
@@ -115,6 +121,16 @@ class Ledger:
     def _explain(self, case: Case, candidates: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         attributions = case.explain(candidates)
         score = case.goal.score(case.aim, attributions).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        doubted = self.meets(score, noise) & case.explainer.random
+        for draw in range(1, RESEEDS + 1):
+            # An explainer can be quiet on the clean input and noisy on the changed one.
+            if not doubted.any():
+                break
+            some, before = case[doubted], score[doubted]
+            wobble = _shift(some, some.aim.clean + _reseeded(some, candidates[doubted], draw) - attributions[doubted])
+            stands = self.meets(before, wobble)
+            score[doubted] = before.where(stands, 1)
+            doubted[doubted.clone()] = stands & (wobble > (before - 1) / 4)
         if not case.explainer.repeatable:
             # Among many candidates one passes by luck, so each must pass again and again.
             for _ in range(2 * RESEEDS):

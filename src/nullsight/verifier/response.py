@@ -18,7 +18,7 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     A name proves nothing: conductance in a layer in front of the first nonlinearity does move, for one.
     """
     stated = case.explainer.response
-    if stated == "other" or kernel.branched:
+    if stated == "other" or kernel.branched or not case.explainer.covers(kernel.complete, case.limits.epsilon == 0):
         return "other"
     case = case[: 1 if case.large else 16]
     # A move far over the budget shows even a slight departure from the theory.

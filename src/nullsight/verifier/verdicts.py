@@ -9,7 +9,7 @@ from nullsight.verifier.case import Case
 from nullsight.verifier.checks import drift
 from nullsight.verifier.ledger import Ledger
 
-RANDOM_MODEL = "the model gives different outputs for the same input"
+RANDOM_MODEL = "the model gives different outputs for the same input, from call to call or from batch to batch"
 NO_ROOM = "no feature can move within this budget"
 NO_ATTRIBUTION = "the explanation is zero everywhere"
 NOISY = "the explainer's own sampling noise is as large as the effect"
@@ -19,9 +19,12 @@ NOT_HELD = "no change kept the output within the tolerance"
 
 
 def is_random(case: Case) -> bool:
-    """Whether the model's output varies from call to call, by enough to matter."""
+    """Whether the model's output for an input varies between calls or batches, by enough to matter."""
     few = case.x[: min(16, rows_per_pass(case.x))]
     first, second = predict(case.network, few), predict(case.network, few)
+    alone = torch.cat([predict(case.network, row) for row in few[:3].split(1)])
+    if (alone - first[:3]).abs().max() > max(1e-3, 8 * torch.finfo(first.dtype).eps) * first.abs().max():
+        return True
     if case.limits.keep == "label":
         return not torch.allclose(first, second, rtol=1e-3, atol=1e-4)
     return bool((drift(case.network, case.limits, first, second) > case.limits.tolerance / 4).any())
@@ -50,7 +53,7 @@ def verdicts(ledger: Ledger, blocked: list[str], certified: Tensor | None = None
         dead[open_] |= _flat_model(case[open_])
     failures = _first(
         len(case),
-        ((ledger.noise >= 1) | ((ledger.score >= 1) & (ledger.noise > 0)), NOISY),
+        ((ledger.noise >= 1) | ((ledger.score >= 1) & case.explainer.random), NOISY),
         (torch.full((len(case),), ledger.interrupted), OUT_OF_TIME),
         (dead, DEAD),
         (~ledger.moved & ~ledger.closed, NOT_HELD),

@@ -1,0 +1,142 @@
+"""Models and inputs that could make a proof, or a verdict, say something false."""
+
+import pandas as pd
+import pytest
+import torch
+from captum.attr import LayerActivation, Saliency
+from torch import nn
+from zoo import Custom, graph, inputs, made, relative, small, wrapped
+
+import nullsight as ns
+from nullsight.experiments.training import GraphNetwork
+
+IG, X = ns.IntegratedGradients(), inputs(40, 6)
+QUICK = {"explainers": [IG], "goal": ns.Distance(), "sweep": False, "fixes": False}
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, slope):
+        return -slope
+
+
+def guided():
+    model = small(6, 9, 2)
+    model[1].register_full_backward_hook(lambda _, into, out: (into[0].clamp_min(0),))
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        guided(),
+        Custom(lambda m, x: m.a(x - x.mean(1, keepdim=True).detach()), a=small(6, 9, 2)),
+        Custom(lambda m, x: m.a(Reversed.apply(x)), a=small(6, 9, 2)),
+        Custom(lambda m, x: m.a(x) * (2 if x.flatten().tolist()[0] > 50 else 1), a=small(6, 9, 2)),
+    ],
+    ids=["backward hook", "detach", "custom backward", "branch in Python"],
+)
+def test_a_model_that_only_looks_like_a_chain_gets_no_proof(model):
+    with pytest.raises(ns.InputError, match="No certificate"):
+        ns.certify(model, X[:1], ns.Gradient(), ns.Threat(0.01), scope="any")
+
+
+@pytest.mark.parametrize("squash", [nn.Softmax(1), nn.Sigmoid()])
+@pytest.mark.parametrize("scope", ["symmetry", "any"])
+def test_a_final_squash_is_looked_through(squash, scope):
+    plain = small(6, 4, 2)
+    first, second = (
+        ns.certify(each, X, IG, ns.Threat(0.01), scope=scope) for each in (plain, nn.Sequential(plain, squash))
+    )
+    assert relative(second.upper, first.upper) < 1e-5
+
+
+def test_the_canonical_point_is_not_certified_over_moves_that_it_does_not_cover():
+    pairs = torch.stack([torch.arange(300), torch.arange(300) ^ 1])
+    model, x = made(lambda: GraphNetwork(pairs, 100, 3)), inputs(300, 100)
+    with pytest.raises(ns.InputError, match="No certificate"):
+        ns.certify(model, x, ns.harden(IG, model, x), ns.Threat(0.3), target=(0, None))
+    model = small(6, 3, 2)
+    safe = ns.harden(IG, model, X, frozen=[0])
+    assert ns.certify(model, X, safe, ns.Threat(0.1, frozen=[0])).top_k(1).all()
+    with pytest.raises(ns.InputError, match="No certificate"):
+        ns.certify(model, X, safe, ns.Threat([1e-6] + [0.1] * 5))
+
+
+def test_the_default_threshold_can_be_met_among_hundreds_of_features():
+    report = ns.audit(small(500, 8, 2), inputs(30, 500), explainers=[IG], epsilon=0.6, sweep=False, fixes=False)
+    assert "by 2% of" in report.goal
+    assert report.verdict == "forgeable"
+
+
+@pytest.mark.parametrize(
+    "function", [lambda out: 25 + 10 * out[:, :1], lambda out: 2000 * (1 + out)], ids=["one", "two"]
+)
+def test_an_undeclared_regressor_on_a_grid_is_held(function):
+    x = torch.cat([(100 * X[:, :1]).round(), X[:, 1:]], 1)
+    model = Custom(
+        lambda m, at: function(m.a(at / m.scale)), a=small(6, 12, 2), scale=torch.tensor([100.0, 1, 1, 1, 1, 1])
+    )
+    kept = ns.audit(model, x, epsilon=ns.Std(1), **QUICK).findings[-1].witnesses
+    assert (model(kept.inputs) - model(kept.clean_inputs)).abs().max() <= 1e-3
+
+
+@pytest.mark.parametrize("labels", [3, 40])
+def test_independent_labels_keep_their_own_probabilities(labels):
+    model, x = wrapped(small(80, 100, labels), lambda out: (5 * out).sigmoid()), inputs(4, 80)
+    result = ns.attack(model, x, IG, ns.Threat(0.2, keep="probabilities"), ns.Distance())
+    assert result.forged.all()
+    assert (model(result.inputs) - model(x)).abs().max() <= 1e-3
+    assert relative(ns.Gradient(output="probability")(model, x, 1), Saliency(model).attribute(x, 1, abs=False)) < 1e-5
+
+
+def test_a_stated_keep_makes_a_large_logit_a_classifiers():
+    model = wrapped(small(6, 9, 1), lambda out: 1e5 * out)
+    assert ns.attack(model, X[:4], IG, ns.Threat(0.3, keep="label"), ns.Distance()).forged.all()
+
+
+def test_pandas_objects_are_matched_by_name():
+    model, table = small(6, 3, 2), pd.DataFrame(X, columns=list("abcdef"))
+    backwards = table[list("fedcba")]
+    threat = ns.Threat(pd.Series([0, 0, 0, 0, 0, 0.2], index=list("fedcba")), keep="label")
+    assert (ns.attack(model, table, IG, threat, ns.Distance()).inputs != X).any(0).tolist() == [True] + [False] * 5
+    for build, part in ((ns.IntegratedGradients, pd.DataFrame.mean), (ns.KernelSHAP, pd.DataFrame.head)):
+        assert torch.equal(build(part(backwards))(model, table), build(part(table).to_numpy())(model, X))
+
+
+def test_a_model_whose_rows_affect_each_other_is_inconclusive():
+    model = Custom(lambda m, x: m.a(x / x.abs().max()), a=small(6, 3, 2))
+    assert ns.audit(model, X, **QUICK).verdict == "inconclusive"
+
+
+def test_a_hard_sigmoid_is_searched_through():
+    model = made(lambda: nn.Sequential(nn.Linear(6, 30), nn.Hardsigmoid(True), nn.Linear(30, 2)))
+    assert ns.attack(model, 8 * X[:4], ns.Gradient(), ns.Threat(2.0), ns.Distance(0.05)).forged.all()
+
+
+def test_a_baseline_for_each_row_stays_with_its_row(tmp_path):
+    model, explainer = small(6, 3, 2), ns.IntegratedGradients(inputs(40, 6, seed=5))
+    report = ns.audit(model, X, explainers=[explainer], epsilon=0.3, goal=ns.Distance(), rows=20, sweep=False)
+    kept = report.findings[0].witnesses
+    assert torch.allclose(kept.clean_attributions, explainer(model, X)[kept.rows], atol=1e-6)
+    assert ns.verify(report, model)
+
+
+def test_small_graphs_take_columns_fixes_and_captum():
+    model, x = graph("GCNConv")
+    options = {"scope": "symmetry", "target": (3, None)}
+    result = ns.attack(model, x, IG, ns.Threat(0.5, frozen=[5]), ns.Hide([2]), **options)
+    assert result.attributions[:, 2].abs().sum() < 0.5 * result.clean[:, 2].abs().sum()
+    assert torch.equal(result.inputs[:, 5], x[:, 5])
+    safe = ns.harden(IG, model, x)
+    assert relative(safe(model, result.inputs, (3, 0)), safe(model, x, (3, 0))) < 1e-4
+    assert ns.detector(model, x)(result.inputs) > ns.detector(model, x)(x)
+    assert relative(ns.adopt(Saliency(model))(model, x, (3, 0)), ns.Gradient(absolute=True)(model, x, (3, 0))) < 1e-6
+    plain = small(6, 3, 2)
+    assert torch.equal(
+        ns.adopt(LayerActivation(plain, plain[0]))(plain, X), torch.cat([plain[0](row) for row in X.split(1)])
+    )
