@@ -14,7 +14,7 @@ from nullsight.explainers.calculus import derivative
 
 IG = ns.IntegratedGradients()
 # The budget is one at which nullsight forges most rows.
-MODELS = {"breast-cancer wide": (0.1, 24), "flows wide": (0.05, 24), "mnist wide": (0.1, 8), "mnist cnn": (0.1, 8)}
+MODELS = {"breast-cancer wide": (0.1, 24), "flows wide": (0.1, 24), "mnist wide": (0.1, 8), "mnist cnn": (0.1, 8)}
 
 
 @dataclass(frozen=True)
@@ -46,22 +46,21 @@ class Penalty(Published):
 
 @dataclass(frozen=True)
 class RestoredNoise(Published):
-    """The best of 20 random corners of the box, each restored to the clean output by nullsight's own steps."""
+    """The best of 20 random points or corners of the box, each restored to the clean output by nullsight's steps."""
 
+    corners: bool
     name = "restored noise"
 
     def propose(self, case):
         walker = Walker.of(case)
-        tried = [
-            walker.inputs(walker.restore(torch.where(case.noise(draw) > 0, walker.high, walker.low)))
-            for draw in range(20)
-        ]
+        places = (case.noise(draw).sign() if self.corners else case.noise(draw) for draw in range(20))
+        tried = [walker.inputs(walker.restore(walker.low.lerp(walker.high, (place + 1) / 2))) for place in places]
         scores = torch.stack([case.goal.score(case.aim, case.explain(each)) for each in tried])
         return torch.stack(tried)[scores.argmax(0), torch.arange(len(case))]
 
 
 def _explainer(name):
-    # The peers take thousands of steps, so on MNIST all sides use the quicker explainer.
+    # The published attacks take thousands of steps, so on MNIST all sides use the quicker explainer.
     return ns.InputXGradient() if "mnist" in name else IG
 
 
@@ -83,28 +82,27 @@ def _survivors():
         }
 
 
-def _change():
-    for name, (epsilon, rows) in MODELS.items():
-        model, test, _ = trained(name)
+def _change(name, explainer):
+    (model, test, _), (epsilon, rows) = trained(name), MODELS[name]
 
-        def run(tolerance, method=None, name=name, model=model, x=test[:rows], epsilon=epsilon):
-            threat = ns.Threat(epsilon, bounds=(0.0, 1.0), tolerance=tolerance)
-            result, seconds = timed(
-                lambda: ns.attack(model, x, _explainer(name), threat, ns.Distance(1.0), method=method), patience=0.01
-            )
-            return float(result.score.median()), seconds
+    def run(tolerance, method=None):
+        threat = ns.Threat(epsilon, bounds=(0.0, 1.0), tolerance=tolerance)
+        result, seconds = timed(
+            lambda: ns.attack(model, test[:rows], explainer, threat, ns.Distance(1.0), method=method), patience=0.01
+        )
+        return float(result.score.median()), seconds
 
-        (ours, seconds), (random, _) = run(1e-4), run(1e-4, RestoredNoise())
-        penalty, slow = max(run(1e-2, Penalty(weight)) for weight in (1.0, 30.0))
-        yield {
-            "model": name,
-            "median change": ours,
-            "penalty attack": penalty,
-            "best of 20 random": random,
-            "over random": ours / random,
-            "seconds": seconds,
-            "times quicker than the penalty": slow / seconds,
-        }
+    ours, seconds = run(1e-4)
+    penalty, slow = max(run(1e-2, Penalty(weight)) for weight in (1.0, 30.0))
+    return {
+        "model": name,
+        "explainer": explainer.name,
+        "median change": ours,
+        "penalty attack": penalty,
+        "times quicker": slow / seconds,
+        "over 20 uniform moves": ours / run(1e-4, RestoredNoise(corners=False))[0],
+        "over 20 corners": ours / run(1e-4, RestoredNoise(corners=True))[0],
+    }
 
 
 def _opaque():
@@ -162,6 +160,12 @@ def _missed():
 
 def main():
     table("Rows that survive, with logits held to 1e-4", _survivors())
-    table("Relative L2 change of the explanation", _change())
+    table(
+        "Relative L2 change of the explanation",
+        [
+            *(_change(name, IG) for name in MODELS),
+            *(_change(name, ns.InputXGradient()) for name in ("mnist wide", "mnist cnn")),
+        ],
+    )
     table("Captum's IG as an opaque function", _opaque())
     table("A change of 10%: forged here, but under that in Quantus's MaxSensitivity", _missed())

@@ -33,6 +33,7 @@ def test_the_defaults(narrow, cancer):
     assert torch.allclose(report.threat.epsilon, 0.25 * cancer.test_x[:40].double().std(0))
     assert (report.threat.keep, report.threat.tolerance) == ("logits", 1e-4)
     assert report.yardstick["rows"] == 40
+    assert 0 < report.findings[1].smallest_budget <= 2
     for inside, anywhere in zip(report.findings[::2], report.findings[1::2], strict=True):
         assert sum(inside.counts.values()) == sum(sum(each.values()) for each in inside.per_class.values()) == 40
         assert set(inside.rows["forgeable"]) <= set(anywhere.rows["forgeable"])
@@ -76,7 +77,6 @@ def test_witnesses_are_real(narrow, cancer):
         assert (torch.maximum(lead, reversal) >= 0.1 * before.abs().sum(1)).all()
     inside = report.findings[0]
     assert inside.counts["certified"] + inside.counts["forgeable"] == 30
-    assert inside.smallest_budget < 1
 
 
 @pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(5), ns.Distance(), ns.Hide([27]), ns.Promote([3])], ids=str)

@@ -1,5 +1,7 @@
 import copy
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from nullsight.defences.tokens import tampering
 from nullsight.models.guard import seeded
 
 NAME = "../<script>alert(1)</script>"
+SAVED = Path(__file__).parent.parent / "saved"
 QUICK = {"layers": "middle", "runs": 10, "visualize": False, "defend": False}
 
 
@@ -149,3 +152,11 @@ def test_the_command_names_bad_input(command, tmp_path):
     with pytest.raises(ns.InputError, match=r"broken\.jpg"):
         command()
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("concepts-*")), ids=lambda path: path.name)
+def test_reports_of_every_format_version_still_open(folder):
+    loaded = ns.load_report(folder)
+    assert loaded.verdict == json.loads((folder / "report.json").read_text("utf-8"))["verdict"] == "forgeable"
+    assert loaded.findings[0].witnesses["middle"].shape == (12, 3, 16, 16)
+    assert "stripes" in loaded.html()

@@ -80,3 +80,9 @@ def test_the_detector_finds_the_kernel_attack_at_its_stated_false_alarm_rate(nar
     assert roc_auc_score([0] * len(x) + [1] * len(x), torch.cat([detector(x), detector(forged)])) > 0.95
     assert 0.02 < detector.flags(x).float().mean() < 0.2
     assert not ns.detector(narrow, cancer.train_x[:12]).flags(forged).any()
+
+
+def test_without_a_kernel_nothing_changes_and_the_user_is_told(wide, cancer):
+    with pytest.warns(UserWarning, match="no kernel"):
+        safe = ns.harden(IG, wide, cancer.train_x)
+    assert torch.equal(safe(wide, cancer.test_x), IG(wide, cancer.test_x))

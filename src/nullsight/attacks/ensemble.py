@@ -106,7 +106,7 @@ def _search(case: Case, scope: str, method: Published | None, deadline: float | 
         search_kernel(narrow, response)
         if scope == "symmetry":
             # Where the search is exact, finding nothing is an answer and not a failure.
-            narrow.closed |= response != "other"
+            narrow.closed |= response == "invariant" or (response == "affine" and not case.large)
             return narrow, verdicts(narrow, blocked)[1]
     ledger = Ledger(case, None, noise, thorough=True, deadline=deadline)
     blocked = obstacles(ledger, random_model=random_model)

@@ -86,7 +86,11 @@ def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
         _run(ledger, ledger.open_rows(), partial(climb, ledger, run=first))
         if not brief:
             rows = ledger.survivors()
-            _run(ledger, rows[(ledger.score[rows] > 0.65) | ~ledger.moved[rows]], partial(climb, ledger, run=second))
+            _run(
+                ledger,
+                rows[(ledger.score[rows] > 0.5) | ~ledger.moved[rows] | ledger.thorough],
+                partial(climb, ledger, run=second),
+            )
     else:
         hopeful = _scout(ledger)
         for run in _SMALL[: 1 if brief else None]:

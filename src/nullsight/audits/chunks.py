@@ -181,11 +181,15 @@ class _Sweep:
     def _smallest(self) -> Tensor:
         """The size of each row's smallest witness, after scaling the strongest few down as far as they still forge."""
         smallest = self.least.clone()
-        if not smallest.isfinite().any() or (ledger := self.ledgers[float(smallest.min())]).out_of_time():
+        if len(self.ledgers) == 1 or not smallest.isfinite().any():
+            return smallest
+        if (ledger := self.ledgers[float(smallest.min())]).out_of_time():
             return smallest
         case, forged = ledger.case, ledger.forged.nonzero()[:, 0]
         strongest = forged[ledger.score[forged].argsort(descending=True)[: 1 if case.large else _SHRUNK_ROWS]]
-        shares = 2 ** -torch.arange(0.25, 5, 1.0 if case.large else 0.25, dtype=torch.float64, device=forged.device)
+        shares = 2 ** -torch.arange(
+            0.5 if case.large else 0.25, 5, 2 if case.large else 0.25, dtype=torch.float64, device=forged.device
+        )
         rows, shares = strongest.repeat(len(shares)), shares.repeat_interleave(len(strongest))
         trial = Ledger(case, ledger.kernel, self.noise, thorough=True)
         candidates = shrunk(trial, rows, ledger.inputs[rows], shares[:, None])

@@ -1,5 +1,6 @@
 """`ns.harden`: explainers that a forger has less hold on."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,12 @@ def harden(explainer: Any, model: Any, reference: Any, *, frozen: Any = None, me
         kept = kept.flatten().to(rows.device)
         if method == "smooth":
             return smooth(adopt(explainer), rows, kept)
-        return canonical(adopt(explainer), discover(network, rows)[0], rows, kept)
+        kernel, _ = discover(network, rows)
+        if not kernel.dim:
+            warnings.warn(
+                "The model has no kernel, so the canonical fix changes nothing. Try method='smooth'.", stacklevel=2
+            )
+        return canonical(adopt(explainer), kernel, rows, kept)
 
 
 def smooth(explainer: Explainer, reference: Tensor, kept: Tensor) -> Smooth:

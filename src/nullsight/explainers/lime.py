@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response, as_points
 from nullsight.explainers.calculus import scores
@@ -147,7 +148,7 @@ class LIME(Explainer):
     def guide(self, x: Tensor) -> Explainer:
         if self.discretize:
             return _SoftLIME(**{each.name: getattr(self, each.name) for each in fields(self)})
-        spread = torch.as_tensor(np.asarray(self.background, dtype=float)).std(0)
+        spread = as_tensor(self.background, "background rows").double().std(0)
         return SmoothGrad(spread, 32, output=self.output)
 
 

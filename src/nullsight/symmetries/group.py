@@ -147,8 +147,8 @@ class Symmetry:
 
 
 def _order(norm: Norm, epsilon: float) -> float:
-    if not 0 <= epsilon < math.inf:
-        raise InputError(f"epsilon is {epsilon}; expected a finite number that is not negative.")
+    if torch.as_tensor(epsilon).numel() != 1 or not 0 <= epsilon < math.inf:
+        raise InputError(f"epsilon is {epsilon}; expected one finite number that is not negative.")
     if norm not in (2, "inf", math.inf):
         raise InputError(f"norm is {norm!r}; expected 2 or 'inf'.")
     return float(norm)

@@ -1,6 +1,7 @@
 """Optimising over the moves that a symmetry allows: {δ : Wδ = 0, lo ≤ δ ≤ hi}."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,8 +9,10 @@ from torch import Tensor
 from nullsight.symmetries.interior import Interior
 from nullsight.symmetries.kernels import Blocks, Kernel, least_norm
 
-# Multiplications in one interior-point step for one input, above which first-order steps are quicker.
+# Above this much `work`, first-order steps are quicker.
 _MOST_NEWTON_WORK = 1.5e9
+# Below this, an input can have hundreds of programmes.
+CHEAP_WORK = 1e7
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,21 @@ def maximise(kernel: Kernel, objective: Objective, lo: Tensor, hi: Tensor, *, ac
     """Solve one programme a row. Everything is flat and float64, with lo ≤ 0 ≤ hi, both finite."""
     if not kernel.dim:
         return Optimum(torch.zeros_like(lo), lo.new_zeros(len(lo)))
-    if isinstance(kernel, Blocks) and kernel.rank**2 * kernel.columns <= _MOST_NEWTON_WORK:
+    if isinstance(kernel, Blocks) and work(kernel) <= _MOST_NEWTON_WORK:
         move, prices = _newton(kernel, objective, lo, hi, accuracy)
+    elif isinstance(kernel, Blocks):
+        move, prices = _block_by_block(kernel, objective, lo, hi, accuracy)
     else:
         move, prices = _first_order(kernel, objective, lo, hi, accuracy)
     # Weak duality: prices in the row space change no feasible move's gain, and what is left is bounded on the box.
     rounding = 1e-9 * (prices.abs() * (hi - lo)).sum(1)
     bound = torch.fmin(_on_box(objective, prices, lo, hi) + rounding, _on_box(objective, 0, lo, hi))
     return Optimum(move.nan_to_num(0, 0, 0).clamp(lo, hi), bound)
+
+
+def work(kernel: Kernel) -> float:
+    """Multiplications in one interior-point step for one input: a measure of how dear a programme is."""
+    return kernel.rank**2 * kernel.columns if isinstance(kernel, Blocks) else math.inf
 
 
 def nearest(kernel: Kernel, wish: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
@@ -98,11 +108,26 @@ def _newton(kernel: Blocks, objective: Objective, lo: Tensor, hi: Tensor, accura
     return kernel.join(move), kernel.join(prices)
 
 
+def _block_by_block(
+    kernel: Blocks, objective: Objective, lo: Tensor, hi: Tensor, accuracy: float
+) -> tuple[Tensor, Tensor]:
+    """Each block is its own programme, so that one without room, such as a white patch, holds no other back."""
+
+    def blocks(v: Tensor) -> Tensor:
+        return kernel.split(v).flatten(0, 1)
+
+    split = replace(objective, **{name: blocks(term) for name, term in vars(objective).items() if term is not None})
+    one = Blocks(kernel.basis, 1, None, lambda: kernel.spectrum)
+    move, prices = _first_order(one, split, blocks(lo), blocks(hi), accuracy)
+    return kernel.join(move), kernel.join(prices)
+
+
 def _first_order(
     kernel: Kernel, objective: Objective, lo: Tensor, hi: Tensor, accuracy: float
 ) -> tuple[Tensor, Tensor]:
     """Chambolle and Pock's primal-dual steps in float32, then a repair that makes the move feasible in float64."""
-    gain, low, high = objective.gain.float(), 0.98 * lo.float(), 0.98 * hi.float()
+    # The box is narrowed a little, so that the repair has room in every feature.
+    gain, low, high = objective.gain.float(), lo.lerp(hi, 0.01).float(), hi.lerp(lo, 0.01).float()
     pull = objective.gain.abs() if objective.slope is None else objective.gain.abs() + objective.slope
     # The step lets a typical active feature cross its box in a few iterations.
     typical = pull.square().sum(1, keepdim=True) / pull.sum(1, keepdim=True).clamp_min(1e-300)
@@ -122,20 +147,24 @@ def _first_order(
 
 
 def _repair(kernel: Kernel, move: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
-    """A move in the kernel and the box, near one that is in the box and nearly in the kernel."""
+    """A move in the kernel and the box near one that is in the box and nearly in the kernel; 0 where none is found."""
     span = (hi - lo).amax(1, keepdim=True).clamp_min(1e-300)
+    move, live = move.clamp(lo, hi), torch.arange(len(move), device=move.device)
+    before = torch.full_like(span, torch.inf)
     for _ in range(8):
-        residual = kernel.forward(move)
+        residual = kernel.forward(move[live])
         size = residual.flatten(1).norm(dim=1)[:, None]
-        if (size <= 1e-13 * move.norm(dim=1, keepdim=True)).all():
+        going = ((size > 1e-13 * move[live].norm(dim=1, keepdim=True)) & (size < before / 2))[:, 0]
+        if not going.any():
             break
-        room = (torch.minimum(move - lo, hi - move).clamp_min(0) / span).sqrt().float()
+        live, residual, before = live[going], residual[going], size[going]
+        room = (torch.minimum(move - lo, hi - move).clamp_min(0) / span)[live].sqrt().float()
         correction, _ = least_norm(
             lambda v, room=room: kernel.forward(room * v),  # type: ignore[misc]
             lambda y, room=room: room * kernel.adjoint(y),  # type: ignore[misc]
-            (residual / size[..., None].clamp_min(1e-300)).float(),
+            (residual / before[..., None]).float(),
             1e-4,
-            300,
+            60 if isinstance(kernel, Blocks) else 300,
         )
-        move = (move - size * room * correction).clamp(lo, hi)
-    return move.where((kernel.leak(move) <= 1e-8 * move.norm(dim=1))[:, None], 0)
+        move[live] = (move[live] - before * room * correction).clamp(lo[live], hi[live])
+    return move.where((kernel.leak(move) <= 1e-10 * move.norm(dim=1))[:, None], 0)
