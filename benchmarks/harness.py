@@ -122,7 +122,7 @@ def pretrained(name, count):
     model = ns.load_model(f"timm:{name}").to(DEVICE)
     paths = [path for index, path in enumerate(sorted((data_folder() / "random").iterdir())) if index % 240 != 5]
     with seeded(1):
-        chosen = [paths[index] for index in torch.randperm(len(paths))[:count]]
+        chosen = [paths[index] for index in torch.randperm(len(paths))[20 : 20 + count]]
     return model, ns.read_images(chosen, prepare=model.prepare).to(DEVICE)
 
 

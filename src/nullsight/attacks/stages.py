@@ -21,7 +21,12 @@ _SMALL = (
     Climb(range(3, 9), 32, 4, (0.1, 0.01), radius=0.9, gain=3.0, scatter=True),
     Climb(range(1), 24, 6, (0.03, 0.005), radius=0.2, resume=True),
 )
-_LARGE = (Climb(range(1), 24, 1, (0.3, 0.1), radius=0.4), Climb(range(1), 40, 1, (0.2, 0.1), radius=0.3, resume=True))
+# Restoring a photo's output can undo much of a long climb. Gentle ones win that back, and leave little to restore.
+_LARGE = (
+    Climb(range(1), 20, 1, (0.3, 0.1), radius=0.4),
+    Climb(range(1), 14, 1, (0.15, 0.08), radius=0.08, resume=True),
+    Climb(range(1), 20, 1, (0.15, 0.05), radius=0.05, resume=True),
+)
 # Rows whose score stays under this after a first look are not given the long searches.
 _HOPELESS = 0.3
 
@@ -82,15 +87,9 @@ def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
     """
     case = ledger.case
     if case.large:
-        first, second = _LARGE
-        _run(ledger, ledger.open_rows(), partial(climb, ledger, run=first))
-        if not brief:
-            rows = ledger.survivors()
-            _run(
-                ledger,
-                rows[(ledger.score[rows] > 0.5) | ~ledger.moved[rows] | ledger.thorough],
-                partial(climb, ledger, run=second),
-            )
+        _run(ledger, ledger.open_rows(), partial(climb, ledger, run=_LARGE[0]))
+        for run in _LARGE[1 : 2 if brief else None]:
+            _run(ledger, ledger.survivors(), partial(climb, ledger, run=run))
     else:
         hopeful = _scout(ledger)
         for run in _SMALL[: 1 if brief else None]:
