@@ -84,8 +84,13 @@ def _growth(folder):
         }
 
 
-def main():
+def command_line():
     with tempfile.TemporaryDirectory() as folder:
         table("The command line", _command_line(Path(folder)))
+
+
+def main():
+    command_line()
+    with tempfile.TemporaryDirectory() as folder:
         table("The default IG audit beside Quantus's MaxSensitivity", _against_quantus())
         table("nullsight audit as a CSV file grows", _growth(Path(folder)))

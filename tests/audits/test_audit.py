@@ -173,6 +173,7 @@ KINDS = {
     "two regressions": lambda: ns.adapt(small(8, 4, 2), task="regression"),
     "float16": lambda: small(8, 4, 3).half(),
     "bfloat16": lambda: small(8, 4, 3).bfloat16(),
+    "scripted": lambda: torch.jit.script(small(8, 4, 3)),
     "no gradients": lambda: small(8, 4, 3).requires_grad_(False),
 }
 

@@ -88,6 +88,10 @@ def test_resuming_does_only_what_is_left_and_refuses_another_audit(expected, tmp
     ):
         with pytest.raises(ns.InputError, match=name):
             audit(checkpoint=tmp_path, resume=True, **changed)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(MODEL[1]), "forward", lambda _, z: z.tanh())
+        with pytest.raises(ns.InputError, match="model's outputs"):
+            audit(checkpoint=tmp_path, resume=True)
     assert audit(checkpoint=tmp_path, resume=True).findings == expected
     assert len(calls) == 3 + 3
 

@@ -67,6 +67,18 @@ def test_a_settings_file_is_overridden_by_the_command_line(run, tmp_path):
     assert stored["findings"][0]["explainer"] == "gradient"
 
 
+def test_a_factorys_regressor_on_columns_named_by_year(run, tmp_path):
+    (tmp_path / "yearly.py").write_text("import torch\n\ndef build():\n    return torch.nn.Linear(4, 1)\n")
+    pd.DataFrame(inputs(40, 4), columns=range(2019, 2023)).to_csv("years.csv", index=False)
+    arguments = ("audit", "yearly:build", "years.csv", "--out", "out", "--no-sweep", "--explainer", "ig")
+    out = " ".join(run(*arguments)[1].split())
+    assert "--task regression" in out
+    assert "No --weights" in out
+    assert run(*arguments, "--task", "regression")[0] == 0
+    subject = ns.load_report("out").subject
+    assert (subject["regressor"], subject["total"], subject["feature_names"][0]) == (True, 40, "2019")
+
+
 def test_the_users_own_explainer(run, tmp_path):
     source = "import captum.attr\n\ndef build(model):\n    return captum.attr.InputXGradient(model)\n"
     (tmp_path / "shipped_explainer.py").write_text(source)

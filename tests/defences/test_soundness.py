@@ -68,8 +68,10 @@ def test_the_canonical_point_is_not_certified_over_moves_that_it_does_not_cover(
 
 
 def test_the_default_threshold_can_be_met_among_hundreds_of_features():
-    report = ns.audit(small(500, 8, 2), inputs(30, 500), explainers=[IG], epsilon=0.6, sweep=False, fixes=False)
-    assert "by 2% of" in report.goal
+    report = ns.audit(
+        small(500, 8, 2), inputs(30, 500), explainers=[IG], threat=ns.Threat(3.0), sweep=False, fixes=False
+    )
+    assert "by 5% of" in report.goal
     assert report.verdict == "forgeable"
 
 

@@ -69,9 +69,11 @@ def climb(
         late = ledger.out_of_time()
         if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
             anchor = walker.restore(place, anchor)
-            ledger.submit(rows, walker.inputs(anchor), source)
+            scores = ledger.submit(rows, walker.inputs(anchor), source)
             place = place if walker.case.limits.gridded.any() else anchor
             going = torch.isin(rows, ledger.open_rows())
+            if not ledger.thorough:
+                going &= ~falls_short(compass.case, scores, 0.35 + 0.5 * progress) | scores.isinf()
             if late or not going.any():
                 break
             if not going.all():
@@ -85,6 +87,17 @@ def climb(
                 anchor = anchor[going]
                 plan = None if plan is None else plan[going]
     ledger.blind &= ~sighted
+
+
+def is_steady(case: Case) -> bool:
+    """Whether the explainer averages over so many points that a short search predicts a longer one."""
+    return case.explainer.linearised() is not None and case.explainer.guide(case.x) is not case.explainer
+
+
+def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
+    """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
+    resting = case.goal.score(case.aim, case.aim.clean)
+    return is_steady(case) & (scores - resting < share * (1 - resting))
 
 
 def _normalised(slope: Tensor) -> Tensor:

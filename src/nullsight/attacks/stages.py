@@ -9,7 +9,7 @@ from torch import Tensor
 from nullsight.attacks.chance import query, restored_noise
 from nullsight.attacks.kernel import climb_kernel, moved, programme
 from nullsight.attacks.later_layer import shift_layer
-from nullsight.attacks.level_set import Climb, climb
+from nullsight.attacks.level_set import Climb, climb, falls_short, is_steady
 from nullsight.attacks.walker import Walker
 from nullsight.explainers.base import Response
 from nullsight.verifier.ledger import Ledger
@@ -83,7 +83,7 @@ def shrunk(ledger: Ledger, rows: Tensor, inputs: Tensor, share: Tensor | float) 
 def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
     """Every attack of the scope `any`. Returns the rows that random moves forged after the search had failed.
 
-    A `brief` search, for the budgets around the headline one, leaves out the later climbs.
+    A `brief` search, for the budgets around the headline one, leaves out the later climbs where it can.
     """
     case = ledger.case
     if case.large:
@@ -92,7 +92,7 @@ def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
             _run(ledger, ledger.survivors(), partial(climb, ledger, run=run))
     else:
         hopeful = _scout(ledger)
-        for run in _SMALL[: 1 if brief else None]:
+        for run in _SMALL[: 1 if brief and is_steady(case) else None]:
             rows = ledger.open_rows()
             _run(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
             if not ledger.thorough:
@@ -114,14 +114,8 @@ def _scout(ledger: Ledger) -> Tensor:
 
 
 def _far(ledger: Ledger, share: float) -> Tensor:
-    """Rows that have covered less than `share` of the way from the clean score to the threshold.
-
-    Only an explainer that averages over many points moves steadily enough for that to predict a longer search.
-    """
-    case = ledger.case
-    resting = case.goal.score(case.aim, case.aim.clean)
-    steady = case.explainer.linearised() is not None and case.explainer.guide(case.x) is not case.explainer
-    return steady & (ledger.moved | (ledger.kernel is not None)) & (ledger.score - resting < share * (1 - resting))
+    """The rows that a search has moved, but less than `share` of the way."""
+    return (ledger.moved | (ledger.kernel is not None)) & falls_short(ledger.case, ledger.score, share)
 
 
 def _for_queries(ledger: Ledger) -> Tensor:

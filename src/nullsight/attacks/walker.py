@@ -93,6 +93,7 @@ class Walker(Rows):
         best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
         damping = torch.full_like(least, 1e-4 if few else _STALE)
         live, walker, tangent = torch.arange(len(place), device=place.device), self, None
+        history: list[Tensor] = []
         rounds = 10 if few else 60
         for turn in range(rounds + 1):
             logits, at = walker._run(place)
@@ -101,6 +102,10 @@ class Walker(Rows):
             # At the limit of the dtype's rounding, further steps change nothing.
             going = (off > enough) & ~((least[live] < _HELD * limits.tolerance) & (off > 0.5 * least[live]))
             best[live[better]], least[live[better]] = place[better], off[better]
+            if few and not gridded:
+                # These steps converge fast or not at all.
+                history.append(least.clone())
+                going &= turn < 3 or least[live] < 0.5 * history[-4][live]
             if turn == rounds or not going.any():
                 break
             if few and not gridded:

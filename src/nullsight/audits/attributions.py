@@ -80,7 +80,9 @@ def audit(
             "reference": digest([setup.reference]),
         }
         kept = (
-            None if checkpoint is None else Checkpoint(Path(checkpoint), hashes | _stamp(plan, recipes), resume=resume)
+            None
+            if checkpoint is None
+            else Checkpoint(Path(checkpoint), hashes | _stamp(plan, recipes), plan.probes, resume=resume)
         )
 
         tallies = {task: {scope: Tally(task.budgets) for scope in task.scopes} for task in plan.tasks.values()}

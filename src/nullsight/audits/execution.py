@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle
+import safetensors
 import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Outcome, audit_chunk, from_bytes, to_bytes
 from nullsight.errors import InputError
 from nullsight.models.guard import guarded
-from nullsight.reports.storage import write_whole
+from nullsight.reports.storage import pack, write_whole
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Kernel
 
@@ -28,36 +28,42 @@ _TURN = threading.Lock()
 
 
 class Checkpoint:
-    """A folder of finished chunks, valid only for the audit whose `fingerprint` it holds."""
+    """A folder of finished chunks, valid only for the audit that began it.
 
-    def __init__(self, folder: Path, fingerprint: dict[str, str], *, resume: bool) -> None:
+    Hashes cannot see a change to the code of a model or an explainer, so `probes` of their results are compared too.
+    """
+
+    def __init__(self, folder: Path, fingerprint: dict[str, str], probes: dict[str, Tensor], *, resume: bool) -> None:
         self.folder = folder
-        stamp = folder / "fingerprint.txt"
-        lines = [f"{name}: {value}" for name, value in fingerprint.items()]
-        if resume and stamp.exists():
-            if changed := [line.partition(":")[0] for line in lines if line not in stamp.read_text().splitlines()]:
-                raise InputError(
-                    f"Cannot resume from {folder}: the {' and '.join(changed)} changed since that audit began. Restore "
-                    "them, or start again without resuming."
-                )
+        stamp = folder / "fingerprint.safetensors"
+        if not (resume and stamp.exists()):
+            clear_checkpoint(folder)
+            write_whole(stamp, pack(probes, fingerprint))
             return
-        self.clear()
-        write_whole(stamp, "\n".join(lines).encode())
+        with safetensors.safe_open(stamp, "pt") as began:
+            changed = [name for name, value in fingerprint.items() if began.metadata().get(name) != value]
+            changed = changed or [name for name, now in probes.items() if not _near(began.get_tensor(name), now.cpu())]
+        if changed:
+            raise InputError(
+                f"Cannot resume from {folder}: the {' and '.join(changed)} changed since that audit began. Restore "
+                "them, or start again without resuming."
+            )
 
     def path(self, number: int) -> Path:
         return self.folder / f"chunk-{number}.done"
 
-    def clear(self) -> None:
-        clear_checkpoint(self.folder)
+
+def _near(before: Tensor, now: Tensor) -> bool:
+    return before.shape == now.shape and bool((before - now).norm() <= 1e-3 * before.norm())
 
 
 def clear_checkpoint(folder: Path) -> None:
     """Remove a checkpoint's own files, and its folder if nothing else is in it."""
-    for pattern in ("fingerprint.txt", "chunk-*.done", ".chunk-*.partial"):
+    for pattern in ("fingerprint.safetensors", "chunk-*.done", ".chunk-*.partial"):
         for path in folder.glob(pattern):
             path.unlink()
     if folder.is_dir() and not any(folder.iterdir()):
-        shutil.rmtree(folder)
+        folder.rmdir()
 
 
 def work(parcel: bytes) -> bytes:
@@ -65,7 +71,12 @@ def work(parcel: bytes) -> bytes:
     if os.getpid() != _IMPORTED_IN:
         # OpenMP's threads do not survive a fork.
         torch.set_num_threads(1)
-    chunk, examples = pickle.loads(parcel)
+    try:
+        chunk, examples = pickle.loads(parcel)
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"A worker lacks your model's or explainer's code ({error}). Install it on every worker."
+        ) from error
     with _TURN, guarded(chunk.network.module):
         chunk.network.memo["names"] = chunk.task.names
         kernel = discover(chunk.network, examples)[0] if "symmetry" in chunk.task.scopes else None

@@ -18,7 +18,7 @@ from nullsight.goals.base import Goal
 from nullsight.models.network import is_large
 from nullsight.symmetries.discovery import discover, examples_of
 from nullsight.symmetries.kernels import Kernel
-from nullsight.verifier.case import SCOPES, Setup
+from nullsight.verifier.case import SCOPES, Case, Setup
 from nullsight.verifier.response import confirm_response
 from nullsight.verifier.verdicts import is_random
 
@@ -28,13 +28,17 @@ _FEWER_BUDGETS = (0.5, 1.0, 2.0)
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """`tasks` has one entry an explainer, under its name in the report. `kernel` was found on `examples`, if at all."""
+    """`tasks` has one entry an explainer, under its name in the report. `kernel` was found on `examples`, if at all.
+
+    `probes` are the outputs and attributions of a few rows.
+    """
 
     sample: Sample
     tasks: dict[str, Task]
     kernel: Kernel | None
     examples: Tensor
     notes: list[str]
+    probes: dict[str, Tensor]
 
     @property
     def shared(self) -> Task:
@@ -79,6 +83,7 @@ def schedule(
         kernel, scopes = None, ["any"]
     chain = read_chain(setup.network, setup.x)
     tasks: dict[str, Task] = {}
+    probes: dict[str, Tensor] = {}
     for explainer in explainers:
         task = Task(
             explainer,
@@ -93,15 +98,18 @@ def schedule(
             deadline=deadline,
         )
         twins = sum(each.explainer.name == explainer.name for each in tasks.values())
-        tasks[f"{explainer.name} ({twins + 1})" if twins else explainer.name] = _tried(task, sample, kernel)
-    return Schedule(sample, tasks, kernel, examples, notes)
+        label = f"{explainer.name} ({twins + 1})" if twins else explainer.name
+        tasks[label], case = _tried(task, sample, kernel)
+        if case.explainer.repeatable and not tasks[label].random_model:
+            probes |= {"model's outputs": case.logits, f"results of {label}": case.aim.clean}
+    return Schedule(sample, tasks, kernel, examples, [*setup.resolved.doubts, *notes], probes)
 
 
-def _tried(task: Task, sample: Sample, kernel: Kernel | None) -> Task:
+def _tried(task: Task, sample: Sample, kernel: Kernel | None) -> tuple[Task, Case]:
     """Try the explainer on a few rows, and learn what holds for all."""
     few = sample.chunk(task, sample.parts()[0][: 1 if is_large(sample.setup.x) else 16])
     task = replace(task, explainer=sample.setup.prepare(task.explainer, few.network, few.x, few.target))
     case = replace(few, task=task).case()
     if is_random(case):
-        return replace(task, random_model=True)
-    return task if kernel is None else replace(task, response=confirm_response(case, kernel))
+        return replace(task, random_model=True), case
+    return (task if kernel is None else replace(task, response=confirm_response(case, kernel))), case

@@ -99,9 +99,9 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def model_digest(model: nn.Module) -> str:
-    """Of the weights, and of the kinds of layer that hold them."""
+    """Of the weights, and of the kinds and settings of the layers."""
     weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
-    return digest([[type(module).__name__ for module in model.modules()], *weights])
+    return digest([[(type(module).__name__, module.extra_repr()) for module in model.modules()], *weights])
 
 
 def versions() -> dict[str, str]:

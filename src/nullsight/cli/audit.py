@@ -72,6 +72,10 @@ def audit(
     signed: Annotated[
         bool, Option("--signed", help="Rank reasons by contribution, not magnitude.", rich_help_panel=_GOAL)
     ] = False,
+    task: Annotated[
+        Literal["classification", "regression"] | None,
+        Option(help="What the model's outputs are, if its file does not say."),
+    ] = None,
     weights: Weights = None,
     trust: Trust = False,
     device: Device = None,
@@ -95,9 +99,15 @@ def audit(
     from nullsight.audits.execution import clear_checkpoint
     from nullsight.cli.loading import open_cluster, open_explainer, open_model
     from nullsight.data.files import read_inputs
+    from nullsight.models.loading import names_factory
     from nullsight.reports.junit import write_junit
 
-    module = open_model(model, weights, device, trust=trust)
+    module = ns.adapt(open_model(model, weights, device, trust=trust), task=task)
+    if resume and not (out / ".unfinished").exists():
+        print(
+            f"There is nothing to resume in {printable(str(out))}, so the audit starts from the beginning.",
+            file=sys.stderr,
+        )
     loaded = read_inputs(data, module, label=label, drop=drop or ())
     columns = getattr(loaded.inputs, "columns", ())
     names = list(columns) if all(isinstance(column, str) for column in columns) else []
@@ -129,6 +139,8 @@ def audit(
             resume=resume,
         )
     said = [*loaded.notes, *(f"Reference data: {note}" for note in (others.notes if others else ()))]
+    if weights is None and names_factory(model):
+        said.append("No --weights were given, so the model was audited as its factory returned it, trained or not.")
     _present(replace(report, notes=[*said, *report.notes]), out, witnesses=witnesses)
     if junit is not None:
         write_junit(report, junit, fail_above)

@@ -1,6 +1,7 @@
-"""`nullsight`. Exit status: 0 done, 1 a gate or a replay failed, 2 bad input."""
+"""`nullsight`. Exit status: 0 done, 1 a gate or a replay failed, 2 bad input, 3 a crash."""
 
 import sys
+import traceback
 
 import typer
 
@@ -26,3 +27,7 @@ def main() -> None:
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except Exception:
+        # Python's own status for this is 1, which would read as a failed gate.
+        traceback.print_exc()
+        sys.exit(3)

@@ -31,9 +31,15 @@ def verify(
     typical = None if reference is None else read_inputs(reference, module, names=names).inputs
     own = [open_explainer(each, model=module, reference=typical) for each in explainer or ()]
     result = ns.verify(saved, module, explainers=own)
-    print("This is the audited model." if result.same_model else "This is not the audited model: its weights differ.")
+    print(
+        "This is the audited model."
+        if result.same_model
+        else "This is not the audited model: its weights or format differ."
+    )
     for each in result.findings:
         outcome = each.problem or f"{each.witnesses - len(each.failed)} of {each.witnesses} witnesses forge it"
+        if not each.problem and not each.witnesses:
+            outcome = "no witnesses to replay; proofs are not checked again"
         print(printable(f"{each.explainer} ({each.scope}): {outcome}"))
     if not result:
         raise Exit(1)

@@ -110,9 +110,12 @@ def find_layout(rows: Sequence[Row], names: Sequence[str] | None) -> Layout:
 
 
 def _counts_columns(row: Row) -> bool:
-    """Whether this is the header that pandas writes for columns without names."""
+    """Whether this is the header that pandas writes for columns without names, or a run of years or positions."""
     cells = [text(cell) for cell in row[not text(row[0]) : extent(row)]]
-    return len(cells) > 1 and cells == [str(column) for column in range(len(cells))]
+    start = int(cells[0]) if cells and cells[0].isdecimal() else 0
+    counting = cells == [str(start + column) for column in range(len(cells))]
+    # A short run of small numbers could be data.
+    return counting and len(cells) >= (2 if start == 0 else 3 if start >= 1000 else 8)
 
 
 def _describe(rows: Sequence[Row], filled: Sequence[int], top: int | None, first: int, later: Sequence[Row]) -> Layout:

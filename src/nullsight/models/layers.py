@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from nullsight.errors import InputError, suggest
 
@@ -47,6 +48,10 @@ def tapped(layer: nn.Module, visit: Callable[[Tensor], Tensor | None]) -> Iterat
         onward = (first if replaced is None else replaced).clone()
         return (onward, *output[1:]) if isinstance(output, tuple | list) else onward
 
+    if isinstance(layer, ScriptModule):
+        raise InputError(
+            "The layers of a TorchScript model cannot be read. Use the original model, or another explainer."
+        )
     with layer.register_forward_hook(hook):
         yield
 

@@ -53,10 +53,15 @@ def load_model(spec: str | Path, *, weights: str | Path | None = None, trust: bo
         ) from error
 
 
+def names_factory(spec: str) -> bool:
+    plain = not spec.startswith(("timm:", "hf:")) and not Path(spec).expanduser().exists()
+    return plain and bool(re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", spec))
+
+
 def _open(spec: str, weights: Path | None, trust: bool) -> Any:
     scheme, _, name = spec.partition(":")
     path = Path(spec).expanduser()
-    if scheme not in ("timm", "hf") and not path.exists() and re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", spec):
+    if names_factory(spec):
         model = factory.build(spec)
         if weights is not None:
             factory.load_weights(model, weights, trust=trust)

@@ -51,7 +51,7 @@ def _sweep(report: AttributionReport) -> str:
                     [count / finding.total for count in forged],
                     "o-",
                     color=colour,
-                    label=" " + finding.explainer,
+                    label=" " + wording.explainer(finding),
                 )
                 factors = [point["budget"] for point in finding.sweep]
             axes.set_xticks(places, [f"{size * factor:.3g}" for factor in factors])

@@ -91,9 +91,11 @@ def summary(report: AttributionReport) -> str:
             f"{edit} provably cannot meet the threshold below for any of the {finding.total} {things} tested, by "
             f"{SCOPES[finding.scope]}. The proof covers those {things}, this budget and this threshold only."
         )
+    searched = finding.total - finding.counts["inconclusive"]
     return (
-        f"The search, changing each {value} by up to {budget(report)}, forged none of the {finding.total} {things} "
-        f"tested. It might still forge up to {high} of others like them, and a better search might forge these."
+        f"The search, changing each {value} by up to {budget(report)}, forged none of the {searched} {things} that it "
+        f"could test. Up to {percent(finding.worst_share)} of others like them might fall to it, and a better search "
+        "might forge these."
     )
 
 

@@ -57,6 +57,8 @@ def cut(network: Network, x: Tensor) -> Cut:
 
 
 def _first_linear(network: Network, example: Tensor) -> nn.Module | None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in network.module.modules()):
+        return None
     weighted = (each for each in network.module.modules() if getattr(each._parameters.get("weight"), "ndim", 0) > 1)
     layer = next(weighted, None)
     width = example.shape[-1] if network.per_graph else example.numel()

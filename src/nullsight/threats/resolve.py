@@ -16,15 +16,17 @@ from nullsight.threats.threat import Keep, Std, Threat, numbers
 FEWEST_ROWS = 30
 MANY_CLASSES = 20
 _MOST_CATEGORIES = 10
+_DOUBT = "The outputs are read as a classifier's logits. For a regressor, pass --task regression, or use ns.adapt."
 
 
 @dataclass(frozen=True)
 class Resolved:
-    """A threat with nothing left unset, and a sentence on each choice that was made for the user."""
+    """A threat with nothing left unset, and a sentence on each choice that was made for the user, or guessed."""
 
     threat: Threat
     limits: Limits
     choices: tuple[str, ...]
+    doubts: tuple[str, ...]
 
 
 def infer_threat(
@@ -34,6 +36,10 @@ def infer_threat(
     shape = inputs.mean.shape
     low, high = torch.minimum(inputs.low, reference.low), torch.maximum(inputs.high, reference.high)
     if len(shape) == 3 and low.min() >= 0 and high.max() <= 1:
+        if isinstance(epsilon, int | float) and epsilon > 1:
+            raise InputError(
+                f"epsilon is {epsilon:g}, but images run from 0 to 1. For levels of 8 bits, pass {epsilon:g}/255."
+            )
         choices = ["The inputs are read as images: every value stays between 0 and 1."]
         if epsilon is None:
             choices.append("Each pixel may move by 8/255, the usual budget for a change that is hard to see.")
@@ -44,7 +50,7 @@ def infer_threat(
     if reference.rows < FEWEST_ROWS:
         raise InputError(
             f"A threat can be inferred from at least {FEWEST_ROWS} rows, but there are {reference.rows}. Pass more "
-            "rows, or reference data, or state the threat with ns.Threat(epsilon=...)."
+            "rows, or reference data (--reference), or state the threat with ns.Threat(epsilon=...)."
         )
     whole = inputs.whole & reference.whole
     levels = torch.maximum(inputs.levels, reference.levels)
@@ -114,7 +120,7 @@ def resolve(
         listed = (frozen[0] if network.graph else frozen).flatten().nonzero()[:, 0].tolist()
     labels = [batch.names[index] for index in listed] if batch.names and len(shape) == 1 else listed
     filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=labels, one_hot=one_hot)
-    return Resolved(filled, limits, tuple(choices))
+    return Resolved(filled, limits, tuple(each for each in choices if each != _DOUBT), (_DOUBT,) * (_DOUBT in choices))
 
 
 def _declared(batch: Batch, shape: torch.Size, *, coded_only: bool = False) -> Tensor:
@@ -159,7 +165,7 @@ def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: b
     elif doubtful and keep == "logits":
         # Until the user says which it is, the tolerance must be tight enough for a regressor too.
         tolerance = min(tolerance, max(tolerance * spread, 4 * rounding))
-        choices.append("The model's outputs are read as logits; ns.adapt(model, task='regression') says otherwise.")
+        choices.append(_DOUBT)
     if torch.finfo(logits.dtype).bits < 32 and rounding > tolerance:
         tolerance = rounding
         choices.append("The model computes in half precision, so the tolerance is four units of its rounding.")

@@ -80,9 +80,9 @@ class Setup:
         return self.x.dim() == 4
 
     def default_goal(self) -> Goal:
-        """Among hundreds of features none holds a tenth of the weight, so there the margin is ten even shares."""
+        """Among hundreds of features none holds a tenth of the weight, so there the margin is 25 even shares."""
         width = self.x.shape[-1] if self.network.graph else self.x[0].numel()
-        return Region() if self.images else TopK(1, margin=min(0.1, 10 / width))
+        return Region() if self.images else TopK(1, margin=min(0.1, 25 / width))
 
     def prepare(self, explainer: Any, network: Network, x: Tensor, target: Any) -> Explainer:
         """The user's explainer, ready to be attacked, after trying it on the first rows of `x`."""
