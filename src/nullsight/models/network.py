@@ -242,6 +242,6 @@ def rows_per_pass(x: Tensor) -> int:
     if x.device.type == "cuda":
         values = torch.cuda.get_device_properties(x.device).total_memory // 4096
     else:
-        values = _VALUES_PER_PASS // (1 if x.dim() == 2 else 2)
+        values = _VALUES_PER_PASS // (1 if x.dim() == 2 else 4)
     # An image's activations outweigh its pixels, so small ones count as if they were larger.
     return max(1, values // max(x[0].numel(), 128 if x.dim() == 2 else _LARGE))
