@@ -1,6 +1,5 @@
 """Whole audits: beside Quantus, through the command line, and as the data grows."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -8,6 +7,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import safetensors.torch
 import torch
 
@@ -35,10 +35,13 @@ def _against_quantus():
 def _command(*arguments):
     """Seconds and peak memory in MB."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    # The kernel's own record of a child's peak starts from its parent's size, so the child is watched.
+    process, peak = psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    assert process.returncode == 0
+    return time.perf_counter() - start, peak / 2**20
 
 
 def _command_line(folder):

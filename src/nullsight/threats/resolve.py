@@ -80,7 +80,7 @@ def resolve(
     shape = batch.values.shape[-2:] if network.graph else batch.values.shape[1:]
     named: dict[str, Any] = {name: aligned(getattr(threat, name), batch.names, name) for name in ("epsilon", "step")}
     bounds = None if threat.bounds is None else tuple(aligned(end, batch.names, "bounds") for end in threat.bounds)
-    threat = replace(threat, bounds=bounds, **named)  # type: ignore[arg-type]
+    threat = replace(threat, bounds=bounds, **named)
     epsilon = threat.epsilon
     if isinstance(epsilon, Std):
         spread = reference or inputs
