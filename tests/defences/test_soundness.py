@@ -9,6 +9,8 @@ from zoo import Custom, graph, inputs, made, relative, small, wrapped
 
 import nullsight as ns
 from nullsight.experiments.training import GraphNetwork
+from nullsight.verifier.case import open_setup, whole_case
+from nullsight.verifier.ledger import Ledger
 
 IG, X = ns.IntegratedGradients(), inputs(40, 6)
 QUICK = {"explainers": [IG], "goal": ns.Distance(), "sweep": False, "fixes": False}
@@ -142,3 +144,18 @@ def test_small_graphs_take_columns_fixes_and_captum():
     assert torch.equal(
         ns.adopt(LayerActivation(plain, plain[0]))(plain, X), torch.cat([plain[0](row) for row in X.split(1)])
     )
+
+
+def test_a_forgery_that_rests_on_rounding_is_not_counted():
+    """The gradient jumps only if the second unit wakes, and holding the logits pushes it back onto its kink."""
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2, bias=False))
+    model[0].weight.data, model[0].bias.data = torch.eye(2), torch.tensor([1.0, -0.5])
+    model[2].weight.data = torch.tensor([[1.0, 1.0], [0.0, 1.0]])
+    x = torch.tensor([[0.5, 0.45]])
+    with open_setup(model, x, ns.Threat(0.1), None) as setup:
+        case = whole_case(setup, ns.Gradient(), ns.Distance(), 0, 0)
+        for awake, counted in ((6e-8, False), (5e-5, True)):
+            ledger = Ledger(case, None, torch.zeros(1), thorough=True)
+            ledger.submit(torch.arange(1), torch.tensor([[0.5, 0.5 + awake]]), "test")
+            assert ledger.moved.all()
+            assert bool(ledger.forged) == counted

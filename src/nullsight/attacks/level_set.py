@@ -89,15 +89,10 @@ def climb(
     ledger.blind &= ~sighted
 
 
-def is_steady(case: Case) -> bool:
-    """Whether the explainer averages over so many points that a short search predicts a longer one."""
-    return case.explainer.linearised() is not None and case.explainer.guide(case.x) is not case.explainer
-
-
 def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
     """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
     resting = case.goal.score(case.aim, case.aim.clean)
-    return is_steady(case) & (scores - resting < share * (1 - resting))
+    return case.steady & (scores - resting < share * (1 - resting))
 
 
 def _normalised(slope: Tensor) -> Tensor:

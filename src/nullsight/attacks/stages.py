@@ -9,7 +9,7 @@ from torch import Tensor
 from nullsight.attacks.chance import query, restored_noise
 from nullsight.attacks.kernel import climb_kernel, moved, programme
 from nullsight.attacks.later_layer import shift_layer
-from nullsight.attacks.level_set import Climb, climb, falls_short, is_steady
+from nullsight.attacks.level_set import Climb, climb, falls_short
 from nullsight.attacks.walker import Walker
 from nullsight.explainers.base import Response
 from nullsight.verifier.ledger import Ledger
@@ -92,7 +92,7 @@ def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
             _run(ledger, ledger.survivors(), partial(climb, ledger, run=run))
     else:
         hopeful = _scout(ledger)
-        for run in _SMALL[: 1 if brief and is_steady(case) else None]:
+        for run in _SMALL[: 1 if brief and case.steady else None]:
             rows = ledger.open_rows()
             _run(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
             if not ledger.thorough:

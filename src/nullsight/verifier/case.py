@@ -52,10 +52,21 @@ class Case(Rows):
     def large(self) -> bool:
         return is_large(self.x)
 
+    @property
+    def steady(self) -> bool:
+        """Whether the explainer averages over so many points that it moves without jumps."""
+        return self.explainer.linearised() is not None and self.explainer.guide(self.x) is not self.explainer
+
     def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
         """Flat attributions for inputs that stand in for this case's, row by row."""
         found = (explainer or self.explainer).explain(self.network, x, self.target)
         return found.flatten(1).to(self.aim.clean.dtype)
+
+    def nudged(self, x: Tensor, roundings: int) -> Tensor:
+        """`x` with each feature that may move changed at random by up to this many units of rounding."""
+        resolution = min(torch.finfo(x.dtype).eps, torch.finfo(torch.float32).eps)
+        shares = roundings * resolution * self.noise(4).double() * (self.limits.epsilon > 0)
+        return (x.double() * (1 + shares.view(x.shape))).to(x.dtype)
 
     def noise(self, draw: int) -> Tensor:
         """Uniform numbers in (−1, 1), [rows, columns]. Each row has its own stream, whatever batch it is in."""

@@ -121,6 +121,13 @@ class Ledger:
     def _explain(self, case: Case, candidates: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         attributions = case.explain(candidates)
         score = case.goal.score(case.aim, attributions).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        if not (self.replay or case.steady or case.explainer.random):
+            # Restoring an output can leave a ReLU on its kink, where rounding decides what the gradient is.
+            for way in (-1, 1):
+                if (passing := self.meets(score, noise)).any():
+                    some = case[passing]
+                    nudged = some.goal.score(some.aim, some.explain(some.nudged(candidates[passing], 16 * way)))
+                    score[passing] = score[passing].where(self.meets(nudged, noise[passing]), nudged)
         doubted = self.meets(score, noise) & case.explainer.random
         for draw in range(1, RESEEDS + 1):
             # An explainer can be quiet on the clean input and noisy on the changed one.
