@@ -91,7 +91,7 @@ def climb(
 
 def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
     """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
-    resting = case.goal.score(case.aim, case.aim.clean)
+    resting = case.clean_score()
     return case.steady & (scores - resting < share * (1 - resting))
 
 

@@ -57,6 +57,10 @@ class Case(Rows):
         """Whether the explainer averages over so many points that it moves without jumps."""
         return self.explainer.linearised() is not None and self.explainer.guide(self.x) is not self.explainer
 
+    def clean_score(self) -> Tensor:
+        """Where each row's score stands before any attack."""
+        return self.goal.score(self.aim, self.aim.clean)
+
     def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
         """Flat attributions for inputs that stand in for this case's, row by row."""
         found = (explainer or self.explainer).explain(self.network, x, self.target)

@@ -30,7 +30,7 @@ def _reseeded(case: Case, x: Tensor, draw: int) -> Tensor:
 
 
 def _shift(case: Case, attributions: Tensor) -> Tensor:
-    return (case.goal.score(case.aim, attributions) - case.goal.score(case.aim, case.aim.clean)).abs()
+    return (case.goal.score(case.aim, attributions) - case.clean_score()).abs()
 
 
 class Ledger:
@@ -46,7 +46,7 @@ class Ledger:
         self.case = case if kernel is None else replace(case, limits=case.limits.continuous())
         self.kernel, self.noise, self.thorough, self.deadline = kernel, noise, thorough, deadline
         self.inputs, self.logits, self.attributions = case.x.clone(), case.logits.clone(), case.aim.clean.clone()
-        self.score = case.goal.score(case.aim, case.aim.clean)
+        self.score = case.clean_score()
         self.merit = case.goal.merit(case.aim, case.aim.clean).double()
         self.sources = [""] * len(case)
         # Rows for which some change was valid, that some valid change affected, or that need no further search.
@@ -122,15 +122,27 @@ class Ledger:
         attributions = case.explain(candidates)
         score = case.goal.score(case.aim, attributions).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
         if not (self.replay or case.steady or case.explainer.random):
-            # Restoring an output can leave a ReLU on its kink, where rounding decides what the gradient is.
-            for way in (-1, 1):
-                if (passing := self.meets(score, noise)).any():
-                    some = case[passing]
-                    nudged = some.goal.score(some.aim, some.explain(some.nudged(candidates[passing], 16 * way)))
-                    score[passing] = score[passing].where(self.meets(nudged, noise[passing]), nudged)
-        doubted = self.meets(score, noise) & case.explainer.random
+            self._discount_rounding(case, candidates, score, noise)
+        if case.explainer.random:
+            self._discount_wobble(case, candidates, attributions, score, noise)
+        if not case.explainer.repeatable:
+            self._discount_luck(case, candidates, score, noise)
+        return attributions, score
+
+    def _discount_rounding(self, case: Case, candidates: Tensor, score: Tensor, noise: Tensor) -> None:
+        """Lowers `score` where restoring the output left a ReLU on its kink, so that rounding decides the gradient."""
+        for way in (-1, 1):
+            if (passing := self.meets(score, noise)).any():
+                some = case[passing]
+                nudged = some.goal.score(some.aim, some.explain(some.nudged(candidates[passing], 16 * way)))
+                score[passing] = score[passing].where(self.meets(nudged, noise[passing]), nudged)
+
+    def _discount_wobble(
+        self, case: Case, candidates: Tensor, attributions: Tensor, score: Tensor, noise: Tensor
+    ) -> None:
+        """Lowers `score` where the explainer is quiet on the clean input and noisy on the changed one."""
+        doubted = self.meets(score, noise)
         for draw in range(1, RESEEDS + 1):
-            # An explainer can be quiet on the clean input and noisy on the changed one.
             if not doubted.any():
                 break
             some, before = case[doubted], score[doubted]
@@ -138,11 +150,11 @@ class Ledger:
             stands = self.meets(before, wobble)
             score[doubted] = before.where(stands, 1)
             doubted[doubted.clone()] = stands & (wobble > (before - 1) / 4)
-        if not case.explainer.repeatable:
-            # Among many candidates one passes by luck, so each must pass again and again.
-            for _ in range(2 * RESEEDS):
-                if not (passing := self.meets(score, noise)).any():
-                    break
-                again = case.goal.score(case.aim[passing], case[passing].explain(candidates[passing]))
-                score[passing] = torch.minimum(score[passing], again)
-        return attributions, score
+
+    def _discount_luck(self, case: Case, candidates: Tensor, score: Tensor, noise: Tensor) -> None:
+        """Lowers `score` to the worst of several calls, since among many candidates one passes by luck."""
+        for _ in range(2 * RESEEDS):
+            if not (passing := self.meets(score, noise)).any():
+                break
+            again = case.goal.score(case.aim[passing], case[passing].explain(candidates[passing]))
+            score[passing] = torch.minimum(score[passing], again)
