@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nullsight.errors import InputError, suggest
 from nullsight.models.guard import placement
+from nullsight.models.network import is_finite
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ def as_batch(inputs: Any, model: nn.Module, *, what: str = "inputs", names: Sequ
         raise InputError(f"The {what} are 8-bit images; expected values in [0, 1]. Divide them by 255.")
     dtype, device = placement(model)
     dtype = dtype or (values.dtype if values.is_floating_point() else torch.get_default_dtype())
-    with torch.inference_mode(False):
-        values = values.to(device=device, dtype=dtype, copy=values.is_inference())
+    if values.is_inference() or values.dtype != dtype or values.device != device:
+        with torch.inference_mode(False):
+            values = values.to(device=device, dtype=dtype, copy=values.is_inference())
     _check_finite(values, known, what)
     return Batch(values, None if known is None else tuple(known), categories)
 
@@ -67,8 +69,7 @@ def as_tensor(inputs: Any, what: str) -> Tensor:
 
 
 def _check_finite(values: Tensor, names: Sequence[str] | None, what: str) -> None:
-    # One sum is much quicker than a mask, and is finite whenever nothing is wrong and nothing overflows.
-    if values.sum().isfinite() or values.isfinite().all():
+    if is_finite(values):
         return
     bad = ~values.isfinite()
     place = bad.nonzero()[0].tolist()

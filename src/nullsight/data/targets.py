@@ -43,9 +43,15 @@ def class_index(name: str, class_names: Sequence[str] | None) -> int:
 
 def as_target(network: Network, logits: Tensor, target: Any, rows: int | None = None) -> Tensor:
     """One class index per row, from None (the predicted class), a name, an index or one index per row."""
-    rows = len(logits) if rows is None else rows
     if target is None:
         return network.labels(logits)
+    classes, highest = given_classes(network, target, len(logits) if rows is None else rows)
+    network.check_class(highest, logits)
+    return classes.to(logits.device)
+
+
+def given_classes(network: Network, target: Any, rows: int) -> tuple[Tensor, int]:
+    """One class index per row, and the highest, which the model has yet to be shown to have."""
     if isinstance(target, str):
         target = class_index(target, getattr(network.module, "class_names", None))
     try:
@@ -54,7 +60,9 @@ def as_target(network: Network, logits: Tensor, target: Any, rows: int | None = 
         raise InputError(f"The target is {target!r}; expected a class, or one class index per input.") from error
     if given.numel() not in (1, rows):
         raise InputError(f"The target has {given.numel()} entries for {rows} inputs. Pass one class, or one each.")
-    classes = max(logits.shape[1], 1 if network.regressor else 2)
-    if (wrong := (given < 0) | (given >= classes) | (given != given.long())).any():
-        raise InputError(f"The target is {given[wrong].flatten()[0].item()}; expected a class from 0 to {classes - 1}.")
-    return given.to(logits.device, torch.long).flatten().expand(rows)
+    classes = given.long()
+    lowest, highest = map(int, classes.aminmax())
+    if lowest < 0 or (classes is not given and (classes != given).any()):
+        wrong = given[(classes < 0) | (classes != given)].flatten()[0].item()
+        raise InputError(f"The target is {wrong}; expected a class from 0 up, as a whole number.")
+    return classes if classes.shape == (rows,) else classes.flatten().expand(rows), highest

@@ -41,7 +41,7 @@ def attribution_ranges(case: Case, chain: Sequence[Link], lo: Tensor, hi: Tensor
         baseline = as_points(explainer.baseline, case.x, case.network).flatten(1).double().expand_as(centre)
         scales, weights = (each.to(centre) for each in explainer.nodes())
     elif isinstance(explainer, SmoothGrad):
-        draws = torch.cat([noise for noise, _ in explainer.noisy(Cut(case.network, None, case.x), case.x[:1])])
+        draws = torch.cat([noise for noise, _ in explainer.noisy(Cut(case.network), case.x[:1])])
         shifts = draws.flatten(1).double()[:, None]
         scales = centre.new_ones(len(draws))
         weights = scales / len(draws)

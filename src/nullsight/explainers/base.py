@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import aligned, as_batch, as_tensor
-from nullsight.data.targets import as_target, split_node
+from nullsight.data.targets import given_classes, split_node
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted, adapt
-from nullsight.models.network import Network, Output, open_network, predict, rows_per_pass
+from nullsight.models.network import MODEL_ERRORS, Network, Output, is_finite, open_network, predict, rows_per_pass
 
 # How attributions respond to a move δ in the kernel: not at all, by δ ⊙ multipliers, or in some other way.
 Response = Literal["invariant", "affine", "other"]
@@ -51,8 +51,18 @@ class Explainer(ABC):
             network.settled |= self.output == "probability"
             network, target = split_node(network, target)
             network.memo["names"] = given.names
-            logits = predict(network, batch if target is None else batch[:1])
-            attributions = self.explain(network, batch, as_target(network, logits, target, len(batch)))
+            if target is None:
+                target = network.labels(predict(network, batch))
+            else:
+                target, network.highest_target = given_classes(network, target, len(batch))
+            # A pass that only checks the model would cost as much as a gradient, so it is run once something is amiss.
+            try:
+                attributions = self.explain(network, batch, target.to(batch.device))
+            except MODEL_ERRORS:
+                predict(network, batch[:1])
+                raise
+            if not is_finite(attributions):
+                predict(network, batch)
         return attributions[0] if batch.dim() > given.values.dim() else attributions
 
     @abstractmethod
@@ -161,15 +171,14 @@ def as_points(value: Any, x: Tensor, network: Network, what: str = "baseline") -
     if hasattr(value, "columns"):
         value = as_batch(value, network.module, what=what, names=network.memo.get("names")).values
     value = aligned(value, network.memo.get("names"), what)
-    points = torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else as_tensor(value, what)
-    points = points.to(x)
+    points = x.new_full((), value) if isinstance(value, int | float) else as_tensor(value, what).to(x)
     try:
         points = points.expand(len(points) if points.dim() == x.dim() else 1, *x.shape[1:])
     except RuntimeError as error:
         raise InputError(
             f"The {what} has shape {tuple(points.shape)}; expected a number, or inputs of shape {tuple(x.shape[1:])}."
         ) from error
-    if not len(points) or not points.isfinite().all():
+    if not len(points) or not is_finite(points):
         raise InputError(f"The {what} is empty, or holds NaN or infinite values; expected finite inputs.")
     if what == "baseline" and len(points) not in (1, len(x)):
         raise InputError(

@@ -14,12 +14,15 @@ from nullsight.models.network import Output, rows_per_pass
 from nullsight.symmetries.cut import Cut
 
 
-def derivative(value: Tensor, at: Tensor, *, graph: bool) -> Tensor:
-    """d Σvalue / d at, and zero where no gradient flows. With `graph`, the result can be differentiated again."""
+def derivative(value: Tensor, at: Tensor, *, graph: bool, last: bool = False) -> Tensor:
+    """d Σvalue / d at, and zero where no gradient flows. With `graph`, the result can be differentiated again.
+
+    The `last` derivative that is taken of a pass frees that pass's activations as it goes.
+    """
     if not value.requires_grad:
         return torch.zeros_like(at)
-    with torch.enable_grad():
-        return torch.autograd.grad(value.sum(), at, create_graph=graph, retain_graph=True, materialize_grads=True)[0]
+    found = torch.autograd.grad(value, at, torch.ones_like(value), graph or not last, graph, allow_unused=True)[0]
+    return torch.zeros_like(at) if found is None else found
 
 
 def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
@@ -27,16 +30,7 @@ def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
     graph = at.requires_grad
     with torch.enable_grad():
         at = at if graph else at.detach().requires_grad_()
-        return derivative(function(at), at, graph=graph)
-
-
-def pull_back(cut: Cut, x: Tensor, slope: Tensor) -> Tensor:
-    """A gradient with respect to the head's output, as one with respect to the input."""
-    if cut.layer is None:
-        return slope
-    with torch.enable_grad():
-        at = x.detach().requires_grad_()
-        return derivative(cut.head(at) * slope, at, graph=slope.requires_grad)
+        return derivative(function(at), at, graph=graph, last=True)
 
 
 def batches(count: int, points: Tensor) -> Iterator[slice]:

@@ -24,10 +24,14 @@ def layer_slopes(
         seen.append(activation if activation.requires_grad else activation.detach().requires_grad_())
         return seen[-1]
 
+    first = network.squashed is None
     with torch.enable_grad():
         with tapped(find_layer(network.module, layer), keep):
             score = network.score(x, target, output)
         if len(seen) != (len(x) if network.per_graph else 1):
+            if first:
+                # The first pass is run twice if the model seems to end in a softmax.
+                return layer_slopes(network, layer, x, target, output, graph=graph)
             raise InputError(
                 f"The layer {layer!r} runs {len(seen) // (len(x) if network.per_graph else 1)} times in one pass, so "
                 "it has no single output to explain. Choose a layer that runs once."

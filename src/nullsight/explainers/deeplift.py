@@ -54,7 +54,8 @@ class DeepLIFT(Affine):
         if network.per_graph and len(baseline) < len(x):
             baseline = baseline.expand_as(x)
         with torch.no_grad():
-            network.logits(x[:1])
+            if network.squashed is None:
+                network.logits(x[:1])
             with _Rescale() as rule:
                 self._score(network, baseline, target[: len(baseline)])
 
@@ -66,7 +67,7 @@ class DeepLIFT(Affine):
         return (x - baseline) * multipliers, multipliers
 
     def _score(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
-        logits = network.logits(x)
+        logits = network.logits(x, quick=True)
         if self.output == "logit" or logits.shape[1] == 1 or network.independent:
             return network.pick(logits, target, self.output)
         # A probability is the sigmoid of its log-odds, so the rescale rule applies to that.

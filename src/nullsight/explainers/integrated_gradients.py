@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.explainers.base import Affine, Explainer, as_points
-from nullsight.explainers.calculus import along, batches, gauss_legendre, pull_back, slopes
+from nullsight.explainers.calculus import along, batches, gauss_legendre, slopes
 from nullsight.models.network import Network, is_large
 from nullsight.symmetries.cut import cut
 
@@ -38,7 +38,7 @@ class IntegratedGradients(Affine):
         for part in batches(self.steps, span):
             points = torch.addcmul(start, along(nodes[part], span), span)
             mean = mean + torch.tensordot(weights[part].to(x), slopes(model, points, target, self.output), 1)
-        mean = pull_back(model, x, mean)
+        mean = model.pull_back(x, mean)
         return (x - baseline) * mean, mean
 
     def guide(self, x: Tensor) -> Explainer:

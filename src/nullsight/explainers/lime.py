@@ -1,5 +1,6 @@
 """LIME for tables as the lime package does it (Ribeiro et al., 2016), and C-LIME (Agarwal et al., 2021)."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
@@ -88,15 +89,16 @@ class LIME(Explainer):
             raise InputError(f"LIME explains tables, but one input has shape {tuple(x.shape[1:])}. Use ns.CLIME.")
         table = self.table(network, x)
         local = self.around_instance and not self.discretize
-        own = self.values(network, x).gather(1, self._column(network, x, target))[:, 0].double()
+        own = self.values(network, x).double()
+        columns = target.clamp_max(own.shape[1] - 1).tolist()
         shared = None if local else self.values(network, table.samples.to(x)).double()
         found = []
-        for row, column, first in zip(x.double(), self._column(network, x, target)[:, 0], own, strict=True):
+        for row, column, first in zip(x.double(), columns, own, strict=True):
             samples = (
                 torch.where(table.coded, table.samples, table.samples - table.mean + row) if local else table.samples
             )
             values = self.values(network, samples.to(x)).double() if shared is None else shared
-            found.append(self.fit(table.variables(row, samples), torch.cat([first[None], values[:, column]])))
+            found.append(self.fit(table.variables(row, samples), torch.cat([first[column, None], values[:, column]])))
         return torch.stack(found).to(x.dtype)
 
     def fit(self, variables: Tensor, values: Tensor) -> Tensor:
@@ -139,11 +141,8 @@ class LIME(Explainer):
 
     def values(self, network: Network, x: Tensor) -> Tensor:
         """Every class's explained number, [rows, outputs]."""
-        logits = torch.cat([network.logits(part) for part in x.split(rows_per_pass(x))])
+        logits = torch.cat([network.logits(part, quick=True) for part in x.split(rows_per_pass(x))])
         return network.probabilities(logits) if self.output == "probability" and not network.regressor else logits
-
-    def _column(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
-        return target[:, None] * (network.logits(x[:1]).shape[1] > 1)
 
     def guide(self, x: Tensor) -> Explainer:
         if self.discretize:
@@ -170,7 +169,7 @@ class _SoftLIME(LIME):
             share = member.mean(0)
             spread = len(values) * (share * (1 - share)).clamp_min(1e-3)
             network.memo[key] = torch.einsum("sfb,sc->cfb", member, values - values.mean(0)) / spread
-        effects = network.memo[key][self._column(network, x.detach(), target)[:, 0]]
+        effects = network.memo[key][target.clamp_max(len(network.memo[key]) - 1)]
         beyond = ((x[..., None] - table.edges) / (0.08 * table.scale[:, None])).sigmoid()
         return (effects[..., 0] + (beyond * effects.diff(dim=2)).sum(2)).to(x.dtype)
 
@@ -198,27 +197,36 @@ class _Table:
 
 
 def _sample(lime: LIME, data: np.ndarray, coded: list[bool], device: torch.device) -> _Table:
-    from scipy.special import ndtr, ndtri
-
-    generator, count = np.random.default_rng(lime.seed), lime.samples - 1
-    mean, scale = data.mean(0), np.where(data.std(0) > 0, data.std(0), 1)
+    generator, shape = np.random.default_rng(lime.seed), (lime.samples - 1, data.shape[1])
+    mean, scale = data.mean(0), data.std(0)
+    scale = np.where(scale > 0, scale, 1)
     edges = np.percentile(data, [25, 50, 75], axis=0).T
-    columns = np.arange(data.shape[1])
     # A random row of each column draws its quartile, or its category, with the background's frequencies.
-    drawn = data[generator.integers(len(data), size=(count, len(columns))), columns]
-    bins = None
+    drawn, bins = torch.from_numpy(generator.integers(len(data), size=shape)), None
     if lime.discretize:
-        member = (data[..., None] > edges).sum(-1)[..., None] == np.arange(4)
-        size = member.sum(0).clip(1)
-        centre = (member * data[..., None]).sum(0) / size
-        spread = np.sqrt((member * (data[..., None] - centre) ** 2).sum(0) / size) + 1e-11
-        ends = np.column_stack([data.min(0), edges, data.max(0)])
-        low, high = ndtr((ends[:, :-1] - centre) / spread), ndtr((ends[:, 1:] - centre) / spread)
-        bins = (drawn[..., None] > edges).sum(-1)
-        place = low[columns, bins] + generator.random(bins.shape) * (high - low)[columns, bins]
-        samples = centre[columns, bins] + spread[columns, bins] * ndtri(place.clip(1e-12, 1 - 1e-12))
-        bins = np.where(coded, drawn.astype(int), bins)
+        quartiles = sum(data > edge for edge in edges.T)
+        ends = np.vstack([data.min(0), edges.T, data.max(0)])
+        bins = torch.from_numpy(quartiles).gather(0, drawn)
+        samples = _within(data, quartiles, ends, bins, torch.from_numpy(generator.random(shape)))
     else:
-        samples = mean + scale * generator.standard_normal((count, len(columns)))
-    parts = [torch.as_tensor(part).to(device) for part in (mean, scale, edges, coded, np.where(coded, drawn, samples))]
-    return _Table(*parts, None if bins is None else torch.as_tensor(bins).to(device))  # type: ignore[call-arg]
+        samples = torch.from_numpy(mean + scale * generator.standard_normal(shape))
+    if any(coded):
+        samples[:, coded] = categories = torch.from_numpy(data[:, coded]).gather(0, drawn[:, coded])
+        if bins is not None:
+            bins[:, coded] = categories.long()
+    parts = [torch.as_tensor(part).to(device) for part in (mean, scale, edges, coded, samples)]
+    return _Table(*parts, None if bins is None else bins.to(device))  # type: ignore[call-arg]
+
+
+def _within(data: np.ndarray, quartiles: np.ndarray, ends: np.ndarray, bins: Tensor, uniform: Tensor) -> Tensor:
+    """For each of `bins`, a draw from the normal distribution of that quartile's values, cut off at its `ends`."""
+    values, member = torch.from_numpy(data), torch.from_numpy(quartiles)
+
+    def mean(of: Tensor) -> Tensor:
+        return values.new_zeros(4, values.shape[1]).scatter_reduce(0, member, of, "mean", include_self=False)
+
+    centre = mean(values)
+    spread = math.sqrt(2) * (mean((values - centre.gather(0, member)).square()).sqrt() + 1e-11)
+    low, high = (((torch.from_numpy(end) - centre) / spread).erf() for end in (ends[:-1], ends[1:]))
+    place = uniform.mul_((high - low).gather(0, bins)).add_(low.gather(0, bins)).clamp_(2e-12 - 1, 1 - 2e-12)
+    return place.erfinv_().mul_(spread.gather(0, bins)).add_(centre.gather(0, bins))

@@ -13,7 +13,7 @@ from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
 from nullsight.explainers.calculus import batches, scores
 from nullsight.explainers.integrated_gradients import IntegratedGradients
-from nullsight.explainers.masking import head_matrix, masked_scores
+from nullsight.explainers.masking import masked_scores
 from nullsight.models.network import Network, rows_per_pass
 from nullsight.symmetries.cut import cut
 
@@ -42,7 +42,7 @@ class Occlusion(Explainer):
             rows = torch.arange(len(x))[:, None]
             return torch.cat([self.take(row, x.shape).attribute(network, x[row], target[row]) for row in rows])
         model, windows = cut(network, x), self._windows(x.shape[1:])
-        whole, matrix = network.score(x, target, self.output), head_matrix(model)
+        whole, matrix = network.score(x, target, self.output), model.matrix
         if matrix is not None and len(windows) == len(matrix) and self.window is None:
             # Hiding one feature moves the head's output along that feature's row of the matrix.
             head, gaps = model.head(x), (baseline - x).flatten(1).T[..., None]

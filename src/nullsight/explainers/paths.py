@@ -51,7 +51,7 @@ class PathMethod(Explainer):
                     f"The path gave shape {tuple(points.shape)} for t of shape {tuple(t.shape)}; expected "
                     f"{(len(t), *x.shape)}, computed from t with torch operations."
                 )
-            slope = slopes(Cut(network, None, x), points, target, self.output)
+            slope = slopes(Cut(network), points, target, self.output)
             product = components(slope, self.directions, x) * components(velocity, self.directions, x)
             total = total + torch.tensordot(weights[part].to(x), product, 1)
         return total

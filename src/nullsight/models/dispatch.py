@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["Watch", "tree_leaves", "tree_map"]
+__all__ = ["Watch", "onednn_linear", "transformed", "tree_leaves", "tree_map"]
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -25,3 +27,13 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handler(func, args, kwargs or {})
+
+
+def transformed() -> bool:
+    """Whether the running code is being compiled, or is inside `torch.vmap` or the like."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`functional.linear` for float32 on a CPU, without a gradient."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

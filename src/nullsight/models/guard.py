@@ -20,8 +20,9 @@ def placement(model: nn.Module) -> tuple[torch.dtype | None, torch.device | None
 
 def _fork_torch_rng() -> ExitStack:
     stack = ExitStack()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    stack.enter_context(torch.random.fork_rng(devices=list(devices)))
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    if torch.cuda.is_initialized():
+        stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
     return stack
 
 
@@ -53,8 +54,10 @@ def guarded(model: nn.Module) -> Iterator[None]:
             for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if not torch.is_grad_enabled():
+            stack.enter_context(torch.enable_grad())
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         yield

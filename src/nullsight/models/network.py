@@ -1,7 +1,8 @@
 """One view of any model: a batch of inputs in, a matrix of logits out."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from nullsight.errors import InputError
 from nullsight.models.dispatch import Watch
 from nullsight.models.guard import guarded
+from nullsight.models.substitutes import WORTHWHILE, Substitutes
 
 Output = Literal["logit", "probability"]
 
@@ -18,6 +20,8 @@ Output = Literal["logit", "probability"]
 LARGEST_LOGIT = 100.0
 _VALUES_PER_PASS = 2**21
 _LARGE = 4096
+# What a model raises on inputs that it cannot take.
+MODEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
 
 
 def unwrap(output: Any) -> Tensor:
@@ -47,7 +51,7 @@ class Network:
     picks the row of the output that is explained and held. `squashed` models end in a softmax or a sigmoid, and the
     logits are read from in front of it; it is None until the first pass has shown which, and `confirmed` once they
     have been found. After a sigmoid the outputs are `independent` labels. Until it is `settled`, the size of a lone
-    output may still make the model a `regressor`.
+    output may still make the model a `regressor`. Every pass checks that the model has the class `highest_target`.
     """
 
     module: nn.Module
@@ -59,6 +63,7 @@ class Network:
     confirmed: bool = False
     independent: bool = False
     settled: bool = False
+    highest_target: int = 0
     # What has been worked out about the model during this one call of the library.
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -77,15 +82,39 @@ class Network:
 
     def rows(self, out: Tensor, count: int) -> Tensor:
         """What `run` gave for `count` inputs, as [rows, outputs]."""
+        if not out.is_floating_point():
+            raise InputError(f"The model returns {out.dtype} values; expected logits. Leave out its final argmax.")
         if self.node is not None and self.nodes is not None:
-            return out.reshape(count, self.nodes, -1)[:, self.node]
-        return out.reshape(count, -1)
+            out = out.reshape(count, self.nodes, -1)[:, self.node]
+        elif out.dim() != 2 or len(out) != count:
+            out = out.reshape(count, -1)
+        self.check_class(self.highest_target, out)
+        return out
 
-    def logits(self, x: Tensor) -> Tensor:
-        """[rows, ...] -> [rows, outputs], differentiable. A regressor's outputs count as its logits."""
+    def check_class(self, target: int, logits: Tensor) -> None:
+        """Refuse a class that a model with these logits does not have."""
+        if target >= (classes := max(logits.shape[1], 1 if self.regressor else 2)):
+            raise InputError(f"The target is {target}; expected a class from 0 to {classes - 1}.")
+
+    def logits(self, x: Tensor, *, quick: bool = False) -> Tensor:
+        """[rows, ...] -> [rows, outputs], differentiable. A regressor's outputs count as its logits.
+
+        A `quick` pass has the same precision, but may round differently from the model's own.
+        """
         # The copy keeps `x` from a model that scales its input in place.
         x = x.clone()
-        return self.rows(torch.stack([self.run(graph) for graph in x]) if self.per_graph else self.run(x), len(x))
+        with self.quickly(x) if quick else nullcontext():
+            out = torch.stack([self.run(graph) for graph in x]) if self.per_graph else self.run(x)
+        return self.rows(out, len(x))
+
+    def quickly(self, x: Tensor) -> AbstractContextManager[Any]:
+        """The context for a quick pass on a batch like `x`. Small passes are quickest as they are."""
+        if not x.is_cpu or (len(x) < 32 and x.numel() < 2**14):
+            return nullcontext()
+        if "weights" not in self.memo:
+            self.memo["weights"] = sum(weight.numel() for weight in self.module.parameters())
+        worthwhile = x.dim() > 2 or len(x) * max(self.memo["weights"], 512) >= WORTHWHILE
+        return Substitutes() if worthwhile else nullcontext()
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Shaped like the logits: one logit gives the probability of class 1."""
@@ -111,18 +140,20 @@ class Network:
 
     def score(self, x: Tensor, target: Tensor, output: Output = "logit") -> Tensor:
         """The explained number for each row of `x`."""
-        return self.pick(self.logits(x), target, output)
+        return self.pick(self.logits(x, quick=True), target, output)
 
-    def run(self, x: Tensor) -> Tensor:
-        """One call of the module, giving logits in whatever shape it gives them."""
+    def run(self, x: Tensor, rest: Callable[[Tensor], Any] | None = None) -> Tensor:
+        """One call of the module, or of the `rest` of it, giving logits in whatever shape it gives them."""
+        forward = self.module if rest is None else rest
         if self.squashed is None:
-            out = unwrap(self.module(x.clone()))
-            self.squashed = not self.regressor and bool(((out >= 0) & (out <= 1)).all())
+            out = unwrap(forward(x.clone()))
+            low, high = out.detach().aminmax()
+            self.squashed = not self.regressor and float(low) >= 0 and float(high) <= 1
             if not self.squashed:
                 return out
-        return self._before_squash(x) if self.squashed else unwrap(self.module(x))
+        return self._before_squash(forward, x) if self.squashed else unwrap(forward(x))
 
-    def _before_squash(self, x: Tensor) -> Tensor:
+    def _before_squash(self, forward: Callable[[Tensor], Any], x: Tensor) -> Tensor:
         last: list[Any] = []
 
         def note(operation: Any, args: Any, kwargs: Any) -> Any:
@@ -132,7 +163,7 @@ class Network:
             return result
 
         with Watch(note):
-            out = unwrap(self.module(x))
+            out = unwrap(forward(x))
         if (
             last
             and last[1].numel() == out.numel()
@@ -166,7 +197,7 @@ def _rows_interact(module: nn.Module, x: Tensor) -> bool:
         return False
     try:
         few, more = (unwrap(module(x[:count].clone())) for count in (2, 3))
-    except (RuntimeError, IndexError, ValueError, AssertionError):
+    except MODEL_ERRORS:
         return True
     return few.dim() == 0 or len(few) != 2 or len(more) != 3
 
@@ -183,7 +214,7 @@ def _inspect(module: nn.Module, x: Tensor) -> Network:
     elif x.dim() == 3:
         try:
             out = unwrap(module(x[:1].clone()))[0]
-        except (RuntimeError, IndexError, ValueError, AssertionError):
+        except MODEL_ERRORS:
             if not _is_graph_library(module):
                 raise
             network.per_graph = True
@@ -200,7 +231,7 @@ def open_network(module: nn.Module, x: Tensor) -> Iterator[tuple[Network, Tensor
             network = _inspect(module, x)
         except InputError:
             raise
-        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+        except MODEL_ERRORS as error:
             raise rejected(x, error) from error
         yield network, x[None] if network.per_graph and x.dim() == 2 else x
 
@@ -220,11 +251,9 @@ def predict(network: Network, x: Tensor) -> Tensor:
         logits = torch.cat([network.logits(chunk) for chunk in x.split(rows_per_pass(x))])
     except InputError:
         raise
-    except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+    except MODEL_ERRORS as error:
         raise rejected(x, error) from error
-    if not logits.is_floating_point():
-        raise InputError(f"The model returns {logits.dtype} values; expected logits. Leave out its final argmax.")
-    if not logits.isfinite().all():
+    if not is_finite(logits):
         row = int((~logits.isfinite()).any(1).nonzero()[0])
         raise InputError(f"The model's output for row {row} is NaN or infinite. Check its weights and that row.")
     if not network.settled and not network.squashed and _looks_regressed(logits):
@@ -232,16 +261,21 @@ def predict(network: Network, x: Tensor) -> Tensor:
     return logits
 
 
+def is_finite(values: Tensor) -> bool:
+    # One sum is much quicker than a mask, and is finite whenever nothing is wrong and nothing overflows.
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+
 def is_large(x: Tensor) -> bool:
     """Whether inputs are so large, like photos, that every pass through the model counts."""
-    return x[0].numel() > _LARGE
+    return x.shape[1:].numel() > _LARGE
 
 
 def rows_per_pass(x: Tensor) -> int:
     """How many inputs like those of `x` one pass of a model may take, for bounded memory."""
-    if x.device.type == "cuda":
+    if x.is_cuda:
         values = torch.cuda.get_device_properties(x.device).total_memory // 4096
     else:
-        values = _VALUES_PER_PASS // (1 if x.dim() == 2 else 4)
+        values = _VALUES_PER_PASS // (1 if x.dim() == 2 else 2)
     # An image's activations outweigh its pixels, so small ones count as if they were larger.
-    return max(1, values // max(x[0].numel(), 128 if x.dim() == 2 else _LARGE))
+    return max(1, values // max(x.shape[1:].numel(), 128 if x.dim() == 2 else 2 * _LARGE))

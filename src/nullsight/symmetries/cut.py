@@ -1,6 +1,8 @@
 """Cutting a model after its first affine layer, so that explainers can work in that layer's few coordinates."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -8,41 +10,126 @@ from torch import Tensor, nn
 from nullsight.models.functions import has_backward_hooks
 from nullsight.models.layers import activation, tapped
 from nullsight.models.network import Network, predict
+from nullsight.models.sequences import is_affine, run_all, sequence
+from nullsight.models.substitutes import product
 from nullsight.symmetries.tracing import Tracer
+
+_LARGEST_MATRIX = 2**18
 
 
 @dataclass(frozen=True)
 class Cut:
-    """F = tail ∘ head with an affine head. Where no layer qualifies, the head is the identity."""
+    """F = tail ∘ head with an affine head. This class's head is the identity, for where no layer qualifies."""
 
     network: Network
-    layer: nn.Module | None
+
+    def head(self, x: Tensor) -> Tensor:
+        return x
+
+    def tail(self, z: Tensor) -> Tensor:
+        """The logits, from the head's output, which may be overwritten."""
+        return self.network.logits(z, quick=True)
+
+    def mean_tail(self, z: Tensor) -> Tensor:
+        """`tail` of [groups, rows, ...], averaged over each group's rows."""
+        return self.tail(z.flatten(0, 1)).unflatten(0, z.shape[:2]).mean(1)
+
+    def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
+        """A gradient with respect to the head's output, as one with respect to inputs like `x`."""
+        return slope
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """The head's linear part, [features, outputs], if the head is one layer of a table's model."""
+        return None
+
+
+@dataclass(frozen=True)
+class _AfterLayer(Cut):
+    """The model is run whole, with a hook that reads or replaces the layer's output."""
+
+    layer: nn.Module
     example: Tensor
 
     def head(self, x: Tensor) -> Tensor:
-        return x if self.layer is None else layer_output(self.network, self.layer, x)
+        return layer_output(self.network, self.layer, x, quick=True)
 
     def tail(self, z: Tensor) -> Tensor:
-        """The logits, from the head's output. The head runs on one row, for nothing. `z` may be overwritten."""
-        if self.layer is None:
-            return self.network.logits(z)
-        if not self.network.per_graph:
-            # An in-place activation may overwrite z, unless a gradient is to be taken there.
-            with self.layer.register_forward_hook(lambda *_: z.clone() if z.requires_grad else z):
-                return self.network.rows(self.network.run(self.example.clone()), len(z))
+        # The head runs on one row, for nothing.
+        network = self.network
+        if not network.per_graph:
+            with self.layer.register_forward_hook(lambda *_: _expendable(z)), network.quickly(z):
+                return network.rows(network.run(self.example.clone()), len(z))
         pending = list(z)
         with (
             self.layer.register_forward_pre_hook(lambda _, args: args[0][:1]),
             tapped(self.layer, lambda _: pending.pop(0)),
         ):
-            return self.network.rows(torch.stack([self.network.run(self.example[0]) for _ in z]), len(z))
+            return network.rows(torch.stack([network.run(self.example[0]) for _ in z]), len(z))
+
+    def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
+        return self._through_head(x, slope) if self.matrix is None else product(slope, self.matrix).view(x.shape)
+
+    def _through_head(self, x: Tensor, slope: Tensor) -> Tensor:
+        with torch.enable_grad():
+            at = x.detach().requires_grad_()
+            if not (head := self.head(at)).requires_grad:
+                return torch.zeros_like(x)
+            return torch.autograd.grad(head, at, slope, create_graph=slope.requires_grad, materialize_grads=True)[0]
+
+    @cached_property
+    def matrix(self) -> Tensor | None:
+        weight = self.layer.get_parameter("weight")
+        if self.network.per_graph or weight.numel() > _LARGEST_MATRIX:
+            return None
+        with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+            if (head := self.head(self.example)).shape != (1, len(weight)):
+                return None
+            rows = self.example.expand(len(weight), *self.example.shape[1:])
+            return self._through_head(rows, torch.eye(len(weight)).to(head)).flatten(1).T
 
 
-def layer_output(network: Network, layer: nn.Module, x: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class _InSequence(_AfterLayer):
+    """A plain sequence of layers needs neither hooks nor a trace."""
+
+    front: Sequence[nn.Module]
+    back: Sequence[nn.Module]
+
+    def head(self, x: Tensor) -> Tensor:
+        with self.network.quickly(x):
+            return self.layer(run_all(self.front, x))
+
+    def tail(self, z: Tensor) -> Tensor:
+        with self.network.quickly(z):
+            return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back)), len(z))
+
+    def mean_tail(self, z: Tensor) -> Tensor:
+        if self.network.squashed is not False or not self.back or not is_affine(last := self.back[-1]):
+            return super().mean_tail(z)
+        # An affine last layer gives the mean's output, so it runs once a group.
+        with self.network.quickly(rows := z.flatten(0, 1)):
+            hidden = run_all(self.back[:-1], _expendable(rows))
+        return self.network.rows(last(hidden.unflatten(0, z.shape[:2]).mean(1)), len(z))
+
+    @cached_property
+    def matrix(self) -> Tensor | None:
+        if self.example.dim() == 2 and not self.front:
+            return self.layer.get_parameter("weight").detach().T
+        return super().matrix
+
+
+def _expendable(z: Tensor) -> Tensor:
+    """An in-place activation may overwrite z, unless a gradient is to be taken there."""
+    return z.clone() if z.requires_grad else z
+
+
+def layer_output(network: Network, layer: nn.Module, x: Tensor, *, quick: bool = False) -> Tensor:
     """The layer's first output for each input of the batch."""
+    run = partial(network.logits, quick=quick)
     if network.per_graph:
-        return torch.stack([activation(network.logits, layer, graph[None]) for graph in x])
-    return activation(network.logits, layer, x)
+        return torch.stack([activation(run, layer, graph[None]) for graph in x])
+    return activation(run, layer, x)
 
 
 def cut(network: Network, x: Tensor) -> Cut:
@@ -50,19 +137,28 @@ def cut(network: Network, x: Tensor) -> Cut:
     key = ("cut", x.shape[1:])
     if key not in network.memo:
         example = x[:1].detach().clone()
-        layer = _first_linear(network, example)
-        found = Cut(network, layer, example)
-        network.memo[key] = found if layer is None or _agrees(found) else Cut(network, None, example)
+        network.memo[key] = _read(network, example) or _trace(network, example) or Cut(network)
     return network.memo[key]
 
 
-def _first_linear(network: Network, example: Tensor) -> nn.Module | None:
-    if any(isinstance(module, torch.jit.ScriptModule) for module in network.module.modules()):
+def _read(network: Network, example: Tensor) -> Cut | None:
+    layers = sequence(network.module)
+    for place, layer in enumerate(layers):
+        if network.graph or not is_affine(layer):
+            break
+        if isinstance(layer, nn.Linear):
+            fits = layer.in_features == example.numel()
+            return _InSequence(network, layer, example, layers[:place], layers[place + 1 :]) if fits else None
+    return None
+
+
+def _trace(network: Network, example: Tensor) -> Cut | None:
+    modules = list(network.module.modules())
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
         return None
-    weighted = (each for each in network.module.modules() if getattr(each._parameters.get("weight"), "ndim", 0) > 1)
-    layer = next(weighted, None)
+    layer = next((each for each in modules if getattr(each._parameters.get("weight"), "ndim", 0) > 1), None)
     width = example.shape[-1] if network.per_graph else example.numel()
-    if layer is None or has_backward_hooks(network.module) or layer.get_parameter("weight").shape[1:] != (width,):
+    if layer is None or layer.get_parameter("weight").shape[1:] != (width,) or has_backward_hooks(network.module):
         return None
     tracer, source = Tracer(), example.clone().requires_grad_()
     seen: list[int | None] = []
@@ -76,15 +172,18 @@ def _first_linear(network: Network, example: Tensor) -> nn.Module | None:
     tracer.follow(source)
     with torch.enable_grad(), tapped(layer, pin), tracer.watch():
         tracer.pin(network.logits(source))
-    return layer if len(seen) == 1 and tracer.pinned == {seen[0]} and not tracer.branched else None
+    if len(seen) != 1 or tracer.pinned != {seen[0]} or tracer.branched:
+        return None
+    found = _AfterLayer(network, layer, example)
+    return found if _agrees(found) else None
 
 
 @torch.no_grad()
-def _agrees(found: Cut) -> bool:
+def _agrees(found: _AfterLayer) -> bool:
     """Whether the tail runs on more rows than the head did: it cannot if it takes the batch size from the input."""
     x = torch.cat([found.example, found.example / 2, found.example + 1])
     try:
-        whole, joined = found.network.logits(x), found.tail(found.head(x))
+        whole, joined = found.network.logits(x, quick=True), found.tail(found.head(x))
     except (RuntimeError, IndexError, ValueError):
         return False
     return torch.equal(whole, joined)

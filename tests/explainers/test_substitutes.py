@@ -1,0 +1,146 @@
+"""The quick passes against the model's own, and the ways in which a model is cut after its first layer."""
+
+import captum.attr as captum
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from zoo import Custom, inputs, made, relative, small
+
+import nullsight as ns
+from nullsight.models import substitutes
+from nullsight.models.network import open_network
+from nullsight.symmetries.cut import cut
+
+
+@pytest.fixture(autouse=True)
+def onednn_on_any_processor(monkeypatch):
+    monkeypatch.setattr(substitutes, "_blas_lags", torch.backends.mkldnn.is_available)
+
+
+def photo_model(kernel=7, stride=2, padding=3):
+    model = made(
+        lambda: nn.Sequential(
+            nn.Conv2d(3, 16, kernel, stride, padding),
+            nn.BatchNorm2d(16),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+            nn.Conv2d(16, 4, 3),
+            nn.Tanh(),
+            nn.AdaptiveAvgPool2d(2),
+            nn.Flatten(),
+            nn.Linear(16, 3),
+        )
+    )
+    model[1].running_var, model[1].weight.data = 0.5 + inputs(16), inputs(16, seed=2) - 0.3
+    return model
+
+
+def two_derivatives(model, x, *, quick):
+    with open_network(model, x) as (network, batch):
+        at = batch.clone().requires_grad_()
+        logits = network.logits(at, quick=quick)
+        (slope,) = torch.autograd.grad(logits.square().sum(), at, create_graph=True)
+        return logits, slope, torch.autograd.grad(slope.square().sum(), at)[0]
+
+
+def steps_of(value):
+    seen, pending = set(), [value.grad_fn]
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [each for each, _ in step.next_functions]
+    return {step.name() for step in seen}
+
+
+@pytest.mark.parametrize("stem", [(7, 2, 3), (3, 2, 1), (3, 2, 0), ((5, 2), 3, (2, 0)), (2, 3, 1), (4, 4, 0)])
+def test_a_photo_keeps_its_exact_logits_and_its_first_two_derivatives(stem):
+    model, x = photo_model(*stem), inputs(4, 3, 141, 134)
+    (logits, *found), (own, *expected) = (two_derivatives(model, x, quick=quick) for quick in (True, False))
+    assert {"_StemBackward", "_ScalingBackward", "GatherBackward0"} <= steps_of(logits)
+    assert torch.equal(logits, own)
+    assert max(map(relative, found, expected)) < 1e-5
+
+
+def test_ties_in_a_pooling_go_to_the_same_pixel():
+    model, x = photo_model(), (inputs(2, 3, 8, 8) > 0.5).float().repeat_interleave(20, 2).repeat_interleave(20, 3)
+    assert (
+        relative(ns.Gradient()(model, x, 1), captum.Saliency(model).attribute(x.requires_grad_(), 1, abs=False)) < 1e-5
+    )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("shape", [(600, 96), (6, 100, 96), (6, 10, 10, 96)])
+def test_a_large_product_may_be_written_to_and_differentiated_twice(shape):
+    model = made(
+        lambda: Custom(
+            lambda m, x: m.b(m.a(x).add_(1).tanh()).reshape(len(x), -1)[:, :3],
+            a=nn.Linear(96, 80),
+            b=nn.Linear(80, 90, False),
+        )
+    )
+    found, expected = (two_derivatives(model, inputs(*shape), quick=quick) for quick in (True, False))
+    assert "_LinearBackward" in steps_of(found[0])
+    assert max(map(relative, found, expected)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: F.linear(x, m.a.weight * x[:, :1].mean()),
+        lambda m, x: F.linear(x, weight=m.a.weight[:, :].flip(0), bias=x[0, :80]),
+        lambda m, x: torch.vmap(m.a)(x.view(2, -1, 96)).flatten(0, 1),
+    ],
+)
+def test_weights_that_depend_on_the_input_and_vmap_are_left_alone(forward):
+    model = made(lambda: Custom(forward, a=nn.Linear(96, 80)))
+    found, expected = (two_derivatives(model, inputs(1200, 96), quick=quick) for quick in (True, False))
+    assert max(map(relative, found, expected)) < 1e-5
+
+
+def hooked(place):
+    model = nn.Sequential(nn.Sequential(nn.Identity(), nn.Linear(6, 4)), nn.ReLU(), nn.Linear(4, 2))
+    model.get_submodule(place).register_forward_hook(lambda _, args, out: out * args[0].square().sum(1, keepdim=True))
+    return model
+
+
+def shared():
+    layer = nn.Linear(6, 6)
+    return nn.Sequential(layer, nn.Tanh(), layer)
+
+
+SEQUENCES = {
+    "plain": lambda: small(6, 4, 2),
+    "one layer": lambda: nn.Sequential(nn.Linear(6, 2)),
+    "normalised": lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(6), nn.Dropout(), small(6, 4, 2)),
+    "in place": lambda: nn.Sequential(nn.Linear(6, 4), nn.SiLU(inplace=True), nn.Linear(4, 2)),
+    "nonlinear first": lambda: nn.Sequential(nn.LayerNorm(6), small(6, 4, 2)),
+    "shared layer": shared,
+    **{f"hook on {place!r}": lambda place=place: hooked(place) for place in ("", "0", "0.0", "0.1", "2")},
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_a_sequence_is_cut_only_where_that_changes_nothing(name):
+    model, x = made(SEQUENCES[name]), 3 * inputs(5, 6)
+    expected = captum.IntegratedGradients(model).attribute(x, target=1)
+    assert relative(ns.IntegratedGradients()(model, x, 1), expected) < 1e-5
+    with open_network(model, x) as (network, _):
+        network.logits(x)
+        parts = cut(network, x)
+        mean = parts.mean_tail(parts.head(x)[None])
+    assert relative(mean, model(x).mean(0, keepdim=True)) < 1e-5
+
+
+@pytest.mark.parametrize("explainer", [ns.Gradient(), ns.Occlusion(), ns.KernelSHAP(), ns.LIME(inputs(9, 6))])
+def test_a_faulty_model_or_target_is_named_though_no_pass_is_spent_on_checking(explainer):
+    model, x = small(6, 4, 2), inputs(3, 6)
+    with pytest.raises(ns.InputError, match="class from 0 to 1"):
+        explainer(model, x, [0, 2, 1])
+    with pytest.raises(ns.InputError, match="failed on inputs of shape"):
+        explainer(small(7, 4, 2), x, 0)
+    with pytest.raises(ns.InputError, match="argmax"):
+        explainer(Custom(lambda m, at: m.a(at).argmax(1), a=model), x, 0)
+    model[2].weight.data[:] = torch.nan
+    with pytest.raises(ns.InputError, match="NaN or infinite"):
+        explainer(model, x, 0)
