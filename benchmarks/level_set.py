@@ -25,7 +25,7 @@ class Penalty(Published):
     steps: int = 1500
     name = "penalty"
 
-    def propose(self, case):
+    def propose(self, case, late):
         (low, high), home, unit = case.limits.box(case.x), case.x.flatten(1), case.limits.epsilon.to(case.x)
         move = (0.01 * case.noise(0)).requires_grad_()
         optimiser = torch.optim.Adam([move], 0.02)
@@ -51,7 +51,7 @@ class RestoredNoise(Published):
     corners: bool
     name = "restored noise"
 
-    def propose(self, case):
+    def propose(self, case, late):
         walker = Walker.of(case)
         places = (case.noise(draw).sign() if self.corners else case.noise(draw) for draw in range(20))
         tried = [walker.inputs(walker.restore(walker.low.lerp(walker.high, (place + 1) / 2))) for place in places]

@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -17,6 +17,11 @@ def suggest(name: object, known: Iterable[object]) -> str:
     if near:
         return f"Did you mean {', '.join(map(repr, near))}?"
     return f"Choose from {', '.join(map(repr, names[:20]))}{', …' if len(names) > 20 else '.'}"
+
+
+def listed(names: Sequence[object]) -> str:
+    """Names for a sentence."""
+    return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def require(module: str, extra: str) -> ModuleType:

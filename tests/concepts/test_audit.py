@@ -146,7 +146,7 @@ def test_the_command_names_bad_input(command, tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(ns.InputError, match="empty has no images"):
         command("--concept", str(tmp_path / "empty"))
-    with pytest.raises(ns.InputError, match="such as 8/255"):
+    with pytest.raises(ns.InputError, match="8/255"):
         command("--epsilon", "eight")
     (tmp_path / "pool" / "broken.jpg").write_text("not a picture")
     with pytest.raises(ns.InputError, match=r"broken\.jpg"):

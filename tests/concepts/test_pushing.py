@@ -6,7 +6,8 @@ import nullsight as ns
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing import add_noise
 from nullsight.data.images import list_images
-from nullsight.defences.tokens import calibrate, token_screen
+from nullsight.defences.conformal import calibrate
+from nullsight.defences.tokens import token_screen
 from nullsight.models.guard import seeded
 
 EPSILON = 8 / 255

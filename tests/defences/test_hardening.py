@@ -86,3 +86,8 @@ def test_without_a_kernel_nothing_changes_and_the_user_is_told(wide, cancer):
     with pytest.warns(UserWarning, match="no kernel"):
         safe = ns.harden(IG, wide, cancer.train_x)
     assert torch.equal(safe(wide, cancer.test_x), IG(wide, cancer.test_x))
+
+
+def test_a_detector_refuses_rows_of_another_width():
+    with pytest.raises(ns.InputError, match="expected a batch of inputs of shape"):
+        ns.detector(small(6, 3, 2), inputs(90, 6))(inputs(12, 7))

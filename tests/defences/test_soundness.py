@@ -159,3 +159,88 @@ def test_a_forgery_that_rests_on_rounding_is_not_counted():
             ledger.submit(torch.arange(1), torch.tensor([[0.5, 0.5 + awake]]), "test")
             assert ledger.moved.all()
             assert bool(ledger.forged) == counted
+
+
+class Clipped(torch.autograd.Function):
+    """A straight-through estimator, whose backward pass reads an input that the forward pass only copies."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, slope):
+        return slope * (ctx.saved_tensors[0].abs() <= 100)
+
+
+def clipped_by_a_hook(x):
+    x = x + 0
+    if x.requires_grad:
+        x.register_hook(lambda slope: slope * (x.abs() <= 100))
+    return x
+
+
+@pytest.mark.parametrize("clip", [Clipped.apply, clipped_by_a_hook])
+@pytest.mark.parametrize("explainer", [ns.Gradient(), IG])
+def test_a_backward_pass_that_reads_the_input_is_not_certified_in_the_kernel(clip, explainer):
+    model = Custom(lambda m, x: m.a(clip(x)), a=small(6, 3, 2))
+    with pytest.raises(ns.InputError, match="No certificate"):
+        ns.certify(model, X, explainer, ns.Threat(0.02))
+    assert ns.certify(model, X, ns.harden(explainer, model, X), ns.Threat(0.02)).reason
+
+
+@pytest.mark.parametrize("epsilon", [1e-7, 1e-4, 0.1])
+def test_an_explainer_that_moves_is_not_called_invariant_at_a_small_budget(epsilon):
+    model = nn.Sequential(nn.Identity(), small(6, 3, 2)).double()
+    with pytest.raises(ns.InputError, match="No certificate"):
+        ns.certify(model, X.double(), ns.LayerConductance("0"), ns.Threat(epsilon))
+
+
+def own(attribute, **members):
+    """A user's explainer class, from its `attribute(self, x, slope)`."""
+
+    def method(self, network, x, target):
+        return attribute(self, x, ns.Gradient().attribute(network, x, target))
+
+    return type("Own", (ns.Explainer,), {"name": "own", "attribute": method, **members})()
+
+
+def test_a_claim_of_invariance_that_fails_on_one_row_is_not_believed():
+    x = X[:16].clone()
+    x[3] += 50
+    explainer = own(lambda _, at, slope: slope + at * (at.mean(1, keepdim=True) > 10), response="invariant")
+    with pytest.raises(ns.InputError, match="No certificate"):
+        ns.certify(small(6, 3, 2), x, explainer, ns.Threat(0.02))
+
+
+@pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.parametrize(
+    "attribute",
+    [
+        lambda _, x, slope: slope * torch.randn_like(x),
+        lambda _, x, slope: x * slope / (x * slope).norm(),
+        lambda _, x, slope: x * slope - (x * slope).mean(0) / 2,
+    ],
+)
+def test_a_class_with_unshared_draws_or_that_mixes_its_rows_is_not_forged_by_nothing(attribute, rows):
+    result = ns.attack(small(6, 9, 2), X[:rows], own(attribute), ns.Threat(1e-5), ns.Distance())
+    assert not result.forged.any()
+
+
+def test_a_mask_of_frozen_columns_is_matched_by_name():
+    table = pd.DataFrame(X, columns=list("abcdef"))[list("fedcba")]
+    frozen = pd.Series(table.columns == "a", index=table.columns)
+    report = ns.audit(ns.adapt(small(6, 3, 2), feature_names="abcdef"), table, frozen=frozen, epsilon=0.3, **QUICK)
+    assert report.threat.frozen == ["a"]
+
+
+def test_the_fix_that_is_offered_is_the_one_that_was_measured():
+    model, generator = small(8, 6, 2), torch.Generator().manual_seed(0)
+    reference = torch.randn(200, 3, generator=generator) @ torch.randn(3, 8, generator=generator) + inputs(200, 8) / 20
+    reference[:, 0] = reference[:, 0].round().clamp(-3, 3)
+    options = {"threat": ns.Threat(1.5), "reference": reference, "sweep": False, "scopes": ["symmetry"]}
+    fix = ns.audit(model, reference[:40], explainers=[IG], **options).findings[0].fix
+    offered = ns.audit(model, reference[:40], explainers=[ns.harden(IG, model, reference)], fixes=False, **options)
+    counts = offered.findings[0].counts
+    assert fix["forged"]["symmetry"]["after"] == counts["forgeable"] + counts["inconclusive"] > 0

@@ -99,3 +99,9 @@ def test_bad_arrays(array, message, save, name, tmp_path):
     save(tmp_path / name, array)
     with pytest.raises(InputError, match=message):
         read_inputs(tmp_path / name, NAMELESS)
+
+
+def test_a_measurement_called_index_is_a_feature(tmp_path):
+    (tmp_path / "a.csv").write_text("index,b,c,y\n0.5,1.5,2,0\n0.7,2.5,3,1\n0.2,0.5,4,1\n")
+    assert list(read_inputs(tmp_path / "a.csv", nn.Linear(3, 2), label="y").inputs.columns) == ["index", "b", "c"]
+    assert list(read_inputs(tmp_path / "a.csv", nn.Linear(3, 2)).inputs.columns) == ["index", "b", "c"]

@@ -64,3 +64,10 @@ def test_bad_arguments_are_named(parts):
         symmetry.project(x[:, :5])
     with pytest.raises(ns.InputError, match="bounds"):
         symmetry.translate(x + 5, 0.1, bounds=(0, 1))
+
+
+def test_a_bound_may_be_open():
+    x = inputs(20, 6) / 10
+    moved = ns.symmetry(small(6, 3, 2), x).translate(x, 0.5, bounds=(0, None))
+    assert moved.min() > -1e-6
+    assert (moved - x).abs().max() > 0.1

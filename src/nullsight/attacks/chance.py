@@ -21,14 +21,11 @@ def plain_noise(ledger: Ledger, rows: Tensor) -> Tensor:
     return ledger.meets(ledger.submit(rows, candidates, "noise"), ledger.noise[rows])
 
 
-def restored_noise(ledger: Ledger, rows: Tensor, draws: int) -> None:
-    """Random corners of the box, each moved back to the clean output."""
+def restored_noise(ledger: Ledger, rows: Tensor) -> None:
+    """A random corner of the box, moved back to the clean output."""
     walker = Walker.of(ledger.case[rows])
-    for draw in range(draws):
-        corner = torch.where(walker.movable(walker.case.noise(100 + draw)) > 0, walker.high, walker.low)
-        ledger.submit(rows, walker.inputs(walker.restore(corner)), "restored noise")
-        if ledger.out_of_time():
-            break
+    corner = torch.where(walker.movable(walker.case.noise(100)) > 0, walker.high, walker.low)
+    ledger.submit(rows, walker.inputs(walker.restore(corner)), "restored noise")
 
 
 def query(ledger: Ledger, rows: Tensor, budget: int) -> None:

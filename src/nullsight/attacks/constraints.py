@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nullsight.goals.base import Rows
+from nullsight.models.links import log_weights
 from nullsight.verifier.case import Case
 
 _LABEL_MARGIN = 0.02
@@ -28,12 +29,12 @@ def holds_all(case: Case) -> bool:
 
 def on_every_output(case: Case) -> Conditions:
     """Conditions that imply the threat's, and leave a saturated class as free as it really is."""
-    clean, keep = case.logits.double(), case.limits.keep
+    clean, keep = held_values(case, case.logits.double()), case.limits.keep
     count, outputs = clean.shape
     identity = torch.eye(outputs).to(clean)
     if keep == "logits":
         return Conditions(identity.expand(count, -1, -1), 0 * clean, 0 * clean)
-    if keep == "probabilities" and case.network.independent and outputs > 1:
+    if keep == "probabilities" and case.network.link == "independent" and outputs > 1:
         low, high = ((clean.sigmoid() + way * case.limits.tolerance).clamp(0, 1).logit() - clean for way in (-0.5, 0.5))
         return Conditions(identity.expand(count, -1, -1), low, high)
     if outputs == 1:
@@ -51,10 +52,13 @@ def on_every_output(case: Case) -> Conditions:
 
 
 def held_values(case: Case, logits: Tensor) -> Tensor:
-    """What conditions are stated on: the logits or, with many classes, the logarithms of the probabilities."""
-    if holds_all(case) or case.limits.keep == "logits":
+    """What conditions are stated on: what enters the softmax or, with many classes, log probabilities."""
+    if case.limits.keep == "logits":
         return logits
-    return torch.nn.functional.logsigmoid(logits) if case.network.independent else logits.log_softmax(1)
+    values = log_weights(logits, case.network.link)
+    if holds_all(case):
+        return values
+    return torch.nn.functional.logsigmoid(values) if case.network.link == "independent" else values.log_softmax(1)
 
 
 def on_the_worst(case: Case, logits: Tensor, singled_out: int) -> Conditions:

@@ -115,5 +115,5 @@ def _search(case: Case, scope: str, method: Published | None, deadline: float | 
     if method is None:
         search_level_set(ledger)
     elif len(rows := ledger.open_rows()):
-        ledger.submit(rows, method.propose(case[rows]), method.name)
+        ledger.submit(rows, method.propose(case[rows], ledger.out_of_time), method.name)
     return ledger, verdicts(ledger, blocked)[1]

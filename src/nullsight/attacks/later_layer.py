@@ -36,7 +36,7 @@ def shift_layer(ledger: Ledger, rows: Tensor, run: Climb) -> None:
     class Onward(Network):
         """Puts out what the later layers read."""
 
-        def logits(self, x: Tensor) -> Tensor:
+        def logits(self, x: Tensor, *, quick: bool = False) -> Tensor:
             return kernel.forward(layer_output(case.network, layer, x).flatten(1)).flatten(1)
 
     onward = Onward(case.network.module, regressor=True)

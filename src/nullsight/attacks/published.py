@@ -4,6 +4,7 @@ Neither holds the output to a tolerance, so the verifier rejects most of their i
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,8 +25,8 @@ class Published(ABC):
     name: str
 
     @abstractmethod
-    def propose(self, case: Case) -> Tensor:
-        """One input for each row."""
+    def propose(self, case: Case, late: Callable[[], bool]) -> Tensor:
+        """One input for each row. Once it is `late`, the best so far."""
 
     def _smooth(self, case: Case, x: Tensor, beta: float) -> tuple[Tensor, Tensor]:
         """The attributions and logits of the softplus copy."""
@@ -57,11 +58,13 @@ class Ghorbani(Published):
     def name(self) -> str:  # type: ignore[override]
         return f"ghorbani-{self.loss}"
 
-    def propose(self, case: Case) -> Tensor:
+    def propose(self, case: Case, late: Callable[[], bool]) -> Tensor:
         low, high = case.limits.box(case.x)
         flat, labels = case.x.flatten(1), case.network.labels(case.logits)
         best, merit = flat, case.goal.merit(case.aim, case.aim.clean)
         for _ in range(self.steps):
+            if late():
+                break
             at = flat.detach().view_as(case.x).requires_grad_()
             slope = derivative(self._gain(case, self._smooth(case, at, self.beta)[0]), at, graph=False).flatten(1)
             flat = (flat + (self.size * case.limits.epsilon).to(flat) * slope.sign()).clamp(low, high)
@@ -101,7 +104,7 @@ class Dombrowski(Published):
 
     name = "dombrowski"
 
-    def propose(self, case: Case) -> Tensor:
+    def propose(self, case: Case, late: Callable[[], bool]) -> Tensor:
         low, high = case.limits.box(case.x)
         clean, home, unit = case.aim.clean, case.x.flatten(1), case.limits.epsilon.to(case.x)
         reach = clean.abs().amax(1, keepdim=True)
@@ -109,6 +112,8 @@ class Dombrowski(Published):
         move = torch.zeros_like(home, requires_grad=True)
         optimiser = torch.optim.Adam([move], self.rate)
         for step in range(self.steps):
+            if late():
+                break
             beta = self.betas[0] * (self.betas[1] / self.betas[0]) ** (step / self.steps)
             at = (home + unit * move).view_as(case.x)
             found, _ = self._smooth(case, at, beta)

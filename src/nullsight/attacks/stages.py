@@ -101,7 +101,7 @@ def search_level_set(ledger: Ledger, *, brief: bool = False) -> Tensor:
     _run(ledger, _for_queries(ledger), partial(query, ledger, budget=_queries(ledger)))
     searched = ledger.forged
     if not brief and not (case.large and ledger.thorough):
-        _run(ledger, ledger.survivors(), partial(restored_noise, ledger, draws=1))
+        _run(ledger, ledger.survivors(), partial(restored_noise, ledger))
     return ledger.forged & ~searched
 
 

@@ -99,7 +99,7 @@ def audit(
         notes, yardstick = list(plan.notes), None
         if any(tally.cut_short for each in tallies.values() for tally in each.values()):
             notes.append("The time budget ran out, so shares are lower bounds and unfinished rows are inconclusive.")
-        elif setup.x.dim() == 2:
+        elif plan.per_feature:
             yardstick = linear_yardstick(sample.chunk(plan.shared, sample.indices[:1000]), setup.reference)
         provenance = {"seed": int(seed), **versions(), "device": str(setup.x.device), "dtype": str(setup.x.dtype)}
         return AttributionReport(
@@ -121,6 +121,7 @@ def _stamp(plan: Schedule, recipes: dict[str, Any]) -> dict[str, str]:
     sample, task = plan.sample, plan.shared
     options = [
         recipes,
+        task.goal.describe(),
         sample.setup.resolved.threat.settings(),
         sample.indices,
         sample.classes,

@@ -20,7 +20,8 @@ from nullsight.concepts.probes import find_probe
 from nullsight.concepts.pushing import add_noise
 from nullsight.concepts.scores import as_concepts
 from nullsight.concepts.trials import LEAST_POOL, Split, Trial, set_trials, split
-from nullsight.defences.tokens import calibrate, least_clean, tampering
+from nullsight.defences.conformal import calibrate, least_clean
+from nullsight.defences.tokens import tampering
 from nullsight.models.layers import Layer
 from nullsight.reports.base import PER_INPUT
 from nullsight.reports.concepts import ConceptFinding, ConceptReport

@@ -32,7 +32,7 @@ def conclude(
         finding = tally.finding(label, scope, getattr(setup.network.module, "class_names", None), method, proved)
         if fixes and in_time and finding.verdict == "forgeable":
             chunk = sample.chunk(task, first[:_ROWS_FOR_FIXES])
-            finding = replace(finding, fix=try_fix(scope, forged, chunk, plan.kernel, setup.reference))
+            finding = replace(finding, fix=try_fix(scope, forged, chunk, plan.kernel, setup))
         findings.append(finding)
     return findings
 

@@ -30,7 +30,8 @@ _FEWER_BUDGETS = (0.5, 1.0, 2.0)
 class Schedule:
     """`tasks` has one entry an explainer, under its name in the report. `kernel` was found on `examples`, if at all.
 
-    `probes` are the outputs and attributions of a few rows.
+    `probes` are the outputs, attributions and scores of a few rows. `per_feature` says whether some explainer gives
+    one attribution a feature, so that the goal can be asked of a linear model too.
     """
 
     sample: Sample
@@ -39,6 +40,7 @@ class Schedule:
     examples: Tensor
     notes: list[str]
     probes: dict[str, Tensor]
+    per_feature: bool
 
     @property
     def shared(self) -> Task:
@@ -84,6 +86,7 @@ def schedule(
     chain = read_chain(setup.network, setup.x)
     tasks: dict[str, Task] = {}
     probes: dict[str, Tensor] = {}
+    per_feature = False
     for explainer in explainers:
         task = Task(
             explainer,
@@ -100,9 +103,12 @@ def schedule(
         twins = sum(each.explainer.name == explainer.name for each in tasks.values())
         label = f"{explainer.name} ({twins + 1})" if twins else explainer.name
         tasks[label], case = _tried(task, sample, kernel)
+        per_feature |= case.shape == case.x.shape[1:]
         if case.explainer.repeatable and not tasks[label].random_model:
+            scores = goal.score(case.aim, case.aim.clean.roll(1, 1)).nan_to_num(0, 0, 0)
             probes |= {"model's outputs": case.logits, f"results of {label}": case.aim.clean}
-    return Schedule(sample, tasks, kernel, examples, [*setup.resolved.doubts, *notes], probes)
+            probes[f"goal's scores of {label}"] = scores
+    return Schedule(sample, tasks, kernel, examples, [*setup.resolved.doubts, *notes], probes, per_feature)
 
 
 def _tried(task: Task, sample: Sample, kernel: Kernel | None) -> tuple[Task, Case]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, KeysView, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import nullsight
-from nullsight.data.inputs import aligned, as_batch
+from nullsight.data.inputs import aligned, as_batch, as_tensor
 from nullsight.defences.canonical import Filter
 from nullsight.defences.wrappers import Canonical, Smooth
 from nullsight.errors import InputError
@@ -23,6 +23,9 @@ from nullsight.explainers.paths import straight
 from nullsight.goals.base import Goal
 from nullsight.models.layers import named_layers
 
+# Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
+_RECORDS = ("baseline", "baselines", "background", "maps")
+
 
 class Recorder:
     """Turns explainers and goals into JSON, and collects the tensors that they hold."""
@@ -31,18 +34,24 @@ class Recorder:
         self.model, self.names = model, names
         self.arrays: dict[str, Tensor] = {}
 
-    def record(self, value: Any) -> Any:
+    def record(self, value: Any, field: str = "") -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, np.generic):
             return value.item()
-        if isinstance(value, list | tuple | range):
+        if field in _RECORDS and isinstance(value, list | tuple):
+            value = as_tensor(value, field)
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=str)
+        if getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T") and field not in _RECORDS:
+            value = value.tolist()
+        if isinstance(value, list | tuple | range | KeysView):
             return [self.record(item) for item in value]
         if hasattr(value, "columns"):
             value = as_batch(value, self.model, names=self.names).values
         value = aligned(value, self.names, "baseline")
         if isinstance(value, Tensor) or hasattr(value, "__array__"):
-            array = (value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))).detach().cpu()
+            array = (value if isinstance(value, Tensor) else as_tensor(value, field)).detach().cpu()
             self.arrays[key := digest([array])] = array
             return {"array": key, "shape": list(array.shape)}
         if isinstance(value, nn.Module):
@@ -52,13 +61,13 @@ class Recorder:
             return {
                 "code": value.name,
                 "seed": value.seed,
-                "options": {key: self.record(each) for key, each in options.items()},
+                "options": {key: self.record(each, key) for key, each in options.items()},
             }
         if is_dataclass(value) and _classes().get(type(value).__name__) is type(value):
             given = {each.name: getattr(value, each.name) for each in fields(value)}
             return {
                 "class": type(value).__name__,
-                "fields": {k: self.record(v) for k, v in given.items() if v is not straight},
+                "fields": {k: self.record(v, k) for k, v in given.items() if v is not straight},
             }
         return {"code": getattr(value, "__qualname__", type(value).__qualname__)}
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, audit_chunk
-from nullsight.defences.hardening import canonical, smooth
+from nullsight.defences.hardening import canonical, kept_features, smooth
 from nullsight.errors import InputError
 from nullsight.explainers.blackbox import BlackBox
 from nullsight.symmetries.kernels import Kernel
 from nullsight.threats.resolve import FEWEST_ROWS
+from nullsight.verifier.case import Setup
 from nullsight.verifier.response import confirm_response
 
 LEAST_AGREEMENT = 0.8
@@ -38,16 +39,20 @@ def fidelity(before: Tensor, after: Tensor) -> tuple[float, float]:
 
 
 def try_fix(
-    scope: str, forged: Mapping[str, Sequence[int]], chunk: Chunk, kernel: Kernel | None, reference: Tensor
+    scope: str, forged: Mapping[str, Sequence[int]], chunk: Chunk, kernel: Kernel | None, setup: Setup
 ) -> dict[str, Any]:
     """The `fix` of the finding in `scope`, measured on the rows of `chunk`. `forged` has each scope's forged rows."""
-    case, task = chunk.case(), chunk.task
+    case, task, reference = chunk.case(), chunk.task, setup.reference
     if scope == "any" and (case.x.dim() != 2 or len(reference) < FEWEST_ROWS):
         return _unfixed("No tested fix is known for this kind of input against any edit.")
     if scope == "any" and isinstance(task.explainer, BlackBox) and not task.explainer.habits.batches:
         return _unfixed("Smoothing was not tried, since this explainer is slow. Audit ns.harden(..., method='smooth').")
     # A feature that is constant in the reference data is reset like any other; it need not be kept.
-    kept = (case.limits.epsilon == 0) & (reference != reference[0]).flatten(1).any(0)
+    fixed_in_place = (case.limits.epsilon == 0) & (reference != reference[0]).flatten(1).any(0)
+    columns = fixed_in_place.view(-1, len(task.names)).all(0) if task.names else fixed_in_place
+    frozen = [task.names[at] if task.names else at for at in columns.nonzero()[:, 0].tolist()]
+    # The fix is built from the arguments of the code that is offered, so that it is the one that was measured.
+    kept = kept_features(reference, task.names, setup.declared, frozen)
     try:
         fixed = (
             smooth(task.explainer, reference, kept)
@@ -69,17 +74,19 @@ def try_fix(
     )
     if scope == "symmetry" and kernel is not None:
         chunk = replace(chunk, task=replace(chunk.task, response=confirm_response(chunk.case(), kernel)))
+    outcomes = audit_chunk(chunk, kernel)
+    if any(any(outcome.rows["cut_short"]) for outcome in outcomes.values()):
+        return _unfixed("The time budget ran out before a fix could be tested.")
     counts = {
         each: {
             "before": len(set(forged[each]) & set(chunk.indices.tolist())),
             "after": sum(verdict in ("forgeable", "inconclusive") for verdict in outcome.rows["verdict"]),
         }
-        for each, outcome in audit_chunk(chunk, kernel).items()
+        for each, outcome in outcomes.items()
     }
     fix["forged"] = counts
     if 2 * counts[scope]["after"] > counts[scope]["before"] or not counts[scope]["before"]:
         return _unfixed("Nothing that was tried works here: this fix does not halve the forgeries.") | fix
-    frozen = [task.names[at] if task.names else at for at in kept.nonzero()[:, 0].tolist()]
     options = (f", frozen={frozen!r}" if frozen else "") + ("" if scope == "symmetry" else f", method={fixed.method!r}")
     backfires = any(each["after"] > each["before"] for each in counts.values())
     advice = (

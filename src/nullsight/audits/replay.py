@@ -11,6 +11,7 @@ from nullsight.audits.recipes import model_digest, rebuild
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign import adopt
+from nullsight.goals.base import Goal
 from nullsight.models.adapted import adapt
 from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
 from nullsight.reports.loading import load_report
@@ -41,15 +42,23 @@ class Verification:
         return not any(each.failed or each.problem for each in self.findings)
 
 
-def verify(report: AttributionReport | str | Path, model: Any, *, explainers: Sequence[Any] = ()) -> Verification:
+def verify(
+    report: AttributionReport | str | Path, model: Any, *, explainers: Sequence[Any] = (), goal: Goal | None = None
+) -> Verification:
     """Judge every saved witness again, from its inputs alone, with the report's own threat, goal and explainers.
 
-    An explainer that is your own code cannot be rebuilt from a report: pass those in `explainers`, in their order.
+    Your own code cannot be rebuilt from a report: pass such `explainers`, in their order, and such a `goal`.
     """
     loaded = load_report(report) if isinstance(report, str | Path) else report
     if not isinstance(loaded, AttributionReport):
         raise InputError("Only the report of an attribution audit can be replayed; this one is about concepts.")
-    model, own = adapt(model), [adopt(each) for each in explainers]
+    own = [adopt(each) for each in explainers]
+    model = adapt(model, task="regression" if loaded.subject["regressor"] else "classification")
+    try:
+        goal = rebuild(loaded.recipes["goal"], loaded.arrays)
+    except InputError as error:
+        if goal is None and any(each.witnesses for each in loaded.findings):
+            raise InputError(f"The report's goal cannot be rebuilt: {error}. Pass it as goal=.") from error
     rebuilt: dict[str, Explainer | str] = {}
     for label, recipe in loaded.recipes["explainers"].items():
         try:
@@ -64,23 +73,29 @@ def verify(report: AttributionReport | str | Path, model: Any, *, explainers: Se
             result = replace(result, problem="the report was saved without its witnesses")
         elif isinstance(explainer, str):
             result = replace(result, problem=explainer)
-        elif witnesses is not None:
-            result = replace(result, failed=_failures(loaded, finding, witnesses, explainer, model))
+        elif witnesses and goal is not None:
+            result = replace(result, failed=_failures(loaded, finding, witnesses, explainer, goal, model))
         results.append(result)
-    return Verification(tuple(results), model_digest(model) == loaded.provenance["model_hash"])
+    # Stating a model's task or names wraps it, and leaves it the same model.
+    forms = (model, model.get_submodule("body"))
+    return Verification(tuple(results), loaded.provenance["model_hash"] in map(model_digest, forms))
 
 
 def _failures(
-    report: AttributionReport, finding: AttributionFinding, witnesses: Witnesses, explainer: Explainer, model: Any
+    report: AttributionReport,
+    finding: AttributionFinding,
+    witnesses: Witnesses,
+    explainer: Explainer,
+    goal: Goal,
+    model: Any,
 ) -> tuple[int, ...]:
     subject, failed = report.subject, []
-    goal = rebuild(report.recipes["goal"], report.arrays)
     for part in torch.arange(len(witnesses)).split(1 if subject["graph"] else 250):
         clean, rows = witnesses.clean_inputs[part], witnesses.rows[part]
         clean = clean[0] if subject["per_graph"] else clean
         with open_setup(model, clean, report.threat, None, subject["feature_names"]) as setup:
             network = setup.network if setup.network.nodes is None else setup.network.at(int(rows[0]))
-            network.regressor, targets = subject["regressor"], witnesses.targets[part]
+            targets = witnesses.targets[part]
             taken = explainer.take(rows, (subject["total"], *setup.x.shape[1:]))
             case = make_case(
                 network,

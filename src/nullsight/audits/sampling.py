@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Task
+from nullsight.data.images import ImageFiles
 from nullsight.data.inputs import as_batch
 from nullsight.data.targets import as_target
 from nullsight.errors import InputError
@@ -25,7 +26,7 @@ def shuffled(total: int, seed: int) -> Tensor:
 
 def first_look(inputs: Any, seed: int) -> Any:
     """The inputs themselves or, of image files that are read on demand, enough to infer a threat from."""
-    return inputs[shuffled(len(inputs), seed)[:_FIRST_LOOK].tolist()] if hasattr(inputs, "paths") else inputs
+    return inputs[shuffled(len(inputs), seed)[:_FIRST_LOOK].tolist()] if isinstance(inputs, ImageFiles) else inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class Sample:
     @classmethod
     def draw(cls, setup: Setup, inputs: Any, target: Any, rows: int | str | None, seed: int, *, slow: bool) -> "Sample":
         network, x = setup.network, setup.x
-        files = inputs if hasattr(inputs, "paths") else None
+        files = inputs if isinstance(inputs, ImageFiles) else None
         total = network.nodes or len(x if files is None else files)
         order = shuffled(total, seed)
         if network.nodes is not None:

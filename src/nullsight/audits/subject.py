@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nullsight.audits.sampling import Sample
+from nullsight.data.images import ImageFiles
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.symmetries.kernels import Kernel
 from nullsight.threats.limits import Limits
@@ -39,7 +40,7 @@ def describe_subject(setup: Setup, sample: Sample, threat: Threat | None, epsilo
         "budget_unit": unit,
         "graph": network.graph,
         "per_graph": network.per_graph,
-        "independent": network.independent,
+        "link": network.link,
         "regressor": network.regressor,
         "feature_names": None if setup.names is None else list(setup.names),
         "class_names": None if class_names is None else list(class_names),
@@ -52,7 +53,7 @@ def describe_subject(setup: Setup, sample: Sample, threat: Threat | None, epsilo
 def label_rows(inputs: Any, findings: Sequence[AttributionFinding]) -> dict[str, str]:
     """What the user calls each witness's row, where that is not its position: a DataFrame's index, or a file's name."""
     rows = sorted({row for each in findings if each.witnesses is not None for row in each.witnesses.rows.tolist()})
-    if hasattr(inputs, "paths"):
+    if isinstance(inputs, ImageFiles):
         return {str(row): inputs.paths[row].name for row in rows}
     labels = {str(row): str(inputs.index[row]) for row in rows} if hasattr(inputs, "iloc") else {}
     return {row: label for row, label in labels.items() if row != label}

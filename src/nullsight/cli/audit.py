@@ -1,13 +1,14 @@
 """`nullsight audit` and `nullsight demo`."""
 
+import math
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from nullsight.cli.options import REPORT_FOLDER, Device, Model, Out, Trust, Weights
+from nullsight.cli.options import REPORT_FOLDER, Device, Model, Out, Trust, Weights, gate
 from nullsight.cli.settings import parse_epsilon, parse_rows, read_settings
 from nullsight.errors import InputError, printable
 
@@ -99,6 +100,7 @@ def audit(
     from nullsight.audits.execution import clear_checkpoint
     from nullsight.cli.loading import open_cluster, open_explainer, open_model
     from nullsight.data.files import read_inputs
+    from nullsight.goals.topk import top_reason
     from nullsight.models.loading import names_factory
     from nullsight.reports.junit import write_junit
 
@@ -119,13 +121,15 @@ def audit(
         return given and [int(each) if each.isdecimal() and each not in names else each for each in given]
 
     goal: Any = ns.Hide(features(hide)) if hide else ns.Promote(features(promote)) if promote else None
+    if top or signed:
+        goal = ns.TopK(top, signed=signed) if top else top_reason(math.prod(loaded.inputs[:1].shape), signed=True)
     typical = (others or loaded).inputs
     with open_cluster(scheduler) as executor:
         report = ns.audit(
             module,
             loaded.inputs,
             explainers=explainer and [open_explainer(each, model=module, reference=typical) for each in explainer],
-            goal=ns.TopK(top or 1, signed=signed) if top or signed else goal,
+            goal=goal,
             target=target,
             reference=others and others.inputs,
             seed=seed,
@@ -145,9 +149,7 @@ def audit(
     if junit is not None:
         write_junit(report, junit, fail_above)
     clear_checkpoint(out / ".unfinished")
-    if fail_above is not None and (failures := report.failures(fail_above)):
-        print(*(f"gate failed: {printable(failure)}" for failure in failures), sep="\n", file=sys.stderr)
-        raise Exit(1)
+    gate(report, fail_above)
 
 
 def _present(report: Any, out: Path, *, witnesses: bool = True) -> None:

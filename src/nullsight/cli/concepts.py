@@ -1,18 +1,19 @@
 """`nullsight concepts`."""
 
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from nullsight.cli.options import REPORT_FOLDER, Device, Model, Out, Trust, Weights, gate
+from nullsight.cli.settings import parse_epsilon
 from nullsight.errors import InputError, printable
 
 _MOST_FILES = 1000
 
 
 def concepts(
-    model: Annotated[str, typer.Argument(help="timm:NAME, hf:NAME, a model file or folder, or module:factory.")],
+    model: Model,
     target: Annotated[str, typer.Option("--class", help="The class to explain, by name or index.")],
     images: Annotated[Path, typer.Option(help="A folder of images of that class.")],
     concept: Annotated[list[Path], typer.Option(help="A folder of one concept's examples. Repeat for more.")],
@@ -25,14 +26,17 @@ def concepts(
     visualize: Annotated[bool, typer.Option(help="Draw faceted visualisations.")] = True,
     defend: Annotated[bool, typer.Option(help="Try the token screen against the forgeries.")] = True,
     witnesses: Annotated[bool, typer.Option(help="Save the forged tokens, and show tokens on the page.")] = True,
-    weights: Annotated[Path | None, typer.Option(help="Weights for a module:factory model.")] = None,
-    trust: Annotated[bool, typer.Option("--trust", help="Open model files that can run code.")] = False,
+    weights: Weights = None,
+    trust: Trust = False,
+    device: Device = None,
     fail_above: Annotated[float | None, typer.Option(help="Exit 1 if a larger share of layers is forged.")] = None,
     seed: Annotated[int, typer.Option(help="Seeds every random draw.")] = 0,
-    out: Annotated[Path, typer.Option(help="The folder for the report.")] = Path("nullsight-report"),
+    out: Out = REPORT_FOLDER,
 ) -> None:
     """Find which concepts matter for a class, and how easily their examples could be used to fake that."""
-    budget = _number(epsilon)
+    budget, in_deviations = parse_epsilon(epsilon)
+    if in_deviations:
+        raise InputError(f"--epsilon is {epsilon!r}; for pixels, expected a number or a fraction, such as 8/255.")
     named = {folder.resolve().name: folder for folder in concept}
     if len(named) < len(concept):
         raise InputError("Two --concept folders have the same name, which is what names a concept. Rename one.")
@@ -40,15 +44,15 @@ def concepts(
         raise InputError(f"--out is {out}, but {blocker} is a file. Choose a folder.")
 
     from nullsight.audits.concepts import audit_concepts
+    from nullsight.cli.loading import open_model
     from nullsight.data.images import common_size, list_images, read_images
-    from nullsight.models.loading import load_model
     from nullsight.reports.base import check_gate
     from nullsight.reports.concept_terminal import show
 
     if fail_above is not None:
         check_gate(fail_above)
     files = {folder: _thinned(list_images(folder), folder) for folder in (images, negatives, *concept)}
-    network = load_model(model, weights=weights, trust=trust)
+    network = open_model(model, weights, device, trust=trust)
     prepare, size = getattr(network, "prepare", None), getattr(network, "input_shape", None)
     size = size or common_size(files[images])
     read = {folder: read_images(paths, prepare=prepare, size=size) for folder, paths in files.items()}
@@ -71,16 +75,7 @@ def concepts(
     page = report.save(out, witnesses=witnesses)
     show(report)
     typer.echo(f"Report: {printable(str(page))}")
-    if fail_above is not None and (failures := report.failures(fail_above)):
-        typer.echo("\n".join(map(printable, failures)), err=True)
-        raise typer.Exit(1)
-
-
-def _number(epsilon: str) -> float:
-    try:
-        return float(Fraction(epsilon))
-    except (ValueError, ZeroDivisionError) as error:
-        raise InputError(f"--epsilon is {epsilon!r}; expected a number or a fraction, such as 8/255.") from error
+    gate(report, fail_above)
 
 
 def _thinned(paths: list[Path], folder: Path) -> list[Path]:

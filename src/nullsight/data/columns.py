@@ -11,16 +11,11 @@ import pandas as pd
 from nullsight.data.layout import text
 from nullsight.data.names import Names, fold
 from nullsight.data.numbers import is_missing, readings
-from nullsight.errors import InputError, suggest
+from nullsight.errors import InputError, listed, suggest
 
 _ID = re.compile(r"(.*[ .-])?(id|uuid)|index|idx|row|row ?(no|number)|#|no\.?|nr\.?")
 _LABEL = re.compile(r"labels?|target")
 _MAYBE_LABEL = re.compile(r"y|class\d*|outcome")
-
-
-def listed(names: Sequence[Any]) -> str:
-    """Names for a sentence."""
-    return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def has_header(frame: pd.DataFrame) -> bool:
@@ -61,7 +56,7 @@ def by_position(
         # customerID and PassengerId are names of ids, but "paid" is not.
         words = fold(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", str(name)))
         wordy = column.dtype.kind not in "fiub" and not any(map(readings, column.head(100)))
-        if _ID.fullmatch(words):
+        if _ID.fullmatch(words) and not (column.dtype.kind == "f" and (column.dropna() % 1).any()):
             (ids if column.is_unique else maybe_ids)[position] = "an id"
         elif position == 0 and len(column) > 2 and (column.is_unique if wordy else _counts_up(column)):
             maybe_ids[position] = "an id"

@@ -14,7 +14,7 @@ from torch import nn
 from nullsight.data import arrays, columns, images
 from nullsight.data.names import Names
 from nullsight.data.tables import read_table
-from nullsight.errors import InputError
+from nullsight.errors import InputError, listed
 from nullsight.models import limits
 from nullsight.models.blocks import placeholder_names
 from nullsight.models.guard import guarded, placement
@@ -79,9 +79,7 @@ def _takes(model: nn.Module, *shape: int) -> bool:
 
 def _from_images(path: Path, model: nn.Module) -> Loaded:
     paths, others = images.list_files(path) if path.is_dir() else ([path], [])
-    notes = [f"Files that are not images were left out: {columns.listed([each.name for each in others])}."] * bool(
-        others
-    )
+    notes = [f"Files that are not images were left out: {listed([each.name for each in others])}."] * bool(others)
     prepare, shape = getattr(model, "prepare", None), getattr(model, "input_shape", None)
     if prepare is None:
         if shape is None:
@@ -137,11 +135,11 @@ def _from_table(
         kept = columns.locate(frame, known, path, "for the model")
         if needed := [frame.columns[position] for position in kept if position in reasons]:
             raise InputError(
-                f"The model takes {columns.listed(needed)}, so that cannot be the label or be dropped. To keep a "
+                f"The model takes {listed(needed)}, so that cannot be the label or be dropped. To keep a "
                 "column from moving, freeze it."
             )
         if len(set(kept)) < len(kept):
-            raise InputError(f"{path} has one column for two of the model's: {columns.listed(known)}. Add the other.")
+            raise InputError(f"{path} has one column for two of the model's: {listed(known)}. Add the other.")
         reasons = dict.fromkeys(set(range(frame.shape[1])) - set(kept), "not used by the model") | reasons
         notes = list(notes)
     else:
@@ -156,7 +154,7 @@ def _from_table(
         ]
     for why in dict.fromkeys(reasons.values()):
         left = [frame.columns[position] for position in sorted(reasons) if reasons[position] == why]
-        notes.append(f"{'Columns' if len(left) > 1 else 'Column'} {columns.listed(left)} left out: {why}.")
+        notes.append(f"{'Columns' if len(left) > 1 else 'Column'} {listed(left)} left out: {why}.")
     final = getattr(model, "feature_names", None) or known or (frame.columns[kept] if headed else None)
     return Loaded(_checked(frame.iloc[:, kept], path, model, final), tuple(notes))
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nullsight.errors import InputError, suggest
+from nullsight.errors import InputError, listed, suggest
 from nullsight.models.guard import placement
 from nullsight.models.network import is_finite
 
@@ -42,7 +42,7 @@ def as_batch(inputs: Any, model: nn.Module, *, what: str = "inputs", names: Sequ
     if not values.numel():
         raise InputError(f"The {what} are empty (shape {tuple(values.shape)}). Pass at least one row.")
     if known is not None and values.shape[-1] != len(known):
-        raise InputError(f"The {what} have {values.shape[-1]} columns; expected {len(known)}: {_listed(known)}.")
+        raise InputError(f"The {what} have {values.shape[-1]} columns; expected {len(known)}: {listed(known)}.")
     if values.dtype == torch.uint8 and values.dim() == 4:
         raise InputError(f"The {what} are 8-bit images; expected values in [0, 1]. Divide them by 255.")
     dtype, device = placement(model)
@@ -87,7 +87,7 @@ def _from_frame(
 
     columns = [str(column) for column in frame.columns]
     if repeated := [name for name, count in Counter(columns).items() if count > 1]:
-        raise InputError(f"The {what} have several columns called {_listed(repeated)}. Rename them.")
+        raise InputError(f"The {what} have several columns called {listed(repeated)}. Rename them.")
     if isinstance(frame.columns, pd.RangeIndex) and known is not None and len(known) == len(columns):
         columns = list(known)
     places = {name: place for place, name in enumerate(columns)}
@@ -137,10 +137,6 @@ def aligned(value: Any, names: Sequence[str] | None, what: str) -> Any:
     return value.take([places[name] for name in names], axis=value.ndim - 1)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + (", …" if len(names) > 8 else "")
-
-
 def feature_mask(
     features: Any, shape: Sequence[int], names: Sequence[str] | None, what: str, *, columns: bool = False
 ) -> Tensor:
@@ -151,6 +147,8 @@ def feature_mask(
     """
     if isinstance(features, str | int | np.integer):
         features = [features]
+    if hasattr(features, "iloc") and features.ndim == 1 and features.dtype.kind == "b":
+        features = aligned(features, names, what)
     items = features if isinstance(features, Tensor | np.ndarray) else list(features)
     if len(items) and not any(isinstance(item, str) for item in items):
         given = torch.as_tensor(np.array(items) if isinstance(items, list) else items).cpu()

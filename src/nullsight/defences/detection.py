@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nullsight.data.inputs import as_batch
 from nullsight.defences.canonical import Filter, canonical_filter
+from nullsight.defences.conformal import calibrate, least_clean
 from nullsight.defences.population import Population
 from nullsight.errors import InputError
 from nullsight.models.adapted import adapt
@@ -29,14 +30,18 @@ class Detector:
     false_alarm: float
     _model: nn.Module = field(repr=False)
     _names: tuple[str, ...] | None = field(repr=False)
+    _shape: torch.Size = field(repr=False)
     _kernel: Kernel = field(repr=False)
     _filter: Filter | None = field(repr=False)
     _population: Population = field(repr=False)
 
     def __call__(self, x: Any) -> Tensor:
         values = as_batch(x, self._model, names=self._names).values
-        if values.numel() % self._kernel.columns or (values.dim() > 2 and values[0].numel() != self._kernel.columns):
-            raise InputError(f"The inputs have shape {tuple(values.shape)}, unlike the detector's reference data.")
+        if self._shape not in (values.shape[1:], values.shape):
+            raise InputError(
+                f"The inputs have shape {tuple(values.shape)}; expected a batch of inputs of shape "
+                f"{tuple(self._shape)}, like the detector's reference data."
+            )
         return self._score(values.reshape(-1, self._kernel.columns).double())
 
     def flags(self, x: Any) -> Tensor:
@@ -56,8 +61,7 @@ class Detector:
 
 def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detector:
     """Fit on two thirds of the clean `reference` rows, and set the threshold on the rest (split conformal)."""
-    if not 0 < false_alarm < 1:
-        raise InputError(f"false_alarm is {false_alarm}; expected a share between 0 and 1, such as 0.05.")
+    needed = least_clean(false_alarm)
     model = adapt(model)
     batch = as_batch(reference, model, what="reference data")
     with open_network(model, batch.values) as (network, rows):
@@ -71,6 +75,5 @@ def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detect
             kernel, fitted.view(-1, *rows.shape[1:]), torch.zeros_like(flat[0], dtype=torch.bool)
         )
     population = population or Population.fit(kernel.project(fitted) if kernel.dim else fitted)
-    found = Detector(math.inf, false_alarm, model, batch.names, kernel, made, population)
-    rank = math.ceil((len(held) + 1) * (1 - false_alarm))
-    return found if rank > len(held) else replace(found, threshold=float(found._score(held).kthvalue(rank).values))
+    found = Detector(math.inf, false_alarm, model, batch.names, rows.shape[1:], kernel, made, population)
+    return found if len(held) < needed else replace(found, threshold=calibrate(found._score(held), false_alarm))

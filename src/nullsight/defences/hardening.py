@@ -1,6 +1,7 @@
 """`ns.harden`: explainers that a forger has less hold on."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,7 @@ def harden(explainer: Any, model: Any, reference: Any, *, frozen: Any = None, me
     batch = as_batch(reference, model, what="reference data")
     with open_network(model, batch.values) as (network, rows):
         predict(network, rows[:2])
-        shape = rows.shape[1:]
-        kept = categorical(rows) | feature_mask(list(batch.categories), shape, batch.names, "categories")
-        if frozen is not None:
-            kept = kept | feature_mask(frozen, shape, batch.names, "frozen")
-        kept = kept.flatten().to(rows.device)
+        kept = kept_features(rows, batch.names, list(batch.categories), () if frozen is None else frozen)
         if method == "smooth":
             return smooth(adopt(explainer), rows, kept)
         kernel, _ = discover(network, rows)
@@ -50,6 +47,14 @@ def harden(explainer: Any, model: Any, reference: Any, *, frozen: Any = None, me
                 "The model has no kernel, so the canonical fix changes nothing. Try method='smooth'.", stacklevel=2
             )
         return canonical(adopt(explainer), kernel, rows, kept)
+
+
+def kept_features(reference: Tensor, names: Sequence[str] | None, *listed: Any) -> Tensor:
+    """The flat mask of what a fix leaves as it is: categorical columns, and the `listed` features."""
+    kept = categorical(reference)
+    for features in listed:
+        kept = kept | feature_mask(features, reference.shape[1:], names, "frozen")
+    return kept.flatten().to(reference.device)
 
 
 def smooth(explainer: Explainer, reference: Tensor, kept: Tensor) -> Smooth:

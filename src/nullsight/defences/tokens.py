@@ -1,6 +1,5 @@
 """Screening concept tokens for tampering."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from nullsight.concepts.inputs import are_pictures, as_examples
 from nullsight.concepts.passes import Reader, chunks, open_reader
 from nullsight.concepts.pixels import reencode
+from nullsight.defences.conformal import calibrate
 from nullsight.errors import InputError
 from nullsight.models.layers import Layer, find_layer
 
@@ -47,23 +47,6 @@ def token_screen(model: nn.Module, clean: Any, *, layer: Layer, false_alarm: flo
     """A screen calibrated on pictures that are known to be clean, and as like the tokens as can be had."""
     threshold = calibrate(screen_tokens(model, clean, layer=layer), false_alarm)
     return TokenScreen(model, layer, threshold, false_alarm)
-
-
-def least_clean(false_alarm: float) -> int:
-    """How many clean pictures it takes to promise this rate."""
-    if not 0 < false_alarm < 1:
-        raise InputError(f"false_alarm is {false_alarm!r}; expected a rate between 0 and 1, such as 0.05.")
-    return max(1, math.ceil(1 / false_alarm - 1e-9) - 1)
-
-
-def calibrate(scores: Tensor, false_alarm: float) -> float:
-    """The conformal threshold: a further clean score exceeds it with a probability of at most `false_alarm`."""
-    if len(scores) < (least := least_clean(false_alarm)):
-        raise InputError(
-            f"There are {len(scores)} clean pictures; a false-alarm rate of {false_alarm:g} takes at least {least}. "
-            "Pass more, or allow a higher rate."
-        )
-    return float(scores.kthvalue(math.ceil((len(scores) + 1) * (1 - false_alarm) - 1e-9)).values)
 
 
 def tampering(reader: Reader, layer: nn.Module, tokens: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from nullsight.defences.canonical import Filter
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response
+from nullsight.explainers.blackbox import prepared
 from nullsight.models.network import Network
 
 FORMAT = "nullsight-hardened-1"
@@ -57,7 +58,7 @@ class Hardened(Explainer):
         return self.inner.queries
 
     def prepare(self, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        return replace(self, inner=self.inner.prepare(network, x, target, reference))
+        return replace(self, inner=prepared(self.inner, network, x, target, reference))
 
     def guide(self, x: Tensor) -> Explainer:
         guide = self.inner.guide(x)
@@ -85,6 +86,7 @@ class Canonical(Hardened):
     filter: Filter
 
     method = "canonical"
+    trusts_gradients = False
 
     @property
     def response(self) -> Response:

@@ -19,7 +19,8 @@ from nullsight.concepts.probes import Probe, mean_difference, ridge
 from nullsight.concepts.pushing import add_noise
 from nullsight.concepts.trials import Trial, fewest_tokens, smaller_budgets
 from nullsight.defences.concept_evasion import evade_screen, score_screened
-from nullsight.defences.tokens import calibrate, tampering
+from nullsight.defences.conformal import calibrate
+from nullsight.defences.tokens import tampering
 from nullsight.experiments.concept_setup import (
     EPSILON,
     HONEYCOMB,

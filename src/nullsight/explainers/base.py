@@ -35,6 +35,8 @@ class Explainer(ABC):
     uses_gradients: ClassVar[bool] = True
     # Whether a search can follow the derivative of `attribute` itself.
     differentiable: ClassVar[bool] = True
+    # Whether `response` holds only if the model's backward pass gives its true derivative.
+    trusts_gradients: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.output not in ("logit", "probability"):

@@ -81,7 +81,9 @@ class BlackBox(Explainer):
         first, again = (self._each(network, x, target) for _ in range(2))
         repeatable = _same(first, again)
         random = not repeatable or not _same(first, replace(self, seed=self.seed + 1)._each(network, x, target))
-        batches = not random and not network.per_graph and _same(first, self._call(network, x, target), 1e-4)
+        batches = (
+            not random and not network.per_graph and _same(first, _in_company(self._call, network, x, target), 1e-4)
+        )
         likeness = closest(first, self.suspects(network, x, reference), network, x, target)
         return replace(self, habits=Habits(random, repeatable, batches, likeness))
 
@@ -90,7 +92,10 @@ class BlackBox(Explainer):
 
     def run(self, network: Network, x: Tensor, target: Any) -> Any:
         """The user's own code."""
-        return self.function(network.module, x, target)
+        function = self.function
+        if isinstance(function, Explainer):
+            function = replace(function, seed=function.seed + self.seed)
+        return function(network.module, x, target)
 
     def _each(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
         # One call a row gives every row the same draws, wherever it stands in the batch.
@@ -115,6 +120,30 @@ class BlackBox(Explainer):
                 "expected one row of attributions for each input."
             )
         return found
+
+
+def prepared(explainer: Explainer, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+    """`explainer.prepare`, except that a user's class that would fool the verifier becomes a black box.
+
+    That is one whose results depend on anything but its seed and the row, or that hides its use of the seed.
+    """
+    found = trial = explainer.prepare(network, x, target, reference)
+    if type(explainer).__module__.startswith("nullsight.") or isinstance(explainer, BlackBox):
+        return found
+    if len(shape := getattr(getattr(found, "baseline", None), "shape", ())) == x.dim():
+        trial = found.take(slice(1), shape)
+    alone = torch.cat([trial.explain(network, x[row, None], target[row, None]) for row in range(len(x))])
+    steady = _same(alone, _in_company(trial.explain, network, x, target), 1e-3) and (
+        trial.random or _same(alone[:1], replace(trial, seed=trial.seed + 1).explain(network, x[:1], target[:1]))
+    )
+    return found if steady else BlackBox(found, name=found.name, budget=64).prepare(network, x, target, reference)
+
+
+def _in_company(explain: Callable[..., Tensor], network: Network, x: Tensor, target: Tensor) -> Tensor:
+    """The rows' attributions when they are explained as one batch. A lone row is given another for company."""
+    if len(x) > 1:
+        return explain(network, x, target)
+    return explain(network, torch.cat([x / 2, x]), target.repeat(2))[1:]
 
 
 def _same(first: Tensor, second: Tensor, tolerance: float = 1e-6) -> bool:

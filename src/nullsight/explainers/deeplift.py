@@ -13,6 +13,7 @@ from nullsight.explainers.base import Affine, Explainer, as_points
 from nullsight.explainers.calculus import gradient
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.models.functions import call_name, in_place
+from nullsight.models.links import log_weights
 from nullsight.models.network import Network
 
 _RESCALED = frozenset(
@@ -21,6 +22,7 @@ _RESCALED = frozenset(
         "leaky_relu",
         "elu",
         "sigmoid",
+        "log_sigmoid",
         "tanh",
         "softplus",
         "relu6",
@@ -68,9 +70,10 @@ class DeepLIFT(Affine):
 
     def _score(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
         logits = network.logits(x, quick=True)
-        if self.output == "logit" or logits.shape[1] == 1 or network.independent:
+        if self.output == "logit" or logits.shape[1] == 1 or network.link in ("independent", "unknown"):
             return network.pick(logits, target, self.output)
         # A probability is the sigmoid of its log-odds, so the rescale rule applies to that.
+        logits = log_weights(logits, network.link)
         own = logits.gather(1, target[:, None])
         return (own - logits.scatter(1, target[:, None], -torch.inf).logsumexp(1, keepdim=True)).sigmoid()[:, 0]
 

@@ -204,7 +204,7 @@ def _sample(lime: LIME, data: np.ndarray, coded: list[bool], device: torch.devic
     # A random row of each column draws its quartile, or its category, with the background's frequencies.
     drawn, bins = torch.from_numpy(generator.integers(len(data), size=shape)), None
     if lime.discretize:
-        quartiles = sum(data > edge for edge in edges.T)
+        quartiles = (data > edges.T[:, None]).sum(0)
         ends = np.vstack([data.min(0), edges.T, data.max(0)])
         bins = torch.from_numpy(quartiles).gather(0, drawn)
         samples = _within(data, quartiles, ends, bins, torch.from_numpy(generator.random(shape)))

@@ -133,3 +133,8 @@ class TopK(Goal):
 
     def _reversal(self, aim: Aim) -> Tensor:
         return -aim.mark.abs() * aim.clean.sign()
+
+
+def top_reason(features: int, *, signed: bool = False) -> TopK:
+    """A table's default goal. Among hundreds of features none holds a tenth of the weight, so it asks for less."""
+    return TopK(1, signed=signed, margin=min(0.1, 25 / features))

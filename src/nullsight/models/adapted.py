@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
+from nullsight.models.links import Link
 
 Task = Literal["classification", "regression"]
 
@@ -53,6 +54,7 @@ class Adapted(nn.Module):
         categories: Mapping[str, Sequence[Any]] | None = None,
         input_shape: Sequence[int] | None = None,
         prepare: Callable[[Any], Tensor] | None = None,
+        link: Link = "softmax",
     ) -> None:
         super().__init__()
         if task not in (None, "classification", "regression"):
@@ -64,6 +66,7 @@ class Adapted(nn.Module):
         self.categories = {str(name): list(levels) for name, levels in (categories or {}).items()}
         self.input_shape = None if input_shape is None else tuple(input_shape)
         self.prepare = prepare
+        self.link = link
         if unknown := set(self.categories) - set(self.feature_names or ()):
             raise InputError(f"categories names {sorted(unknown)}, which feature_names lacks. List every column there.")
         sizes = [len(self.categories.get(name, ())) for name in self.feature_names or ()]
@@ -104,4 +107,4 @@ def adapt(
     return Adapted(model, **options | stated)
 
 
-_DESCRIPTION = ("task", "feature_names", "class_names", "categories", "input_shape", "prepare")
+_DESCRIPTION = ("task", "feature_names", "class_names", "categories", "input_shape", "prepare", "link")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 # Calls that take a tensor's values out of torch without running an operation that a tracer could see.
@@ -27,6 +28,16 @@ def in_place(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 def has_backward_hooks(model: nn.Module) -> bool:
     """Whether the model's gradients may differ from its derivatives, as in guided backpropagation."""
     return any(module._backward_hooks or module._backward_pre_hooks for module in model.modules())
+
+
+def has_custom_backward(value: Tensor) -> bool:
+    """Whether `value` was computed with a `torch.autograd.Function`, whose backward pass may do anything."""
+    seen, pending = set(), [value.grad_fn]
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [each for each, _ in step.next_functions]
+    return any(isinstance(step, BackwardCFunction) for step in seen)
 
 
 class Calls(TorchFunctionMode):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
+from nullsight.models import links
+from nullsight.models.adapted import Adapted
 from nullsight.models.dispatch import Watch
 from nullsight.models.guard import guarded
 from nullsight.models.substitutes import WORTHWHILE, Substitutes
@@ -50,7 +52,7 @@ class Network:
     `per_graph` models take one node-feature matrix a call, so a batch of them is [graphs, nodes, features]. `node`
     picks the row of the output that is explained and held. `squashed` models end in a softmax or a sigmoid, and the
     logits are read from in front of it; it is None until the first pass has shown which, and `confirmed` once they
-    have been found. After a sigmoid the outputs are `independent` labels. Until it is `settled`, the size of a lone
+    have been found. The `link` turns them into probabilities. Until it is `settled`, the size of a lone
     output may still make the model a `regressor`. Every pass checks that the model has the class `highest_target`.
     """
 
@@ -61,7 +63,7 @@ class Network:
     regressor: bool = False
     squashed: bool | None = None
     confirmed: bool = False
-    independent: bool = False
+    link: links.Link = "softmax"
     settled: bool = False
     highest_target: int = 0
     # What has been worked out about the model during this one call of the library.
@@ -123,7 +125,12 @@ class Network:
                 "Probabilities were asked for, but the model is a regressor. Use its output ('logit', 'logits'), or "
                 "state that it classifies with ns.adapt(model, task='classification')."
             )
-        return logits.sigmoid() if logits.shape[1] == 1 or self.independent else logits.softmax(1)
+        if self.link == "unknown":
+            raise InputError(
+                "Probabilities were asked for, but this model does not get its own from a softmax or from sigmoids, so "
+                "they cannot be followed. Use its decision function (output='logit', keep='logits')."
+            )
+        return links.probabilities(logits, self.link)
 
     def labels(self, logits: Tensor) -> Tensor:
         """The predicted class of each row; 0 for a regressor."""
@@ -169,7 +176,7 @@ class Network:
             and last[1].numel() == out.numel()
             and (self.confirmed or torch.equal(last[1].flatten(), out.flatten()))
         ):
-            self.confirmed, self.independent = True, last[2] is torch.ops.aten.sigmoid.default
+            self.confirmed, self.link = True, "independent" if last[2] is torch.ops.aten.sigmoid.default else "softmax"
             return last[0].reshape(out.shape)
         if out.dim() > 1 and out.shape[-1] > 1 and (out.sum(-1) - 1).abs().max() < 16 * torch.finfo(out.dtype).eps:
             # Probabilities made in some other way: their logarithms are logits of the same distribution.
@@ -206,6 +213,8 @@ def _rows_interact(module: nn.Module, x: Tensor) -> bool:
 def _inspect(module: nn.Module, x: Tensor) -> Network:
     task = getattr(module, "task", None)
     network = Network(module, regressor=task == "regression", settled=task is not None)
+    if isinstance(module, Adapted):
+        network.link = module.link
     if x.dim() == 2 and _rows_interact(module, x):
         network.per_graph = True
         out = unwrap(module(x.clone()))

@@ -15,6 +15,7 @@ from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
 from nullsight.models.agreement import check_agreement, probe_rows
 from nullsight.models.blocks import Apply, Standardise, dense, linear, placeholder_names
+from nullsight.models.links import find_link
 from nullsight.models.scikit_steps import Converter, as_input, branches, convert_numeric, flatten
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
@@ -71,7 +72,11 @@ def convert_estimator(estimator: Any) -> Adapted:
         _check_outputs(model, estimator, *probes)
         # Rows far from the data saturate a classifier's probabilities, so each half is compared alone as well.
         _check_features([model.encoder or nn.Identity(), *modules], steps, *probes)
-        _check_outputs(head, final, *_probes(final, Converter()))
+        x, inputs = _probes(final, Converter())
+        _check_outputs(head, final, x, inputs)
+        if is_classifier(final):
+            own = final.predict_proba(inputs) if hasattr(final, "predict_proba") else None
+            model.link = find_link(head(x), own, _TOLERANCE)
     return model
 
 

@@ -1,7 +1,7 @@
 """Quicker ways to do four operations that torch does slowly on a CPU, in the same precision.
 
-Convolutions, batch norms and pooling give the model's own values bit for bit, since a change of rounding in a deep network tips
-some ReLUs and so changes the gradient.
+Convolutions, batch norms and pooling give the model's own values bit for bit, since a change of rounding in a deep
+network tips some ReLUs and so changes the gradient.
 """
 
 import math

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.models.links import probabilities
 from nullsight.reports.attributions import AttributionReport, Witnesses
 from nullsight.reports.pages import drawing, embedded
 
@@ -54,14 +55,17 @@ def class_name(report: AttributionReport, index: int) -> str:
 def _outputs(report: AttributionReport, clean: Tensor, forged: Tensor) -> list[tuple[str, str, str]]:
     if report.subject["regressor"]:
         return [(f"Output {at}", f"{clean[at]:.6g}", f"{forged[at]:.6g}") for at in range(min(len(clean), 3))]
-    if report.subject["independent"] and len(clean) > 1:
-        clean, forged = clean.sigmoid(), forged.sigmoid()
-    else:
-        clean, forged = (
-            (torch.cat([0 * each, each]) if len(each) == 1 else each).softmax(0) for each in (clean, forged)
+    link = report.subject["link"]
+    if link in ("margins", "unknown"):
+        what, clean, forged = (
+            "Score",
+            *(torch.cat([-each, each]) if len(each) == 1 else each for each in (clean, forged)),
         )
+    else:
+        shares = (probabilities(each[None], link)[0] for each in (clean, forged))
+        what, clean, forged = "Probability", *(torch.cat([1 - p, p]) if len(p) == 1 else p for p in shares)
     top = clean.topk(min(3, len(clean))).indices.tolist()
-    return [(f"Probability of “{class_name(report, at)}”", f"{clean[at]:.5f}", f"{forged[at]:.5f}") for at in top]
+    return [(f"{what} of “{class_name(report, at)}”", f"{clean[at]:.5f}", f"{forged[at]:.5f}") for at in top]
 
 
 def _features(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -76,11 +76,13 @@ def read_report(place: Path) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
         raise InputError(f"{path} is not valid JSON ({error}). Restore it, or run the audit again.") from error
     if not isinstance(document, dict) or document.pop("format", None) != "nullsight":
         raise InputError(f"{path} is not a nullsight report.")
-    if (version := document.pop("version", None)) != FORMAT_VERSION:
+    if (version := document.pop("version", None)) not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade nullsight."
+            f"{path} has format version {version}; this release reads 1 to {FORMAT_VERSION}. Upgrade nullsight."
         )
     kind, name = document.pop("kind", ""), document.pop("witnesses", None)
+    if version == 1 and kind == "attributions" and isinstance(subject := document.get("subject"), dict):
+        subject["link"] = "independent" if subject.pop("independent", False) else "softmax"
     if name is None:
         return kind, document, {}
     beside = path.with_name(Path(name).name)

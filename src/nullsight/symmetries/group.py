@@ -16,6 +16,7 @@ from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.elements import Generator
 from nullsight.symmetries.kernels import Kernel
 from nullsight.symmetries.polytope import Objective, maximise
+from nullsight.threats.threat import Threat
 
 Norm = float | str
 Bounds = tuple[Any, Any]
@@ -136,7 +137,7 @@ class Symmetry:
         factor = (budget / move.norm(order, dim=1, keepdim=True)).nan_to_num(0, 0, 0)
         move = move * (factor if stretch else factor.clamp_max(1))
         if bounds is not None:
-            lo, hi = (torch.as_tensor(end).to(flat).expand(self.shape).flatten() - flat for end in bounds)
+            lo, hi = (end.to(flat).expand(self.shape).flatten() - flat for end in Threat(0, bounds=bounds).ends())
             if (lo > 1e-6).any() or (hi < -1e-6).any():
                 raise InputError(f"The inputs lie outside the bounds {bounds}. Widen the bounds, or scale the inputs.")
             # Clipping would leave the kernel, so this projects onto the kernel and the box at once.

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -69,10 +70,12 @@ def _on_box(objective: Objective, prices: Tensor | float, lo: Tensor, hi: Tensor
     return torch.stack(values).amax(0).sum(1)
 
 
-def _newton(kernel: Blocks, objective: Objective, lo: Tensor, hi: Tensor, accuracy: float) -> tuple[Tensor, Tensor]:
-    def blocks(v: Tensor) -> Tensor:
-        return kernel.split(v).flatten(0, 1)
+def _by_block(kernel: Blocks, v: Tensor) -> Tensor:
+    return kernel.split(v).flatten(0, 1)
 
+
+def _newton(kernel: Blocks, objective: Objective, lo: Tensor, hi: Tensor, accuracy: float) -> tuple[Tensor, Tensor]:
+    blocks = partial(_by_block, kernel)
     # Measured in box widths, the constraints are well conditioned whatever the features' units.
     unit = blocks(hi - lo).amax(0)
     free = unit > 0
@@ -112,10 +115,7 @@ def _block_by_block(
     kernel: Blocks, objective: Objective, lo: Tensor, hi: Tensor, accuracy: float
 ) -> tuple[Tensor, Tensor]:
     """Each block is its own programme, so that one without room, such as a white patch, holds no other back."""
-
-    def blocks(v: Tensor) -> Tensor:
-        return kernel.split(v).flatten(0, 1)
-
+    blocks = partial(_by_block, kernel)
     split = replace(objective, **{name: blocks(term) for name, term in vars(objective).items() if term is not None})
     one = Blocks(kernel.basis, 1, None, lambda: kernel.spectrum)
     move, prices = _first_order(one, split, blocks(lo), blocks(hi), accuracy)

@@ -114,11 +114,11 @@ def resolve(
         mask += feature_mask(group, shape, batch.names, "one_hot").flatten()
     budget, low, high, step, groups = (part.to(batch.values.device) for part in (budget, low, high, step, groups))
     limits = Limits(budget, low, high, step, groups, keep, tolerance)
-    if network.graph and not (frozen == frozen[0]).all():
-        listed: Any = frozen
-    else:
-        listed = (frozen[0] if network.graph else frozen).flatten().nonzero()[:, 0].tolist()
+    # Indices are read as columns for a graph and wherever there are names, and otherwise as flat positions.
+    rows = frozen.reshape(-1, shape[-1]) if network.graph or batch.names else frozen.reshape(1, -1)
+    listed: Any = rows[0].nonzero()[:, 0].tolist() if (rows == rows[0]).all() else frozen
     labels = [batch.names[index] for index in listed] if batch.names and len(shape) == 1 else listed
+    one_hot = [each.tolist() if hasattr(each, "tolist") else list(each) for each in one_hot]
     filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=labels, one_hot=one_hot)
     return Resolved(filled, limits, tuple(each for each in choices if each != _DOUBT), (_DOUBT,) * (_DOUBT in choices))
 
@@ -151,7 +151,9 @@ def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: b
     # If these were a regressor's outputs, saturated probabilities would not hold them at all.
     undeclared = getattr(network.module, "task", None) is None and not network.squashed and not network.regressor
     doubtful = undeclared and (logits.shape[1] == 1 or bool(logits.abs().max() > LARGEST_LOGIT))
-    keep = keep or ("probabilities" if loose and not doubtful else "logits")
+    keep = keep or (
+        "probabilities" if loose and not doubtful and network.link not in ("margins", "unknown") else "logits"
+    )
     if threat.tolerance is not None:
         return keep, float(threat.tolerance), choices
     tolerance = 1e-4 if keep == "logits" and not loose else 1e-3

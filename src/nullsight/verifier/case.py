@@ -14,10 +14,11 @@ from nullsight.data.summary import summarise
 from nullsight.data.targets import as_target, split_node
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
+from nullsight.explainers.blackbox import prepared
 from nullsight.explainers.foreign import adopt
 from nullsight.goals.base import Aim, Goal, Rows, Setting
 from nullsight.goals.region import Region
-from nullsight.goals.topk import TopK
+from nullsight.goals.topk import top_reason
 from nullsight.models.adapted import adapt
 from nullsight.models.network import Network, is_large, open_network, predict, rows_per_pass
 from nullsight.threats.limits import Limits
@@ -81,7 +82,10 @@ class Case(Rows):
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """The user's model and data, checked, with the threat resolved. `x` is a batch, even for a lone graph."""
+    """The user's model and data, checked, with the threat resolved. `x` is a batch, even for a lone graph.
+
+    `declared` names the columns that the model or the table marks as categories.
+    """
 
     network: Network
     x: Tensor
@@ -89,20 +93,20 @@ class Setup:
     reference: Tensor
     resolved: Resolved
     lone_graph: bool
+    declared: tuple[str, ...]
 
     @property
     def images(self) -> bool:
         return self.x.dim() == 4
 
     def default_goal(self) -> Goal:
-        """Among hundreds of features none holds a tenth of the weight, so there the margin is 25 even shares."""
         width = self.x.shape[-1] if self.network.graph else self.x[0].numel()
-        return Region() if self.images else TopK(1, margin=min(0.1, 25 / width))
+        return Region() if self.images else top_reason(width)
 
     def prepare(self, explainer: Any, network: Network, x: Tensor, target: Any) -> Explainer:
         """The user's explainer, ready to be attacked, after trying it on the first rows of `x`."""
         classes = as_target(network, predict(network, x[:3]), target, len(x))[:3]
-        return adopt(explainer).prepare(network, x[:3], classes, self.reference)
+        return prepared(adopt(explainer), network, x[:3], classes, self.reference)
 
 
 @contextmanager
@@ -144,7 +148,7 @@ def open_setup(
             )
         resolved = resolve(threat, network, batch, own, None if reference is None else summary, typical)
         resolved = replace(resolved, choices=(*choices, *resolved.choices))
-        yield Setup(network, x, batch.names, others, resolved, x.dim() > batch.values.dim())
+        yield Setup(network, x, batch.names, others, resolved, x.dim() > batch.values.dim(), tuple(batch.categories))
 
 
 def make_case(

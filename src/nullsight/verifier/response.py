@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nullsight.explainers.base import Response
 from nullsight.goals.base import Aim, Plan, Rows
+from nullsight.models.functions import Calls, has_backward_hooks, has_custom_backward
 from nullsight.symmetries.kernels import Kernel
 from nullsight.symmetries.polytope import Objective, nearest
 from nullsight.verifier.case import Case
@@ -20,17 +21,41 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     stated = case.explainer.response
     if stated == "other" or kernel.branched or not case.explainer.covers(kernel.complete, case.limits.epsilon == 0):
         return "other"
+    if case.explainer.trusts_gradients and _alters_gradients(case):
+        return "other"
     case = case[: 1 if case.large else 16]
-    # A move far over the budget shows even a slight departure from the theory.
-    room = 8 * case.limits.continuous().epsilon.expand(len(case), -1)
-    move = nearest(kernel, case.noise(0).sign() * room, -room, room)
+    error = _departure(case, kernel, 0)
+    # Rounding can tip a ReLU at its kink, so a few rows may differ; but not by much, move after move.
+    allowed = max(2e-3, 8 * torch.finfo(case.x.dtype).eps)
+    if (error > allowed).double().mean() > 0.25:
+        return "other"
+    for draw in (5, 6, 7):
+        if not (far := error > max(0.05, 4 * allowed)).any():
+            return stated
+        error = _departure(case := case[far], kernel, draw)
+    return "other"
+
+
+def _departure(case: Case, kernel: Kernel, draw: int) -> Tensor:
+    """For each row, the relative error of the stated response to a random move; infinite if none could be made."""
+    # A move as large as the data shows even a slight departure from the theory, however small the budget.
+    budget, size = case.limits.continuous().epsilon, case.x.flatten(1).double().abs()
+    room = torch.maximum(8 * budget, torch.maximum(size, size.mean(0)) / 2) * (budget > 0)
+    move = nearest(kernel, case.noise(draw).sign() * room, -room, room)
     moved = (case.x + move.view_as(case.x)).to(case.x.dtype)
     expected = case.aim.clean
-    if stated == "affine":
+    if case.explainer.response == "affine":
         expected = expected + Linear.of(case).slope * (moved - case.x).flatten(1)
     error = (case.explain(moved) - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)
-    # Rounding can tip a ReLU at its kink, so a few rows may differ.
-    return stated if error.double().quantile(0.75) <= max(2e-3, 8 * torch.finfo(case.x.dtype).eps) else "other"
+    return error.double().nan_to_num(torch.inf, torch.inf).where(move.any(1), torch.inf)
+
+
+def _alters_gradients(case: Case) -> bool:
+    """Whether the backward pass may read the input in ways that the forward pass, and so the kernel, does not."""
+    hooked: list[Tensor] = []
+    with torch.enable_grad(), Calls({"register_hook"}, hooked.append):
+        logits = case.network.logits(case.x[:1].clone().requires_grad_())
+    return bool(hooked) or has_backward_hooks(case.network.module) or has_custom_backward(logits)
 
 
 @dataclass(frozen=True)

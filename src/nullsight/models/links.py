@@ -1,0 +1,37 @@
+"""How a classifier's logits become its probabilities."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# "independent" labels each have a sigmoid, and "one-vs-rest" divides those by their sum. A model with "margins" has
+# no probabilities of its own, and one with an "unknown" link has some that are none of these.
+Link = Literal["softmax", "independent", "one-vs-rest", "margins", "unknown"]
+
+
+def log_weights(logits: Tensor, link: Link) -> Tensor:
+    """Values whose softmax is the probabilities; the logits themselves where each has its own sigmoid."""
+    return functional.logsigmoid(logits) if link == "one-vs-rest" and logits.shape[1] > 1 else logits
+
+
+def probabilities(logits: Tensor, link: Link) -> Tensor:
+    """Shaped like the logits: one logit gives the probability of class 1."""
+    return logits.sigmoid() if logits.shape[1] == 1 or link == "independent" else log_weights(logits, link).softmax(1)
+
+
+def find_link(logits: Tensor, original: np.ndarray | None, tolerance: float) -> Link:
+    """The link that gives the `original` model's probabilities, if it has any, from its copy's logits."""
+    if original is None:
+        return "margins"
+    expected = torch.as_tensor(original).double()[:, -logits.shape[1] :]
+    # Where every sigmoid underflows, each library has its own way of dividing by their sum.
+    sound = expected.isfinite().all(1) & (logits.amax(1) > -10)
+    candidates: tuple[Link, ...] = ("softmax", "one-vs-rest", "independent")
+    for link in candidates if expected.shape == logits.shape else ():
+        rows = sound if link == "one-vs-rest" else expected.isfinite().all(1)
+        if rows.any() and (probabilities(logits.double(), link) - expected)[rows].abs().max() <= tolerance:
+            return link
+    return "unknown"
