@@ -10,7 +10,7 @@ import nullsight as ns
 from benchmarks.harness import table, timed, trained
 from nullsight.attacks.published import Published
 from nullsight.attacks.walker import Walker
-from nullsight.explainers.calculus import derivative
+from nullsight.models.derivatives import derivative
 
 IG = ns.IntegratedGradients()
 # The budget is one at which nullsight forges most rows.

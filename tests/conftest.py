@@ -5,6 +5,8 @@ import pytest
 
 from nullsight.experiments import datasets, training
 
+pytest_plugins = ["striped"]
+
 
 @pytest.fixture(scope="session")
 def shared_data():

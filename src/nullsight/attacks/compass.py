@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nullsight.attacks.smoothing import curved
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.calculus import derivative
 from nullsight.goals.base import Plan, Rows
+from nullsight.models.derivatives import derivative
 from nullsight.models.speed import shortcuts
 from nullsight.verifier.case import Case
 from nullsight.verifier.response import Linear

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from nullsight.attacks.smoothing import curved
 from nullsight.errors import InputError
-from nullsight.explainers.calculus import derivative
 from nullsight.goals.base import total
 from nullsight.goals.distance import Match
 from nullsight.goals.region import Region
 from nullsight.goals.topk import TopK
+from nullsight.models.derivatives import derivative
 from nullsight.verifier.case import Case
 
 

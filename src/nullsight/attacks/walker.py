@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nullsight.attacks.constraints import Conditions, held_values, holds_all, on_every_output, on_the_worst, project
-from nullsight.explainers.calculus import derivative
 from nullsight.goals.base import Rows
+from nullsight.models.derivatives import derivative
 from nullsight.models.speed import shortcuts
 from nullsight.verifier.case import Case
 from nullsight.verifier.checks import drift

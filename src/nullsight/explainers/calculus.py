@@ -10,19 +10,9 @@ from torch import Tensor
 
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
+from nullsight.models.derivatives import derivative
 from nullsight.models.network import Output, rows_per_pass
 from nullsight.symmetries.cut import Cut
-
-
-def derivative(value: Tensor, at: Tensor, *, graph: bool, last: bool = False) -> Tensor:
-    """d Σvalue / d at, and zero where no gradient flows. With `graph`, the result can be differentiated again.
-
-    The `last` derivative that is taken of a pass frees that pass's activations as it goes.
-    """
-    if not value.requires_grad:
-        return torch.zeros_like(at)
-    found = torch.autograd.grad(value, at, torch.ones_like(value), graph or not last, graph, allow_unused=True)[0]
-    return torch.zeros_like(at) if found is None else found
 
 
 def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:

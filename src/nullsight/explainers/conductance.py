@@ -8,8 +8,9 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, Response, as_points
-from nullsight.explainers.calculus import along, as_directions, batches, components, derivative, gauss_legendre
+from nullsight.explainers.calculus import along, as_directions, batches, components, gauss_legendre
 from nullsight.explainers.integrated_gradients import sketch_size
+from nullsight.models.derivatives import derivative
 from nullsight.models.layers import Layer, find_layer, tapped
 from nullsight.models.network import Network, Output
 

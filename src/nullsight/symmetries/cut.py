@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from nullsight.models.derivatives import derivative
 from nullsight.models.functions import has_backward_hooks
 from nullsight.models.layers import activation, tapped
 from nullsight.models.network import Network, predict
@@ -73,9 +74,7 @@ class _AfterLayer(Cut):
     def _through_head(self, x: Tensor, slope: Tensor) -> Tensor:
         with torch.enable_grad():
             at = x.detach().requires_grad_()
-            if not (head := self.head(at)).requires_grad:
-                return torch.zeros_like(x)
-            return torch.autograd.grad(head, at, slope, create_graph=slope.requires_grad, materialize_grads=True)[0]
+            return derivative(self.head(at) * slope, at, graph=slope.requires_grad)
 
     @cached_property
     def matrix(self) -> Tensor | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nullsight.models.derivatives import derivative
 from nullsight.models.dispatch import tree_leaves, tree_map
 from nullsight.symmetries.tracing import Node, Step, Tracer
 
@@ -101,8 +102,7 @@ class Operator:
         with torch.enable_grad():
             at = at.detach().requires_grad_()
             image = self.forward(at)
-            # A scalar keeps autograd from importing its symbolic shape checks, which takes a second.
-            return torch.autograd.grad((image * (image.detach() if y is None else y)).sum(), at)[0]
+            return derivative(image * (image.detach() if y is None else y), at, graph=False, last=True)
 
     def _steps(self) -> list[Step]:
         return [step for steps, _ in self.programs for step in steps]
