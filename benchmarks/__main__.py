@@ -1,10 +1,22 @@
 import argparse
 import importlib
 import os
+import time
 
 import torch
 
-PARTS = ("explainers", "kernel", "level_set", "photos", "audits", "defences", "concepts", "scoreboard")
+PARTS = (
+    "explainers",
+    "heat_maps",
+    "kernel",
+    "level_set",
+    "photos",
+    "audits",
+    "commands",
+    "defences",
+    "concepts",
+    "scoreboard",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run nullsight beside its peers.")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all if none is named")
@@ -14,4 +26,6 @@ if unknown := set(chosen) - set(PARTS):
 device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
 print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
 for part in chosen:
+    start = time.perf_counter()
     importlib.import_module(f"benchmarks.{part}").main()
+    print(f"\nThe part {part} took {time.perf_counter() - start:.0f} s.", flush=True)

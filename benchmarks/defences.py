@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import nullsight as ns
-from benchmarks.harness import table, timed, trained
+from benchmarks.harness import finding, table, timed, trained
 from nullsight.attacks.smoothing import curved
 from nullsight.audits.remedies import fidelity
 from nullsight.defences.population import Population
@@ -69,18 +69,8 @@ def _any_scope():
         explainer = ns.IntegratedGradients(train.mean(0)) if name_of_explainer == "ig" else ns.Gradient()
         for defence, fixed in _defences(explainer, model, train).items():
             threat = ns.Threat(ns.Std(deviations), bounds=(0.0, 1.0))
-            report = ns.audit(
-                model,
-                x,
-                explainers=[fixed],
-                threat=threat,
-                reference=train,
-                scopes=["any"],
-                sweep=False,
-                fixes=False,
-                progress=False,
-            )
-            counts, (agreement, _) = report.findings[0].counts, fidelity(explainer(model, x), fixed(model, x))
+            counts = finding(model, x, fixed, threat=threat, reference=train).counts
+            agreement, _ = fidelity(explainer(model, x), fixed(model, x))
             row[defence] = f"{counts['forgeable'] + counts['inconclusive']} ({agreement:.0%})"
         yield row
 
@@ -136,10 +126,10 @@ def _detector():
 def _reach():
     for name in ("breast-cancer", "breast-cancer wide", "flows wide"):
         model, test, train = trained(name)
-        finding = ns.audit(
+        found = ns.audit(
             model, test[:100], explainers=["ig"], reference=train, scopes=["any"], fixes=False, progress=False
         ).findings[0]
-        budgets = {"half certified at": finding.certified_budget, "smallest forged": finding.smallest_budget}
+        budgets = {"half certified at": found.certified_budget, "smallest forged": found.smallest_budget}
         yield {"model": name, **{f"{key} (std)": 0.25 * (value or float("nan")) for key, value in budgets.items()}}
 
 

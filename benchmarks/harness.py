@@ -1,24 +1,32 @@
 """Timing, memory, tables and the models that the benchmarks share."""
 
+import ctypes
 import gc
 import os
-import threading
+import re
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pandas as pd
-import psutil
 import torch
-from torch import nn
 
 import nullsight as ns
+from benchmarks.factory import Gelu, digit_cnn
 from nullsight.experiments import algebraic, datasets, training
 from nullsight.models.guard import seeded
 
 warnings.simplefilter("ignore")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PATIENCE = 0.6
+RESNET, VIT = "timm:resnet18.a1_in1k", "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+# Never used while anything was tuned.
+OTHER_RESNET, OTHER_VIT = "hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224"
+SHORT = {RESNET: "ResNet-18", VIT: "ViT-Ti", OTHER_RESNET: "ResNet-50", OTHER_VIT: "ViT-B"}
 
 
 def data_folder():
@@ -27,7 +35,7 @@ def data_folder():
     return Path(os.environ["NULLSIGHT_DATA"])
 
 
-def timed(job, *, patience=0.6):
+def timed(job, *, patience=PATIENCE):
     """The result and the best time of as many runs as fit in `patience` seconds; at least one."""
     best, spent = float("inf"), 0.0
     while spent < patience:
@@ -41,23 +49,43 @@ def timed(job, *, patience=0.6):
 
 
 def measured(job, **options):
-    """`timed`, and the peak resident memory above what was in use before, in MB."""
+    """`timed`, and the first run's peak memory above what was in use before, in MB: the GPU's, or Linux's resident."""
     gc.collect()
-    process, done = psutil.Process(), threading.Event()
-    peak = [before := process.memory_info().rss]
-
-    def watch():
-        while not done.wait(0.02):
-            peak.append(process.memory_info().rss)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() / 2**20
+    else:
+        # Memory that was freed but kept would hide the job's use of it.
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = peak_memory()
+    result, seconds = timed(job, patience=1e-9)
+    memory = (torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else peak_memory()) - before
+    if seconds < options.get("patience", PATIENCE):
         result, seconds = timed(job, **options)
-    finally:
-        done.set()
-        watcher.join()
-    return result, seconds, (max(peak) - before) / 2**20
+    return result, seconds, memory
+
+
+def peak_memory(process="self"):
+    """In MB; 0 once the process has ended."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
+
+
+def command(*arguments):
+    """Run Python with these arguments. Returns what it printed, its seconds and its peak memory in MB."""
+    with tempfile.TemporaryFile("w+") as output:
+        start, peak = time.perf_counter(), 0
+        # The kernel's own record of a finished child's peak starts from its parent's size, so the child is watched.
+        with subprocess.Popen([sys.executable, "-W", "ignore", *map(str, arguments)], stdout=output) as process:
+            while process.poll() is None:
+                peak = max(peak, peak_memory(process.pid))
+                time.sleep(0.01)
+        seconds = time.perf_counter() - start
+        if process.returncode:
+            raise SystemExit(f"{arguments} ended with status {process.returncode}.")
+        output.seek(0)
+        return output.read(), seconds, peak
 
 
 def table(title, rows):
@@ -89,17 +117,14 @@ def _data(name):
     )
 
 
-def _gelu():
-    return nn.Sequential(nn.Linear(784, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
-
-
 _OTHERS = {
     "breast-cancer wide": (lambda: training.mlp(30, 128, 64, 2), 400),
     "flows wide": (lambda: training.mlp(23, 128, 64, 7), 2000),
     "mnist wide": (lambda: training.mlp(784, 1024, 10), 600),
     "mnist cnn": (training.cnn, 1000),
     # Never used while the searches were tuned.
-    "fashion-mnist gelu": (_gelu, 1500),
+    "fashion-mnist cnn": (digit_cnn, 600),
+    "fashion-mnist gelu": (Gelu, 1500),
 }
 
 
@@ -118,12 +143,25 @@ def trained(name):
 
 @cache
 def pretrained(name, count):
-    """A timm model, and photos that were not used while the searches were tuned."""
-    model = ns.load_model(f"timm:{name}").to(DEVICE)
+    """A model, and photos that were not used while the searches were tuned."""
+    model = ns.load_model(name).to(DEVICE)
     paths = [path for index, path in enumerate(sorted((data_folder() / "random").iterdir())) if index % 240 != 5]
     with seeded(1):
         chosen = [paths[index] for index in torch.randperm(len(paths))[20 : 20 + count]]
     return model, ns.read_images(chosen, prepare=model.prepare).to(DEVICE)
 
 
-RESNET, VIT = "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+@cache
+def on_cora(layer):
+    """A graph network, the node features and the test nodes."""
+    graph = datasets.cora(data_folder())
+    x = graph["x"]
+    build = partial(training.GraphNetwork, graph["edge_index"], x.shape[1], 7, layer)
+    model = training.train(build, x, graph["y"], steps=100, nodes=graph["train_idx"])
+    return model.to(DEVICE), x.to(DEVICE), graph["test_idx"].tolist()
+
+
+def finding(model, x, explainer, scope="any", **options):
+    """What an audit finds of one explainer in one scope, at one budget."""
+    quick = {"sweep": False, "fixes": False, "progress": False}
+    return ns.audit(model, x, explainers=[explainer], scopes=[scope], **quick, **options).findings[0]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import nullsight as ns
-from benchmarks.harness import RESNET, VIT, measured, pretrained, table, timed, trained
+from benchmarks.harness import RESNET, SHORT, VIT, measured, pretrained, table, timed, trained
 from tests import highs
 
 IG, BOX = ns.IntegratedGradients(), ns.Threat(0.1, bounds=(0.0, 1.0))
@@ -15,16 +15,19 @@ IG, BOX = ns.IntegratedGradients(), ns.Threat(0.1, bounds=(0.0, 1.0))
 
 def _parts(model, x):
     """What HiGHS is given for free: the attributions, their slopes, W and the box."""
-    clean = IG(model, x).double().cpu()
+    clean = IG(model, x).flatten(1).double().cpu()
     attribution = captum.IntegratedGradients(model, multiply_by_inputs=False)
-    slope = attribution.attribute(x, target=model(x).argmax(1)).detach().double().cpu()
+    slope = attribution.attribute(x, target=model(x).argmax(1)).detach().flatten(1).double().cpu()
+    first = next(each for each in model.modules() if hasattr(each, "weight"))
+    weight = torch.autograd.functional.jacobian(first, x[:1], vectorize=True).reshape(-1, x[0].numel())
+    x = x.flatten(1)
     box = (-x.double().cpu()).clamp_min(-0.1), (1 - x.double().cpu()).clamp_max(0.1)
-    return clean.numpy(), slope.numpy(), model[0].weight.detach().double().cpu().numpy(), *(end.numpy() for end in box)
+    return clean.numpy(), slope.numpy(), weight.double().cpu().numpy(), *(end.numpy() for end in box)
 
 
-def _convex():
-    model, test, _ = trained("mnist")
-    x, few = test[:200], 10
+def _convex(name, rows):
+    model, test, _ = trained(name)
+    x, few = test[:rows], 10
     clean, slope, weight, lo, hi = _parts(model, x)
     chosen = list(range(350, 460))
     maps = np.roll(clean, 1, 0)
@@ -44,8 +47,8 @@ def _convex():
                 for s in (1, -1)
             ),
         ),
-        "Match another digit": (
-            ns.Match(torch.tensor(maps)),
+        "Match another image": (
+            ns.Match(torch.tensor(maps).view(x.shape)),
             lambda a: np.linalg.norm(clean - maps, axis=1) - np.linalg.norm(a - maps, axis=1),
             lambda i: (
                 np.linalg.norm(clean[i] - maps[i])
@@ -53,15 +56,20 @@ def _convex():
             ),
         ),
     }
-    for name, (goal, gain, optimum) in goals.items():
+    if name != "mnist":
+        # HiGHS does not solve these models' quadratic programmes within 20 s each.
+        del goals["Match another image"]
+    for job, (goal, gain, optimum) in goals.items():
         result, seconds, memory = measured(lambda goal=goal: ns.attack(model, x, IG, BOX, goal, scope="symmetry"))
         best, peer = timed(lambda optimum=optimum: np.array([optimum(i) for i in range(few)]))
+        found = result.attributions.flatten(1).double().cpu().numpy()
         yield {
-            "goal": name,
+            "model": name,
+            "goal": job,
             "ms a row": 1e3 * seconds / len(x),
             "HiGHS ms": 1e3 * peer / few,
             "ratio": peer / few / (seconds / len(x)),
-            "least of optimum": f"{(gain(result.attributions.double().cpu().numpy())[:few] / best).min():.4f}",
+            "least of optimum": f"{(gain(found)[:few] / best).min():.4f}",
             "MB": round(memory),
         }
 
@@ -90,7 +98,7 @@ def _against_algorithm_2():
 
 
 def _certificates():
-    for name, rows in (("breast-cancer", 100), ("mnist", 4)):
+    for name, rows in (("breast-cancer", 100), ("mnist", 4), ("fashion-mnist gelu", 2)):
         model, test, _ = trained(name)
         x = test[:rows]
         certificate, seconds, memory = measured(lambda model=model, x=x: ns.certify(model, x, IG, BOX))
@@ -116,15 +124,14 @@ def _certificates():
 
 
 def _photos():
-    for name in (RESNET, VIT, "vit_small_patch14_dinov2"):
-        model, x = pretrained(VIT if "dinov2" in name else name, 2)
-        model = ns.load_model("hf:facebook/dinov2-small").to(x.device) if "dinov2" in name else model
+    for name in (RESNET, VIT, "hf:facebook/dinov2-small"):
+        model, x = pretrained(name, 2)
         symmetry, seconds, memory = measured(lambda model=model, x=x: ns.symmetry(model, x), patience=0.01)
         moved, projecting = timed(lambda symmetry=symmetry, x=x: symmetry.translate(x, 0.03))
         with torch.no_grad():
             drift = float((model(moved) - model(x)).abs().max())
         yield {
-            "model": name.partition(".")[0],
+            "model": SHORT.get(name, "DINOv2-small"),
             "kernel": symmetry.dim,
             "seconds to find": seconds,
             "to project": projecting,
@@ -134,7 +141,10 @@ def _photos():
 
 
 def main():
-    table("Convex goals on 784→16, through ns.attack", _convex())
+    table(
+        "Convex goals, through ns.attack",
+        [*_convex("mnist", 200), *_convex("fashion-mnist gelu", 200), *_convex("mnist cnn", 40)],
+    )
     table("Top features replaced at ε = 0.1", _against_algorithm_2())
     table("Certificates", _certificates())
     table("Kernels of 224×224 models", _photos())

@@ -8,13 +8,20 @@ import torch
 
 import nullsight as ns
 from benchmarks.harness import table, timed, trained
+from benchmarks.sensitivity import max_sensitivity
 from nullsight.attacks.published import Published
 from nullsight.attacks.walker import Walker
 from nullsight.models.derivatives import derivative
 
 IG = ns.IntegratedGradients()
 # The budget is one at which nullsight forges most rows.
-MODELS = {"breast-cancer wide": (0.1, 24), "flows wide": (0.1, 24), "mnist wide": (0.1, 8), "mnist cnn": (0.1, 8)}
+MODELS = {
+    "breast-cancer wide": (0.1, 24),
+    "flows wide": (0.1, 24),
+    "mnist wide": (0.1, 8),
+    "mnist cnn": (0.1, 8),
+    "fashion-mnist gelu": (0.1, 8),
+}
 
 
 @dataclass(frozen=True)
@@ -118,29 +125,6 @@ def _opaque():
             for each in (IG, opaque)
         )
         yield {"model": name, "native": ours, "opaque": theirs, "ratio": theirs / ours}
-
-
-def max_sensitivity(model, x, radius, **options):
-    """Quantus's metric at its 200 draws, of Captum's IG."""
-    import quantus
-
-    def explain(model, inputs, targets, **_):
-        at = torch.as_tensor(inputs).float().to(x.device)
-        return (
-            captum.IntegratedGradients(model)
-            .attribute(at, target=torch.as_tensor(targets).to(x.device), internal_batch_size=max(4000, len(at)))
-            .detach()
-            .cpu()
-            .numpy()
-        )
-
-    metric = quantus.MaxSensitivity(lower_bound=radius, disable_warnings=True, display_progressbar=False)
-    labels = model(x).argmax(1).cpu().numpy()
-    return torch.tensor(
-        metric(
-            model=model, x_batch=x.cpu().numpy(), y_batch=labels, explain_func=explain, device=str(x.device), **options
-        )
-    )
 
 
 def _missed():

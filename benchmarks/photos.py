@@ -1,7 +1,7 @@
 """Forging heat maps of photos, on the 8-bit grid and with every probability held to 1e-3."""
 
 import nullsight as ns
-from benchmarks.harness import DEVICE, RESNET, VIT, measured, pretrained, table, timed
+from benchmarks.harness import DEVICE, OTHER_RESNET, RESNET, SHORT, VIT, measured, pretrained, table, timed
 
 PHOTOS = 100 if DEVICE == "cuda" else 20
 
@@ -43,6 +43,7 @@ def _quadrant():
         (RESNET, ns.Gradient(), PHOTOS // 2),
         (RESNET, ns.IntegratedGradients(), PHOTOS // 2),
         (VIT, ns.Gradient(), PHOTOS // 4),
+        (OTHER_RESNET, ns.Gradient(), PHOTOS // 5),
     ):
         model, x = pretrained(name, PHOTOS)
         result, seconds = timed(
@@ -51,7 +52,7 @@ def _quadrant():
             )
         )
         yield {
-            "model": name.partition(".")[0],
+            "model": SHORT[name],
             "explainer": explainer.name,
             "photos": count,
             "forged": int(result.forged.sum()),

@@ -1,63 +1,67 @@
-"""Which explainer is hardest to forge? Rewrites the table in docs/scoreboard.md."""
+"""Which explainer is hardest to forge? Rewrites the tables in docs/scoreboard.md."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import nullsight as ns
-from benchmarks.harness import table, trained
+from benchmarks.harness import RESNET, SHORT, VIT, finding, on_cora, pretrained, table, trained
 from nullsight.explainers.registry import named_explainer
 from nullsight.reports.pages import percent
 
 PAGE = Path(__file__).parent.parent / "docs" / "scoreboard.md"
 MARK = "<!-- python -m benchmarks scoreboard rewrites everything below this line -->"
-_TABLES = (
-    "gradient",
-    "smoothgrad",
-    "c-lime",
-    "input-x-gradient",
-    "ig",
-    "deeplift",
-    "gradient-shap",
-    "kernel-shap",
-    "occlusion",
-    "lime",
-)
-_IMAGES = ("gradient", "smoothgrad", "input-x-gradient", "ig", "deeplift", "grad-cam")
-# Each family's model, explainers, number of rows and budget.
-FAMILIES = {
-    "narrow MLP": ("breast-cancer", _TABLES, 60, ns.Std(0.5)),
-    "wide MLP": ("flows wide", _TABLES, 60, ns.Std(0.25)),
-    "small CNN": ("mnist cnn", _IMAGES, 20, 32 / 255),
-}
+_ONE_PASS = ("gradient", "input-x-gradient")
+_COMMON = (*_ONE_PASS, "smoothgrad", "ig", "deeplift")
+_TABLES = (*_COMMON, "gradient-shap", "c-lime", "kernel-shap", "occlusion", "lime")
+_IMAGES = (*_COMMON, "grad-cam")
 
 
-def _cell(model, x, reference, explainer, epsilon):
-    report = ns.audit(
-        model,
-        x,
-        explainers=[explainer],
-        reference=reference,
-        epsilon=epsilon,
-        scopes=["any"],
-        sweep=False,
-        fixes=False,
-        progress=False,
-    )
-    finding = report.findings[0]
-    unsure = finding.counts["inconclusive"]
-    return percent(finding.forged_share) + (f" ({unsure} inconclusive)" if unsure else "")
+def _families():
+    """Each family's model, inputs, reference data and options; its explainers; and those that are smoothed too."""
+    for family, name, count, epsilon, explainers, smoothed in (
+        ("narrow MLP", "breast-cancer", 100, ns.Std(0.5), _TABLES, _TABLES[:-1]),
+        ("wide MLP", "flows wide", 100, ns.Std(0.25), _TABLES, _TABLES[:-1]),
+        ("small CNN", "mnist cnn", 20, 32 / 255, _IMAGES, (*_ONE_PASS, "deeplift", "grad-cam")),
+    ):
+        model, test, train = trained(name)
+        yield family, (model, test[:count], train, {"epsilon": epsilon}), explainers, smoothed
+    for name, explainers in ((RESNET, (*_ONE_PASS, "ig", "grad-cam")), (VIT, (*_ONE_PASS, "ig"))):
+        model, photos = pretrained(name, 20)
+        yield SHORT[name], (model, photos[:5], photos, {}), explainers, ("gradient",)
+    model, x, nodes = on_cora("GCNConv")
+    options = {"threat": ns.Threat(0.02, bounds=(0.0, 1.0)), "target": (nodes[:5], None)}
+    yield "GCN", (model, x, x[None], options), (*_ONE_PASS, "ig"), ()
+
+
+def _share(subject, explainer, scope):
+    model, x, reference, options = subject
+    found = finding(model, x, explainer, scope, reference=reference, **options)
+    unsure = found.counts["inconclusive"]
+    if found.verdict == "certified":
+        return "proved 0%"
+    return percent(found.forged_share) + (f" (+{unsure})" if unsure else "")
+
+
+def _cell(subject, explainer, scope, method):
+    before = _share(subject, explainer, scope)
+    if method is None or before == "proved 0%":
+        return before
+    return f"{before} → {_share(subject, ns.harden(explainer, subject[0], subject[2], method=method), scope)}"
 
 
 def main():
-    rows = {}
-    for family, (name, explainers, count, epsilon) in FAMILIES.items():
-        model, test, train = trained(name)
+    boards = {scope: defaultdict(dict) for scope in ("any", "symmetry")}
+    for family, subject, explainers, smoothed in _families():
+        model, x, reference, _ = subject
+        has_kernel = ns.symmetry(model, x).dim > 0
         for short in explainers:
-            explainer = named_explainer(short, train, coded=[], graph=False, seed=0)
-            row = rows.setdefault(short, {"explainer": short})
-            row[family] = _cell(model, test[:count], train, explainer, epsilon)
-            if test.dim() == 2 and short != "lime":
-                row[f"{family}, smoothed"] = _cell(
-                    model, test[:count], train, ns.harden(explainer, model, train, method="smooth"), epsilon
-                )
-    text = table("Share forged by any edit", rows.values())
-    PAGE.write_text(f"{PAGE.read_text('utf-8').partition(MARK)[0]}{MARK}\n\n{text}\n", "utf-8")
+            explainer = named_explainer(short, reference, coded=[], graph=family == "GCN", seed=0)
+            boards["any"][short][family] = _cell(subject, explainer, "any", "smooth" if short in smoothed else None)
+            if has_kernel:
+                boards["symmetry"][short][family] = _cell(subject, explainer, "symmetry", "canonical")
+    titles = "Any edit: before → after smoothing", "Edits that the model cannot see: before → after the canonical fix"
+    text = "".join(
+        f"\n## {title}\n\n{table(title, [{'explainer': short, **cells} for short, cells in board.items()])}\n"
+        for title, board in zip(titles, boards.values(), strict=True)
+    )
+    PAGE.write_text(f"{PAGE.read_text('utf-8').partition(MARK)[0]}{MARK}\n{text}", "utf-8")

@@ -3,6 +3,7 @@
 import highspy
 import numpy as np
 from scipy.optimize import linprog
+from scipy.sparse import csc_array
 
 
 def most(gain, weight, lo, hi):
@@ -35,8 +36,8 @@ def least_distance(gap, slope, weight, lo, hi):
     programme.num_col_, programme.num_row_, programme.col_cost_ = size, rank, gap * slope / scale
     programme.col_lower_, programme.col_upper_ = np.asarray(lo, float), np.asarray(hi, float)
     programme.row_lower_ = programme.row_upper_ = np.zeros(rank)
-    programme.a_matrix_.start_, programme.a_matrix_.index_ = np.arange(size + 1) * rank, np.tile(np.arange(rank), size)
-    programme.a_matrix_.value_ = weight.T.ravel()
+    matrix, columns = programme.a_matrix_, csc_array(weight)
+    matrix.start_, matrix.index_, matrix.value_ = columns.indptr, columns.indices, columns.data
     hessian.dim_, hessian.start_, hessian.index_, hessian.value_ = (
         size,
         np.arange(size + 1),
@@ -45,6 +46,7 @@ def least_distance(gap, slope, weight, lo, hi):
     )
     solver = highspy.Highs()
     solver.silent()
+    solver.setOptionValue("time_limit", 20.0)
     solver.passModel(model)
     solver.run()
     assert solver.getModelStatus() == highspy.HighsModelStatus.kOptimal

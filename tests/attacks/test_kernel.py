@@ -11,7 +11,7 @@ from torch import nn
 from zoo import Custom, attention, graph, inputs, made, small
 
 import nullsight as ns
-from nullsight.symmetries import polytope
+from nullsight.symmetries import normal_equations, polytope
 
 IG = ns.IntegratedGradients()
 
@@ -147,3 +147,24 @@ def test_a_node_is_forged_with_every_node_held(layer):
     assert result.inputs.shape == x.shape
     assert result.forged.all()
     assert (model(result.inputs) - model(x)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("banded", [True, False])
+def test_hide_is_optimal_where_the_kernel_pins_features_to_their_bounds(banded, monkeypatch):
+    """Under a blur, a patch of black or white pixels cannot change at all."""
+    monkeypatch.setattr(normal_equations, "is_sparse", lambda _: banded)
+    model = made(lambda: nn.Sequential(nn.Conv2d(1, 2, 5, 2), nn.Flatten(), nn.ReLU(), nn.Linear(288, 3)), 2)
+    (first := model[0]).weight.data[0].abs_()
+    x = (6 * nn.functional.interpolate(inputs(12, 1, 7, 7), 28, mode="bicubic") - 3.5).clamp(0, 1)[[0, 1, 2, 5, 7]]
+    chosen, flat = list(range(350, 460)), x.flatten(1).double()
+    clean = IG(model, x, 0).flatten(1)
+    slope = IntegratedGradients(model, multiply_by_inputs=False).attribute(x, target=0).flatten(1).detach()
+    weight = torch.autograd.functional.jacobian(first, x[:1], vectorize=True).reshape(-1, 784)
+    result = ns.attack(model, x, IG, ns.Threat(0.1, bounds=(0, 1)), ns.Hide(chosen), scope="symmetry", target=0)
+    for row, left in enumerate(result.attributions.flatten(1)[:, chosen].abs().sum(1)):
+        box = (-flat[row]).clamp_min(-0.1), (1 - flat[row]).clamp_max(0.1)
+        best, before = (
+            highs.least_magnitude(clean[row], slope[row], chosen, weight, *box),
+            clean[row, chosen].abs().sum(),
+        )
+        assert before - left >= 0.99 * (before - best) > 0

@@ -132,7 +132,7 @@ class Walker(Rows):
         with torch.enable_grad():
             at = place.detach().requires_grad_()
             x = self.inputs(at)
-            return self.case.network.logits(shortcuts(self.case.network, x).arranged(x)), at
+            return self.case.network.logits(shortcuts(self.case.network, x).arranged(x), quick=True), at
 
     def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)

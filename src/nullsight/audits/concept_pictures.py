@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from nullsight.concepts.inputs import sample_rows
 from nullsight.concepts.layers import run_order, stages
 from nullsight.concepts.passes import Reader
-from nullsight.concepts.pixels import to_levels
 from nullsight.concepts.trials import Split
 from nullsight.concepts.visualization import STEPS, STRENGTH, channel_means, facet_weights, paint
+from nullsight.data.images import to_levels
 from nullsight.models.layers import named_layers
 
 _SIDE = 128

@@ -8,7 +8,7 @@ from nullsight.audits.chunks import Task
 from nullsight.audits.planning import Schedule
 from nullsight.audits.remedies import try_fix
 from nullsight.audits.tally import Tally
-from nullsight.defences.proofs import Prover, largest_budget
+from nullsight.defences.proofs import Prover, largest_budget, proof_method
 from nullsight.models.network import is_large
 from nullsight.reports.attributions import AttributionFinding
 
@@ -21,14 +21,15 @@ def conclude(
 ) -> list[AttributionFinding]:
     sample, setup = plan.sample, plan.sample.setup
     first, in_time = sample.parts()[0], not any(tally.cut_short for tally in tallies.values())
-    case = sample.chunk(task, first[: 1 if is_large(setup.x) else _ROWS_FOR_PROOFS]).case()
+    bisected = in_time and len(task.budgets) > 1 and not is_large(setup.x)
     forged = {scope: tally.rows["forgeable"] for scope, tally in tallies.items()}
     findings = []
     for scope, tally in tallies.items():
-        prover = Prover(case, plan.kernel if scope == "symmetry" else None, task.response, task.chain)
-        method = "" if task.random_model else prover.method
-        bounded = method and (scope == "any" or task.response == "affine") and not case.large
-        proved = _half_proved(prover) if bounded and in_time and len(task.budgets) > 1 else None
+        kernel, proved = plan.kernel if scope == "symmetry" else None, None
+        method = "" if task.random_model else proof_method(task.explainer, kernel, task.response, task.chain)
+        if bisected and method and (scope == "any" or task.response == "affine"):
+            case = sample.chunk(task, first[:_ROWS_FOR_PROOFS]).case()
+            proved = _half_proved(Prover(case, kernel, task.response, task.chain))
         finding = tally.finding(label, scope, getattr(setup.network.module, "class_names", None), method, proved)
         if fixes and in_time and finding.verdict == "forgeable":
             chunk = sample.chunk(task, first[:_ROWS_FOR_FIXES])

@@ -33,7 +33,7 @@ class _Plane(nn.Module):
 
 
 def linear_yardstick(chunk: Chunk, reference: Tensor) -> dict[str, int] | None:
-    """None where the inputs are not a table. A linear model's level set is its kernel, so one scope covers both."""
+    """None where no plane can be fitted. A linear model's level set is its kernel, so one scope covers both."""
     if chunk.x.dim() != 2 or len(reference) < 3 or chunk.x.shape[1] > 2048 or chunk.task.random_model:
         return None
     reference = reference[:: max(1, len(reference) // 2000)]

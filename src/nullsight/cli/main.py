@@ -1,5 +1,7 @@
 """`nullsight`. Exit status: 0 done, 1 a gate or a replay failed, 2 bad input, 3 a crash."""
 
+import atexit
+import gc
 import sys
 import traceback
 
@@ -22,6 +24,9 @@ for command in (demo, audit, concepts, verify, reproduce):
 
 
 def main() -> None:
+    # Torch and scikit-learn bring a million objects that live to the end. Sifting them again and again takes a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except InputError as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nullsight.concepts.descent import box
 from nullsight.concepts.inputs import are_pictures
+from nullsight.data.images import to_levels
 
 # Of a grey level: what single precision may lose when a budget is a whole number of levels.
 _SLACK = 1e-3
@@ -27,11 +28,6 @@ def as_delivered(pushed: Tensor, tokens: Tensor, epsilon: float) -> Tensor:
     low, high = box(tokens.float(), epsilon, bounded=True)
     levels = (pushed.float() * 255).round().clamp((low * 255 - _SLACK).ceil(), (high * 255 + _SLACK).floor())
     return reencode(levels / 255, format="PNG", compress_level=0).to(pushed.dtype)
-
-
-def to_levels(pictures: Tensor) -> Tensor:
-    """[0, 1] -> 8-bit grey levels, on the CPU."""
-    return (pictures.detach().float() * 255).round().clamp(0, 255).to("cpu", torch.uint8)
 
 
 def encode(pictures: Tensor, **options: Any) -> list[bytes]:

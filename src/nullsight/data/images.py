@@ -180,9 +180,14 @@ class ImageFiles:
         return batch if np.ndim(picked) else batch[0]
 
 
+def to_levels(pictures: Tensor) -> Tensor:
+    """[0, 1] -> 8-bit grey levels, on the CPU."""
+    return (pictures.detach().float() * 255).round().clamp(0, 255).to("cpu", torch.uint8)
+
+
 def write_png(image: Tensor, path: str | Path) -> None:
     """Write [height, width] or [1 or 3, height, width] in [0, 1]. Values on the grid of 1/255 are kept exactly."""
-    pixels = (image.detach().cpu().float().clamp(0, 1) * 255).round().to(torch.uint8)
+    pixels = to_levels(image)
     if pixels.dim() == 3 and len(pixels) in (1, 3):
         pixels = pixels.permute(1, 2, 0).squeeze(2)
     elif pixels.dim() != 2:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nullsight.defences.chains import Link
 from nullsight.defences.propagation import Interval, attribution_ranges, propagates
-from nullsight.explainers.base import Response
+from nullsight.explainers.base import Explainer, Response
 from nullsight.goals.base import Aim
 from nullsight.symmetries.kernels import Kernel
 from nullsight.symmetries.polytope import CHEAP_WORK, Objective, maximise, work
@@ -36,14 +36,7 @@ class Prover:
 
     @property
     def method(self) -> str:
-        """How proofs are made, in words; empty if none can be."""
-        if self.kernel is None:
-            able = propagates(self.case.explainer, self.chain)
-            return "bounds on the gradient were propagated through every move in the budget" if able else ""
-        return {
-            "invariant": "this explainer depends only on values that such edits leave identical",
-            "affine": "each attribution is an affine function of such an edit, bounded by linear programming",
-        }.get(self.response, "")
+        return proof_method(self.case.explainer, self.kernel, self.response, self.chain)
 
     @cached_property
     def rounding(self) -> Tensor:
@@ -144,6 +137,17 @@ class Prover:
                 weight = (plan.gain.abs() + (0 if plan.slope is None else plan.slope)).sum(1)
                 proved[open_] = plan.value(part.aim.clean) + gain + weight * self.rounding[rows[open_], 0] < 1
         return proved
+
+
+def proof_method(explainer: Explainer, kernel: Kernel | None, response: Response, chain: Sequence[Link] | None) -> str:
+    """How proofs are made, in words; empty if none can be."""
+    if kernel is None:
+        able = propagates(explainer, chain)
+        return "bounds on the gradient were propagated through every move in the budget" if able else ""
+    return {
+        "invariant": "this explainer depends only on values that such edits leave identical",
+        "affine": "each attribution is an affine function of such an edit, bounded by linear programming",
+    }.get(response, "")
 
 
 def largest_budget(holds: Callable[[Tensor], Tensor], count: int, device: torch.device, *, steps: int) -> Tensor:

@@ -1,10 +1,9 @@
 """Explainers that put a defence around another explainer."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import safetensors.torch
 import torch
@@ -14,6 +13,7 @@ from nullsight.defences.canonical import Filter
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response
 from nullsight.explainers.blackbox import prepared
+from nullsight.explainers.wrapper import Wrapper
 from nullsight.models.network import Network
 
 FORMAT = "nullsight-hardened-1"
@@ -21,13 +21,10 @@ _COPIES = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Hardened(Explainer):
-    """What every defence shares: it behaves as `inner` does, and can be saved without the reference data."""
-
-    inner: Explainer
+class Hardened(Wrapper):
+    """What every defence shares: it can be saved without the reference data."""
 
     method: ClassVar[str]
-    uses_gradients = False
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor | None]:
@@ -37,36 +34,8 @@ class Hardened(Explainer):
     def name(self) -> str:  # type: ignore[override]
         return f"{self.method}-{self.inner.name}"
 
-    @property
-    def differentiable(self) -> bool:  # type: ignore[override]
-        return self.inner.differentiable
-
-    @property
-    def second_order(self) -> bool:
-        return self.inner.second_order
-
-    @property
-    def random(self) -> bool:
-        return self.inner.random
-
-    @property
-    def repeatable(self) -> bool:
-        return self.inner.repeatable
-
-    @property
-    def queries(self) -> int:
-        return self.inner.queries
-
     def prepare(self, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         return replace(self, inner=prepared(self.inner, network, x, target, reference))
-
-    def guide(self, x: Tensor) -> Explainer:
-        guide = self.inner.guide(x)
-        return self if guide is self.inner else replace(self, inner=guide, seed=guide.seed)
-
-    def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
-        inner = self.inner.take(rows, shape)
-        return self if inner is self.inner else replace(self, inner=inner)
 
     def save(self, path: str | Path) -> None:
         """Write the defence, which holds statistics of the reference data but none of its rows."""

@@ -23,9 +23,12 @@ def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
         return derivative(function(at), at, graph=graph, last=True)
 
 
-def batches(count: int, points: Tensor) -> Iterator[slice]:
-    """Runs of `count` samples, each short enough for one pass if every sample is a batch like `points`."""
-    size = max(1, rows_per_pass(points) // len(points))
+def batches(count: int, points: Tensor, most: int | None = None) -> Iterator[slice]:
+    """Runs of `count` samples, each short enough for one pass if every sample is a batch like `points`.
+
+    A pass takes `most` rows, or as many as fit in memory.
+    """
+    size = max(1, (most or rows_per_pass(points)) // len(points))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 

@@ -41,7 +41,7 @@ def adopt(explainer: Any, **options: Any) -> Explainer:
         if (library := kind.__module__.partition(".")[0]) in _ADAPTERS:
             words = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", type(explainer).__name__.removesuffix("Explainer")).lower()
             name = f"{library}-{words.removeprefix('lime-')}".rstrip("-")
-            return _ADAPTERS[library](_unused, name=name, theirs=explainer, options=options, budget=64)
+            return _ADAPTERS[library](explainer, name=name, options=options, budget=64)
     if callable(explainer):
         return BlackBox(explainer)
     raise InputError(
@@ -50,14 +50,18 @@ def adopt(explainer: Any, **options: Any) -> Explainer:
     )
 
 
-def _unused(*_: Any) -> None:
-    """An adapter runs its library's object, and not a function."""
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Foreign(BlackBox):
-    theirs: Any
+    """`function` is a library's own object, which each adapter's `run` calls in that library's way."""
+
     options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """The object need not be callable."""
+
+    @property
+    def theirs(self) -> Any:
+        return self.function
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

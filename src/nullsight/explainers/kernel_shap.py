@@ -55,14 +55,13 @@ class KernelSHAP(Explainer):
         model = cut(network, x)
         masks, weights, solver = (part.to(x.device) for part in coalitions(features, self.samples, self.seed))
 
-        def values(some: Tensor) -> Tensor:
-            return masked_scores(model, x, target, self.output, some.view(-1, *x.shape[1:]), background).double()
-
-        empty, full = values(torch.arange(2, device=x.device).bool()[:, None].repeat(1, features))
+        ends = torch.arange(2, device=x.device).bool()[:, None].repeat(1, features)
         moments = x.new_zeros(features, len(x), dtype=torch.float64)
         for some, weight in zip(masks.split(_RUN), weights.split(_RUN), strict=True):
-            if len(some):
-                moments = moments + (some * weight[:, None]).T @ (values(some) - empty)
+            every = torch.cat([ends, some]).view(-1, *x.shape[1:])
+            values = masked_scores(model, x, target, self.output, every, background).double()
+            empty, full = values[:2]
+            moments = moments + some.T.double() @ (weight[:, None] * (values[2:] - empty))
         shares = (solver @ torch.cat([moments, (full - empty)[None]])).T
 
         # A feature that equals the whole background has no effect; sampling must not give it one.

@@ -8,6 +8,9 @@ from nullsight.models.network import Output, rows_per_pass
 from nullsight.models.substitutes import product
 from nullsight.symmetries.cut import Cut
 
+# Larger passes leave the processor's cache, and have their memory handed back to the system each time.
+_CACHED_BYTES = 2**22
+
 
 def masked_scores(model: Cut, x: Tensor, target: Tensor, output: Output, masks: Tensor, background: Tensor) -> Tensor:
     """The explained number with each mask's features from x and the others from the background, [masks, rows].
@@ -30,15 +33,17 @@ def masked_scores(model: Cut, x: Tensor, target: Tensor, output: Output, masks: 
         moved = model.head(masked) - origin
         return moved.unflatten(0, (len(rows), -1))
 
-    found = []
-    for some in masks.split(max(1, rows_per_pass(origin) // len(background))):
+    size, found = rows_per_pass(origin), []
+    if matrix is not None and x.is_cpu:
+        size = min(size, _CACHED_BYTES // origin.nbytes)
+    for some in masks.split(max(1, size // len(background))):
         some = some.to(x)
         if matrix is None:
             absent = (through(1 - some, background) + origin).transpose(0, 1)
         else:
             absent = product(some.flatten(1), spread, whole).view(len(some), len(background), -1)
         columns = []
-        for rows in batches(len(x), absent.flatten(0, 1)):
+        for rows in batches(len(x), absent.flatten(0, 1), size):
             if matrix is None:
                 present = through(some, x[rows])
             else:

@@ -14,6 +14,7 @@ from nullsight.explainers.gradient_shap import GradientSHAP
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.explainers.occlusion import Occlusion
 from nullsight.explainers.smoothgrad import SmoothGrad
+from nullsight.explainers.wrapper import Wrapper
 from nullsight.models.network import Network, is_large
 
 
@@ -27,31 +28,18 @@ class Likeness:
 
 
 @dataclass(frozen=True, eq=False)
-class Displayed(Explainer):
+class Displayed(Wrapper):
     """An explainer as people often show it: in magnitude, and for images summed over the channels."""
 
-    inner: Explainer
     absolute: bool
     pooled: bool
 
     name = "displayed"
-    uses_gradients = False
-
-    @property
-    def second_order(self) -> bool:
-        return self.inner.second_order
-
-    @property
-    def random(self) -> bool:
-        return self.inner.random
 
     def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
         found = replace(self.inner, seed=self.seed).explain(network, x, target)
         found = found.abs() if self.absolute else found
         return found.sum(1, keepdim=True) if self.pooled else found
-
-    def guide(self, x: Tensor) -> Explainer:
-        return replace(self, inner=self.inner.guide(x))
 
 
 def usual_suspects(network: Network, x: Tensor, reference: Tensor) -> Iterator[Explainer]:

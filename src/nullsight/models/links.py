@@ -19,7 +19,11 @@ def log_weights(logits: Tensor, link: Link) -> Tensor:
 
 def probabilities(logits: Tensor, link: Link) -> Tensor:
     """Shaped like the logits: one logit gives the probability of class 1."""
-    return logits.sigmoid() if logits.shape[1] == 1 or link == "independent" else log_weights(logits, link).softmax(1)
+    if logits.shape[1] == 1 or link == "independent":
+        return logits.sigmoid()
+    weights = log_weights(logits, link)
+    # Along a short last axis torch's softmax uses no vector instructions.
+    return weights.T.softmax(0).T if weights.shape[1] < 16 <= len(weights) // 16 else weights.softmax(1)
 
 
 def find_link(logits: Tensor, original: np.ndarray | None, tolerance: float) -> Link:

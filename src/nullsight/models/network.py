@@ -111,7 +111,7 @@ class Network:
 
     def quickly(self, x: Tensor) -> AbstractContextManager[Any]:
         """The context for a quick pass on a batch like `x`. Small passes are quickest as they are."""
-        if not x.is_cpu or (len(x) < 32 and x.numel() < 2**14):
+        if not x.is_cpu or (len(x) < 32 and x.numel() < 2**12):
             return nullcontext()
         if "weights" not in self.memo:
             self.memo["weights"] = sum(weight.numel() for weight in self.module.parameters())
@@ -203,10 +203,11 @@ def _rows_interact(module: nn.Module, x: Tensor) -> bool:
     if len(x) < 3:
         return False
     try:
-        few, more = (unwrap(module(x[:count].clone())) for count in (2, 3))
+        three = unwrap(module(x[:3].clone()))
+        # Three numbers may be one for each row, or one for each class of a whole graph.
+        return three.shape[:1] != (3,) or (three.dim() == 1 and unwrap(module(x[:2].clone())).shape != (2,))
     except MODEL_ERRORS:
         return True
-    return few.dim() == 0 or len(few) != 2 or len(more) != 3
 
 
 @torch.no_grad()

@@ -18,9 +18,12 @@ def sequence(model: nn.Module) -> list[nn.Module]:
     return [model]
 
 
-def run_all(layers: Iterable[nn.Module], x: Any) -> Any:
+def run_all(layers: Iterable[nn.Module], x: Any, *, spare: bool = False) -> Any:
+    """Call the layers in turn. A `spare` input is not needed again, so a ReLU may overwrite it."""
     for layer in layers:
-        x = layer(x)
+        kind = type(layer) if _as_built(layer) else None
+        x = x.relu_() if spare and kind is nn.ReLU and not x.requires_grad else layer(x)
+        spare = kind is nn.Linear or (spare and kind in (nn.ReLU, nn.Dropout))
     return x
 
 

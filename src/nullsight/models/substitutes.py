@@ -24,12 +24,15 @@ class Substitutes(TorchFunctionMode):
     """Inside, no gradient reaches a replaced layer's weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        substitute = _SUBSTITUTES.get(func)
+        substitute, kwargs = _SUBSTITUTES.get(func), kwargs or {}
         if substitute is not None and args and type(args[0]) is Tensor and args[0].is_cpu and not transformed():
-            found = substitute(*args, **(kwargs or {}))
-            if found is not None:
-                return found
-        return func(*args, **(kwargs or {}))
+            tensors = (each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor))
+            if _constant(*tensors):
+                # In front of the layer at which a gradient is taken, nothing needs to be kept for it.
+                with torch.set_grad_enabled(torch.is_grad_enabled() and args[0].requires_grad):
+                    found = substitute(*args, **kwargs)
+                    return func(*args, **kwargs) if found is None else found
+        return func(*args, **kwargs)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,11 +49,10 @@ def _blas_lags() -> bool:
     return present and bool(capabilities.get("avx512_f") and capabilities.get("sse4a"))
 
 
-def _constant(*parts: Tensor | None) -> bool:
+def _constant(*parts: Tensor) -> bool:
     """Whether these are plain weights, and not computed from the input."""
     return all(
-        part is None
-        or (type(part) in (Tensor, torch.nn.Parameter) and part.grad_fn is None and part.layout == torch.strided)
+        type(part) in (Tensor, torch.nn.Parameter) and part.grad_fn is None and part.layout == torch.strided
         for part in parts
     )
 
@@ -60,7 +62,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | N
         return None
     # A narrow layer costs as much as a wider one.
     work = x.numel() // x.shape[-1] * max(weight.numel(), 512)
-    if work < WORTHWHILE or not _blas_lags() or torch.is_autocast_enabled("cpu") or not _constant(weight, bias):
+    if work < WORTHWHILE or not _blas_lags() or torch.is_autocast_enabled("cpu"):
         return None
     if not (x.dtype == weight.dtype == torch.float32 and x.layout == torch.strided):
         return None
@@ -92,7 +94,7 @@ def _convolution(
     if not x.requires_grad or x.dim() != 4 or x.shape[1] > 4 or x[0].numel() < 2**14 or isinstance(padding, str):
         return None
     (step, other), plain = _pair(stride), groups == 1 and _pair(dilation) == (1, 1)
-    if not (plain and step == other > 1 and _constant(weight, bias)):
+    if not (plain and step == other > 1):
         return None
     return _Stem.apply(x, weight.detach(), None if bias is None else bias.detach(), step, _pair(padding))
 
@@ -121,7 +123,7 @@ class _Stem(torch.autograd.Function):
 
 def _batch_norm(x: Tensor, mean: Any, variance: Any, **options: Any) -> Tensor | None:
     weight, training, eps = (options[name] for name in ("weight", "training", "eps"))
-    if training or not x.requires_grad or x.numel() < 2**14 or not _constant(mean, variance, weight, options["bias"]):
+    if training or not x.requires_grad or x.numel() < 2**14:
         return None
     scale = (variance + eps).rsqrt() * (1 if weight is None else weight.detach())
     normalise = partial(functional.batch_norm, running_mean=mean, running_var=variance, **options)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nullsight.concepts.inputs import are_pictures
-from nullsight.concepts.pixels import encode, to_levels
+from nullsight.concepts.pixels import encode
+from nullsight.data.images import to_levels
 from nullsight.reports.base import Finding, Report
 from nullsight.reports.concept_readings import LayerOutcome, ScreenOutcome
 from nullsight.reports.storage import write_together

@@ -101,14 +101,14 @@ class _InSequence(_AfterLayer):
 
     def tail(self, z: Tensor) -> Tensor:
         with self.network.quickly(z):
-            return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back)), len(z))
+            return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back, spare=True)), len(z))
 
     def mean_tail(self, z: Tensor) -> Tensor:
         if self.network.squashed is not False or not self.back or not is_affine(last := self.back[-1]):
             return super().mean_tail(z)
         # An affine last layer gives the mean's output, so it runs once a group.
         with self.network.quickly(rows := z.flatten(0, 1)):
-            hidden = run_all(self.back[:-1], _expendable(rows))
+            hidden = run_all(self.back[:-1], _expendable(rows), spare=True)
         return self.network.rows(last(hidden.unflatten(0, z.shape[:2]).mean(1)), len(z))
 
     @cached_property

@@ -3,22 +3,22 @@
 Its linear systems have only rank(A) unknowns and share A, so thousands of small programmes are solved side by side.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-_MOST_STEPS = 60
+from nullsight.symmetries.normal_equations import factoriser
+
+_MOST_STEPS = 150
+# In widths of the box. Where the constraints pin some features to a bound, the steps get little nearer than this.
+FEASIBLE = 1e-7
 
 
 class Interior:
-    """Solver for one matrix `basis`, [rank, size], with orthonormal rows."""
+    """Solver for one matrix `basis`, [rank, size], with rows that are orthonormal or, if it is sparse, nearly so."""
 
     def __init__(self, basis: Tensor) -> None:
         self.basis = basis
-        rank, size = basis.shape
-        # With the outer products stored, all normal matrices come from one matrix product.
-        self._outer = (basis[:, None] * basis).flatten(0, 1).T.contiguous() if rank**2 * size <= 2**22 else None
+        self._factorise = factoriser(basis)
 
     def solve(
         self, gain: Tensor, curvature: Tensor | None, lo: Tensor, hi: Tensor, accuracy: float
@@ -37,7 +37,7 @@ class Interior:
         for _ in range(3):
             # Least-squares corrections, weighted by the room that each feature has, remove the last infeasibility.
             room = u * (1 - u)
-            correction = self._normal_equations(room * width**2)(self._apply(lo + width * u))
+            correction = self._factorise((room * width**2).sum(1))(self._apply(lo + width * u))
             u = (u - room * width * self._pull(correction)).clamp(0, 1)
         return (lo + width * u).sum(1), -(scale * self._pull(prices))[:, 0]
 
@@ -46,17 +46,6 @@ class Interior:
 
     def _pull(self, prices: Tensor) -> Tensor:
         return (prices @ self.basis)[:, None]
-
-    def _normal_equations(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        rank, weights = len(self.basis), weights.sum(1)
-        if self._outer is None:
-            matrix = (self.basis * weights[:, None]) @ self.basis.T
-        else:
-            matrix = (weights @ self._outer).view(len(weights), rank, rank)
-        diagonal = matrix.diagonal(dim1=1, dim2=2)
-        diagonal += 1e-14 * diagonal.sum(1, keepdim=True) + 1e-200
-        factor = torch.linalg.cholesky_ex(matrix).L
-        return lambda right: torch.cholesky_solve(right[..., None], factor)[..., 0].nan_to_num(0, 0, 0)
 
     def _iterate(
         self, cost: Tensor, bend: Tensor | None, lo: Tensor, width: Tensor, accuracy: float
@@ -76,7 +65,7 @@ class Interior:
             infeasible = self._apply(torch.addcmul(lo, width, u))
             value = (cost * u if bend is None else (cost + bend * u / 2) * u).sum((1, 2))
             going = gap > accuracy * (value - origin).abs() + 1e-10 * count
-            going |= infeasible.norm(dim=1) > 1e-7
+            going |= infeasible.norm(dim=1) > FEASIBLE
             going &= gap.isfinite() & (gap > 1e-14 * count)
             sound = gap.isfinite()
             best_u[live[sound]], best_prices[live[sound]] = u[sound], prices[sound]
@@ -92,7 +81,7 @@ class Interior:
             left, right = below / u, above / v
             give = (left + right if bend is None else left + right + bend).reciprocal_()
             reach = give * width
-            solve = self._normal_equations(reach * width)
+            solve = self._factorise((reach * width).sum(1))
             force = width * self._pull(prices) - (cost if bend is None else cost + bend * u)
             step = give * force + reach * self._pull(solve(-infeasible - self._apply(reach * force)))
             d_below, d_above = -below - left * step, right * step - above

@@ -54,8 +54,11 @@ class Blocks(Kernel):
     """Each block of the input (a patch, a node, or all of it) is read through the same row space.
 
     `order` lists the input's positions block by block, and is None where blocks are contiguous. `rows` spans the row
-    space, [rank, block size], and keeps the accuracy of columns whose scales differ by many orders.
+    space, [rank, block size], and keeps the accuracy of columns whose scales differ by many orders. `sparse` is W
+    itself, where its rows are independent and mostly zeros.
     """
+
+    sparse: Tensor | None = None
 
     def __init__(
         self, rows: Tensor, blocks: int, order: Tensor | None, spectrum: Callable[[], Tensor], *, complete: bool = True

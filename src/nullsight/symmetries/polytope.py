@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nullsight.symmetries.interior import Interior
+from nullsight.symmetries.interior import FEASIBLE, Interior
 from nullsight.symmetries.kernels import Blocks, Kernel, least_norm
 
 # Above this much `work`, first-order steps are quicker.
@@ -81,8 +81,7 @@ def _newton(kernel: Blocks, objective: Objective, lo: Tensor, hi: Tensor, accura
     free = unit > 0
     unit = unit[free]
     move, prices = (lo.new_zeros(len(lo) * kernel.blocks, kernel.size) for _ in range(2))
-    _, values, vectors = torch.linalg.svd(kernel.rows[:, free] * unit, full_matrices=False)
-    solver = Interior(vectors[values > 1e-14 * values[:1]])
+    solver = Interior(_constraints(kernel, free, unit))
 
     # A block that the objective ignores stays where it is.
     terms = [term for term in (objective.gain, objective.curvature, objective.slope) if term is not None]
@@ -106,9 +105,20 @@ def _newton(kernel: Blocks, objective: Objective, lo: Tensor, hi: Tensor, accura
         found, price = solver.solve(
             gain[part], None if curvature is None else curvature[part], low[part], high[part], accuracy
         )
-        found = found.where((found @ solver.basis.T).norm(dim=1, keepdim=True) < 1e-9, 0)
+        found = found.where((found @ solver.basis.T).norm(dim=1, keepdim=True) <= FEASIBLE, 0)
         move[wanted[part, None], columns], prices[wanted[part, None], columns] = found * unit, price / unit
     return kernel.join(move), kernel.join(prices)
+
+
+def _constraints(kernel: Blocks, free: Tensor, unit: Tensor) -> Tensor:
+    """Independent rows that span the row space over the `free` features, each measured in its `unit`."""
+    if kernel.sparse is not None and kernel.rank <= len(unit):
+        rows = torch.nn.functional.normalize(kernel.sparse[:, free] * unit, dim=1)
+        squares = torch.linalg.eigvalsh(rows @ rows.T)
+        if squares[0] > 1e-3 * squares[-1]:
+            return rows / squares[0].sqrt()
+    _, values, vectors = torch.linalg.svd(kernel.rows[:, free] * unit, full_matrices=False)
+    return vectors[values > 1e-14 * values[:1]]
 
 
 def _block_by_block(

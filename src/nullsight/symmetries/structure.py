@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.symmetries.kernels import Blocks, Kernel, MatrixFree, row_space
+from nullsight.symmetries.normal_equations import is_sparse
 from nullsight.symmetries.operator import Operator
 
 _DENSE_ENTRIES = 2**25
@@ -30,7 +31,9 @@ def find_kernel(operator: Operator, dtype: torch.dtype) -> Kernel:
                 partial = kernel
     if dense:
         matrix = operator.matrix()
-        return Blocks(row_space(matrix, resolution), 1, None, lambda: torch.linalg.svdvals(matrix))
+        whole = Blocks(row_space(matrix, resolution), 1, None, lambda: torch.linalg.svdvals(matrix))
+        whole.sparse = matrix if whole.rank == len(matrix) and is_sparse(matrix) else None
+        return whole
     return partial or MatrixFree(operator)
 
 

@@ -1,0 +1,46 @@
+"""The base of explainers that change another explainer's input or result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor
+
+from nullsight.explainers.base import Explainer
+
+
+@dataclass(frozen=True, eq=False)
+class Wrapper(Explainer):
+    """To a search and to the verifier, it behaves as `inner` does."""
+
+    inner: Explainer
+
+    uses_gradients = False
+
+    @property
+    def differentiable(self) -> bool:  # type: ignore[override]
+        return self.inner.differentiable
+
+    @property
+    def second_order(self) -> bool:
+        return self.inner.second_order
+
+    @property
+    def random(self) -> bool:
+        return self.inner.random
+
+    @property
+    def repeatable(self) -> bool:
+        return self.inner.repeatable
+
+    @property
+    def queries(self) -> int:
+        return self.inner.queries
+
+    def guide(self, x: Tensor) -> Explainer:
+        guide = self.inner.guide(x)
+        return self if guide is self.inner else replace(self, inner=guide, seed=guide.seed)
+
+    def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
+        inner = self.inner.take(rows, shape)
+        return self if inner is self.inner else replace(self, inner=inner)
