@@ -244,3 +244,13 @@ def test_the_fix_that_is_offered_is_the_one_that_was_measured():
     offered = ns.audit(model, reference[:40], explainers=[ns.harden(IG, model, reference)], fixes=False, **options)
     counts = offered.findings[0].counts
     assert fix["forged"]["symmetry"]["after"] == counts["forgeable"] + counts["inconclusive"] > 0
+
+
+@pytest.mark.parametrize("explainer", [ns.Gradient(), IG, ns.LayerConductance("1")])
+def test_a_row_on_every_kink_costs_no_other_row_its_certificate(explainer):
+    model, x = made(lambda: nn.Sequential(nn.Linear(6, 3, bias=False), nn.ReLU(), nn.Linear(3, 2))), X[:16] - 0.5
+    x[5] = 0
+    with_it, without = (ns.certify(model, rows, explainer, ns.Threat(1e-3)).top_k(1) for rows in (x, x[6:]))
+    assert not with_it[5]
+    assert without.any()
+    assert torch.equal(with_it[6:], without)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
+from nullsight.models.dispatch import Rewriting
 from nullsight.models.functions import call_name, in_place
 
 # A ramp is the identity between two kinks, and has the slope `leak` outside them.
@@ -44,13 +44,12 @@ def _ramp(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ramp | No
     return ramp if all(isinstance(part, int | float) for part in ramp) else None
 
 
-class _Kinks(TorchFunctionMode):
+class _Kinks(Rewriting):
     def __init__(self, width: float, softplus: bool) -> None:
         super().__init__()
         self.width, self.softplus = width, softplus
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if call_name(func) == "hardsigmoid":
             # torch has no second derivative for it, but it is a ramp.
             result = _Ramp.apply(args[0] / 6 + 0.5, (0.0, 1.0, 0.0), self.width)

@@ -43,7 +43,9 @@ class Prover:
         """How far the model's own arithmetic may put a computed attribution from the exact one, [rows, 1]."""
         case, clean = self.case, self.case.aim.clean.double()
         resolution = torch.finfo(case.x.dtype).eps
-        nudged = case.x * (1 + 4 * resolution * case.noise(4).view_as(case.x).to(case.x))
+        # A changed value is rounded at its own size, even where the clean one is 0.
+        sizes = case.x.flatten(1).abs() + case.limits.epsilon
+        nudged = (case.x + (4 * resolution * sizes * case.noise(4)).view(case.x.shape)).to(case.x)
         seen = (case.explain(nudged) - clean).abs().amax(1, keepdim=True)
         if self.kernel is not None and self.response == "affine":
             clean = torch.maximum(*(end.abs() for end in self.linear.ranges()))

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
 from nullsight.explainers.calculus import gradient
 from nullsight.explainers.integrated_gradients import IntegratedGradients
+from nullsight.models.dispatch import Rewriting
 from nullsight.models.functions import call_name, in_place
 from nullsight.models.links import log_weights
 from nullsight.models.network import Network
@@ -58,18 +58,19 @@ class DeepLIFT(Affine):
         with torch.no_grad():
             if network.squashed is None:
                 network.logits(x[:1])
-            with _Rescale() as rule:
+            with network.quickly(baseline), _Rescale() as rule:
                 self._score(network, baseline, target[: len(baseline)])
 
         def rescaled(at: Tensor) -> Tensor:
-            with _Rescale(rule.seen):
+            # The rule comes last, so that it sees each pooling before a substitute does.
+            with network.quickly(at), _Rescale(rule.seen):
                 return self._score(network, at, target)
 
         multipliers = gradient(rescaled, x.detach())
         return (x - baseline) * multipliers, multipliers
 
     def _score(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
-        logits = network.logits(x, quick=True)
+        logits = network.logits(x)
         if self.output == "logit" or logits.shape[1] == 1 or network.link in ("independent", "unknown"):
             return network.pick(logits, target, self.output)
         # A probability is the sigmoid of its log-odds, so the rescale rule applies to that.
@@ -81,7 +82,7 @@ class DeepLIFT(Affine):
         return IntegratedGradients(self.baseline, output=self.output).guide(x)
 
 
-class _Rescale(TorchFunctionMode):
+class _Rescale(Rewriting):
     """Records each activation of the baseline's pass or, given that record, applies the rule in the input's pass."""
 
     def __init__(self, record: list[tuple[Tensor, Tensor]] | None = None) -> None:
@@ -89,8 +90,8 @@ class _Rescale(TorchFunctionMode):
         self.record = None if record is None else list(record)
         self.seen: list[tuple[Tensor, Tensor]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, call_name(func)
+    def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = call_name(func)
         if (name not in _RESCALED and name not in _POOLS) or not args:
             return func(*args, **kwargs)
 

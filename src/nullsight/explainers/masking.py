@@ -20,7 +20,8 @@ def masked_scores(model: Cut, x: Tensor, target: Tensor, output: Output, masks: 
     """
     network, matrix = model.network, model.matrix
     origin = model.head(torch.zeros_like(x[:1]))
-    if matrix is not None:
+    shared = matrix is not None and len(background) * matrix.numel() <= _CACHED_BYTES
+    if matrix is not None and shared:
         # One product with a mask gives the head's change for every row of the background.
         spread, whole = (
             (background.flatten(1)[:, None] * -matrix.T).flatten(0, 1),
@@ -30,24 +31,21 @@ def masked_scores(model: Cut, x: Tensor, target: Tensor, output: Output, masks: 
     def through(some: Tensor, rows: Tensor) -> Tensor:
         """The head's linear part on each masked row, [rows, masks, ...]."""
         masked = (rows[:, None] * some).flatten(0, 1)
-        moved = model.head(masked) - origin
+        moved = model.head(masked) - origin if matrix is None else product(masked.flatten(1), matrix.T)
         return moved.unflatten(0, (len(rows), -1))
 
     size, found = rows_per_pass(origin), []
-    if matrix is not None and x.is_cpu:
+    if shared and x.is_cpu:
         size = min(size, _CACHED_BYTES // origin.nbytes)
     for some in masks.split(max(1, size // len(background))):
         some = some.to(x)
-        if matrix is None:
-            absent = (through(1 - some, background) + origin).transpose(0, 1)
-        else:
+        if shared:
             absent = product(some.flatten(1), spread, whole).view(len(some), len(background), -1)
+        else:
+            absent = (through(1 - some, background) + origin).transpose(0, 1).contiguous()
         columns = []
         for rows in batches(len(x), absent.flatten(0, 1), size):
-            if matrix is None:
-                present = through(some, x[rows])
-            else:
-                present = some.flatten(1) @ (x[rows].flatten(1)[..., None] * matrix)
+            present = through(some, x[rows])
             points = (present[:, :, None] + absent).flatten(0, 1)
             if output == "logit":
                 means = model.mean_tail(points)

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["Watch", "onednn_linear", "transformed", "tree_leaves", "tree_map"]
+__all__ = ["Rewriting", "Watch", "onednn_linear", "transformed", "tree_leaves", "tree_map"]
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -30,8 +31,29 @@ class Watch(TorchDispatchMode):
 
 
 def transformed() -> bool:
-    """Whether the running code is being compiled, or is inside `torch.vmap` or the like."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    """Whether the running code is being compiled or checkpointed, or is inside `torch.vmap` or the like."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _checkpointed()
+
+
+def _checkpointed() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+class Rewriting(TorchFunctionMode):
+    """A context in which `rewrite` is called in place of every torch function.
+
+    Activation checkpointing is switched off in it. That would run the functions again as they were, and hand what they
+    save to their replacements' backward pass.
+    """
+
+    def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _checkpointed():
+            return self.rewrite(func, args, kwargs or {})
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return self.rewrite(func, args, kwargs or {})
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

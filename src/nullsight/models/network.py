@@ -14,7 +14,7 @@ from nullsight.models import links
 from nullsight.models.adapted import Adapted
 from nullsight.models.dispatch import Watch
 from nullsight.models.guard import guarded
-from nullsight.models.substitutes import WORTHWHILE, Substitutes
+from nullsight.models.substitutes import WORTHWHILE, Substitutes, weights_to_substitute
 
 Output = Literal["logit", "probability"]
 
@@ -114,9 +114,9 @@ class Network:
         if not x.is_cpu or (len(x) < 32 and x.numel() < 2**12):
             return nullcontext()
         if "weights" not in self.memo:
-            self.memo["weights"] = sum(weight.numel() for weight in self.module.parameters())
+            self.memo["weights"] = weights_to_substitute(self.module)
         worthwhile = x.dim() > 2 or len(x) * max(self.memo["weights"], 512) >= WORTHWHILE
-        return Substitutes() if worthwhile else nullcontext()
+        return Substitutes() if worthwhile and self.memo["weights"] else nullcontext()
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Shaped like the logits: one logit gives the probability of class 1."""

@@ -7,10 +7,11 @@ network tips some ReLUs and so changes the gradient.
 import math
 from collections.abc import Callable
 from functools import cache, partial
+from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -35,6 +36,17 @@ class Substitutes(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def weights_to_substitute(model: nn.Module) -> int:
+    """The number of the model's weights, or 0 if it must be run as it is."""
+    count = 0
+    for module in model.modules():
+        # Torch's encoder fills padded positions in another way once any function may be replaced.
+        if isinstance(module, nn.TransformerEncoder):
+            return 0
+        count += sum(each.numel() for each in module._parameters.values() if type(each) is nn.Parameter)
+    return count
+
+
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, for weights that need no gradient."""
     found = _linear(x, weight, bias) if x.is_cpu else None
@@ -52,8 +64,7 @@ def _blas_lags() -> bool:
 def _constant(*parts: Tensor) -> bool:
     """Whether these are plain weights, and not computed from the input."""
     return all(
-        type(part) in (Tensor, torch.nn.Parameter) and part.grad_fn is None and part.layout == torch.strided
-        for part in parts
+        type(part) in (Tensor, nn.Parameter) and part.grad_fn is None and part.layout == torch.strided for part in parts
     )
 
 
@@ -85,7 +96,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _pair(value: Any) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+    return (int(value), int(value)) if isinstance(value, Integral) else (value[0], value[-1])
 
 
 def _convolution(

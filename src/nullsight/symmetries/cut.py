@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.models.derivatives import derivative
+from nullsight.models.dispatch import transformed
 from nullsight.models.functions import has_backward_hooks
 from nullsight.models.layers import activation, tapped
 from nullsight.models.network import Network, predict
@@ -82,10 +83,16 @@ class _AfterLayer(Cut):
         if self.network.per_graph or weight.numel() > _LARGEST_MATRIX:
             return None
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-            if (head := self.head(self.example)).shape != (1, len(weight)):
+            move = (self.example.abs() + 1) * torch.linspace(1, 2, self.example.numel()).to(weight).view_as(
+                self.example
+            )
+            if (heads := self.head(torch.cat([self.example, self.example + move]))).shape != (2, len(weight)):
                 return None
             rows = self.example.expand(len(weight), *self.example.shape[1:])
-            return self._through_head(rows, torch.eye(len(weight)).to(head)).flatten(1).T
+            matrix = self._through_head(rows, torch.eye(len(weight)).to(heads)).flatten(1).T
+            # The gradient is not the linear part where the model freezes its head, or alters its backward pass.
+            change = heads[1] - heads[0]
+            return matrix if (change - move.flatten() @ matrix).norm() <= 1e-4 * change.norm() else None
 
 
 @dataclass(frozen=True)
@@ -163,7 +170,8 @@ def _trace(network: Network, example: Tensor) -> Cut | None:
     seen: list[int | None] = []
 
     def pin(output: Tensor) -> None:
-        seen.append(None if tracer.pinned else tracer.node(output))
+        # A checkpointed layer is run again without the hook that replaces its output.
+        seen.append(None if tracer.pinned or transformed() else tracer.node(output))
         tracer.pin(output)
 
     if network.squashed is None:

@@ -36,7 +36,7 @@ class Optimum:
 
 def maximise(kernel: Kernel, objective: Objective, lo: Tensor, hi: Tensor, *, accuracy: float = 1e-3) -> Optimum:
     """Solve one programme a row. Everything is flat and float64, with lo ≤ 0 ≤ hi, both finite."""
-    if not kernel.dim:
+    if not kernel.dim or not len(lo):
         return Optimum(torch.zeros_like(lo), lo.new_zeros(len(lo)))
     if isinstance(kernel, Blocks) and work(kernel) <= _MOST_NEWTON_WORK:
         move, prices = _newton(kernel, objective, lo, hi, accuracy)

@@ -24,29 +24,34 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     if case.explainer.trusts_gradients and _alters_gradients(case):
         return "other"
     case = case[: 1 if case.large else 16]
-    error = _departure(case, kernel, 0)
-    # Rounding can tip a ReLU at its kink, so a few rows may differ; but not by much, move after move.
+    typical = case.aim.clean.norm(dim=1).mean()
+    error = _departure(case, kernel, 0, typical)
+    # Rounding can tip a ReLU at its kink, so a few rows may differ.
     allowed = max(2e-3, 8 * torch.finfo(case.x.dtype).eps)
     if (error > allowed).double().mean() > 0.25:
         return "other"
-    for draw in (5, 6, 7):
-        if not (far := error > max(0.05, 4 * allowed)).any():
+    # None may differ much, move after move, unless it sits on a kink, where a tiny move does the same.
+    much = max(0.05, 4 * allowed)
+    doubted = error > much
+    for draw, size in ((5, 1.0), (6, 1.0), (7, 1e-3), (8, 1e-3)):
+        if not doubted.any():
             return stated
-        error = _departure(case := case[far], kernel, draw)
-    return "other"
+        error = _departure(case := case[doubted], kernel, draw, typical, size)
+        doubted = error > much if size == 1 else error <= much
+    return "other" if doubted.any() else stated
 
 
-def _departure(case: Case, kernel: Kernel, draw: int) -> Tensor:
+def _departure(case: Case, kernel: Kernel, draw: int, typical: Tensor, size: float = 1.0) -> Tensor:
     """For each row, the relative error of the stated response to a random move; infinite if none could be made."""
     # A move as large as the data shows even a slight departure from the theory, however small the budget.
-    budget, size = case.limits.continuous().epsilon, case.x.flatten(1).double().abs()
-    room = torch.maximum(8 * budget, torch.maximum(size, size.mean(0)) / 2) * (budget > 0)
+    budget, values = case.limits.continuous().epsilon, case.x.flatten(1).double().abs()
+    room = size * torch.maximum(8 * budget, torch.maximum(values, values.mean(0)) / 2) * (budget > 0)
     move = nearest(kernel, case.noise(draw).sign() * room, -room, room)
     moved = (case.x + move.view_as(case.x)).to(case.x.dtype)
     expected = case.aim.clean
     if case.explainer.response == "affine":
         expected = expected + Linear.of(case).slope * (moved - case.x).flatten(1)
-    error = (case.explain(moved) - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)
+    error = (case.explain(moved) - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-2 * size * typical + 1e-30)
     return error.double().nan_to_num(torch.inf, torch.inf).where(move.any(1), torch.inf)
 
 
