@@ -1,7 +1,7 @@
 """Solving A·diag(w)·Aᵀ y = r for one matrix A and a batch of weights w: the dear part of an interior-point step."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -19,13 +19,21 @@ def is_sparse(matrix: Tensor) -> bool:
 def factoriser(matrix: Tensor) -> Callable[[Tensor], Solver]:
     """A function from weights, [problems, size], to the solver of their systems."""
     rank, size = matrix.shape
-    if rank**2 * size <= 2**22:
-        # With the outer products stored, all the systems come from one matrix product.
-        outer = (matrix[:, None] * matrix).flatten(0, 1).T.contiguous()
-        return lambda weights: _dense((weights @ outer).view(len(weights), rank, rank))
-    if matrix.is_cpu and is_sparse(matrix):
+    small = rank**2 * size <= 2**22
+    if not small and matrix.is_cpu and is_sparse(matrix):
         return partial(_banded, *_band_products(matrix))
-    return lambda weights: _dense((matrix * weights[:, None]) @ matrix.T)
+
+    @cache
+    def outer() -> Tensor:
+        return (matrix[:, None] * matrix).flatten(0, 1).T
+
+    def factorise(weights: Tensor) -> Solver:
+        # With the outer products stored, all the systems come from one matrix product. A few do not repay that.
+        if small and 2 * len(weights) >= rank:
+            return _dense((weights @ outer()).view(len(weights), rank, rank))
+        return _dense((matrix * weights[:, None]) @ matrix.T)
+
+    return factorise
 
 
 def _regularise(diagonal: Tensor) -> None:
