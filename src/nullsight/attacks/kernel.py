@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nullsight.attacks.compass import Compass
 from nullsight.symmetries.kernels import Kernel
-from nullsight.symmetries.polytope import CHEAP_WORK, Objective, maximise, work
+from nullsight.symmetries.polytope import Objective, is_dear, maximise
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.response import Linear
@@ -30,7 +30,7 @@ def programme(ledger: Ledger, kernel: Kernel, rows: Tensor, *, exact: bool) -> N
     best, merit = torch.zeros_like(linear.lo), goal.merit(linear.aim, linear.aim.clean)
     score = goal.score(linear.aim, linear.aim.clean)
     needed = 1.01 + ledger.noise[rows] + (0 if exact else 0.5)
-    dear = case.large or work(kernel) > CHEAP_WORK
+    dear = case.large or is_dear(kernel)
     most = (4 if case.large else 64) if goal.exhaustive else 2 if dear else 32 if ledger.thorough else 8
     for count, first in enumerate(itertools.islice(goal.starts(linear.aim, lower, upper), most)):
         wanted = torch.ones_like(score, dtype=torch.bool) if ledger.thorough else score < needed

@@ -13,7 +13,7 @@ from nullsight.defences.propagation import Interval, attribution_ranges, propaga
 from nullsight.explainers.base import Explainer, Response
 from nullsight.goals.base import Aim
 from nullsight.symmetries.kernels import Kernel
-from nullsight.symmetries.polytope import CHEAP_WORK, Objective, maximise, work
+from nullsight.symmetries.polytope import Objective, is_dear, maximise
 from nullsight.verifier.case import Case
 from nullsight.verifier.response import Linear
 
@@ -93,14 +93,11 @@ class Prover:
             return proved
         plan = goal.follow(aim, dream[left])
         stake = (plan.gain.abs() + (0 if plan.slope is None else plan.slope)) * (upper - lower)[left]
-        count = min(stake.shape[1], 8 if self.case.large or self._dear else _ALWAYS_TIGHTENED)
+        dear = self.case.large or (self.kernel is not None and is_dear(self.kernel))
+        count = min(stake.shape[1], 8 if dear else _ALWAYS_TIGHTENED)
         decisive = torch.zeros_like(stake, dtype=torch.bool).scatter(1, stake.topk(count).indices, True)
         proved[left] = goal.score(aim, goal.dream(aim, *self.ranges(rows, budget, tight=decisive))) < 1
         return proved
-
-    @property
-    def _dear(self) -> bool:
-        return self.kernel is not None and work(self.kernel) > CHEAP_WORK
 
     def _linear(self, rows: Tensor, budget: Tensor | float) -> Linear:
         lo, hi = self.case.limits.continuous().scaled(budget).moves(self.case.x[rows])

@@ -25,7 +25,7 @@ from nullsight.explainers.kernel_shap import KernelSHAP
 from nullsight.explainers.lime import LIME
 from nullsight.explainers.occlusion import Occlusion
 from nullsight.explainers.smoothgrad import SmoothGrad
-from nullsight.models.network import Network
+from nullsight.models.network import MODEL_ERRORS, Network
 
 
 def adopt(explainer: Any, **options: Any) -> Explainer:
@@ -104,7 +104,7 @@ class _Captum(Foreign):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", category=UserWarning, module="captum")
                 found = self.theirs.attribute(x, **arguments)
-        except (AssertionError, RuntimeError, IndexError, ValueError) as error:
+        except MODEL_ERRORS as error:
             raise InputError(
                 f"Captum's {type(self.theirs).__name__} failed on inputs of shape {tuple(x.shape)}: {error}. If it "
                 "must be called in another way, wrap that call in ns.BlackBox."

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
-from nullsight.models.network import unwrap
+from nullsight.models.network import MODEL_ERRORS, unwrap
 
 
 class Chunked(nn.Module):
@@ -41,7 +41,7 @@ def first_that_agrees(candidates: Iterable[nn.Module], x: Tensor, check: Callabl
                     if out.dim() == 0 or len(out) != len(x[rows]):
                         raise InputError(f"The model returns shape {tuple(out.shape)} for {len(x[rows])} rows.")
                     check(out, rows)
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        except MODEL_ERRORS as error:
             failure = error
         else:
             return candidate

@@ -10,6 +10,8 @@ from torch.nn import functional
 # "independent" labels each have a sigmoid, and "one-vs-rest" divides those by their sum. A model with "margins" has
 # no probabilities of its own, and one with an "unknown" link has some that are none of these.
 Link = Literal["softmax", "independent", "one-vs-rest", "margins", "unknown"]
+# Models with these are held and shown by their scores.
+SCORES_ONLY: tuple[Link, ...] = ("margins", "unknown")
 
 
 def log_weights(logits: Tensor, link: Link) -> Tensor:
@@ -31,11 +33,12 @@ def find_link(logits: Tensor, original: np.ndarray | None, tolerance: float) -> 
     if original is None:
         return "margins"
     expected = torch.as_tensor(original).double()[:, -logits.shape[1] :]
+    finite = expected.isfinite().all(1)
     # Where every sigmoid underflows, each library has its own way of dividing by their sum.
-    sound = expected.isfinite().all(1) & (logits.amax(1) > -10)
+    sound = finite & (logits.amax(1) > -10)
     candidates: tuple[Link, ...] = ("softmax", "one-vs-rest", "independent")
     for link in candidates if expected.shape == logits.shape else ():
-        rows = sound if link == "one-vs-rest" else expected.isfinite().all(1)
+        rows = sound if link == "one-vs-rest" else finite
         if rows.any() and (probabilities(logits.double(), link) - expected)[rows].abs().max() <= tolerance:
             return link
     return "unknown"

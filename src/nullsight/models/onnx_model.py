@@ -18,7 +18,7 @@ from nullsight.models import onnx_graph, onnx_scikit
 from nullsight.models.adapted import Adapted, Task
 from nullsight.models.agreement import check_agreement, probe_rows
 from nullsight.models.batching import Chunked, first_that_agrees, probe_count
-from nullsight.models.links import find_link
+from nullsight.models.links import Link, find_link
 from nullsight.models.network import unwrap
 from nullsight.models.scikit import refuse_trees
 
@@ -76,14 +76,15 @@ def load_onnx(path: Path) -> Adapted:
         tolerance = max(_TOLERANCE, 20 * float(np.finfo(dtype).eps))
         check_agreement((ending(out) if ending else out).numpy(), original[rows], what=str(path), tolerance=tolerance)
 
-    module, link = first_that_agrees(_conversions(proto, batch, len(inputs)), torch.from_numpy(x), check), None
+    module = first_that_agrees(_conversions(proto, batch, len(inputs)), torch.from_numpy(x), check)
+    link: Link = "softmax"
     if ending:
         with torch.no_grad():
             logits = unwrap(module(torch.tensor(x)))
         link = find_link(logits, None if ending.link == b"NONE" else original, _TOLERANCE)
     return Adapted(
         module,
-        link=link or "softmax",
+        link=link,
         task=task,
         feature_names=[value.name for value in inputs] if len(inputs) > 1 else None,
         class_names=ending.classes if ending else None,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.models.links import probabilities
+from nullsight.models.links import SCORES_ONLY, probabilities
 from nullsight.reports.attributions import AttributionReport, Witnesses
 from nullsight.reports.pages import drawing, embedded
 
@@ -56,7 +56,7 @@ def _outputs(report: AttributionReport, clean: Tensor, forged: Tensor) -> list[t
     if report.subject["regressor"]:
         return [(f"Output {at}", f"{clean[at]:.6g}", f"{forged[at]:.6g}") for at in range(min(len(clean), 3))]
     link = report.subject["link"]
-    if link in ("margins", "unknown"):
+    if link in SCORES_ONLY:
         what, clean, forged = (
             "Score",
             *(torch.cat([-each, each]) if len(each) == 1 else each for each in (clean, forged)),

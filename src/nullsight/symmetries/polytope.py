@@ -10,10 +10,10 @@ from torch import Tensor
 from nullsight.symmetries.interior import FEASIBLE, Interior
 from nullsight.symmetries.kernels import Blocks, Kernel, least_norm
 
-# Above this much `work`, first-order steps are quicker.
+# Above this much `_work`, first-order steps are quicker.
 _MOST_NEWTON_WORK = 1.5e9
 # Below this, an input can have hundreds of programmes.
-CHEAP_WORK = 1e7
+_CHEAP_WORK = 1e7
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def maximise(kernel: Kernel, objective: Objective, lo: Tensor, hi: Tensor, *, ac
     """Solve one programme a row. Everything is flat and float64, with lo ≤ 0 ≤ hi, both finite."""
     if not kernel.dim or not len(lo):
         return Optimum(torch.zeros_like(lo), lo.new_zeros(len(lo)))
-    if isinstance(kernel, Blocks) and work(kernel) <= _MOST_NEWTON_WORK:
+    if isinstance(kernel, Blocks) and _work(kernel) <= _MOST_NEWTON_WORK:
         move, prices = _newton(kernel, objective, lo, hi, accuracy)
     elif isinstance(kernel, Blocks):
         move, prices = _block_by_block(kernel, objective, lo, hi, accuracy)
@@ -50,7 +50,12 @@ def maximise(kernel: Kernel, objective: Objective, lo: Tensor, hi: Tensor, *, ac
     return Optimum(move.nan_to_num(0, 0, 0).clamp(lo, hi), bound)
 
 
-def work(kernel: Kernel) -> float:
+def is_dear(kernel: Kernel) -> bool:
+    """Whether an input can afford only a few programmes over this kernel."""
+    return _work(kernel) > _CHEAP_WORK
+
+
+def _work(kernel: Kernel) -> float:
     """Multiplications in one interior-point step for one input: a measure of how dear a programme is."""
     return kernel.rank**2 * kernel.columns if isinstance(kernel, Blocks) else math.inf
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from nullsight.data.inputs import Batch, aligned, feature_mask
 from nullsight.data.summary import Summary
 from nullsight.errors import InputError
+from nullsight.models.links import SCORES_ONLY
 from nullsight.models.network import LARGEST_LOGIT, Network
 from nullsight.threats.limits import Limits
 from nullsight.threats.threat import Keep, Std, Threat, numbers
@@ -107,7 +108,7 @@ def resolve(
         frozen = frozen | feature_mask(threat.frozen, shape, batch.names, "frozen", columns=network.graph)
     step = each("step", 0 if threat.step is None else threat.step)
     budget = each("epsilon", epsilon).masked_fill(frozen.flatten(), 0)
-    keep, tolerance, choices = _held_output(threat, network, logits, gridded=bool(step[budget > 0].any()))
+    keep, tolerance, choices, doubts = _held_output(threat, network, logits, gridded=bool(step[budget > 0].any()))
     one_hot = _one_hot_groups(batch.values, (step == 1) & (budget > 0)) if threat.one_hot is None else threat.one_hot
     groups = torch.zeros(len(one_hot), len(step), dtype=torch.float64)
     for mask, group in zip(groups, one_hot, strict=True):
@@ -120,7 +121,7 @@ def resolve(
     labels = [batch.names[index] for index in listed] if batch.names and len(shape) == 1 else listed
     one_hot = [each.tolist() if hasattr(each, "tolist") else list(each) for each in one_hot]
     filled = replace(threat, epsilon=epsilon, keep=keep, tolerance=tolerance, frozen=labels, one_hot=one_hot)
-    return Resolved(filled, limits, tuple(each for each in choices if each != _DOUBT), (_DOUBT,) * (_DOUBT in choices))
+    return Resolved(filled, limits, tuple(choices), tuple(doubts))
 
 
 def _declared(batch: Batch, shape: torch.Size, *, coded_only: bool = False) -> Tensor:
@@ -142,20 +143,21 @@ def _check_inside(least: Tensor, most: Tensor, low: Tensor, high: Tensor, batch:
         )
 
 
-def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: bool) -> tuple[Keep, float, list[str]]:
+def _held_output(
+    threat: Threat, network: Network, logits: Tensor, *, gridded: bool
+) -> tuple[Keep, float, list[str], list[str]]:
     keep = threat.keep
     choices: list[str] = []
+    doubts: list[str] = []
     if network.regressor and keep not in (None, "logits"):
         raise InputError(f"keep is {keep!r}, but the model is a regressor. Use keep='logits', which holds its outputs.")
     loose = (gridded or logits.shape[1] > MANY_CLASSES) and not network.regressor and keep is None
     # If these were a regressor's outputs, saturated probabilities would not hold them at all.
     undeclared = getattr(network.module, "task", None) is None and not network.squashed and not network.regressor
     doubtful = undeclared and (logits.shape[1] == 1 or bool(logits.abs().max() > LARGEST_LOGIT))
-    keep = keep or (
-        "probabilities" if loose and not doubtful and network.link not in ("margins", "unknown") else "logits"
-    )
+    keep = keep or ("probabilities" if loose and not doubtful and network.link not in SCORES_ONLY else "logits")
     if threat.tolerance is not None:
-        return keep, float(threat.tolerance), choices
+        return keep, float(threat.tolerance), choices, doubts
     tolerance = 1e-4 if keep == "logits" and not loose else 1e-3
     values = logits.double()
     largest = float(values.abs().max()) if keep == "logits" else 1.0
@@ -167,11 +169,11 @@ def _held_output(threat: Threat, network: Network, logits: Tensor, *, gridded: b
     elif doubtful and keep == "logits":
         # Until the user says which it is, the tolerance must be tight enough for a regressor too.
         tolerance = min(tolerance, max(tolerance * spread, 4 * rounding))
-        choices.append(_DOUBT)
+        doubts.append(_DOUBT)
     if torch.finfo(logits.dtype).bits < 32 and rounding > tolerance:
         tolerance = rounding
         choices.append("The model computes in half precision, so the tolerance is four units of its rounding.")
-    return keep, tolerance, choices
+    return keep, tolerance, choices, doubts
 
 
 def _one_hot_groups(values: Tensor, stepped: Tensor) -> list[list[int]]:
