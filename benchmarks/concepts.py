@@ -13,7 +13,7 @@ from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.scores import tcav_many
 from nullsight.experiments import concept_facets
 from nullsight.experiments.concept_setup import EPSILON, ZEBRA, photos
-from nullsight.models.layers import find_layer
+from nullsight.models.passes.layers import find_layer
 
 LAYERS = ["layer2", "layer3"]
 

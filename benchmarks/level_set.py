@@ -9,9 +9,9 @@ import torch
 import nullsight as ns
 from benchmarks.harness import table, timed, trained
 from benchmarks.sensitivity import max_sensitivity
-from nullsight.attacks.published import Published
-from nullsight.attacks.walker import Walker
-from nullsight.models.derivatives import derivative
+from nullsight.models.passes.derivatives import derivative
+from nullsight.searches.gradients.walker import Walker
+from nullsight.searches.published import Published
 
 IG = ns.IntegratedGradients()
 # The budget is one at which nullsight forges most rows.
@@ -40,7 +40,7 @@ class Penalty(Published):
         best, record = home, torch.zeros_like(home[:, 0])
         for _ in range(self.steps):
             at = (home + unit * move).clamp(low, high).view_as(case.x)
-            change = case.goal.score(case.aim, self._smooth(case, at, 30.0)[0])
+            change = case.goal.score(case.state, self._smooth(case, at, 30.0)[0])
             drift = case.network.logits(at) - case.logits
             better = (drift.abs().amax(1) <= 0.8 * case.limits.tolerance) & (change >= record)
             best, record = at.detach().flatten(1).where(better[:, None], best), change.detach().where(better, record)
@@ -62,7 +62,7 @@ class RestoredNoise(Published):
         walker = Walker.of(case)
         places = (case.noise(draw).sign() if self.corners else case.noise(draw) for draw in range(20))
         tried = [walker.inputs(walker.restore(walker.low.lerp(walker.high, (place + 1) / 2))) for place in places]
-        scores = torch.stack([case.goal.score(case.aim, case.explain(each)) for each in tried])
+        scores = torch.stack([case.goal.score(case.state, case.explain(each)) for each in tried])
         return torch.stack(tried)[scores.argmax(0), torch.arange(len(case))]
 
 

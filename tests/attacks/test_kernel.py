@@ -11,7 +11,7 @@ from torch import nn
 from zoo import Custom, attention, graph, inputs, made, small
 
 import nullsight as ns
-from nullsight.symmetries import normal_equations, polytope
+from nullsight.symmetries.programmes import normal_equations, polytope
 
 IG = ns.IntegratedGradients()
 
@@ -94,7 +94,7 @@ def test_the_first_order_solver_is_feasible_and_near_the_optimum(monkeypatch):
     monkeypatch.setattr(polytope, "_MOST_NEWTON_WORK", 0)
     model, x = small(200, 20, 2).double(), inputs(3, 200).double()
     gain, lo, hi = inputs(3, 200, seed=5).double() - 0.5, (-x).clamp_min(-0.1), (1 - x).clamp_max(0.1)
-    found = polytope.maximise(ns.symmetry(model, x).kernel, polytope.Objective(gain), lo, hi)
+    found = polytope.maximise(ns.symmetry(model, x).kernel, polytope.Programme(gain), lo, hi)
     assert (found.move @ model[0].weight.T).abs().max() < 1e-10
     for row in range(3):
         best = highs.most(gain[row], model[0].weight.detach(), lo[row], hi[row])

@@ -5,8 +5,8 @@ import torch
 from zoo import inputs, small
 
 import nullsight as ns
-from nullsight.goals.base import Aim, Setting
-from nullsight.verifier.case import open_setup, whole_case
+from nullsight.goals.base import GoalState, RowContext
+from nullsight.verifier.case import open_scenario, whole_case
 from nullsight.verifier.checks import within_budget
 from nullsight.verifier.ledger import Ledger
 
@@ -14,7 +14,7 @@ MODEL, X = small(8, 2, 2), inputs(1, 8) / 2 + 0.25
 
 
 def accepted(threat, candidate, *, symmetry=False, x=X):
-    with open_setup(MODEL, x, threat, None) as setup:
+    with open_scenario(MODEL, x, threat, None) as setup:
         case = whole_case(setup, ns.InputXGradient(), ns.Distance(), None, 0)
         ledger = Ledger(case, ns.symmetry(MODEL, x).kernel if symmetry else None, torch.zeros(1), thorough=True)
         return bool(ledger.submit(torch.arange(1), candidate, "test").isfinite())
@@ -43,10 +43,10 @@ def test_a_one_hot_group_may_switch_but_not_break():
 def aim_at(goal, clean, sign=1):
     clean = torch.as_tensor(clean).double()
     count = len(clean)
-    setting = Setting(
+    setting = RowContext(
         clean.shape[1:], None, count, torch.arange(count), torch.arange(count), torch.full((count,), sign)
     )
-    return Aim(clean.flatten(1), goal.mark(clean.flatten(1), setting))
+    return GoalState(clean.flatten(1), goal.mark(clean.flatten(1), setting))
 
 
 @pytest.mark.parametrize(
@@ -97,15 +97,15 @@ def test_signed_reasons_of_a_one_logit_refusal_are_the_negative_ones():
 def test_nothing_in_a_range_beats_the_dream_and_the_clean_explanation_never_passes(goal, sign):
     aim = aim_at(goal, (inputs(50, 4, 4) - 0.5) ** 3, sign)
     lower, upper = aim.clean - 0.1 * inputs(50, 16, seed=2), aim.clean + 0.1 * inputs(50, 16, seed=3)
-    dream = goal.dream(aim, lower, upper)
-    assert torch.equal(dream, dream.clamp(lower, upper))
+    best_case = goal.best_case(aim, lower, upper)
+    assert torch.equal(best_case, best_case.clamp(lower, upper))
     assert goal.score(aim, aim.clean).max() <= 1e-12
     for seed in range(40):
         place = (3 * inputs(50, 16, seed=seed) - 1).clamp(0, 1)
-        assert (goal.score(aim, lower + place * (upper - lower)) <= goal.score(aim, dream) + 1e-12).all()
+        assert (goal.score(aim, lower + place * (upper - lower)) <= goal.score(aim, best_case) + 1e-12).all()
     if goal.exhaustive:
-        best = torch.stack([plan.value(dream) for plan in goal.starts(aim, lower, upper)]).amax(0)
-        assert torch.allclose(best, goal.score(aim, dream))
+        best = torch.stack([plan.value(best_case) for plan in goal.starts(aim, lower, upper)]).amax(0)
+        assert torch.allclose(best, goal.score(aim, best_case))
 
 
 def test_the_quadrant_is_a_light_one_and_depends_on_the_seed():
@@ -121,7 +121,7 @@ def test_the_quadrant_is_a_light_one_and_depends_on_the_seed():
 def test_every_corner_that_a_search_may_reach_is_valid(dtype, step):
     x = ((inputs(200, 8).double() * 255).round() / 255).to(dtype)
     threat = ns.Threat(inputs(8).double() / 5, bounds=(0.0, 1.0), step=step)
-    with open_setup(small(8, 2, 2).to(dtype), x, threat, None) as setup:
+    with open_scenario(small(8, 2, 2).to(dtype), x, threat, None) as setup:
         limits = setup.resolved.limits
     for end in limits.box(x):
         assert (end != x).float().mean() > 0.7

@@ -14,9 +14,9 @@ from nullsight.cli.concepts import concepts
 from nullsight.concepts.conclusions import change
 from nullsight.concepts.passes import open_reader
 from nullsight.concepts.trials import set_trials, split
-from nullsight.data.images import write_png
 from nullsight.defences.concept_evasion import evade_screen
 from nullsight.defences.tokens import tampering
+from nullsight.files.images import write_png
 from nullsight.models.guard import seeded
 
 NAME = "../<script>alert(1)</script>"

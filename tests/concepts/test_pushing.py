@@ -5,9 +5,9 @@ from torch import nn
 import nullsight as ns
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing import add_noise
-from nullsight.data.images import list_images
 from nullsight.defences.conformal import calibrate
 from nullsight.defences.tokens import token_screen
+from nullsight.files.images import list_images
 from nullsight.models.guard import seeded
 
 EPSILON = 8 / 255

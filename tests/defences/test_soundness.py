@@ -9,7 +9,7 @@ from zoo import Custom, graph, inputs, made, relative, small, wrapped
 
 import nullsight as ns
 from nullsight.experiments.training import GraphNetwork
-from nullsight.verifier.case import open_setup, whole_case
+from nullsight.verifier.case import open_scenario, whole_case
 from nullsight.verifier.ledger import Ledger
 
 IG, X = ns.IntegratedGradients(), inputs(40, 6)
@@ -152,7 +152,7 @@ def test_a_forgery_that_rests_on_rounding_is_not_counted():
     model[0].weight.data, model[0].bias.data = torch.eye(2), torch.tensor([1.0, -0.5])
     model[2].weight.data = torch.tensor([[1.0, 1.0], [0.0, 1.0]])
     x = torch.tensor([[0.5, 0.45]])
-    with open_setup(model, x, ns.Threat(0.1), None) as setup:
+    with open_scenario(model, x, ns.Threat(0.1), None) as setup:
         case = whole_case(setup, ns.Gradient(), ns.Distance(), 0, 0)
         for awake, counted in ((6e-8, False), (5e-5, True)):
             ledger = Ledger(case, None, torch.zeros(1), thorough=True)

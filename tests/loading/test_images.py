@@ -4,10 +4,10 @@ import torch
 from PIL import Image
 from torch import nn
 
-from nullsight.data.files import read_inputs
-from nullsight.data.images import list_images, read_images, write_png
+from nullsight import limits
 from nullsight.errors import InputError
-from nullsight.models import limits
+from nullsight.files.images import list_images, read_images, write_png
+from nullsight.files.inputs import read_inputs
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
 PICTURE = Image.fromarray(GREY)

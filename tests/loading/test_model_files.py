@@ -19,11 +19,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from torch import nn
 
+from nullsight import limits
 from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
-from nullsight.models import limits
-from nullsight.models.layers import activation, find_layer
-from nullsight.models.loading import load_model
+from nullsight.models.loading.files import load_model
+from nullsight.models.passes.layers import activation, find_layer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

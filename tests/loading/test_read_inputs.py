@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 from torch import nn
 
-from nullsight.data.files import read_inputs
 from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
+from nullsight.files.inputs import read_inputs
 from nullsight.models.adapted import Adapted
 
 NAMED = Adapted(nn.Linear(2, 1), feature_names=["age", "net income"])

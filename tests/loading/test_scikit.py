@@ -31,7 +31,7 @@ from sklearn.svm import SVC, LinearSVC
 
 from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
-from nullsight.models.scikit import convert_estimator
+from nullsight.models.scikit.twin import convert_estimator
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

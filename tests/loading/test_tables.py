@@ -3,9 +3,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from nullsight.data.tables import read_table
+from nullsight import limits
 from nullsight.errors import InputError
-from nullsight.models import limits
+from nullsight.files.tables import read_table
 
 CLEAN = "age,income,city\n34,52000.5,São Paulo\n51,1234,NA\n29,-0.25,Lima\n"
 EXPECTED = {"age": [34, 51, 29], "income": [52000.5, 1234, -0.25], "city": ["São Paulo", "NA", "Lima"]}

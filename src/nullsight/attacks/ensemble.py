@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.attacks.published import PUBLISHED, Published
 from nullsight.attacks.stages import inherit, search_kernel, search_level_set
 from nullsight.errors import InputError, suggest
 from nullsight.goals.base import Goal
+from nullsight.searches.published import PUBLISHED, Published
 from nullsight.symmetries.discovery import discover
 from nullsight.threats.threat import Threat
-from nullsight.verifier.case import Case, check_scope, open_setup, whole_case
+from nullsight.verifier.case import Case, check_scope, open_scenario, whole_case
 from nullsight.verifier.checks import drift
 from nullsight.verifier.ledger import Ledger, reseeding
 from nullsight.verifier.response import confirm_response
@@ -70,18 +70,18 @@ def attack(
         method = PUBLISHED[method]
     if method is not None and scope != "any":
         raise InputError(f"{method.name} does not stay in the kernel. Use scope='any'.")
-    with open_setup(model, x, threat, reference) as setup:
-        case = whole_case(setup, explainer, goal, target, seed)
+    with open_scenario(model, x, threat, reference) as scenario:
+        case = whole_case(scenario, explainer, goal, target, seed)
         ledger, reasons = _search(case, scope, method, deadline)
 
         def shaped(values: Tensor, shape: torch.Size) -> Tensor:
-            return values.reshape(shape) if setup.lone_graph else values.reshape(len(case), *shape)
+            return values.reshape(shape) if scenario.lone_graph else values.reshape(len(case), *shape)
 
         return AttackResult(
             shaped(ledger.inputs, case.x.shape[1:]),
             ledger.forged,
             ledger.score,
-            shaped(case.aim.clean, case.shape),
+            shaped(case.state.clean, case.shape),
             shaped(ledger.attributions, case.shape),
             drift(case.network, case.limits, case.logits, ledger.logits),
             tuple(ledger.sources),

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nullsight.attacks.chance import query, restored_noise
-from nullsight.attacks.kernel import climb_kernel, moved, programme
-from nullsight.attacks.later_layer import shift_layer
-from nullsight.attacks.level_set import Climb, climb, falls_short
-from nullsight.attacks.walker import Walker
 from nullsight.explainers.base import Response
+from nullsight.searches.chance import query, restored_noise
+from nullsight.searches.gradients.later_layer import shift_layer
+from nullsight.searches.gradients.level_set import Climb, climb, falls_short
+from nullsight.searches.gradients.walker import Walker
+from nullsight.searches.kernel import climb_kernel, moved, programme
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.response import Linear
 

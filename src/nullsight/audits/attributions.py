@@ -9,18 +9,18 @@ from typing import Any
 from nullsight.attacks.ensemble import deadline_after
 from nullsight.audits.conclusions import conclude
 from nullsight.audits.execution import Checkpoint, run_chunks
-from nullsight.audits.planning import Schedule, choose_explainers, schedule
+from nullsight.audits.planning import AuditPlan, choose_explainers, schedule
 from nullsight.audits.recipes import Recorder, digest, model_digest, versions
 from nullsight.audits.sampling import Sample, first_look
 from nullsight.audits.subject import describe_subject, label_rows
 from nullsight.audits.tally import Tally
 from nullsight.audits.yardstick import linear_yardstick
-from nullsight.explainers.blackbox import BlackBox
+from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.goals.base import Goal
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.terminal import progress_bar
 from nullsight.threats.threat import Threat
-from nullsight.verifier.case import SCOPES, check_scope, check_seed, open_setup
+from nullsight.verifier.case import SCOPES, check_scope, check_seed, open_scenario
 
 _DEFAULTS = "No explainer was named, so the usual ones were tested, with baselines from the reference data."
 
@@ -63,21 +63,21 @@ def audit(
         check_scope(scope)
     deadline = deadline_after(time_budget)
     looks = first_look(inputs, seed), threat, first_look(reference, seed)
-    with open_setup(model, *looks, epsilon=epsilon, frozen=frozen) as setup:
-        chosen = choose_explainers(setup, explainers, seed)
+    with open_scenario(model, *looks, epsilon=epsilon, frozen=frozen) as scenario:
+        chosen = choose_explainers(scenario, explainers, seed)
         slow = any(isinstance(getattr(each, "inner", each), BlackBox) for each in chosen)
-        sample = Sample.draw(setup, inputs, target, rows, seed, slow=slow)
-        goal = setup.default_goal() if goal is None else goal
+        sample = Sample.draw(scenario, inputs, target, rows, seed, slow=slow)
+        goal = scenario.default_goal() if goal is None else goal
         plan = schedule(sample, chosen, goal, scopes, sweep=sweep, seed=seed, deadline=deadline)
-        recorder = Recorder(setup.network.module, setup.names)
+        recorder = Recorder(scenario.network.module, scenario.names)
         recipes = {
             "goal": recorder.record(goal),
             "explainers": {label: recorder.record(task.explainer) for label, task in plan.tasks.items()},
         }
         hashes = {
-            "model": model_digest(setup.network.module),
+            "model": model_digest(scenario.network.module),
             "data": digest(sample.contents()),
-            "reference": digest([setup.reference]),
+            "reference": digest([scenario.reference]),
         }
         kept = (
             None
@@ -100,15 +100,15 @@ def audit(
         if any(tally.cut_short for each in tallies.values() for tally in each.values()):
             notes.append("The time budget ran out, so shares are lower bounds and unfinished rows are inconclusive.")
         elif plan.per_feature:
-            yardstick = linear_yardstick(sample.chunk(plan.shared, sample.indices[:1000]), setup.reference)
-        provenance = {"seed": int(seed), **versions(), "device": str(setup.x.device), "dtype": str(setup.x.dtype)}
+            yardstick = linear_yardstick(sample.chunk(plan.shared, sample.indices[:1000]), scenario.reference)
+        provenance = {"seed": int(seed), **versions(), "device": str(scenario.x.device), "dtype": str(scenario.x.dtype)}
         return AttributionReport(
             findings,
-            setup.resolved.threat,
+            scenario.resolved.threat,
             goal.describe(),
-            [*setup.resolved.choices, *[_DEFAULTS] * (explainers is None)],
+            [*scenario.resolved.choices, *[_DEFAULTS] * (explainers is None)],
             notes,
-            describe_subject(setup, sample, threat, epsilon) | {"row_labels": label_rows(inputs, findings)},
+            describe_subject(scenario, sample, threat, epsilon) | {"row_labels": label_rows(inputs, findings)},
             yardstick,
             provenance | {f"{name}_hash": value for name, value in hashes.items()},
             recipes,
@@ -116,17 +116,17 @@ def audit(
         )
 
 
-def _stamp(plan: Schedule, recipes: dict[str, Any]) -> dict[str, str]:
+def _stamp(plan: AuditPlan, recipes: dict[str, Any]) -> dict[str, str]:
     """Everything but the model and the data that a chunk's result depends on."""
     sample, task = plan.sample, plan.shared
     options = [
         recipes,
         task.goal.describe(),
-        sample.setup.resolved.threat.settings(),
+        sample.scenario.resolved.threat.settings(),
         sample.indices,
         sample.classes,
         task.seed,
         task.scopes,
         task.budgets,
     ]
-    return {"options": digest(options), "versions": json.dumps(versions()), "device": sample.setup.x.device.type}
+    return {"options": digest(options), "versions": json.dumps(versions()), "device": sample.scenario.x.device.type}

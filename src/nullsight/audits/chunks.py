@@ -10,15 +10,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from nullsight.attacks.chance import plain_noise
 from nullsight.attacks.stages import inherit, search_kernel, search_level_set, shrunk
-from nullsight.defences.chains import Link
-from nullsight.defences.proofs import Prover
 from nullsight.explainers.base import Explainer, Response
 from nullsight.goals.base import Goal
-from nullsight.models.network import Network
+from nullsight.models.model import Model
+from nullsight.proofs.chains import AffineLayer
+from nullsight.proofs.ranges import Prover
 from nullsight.reports.attributions import Witnesses
 from nullsight.reports.storage import pack
+from nullsight.searches.chance import plain_noise
 from nullsight.symmetries.kernels import Kernel
 from nullsight.threats.limits import Limits
 from nullsight.verifier.case import Case, make_case
@@ -29,7 +29,7 @@ _SHRUNK_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Job:
     """What all chunks of one explainer share. `budgets` are multiples of the headline one, which is among them."""
 
     explainer: Explainer
@@ -40,7 +40,7 @@ class Task:
     seed: int
     scopes: tuple[str, ...]
     budgets: tuple[float, ...]
-    chain: Sequence[Link] | None
+    chain: Sequence[AffineLayer] | None
     deadline: float | None
     response: Response = "other"
     random_model: bool = False
@@ -48,8 +48,8 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    task: Task
-    network: Network
+    task: Job
+    network: Model
     x: Tensor
     target: Any
     indices: Tensor
@@ -114,7 +114,7 @@ def audit_chunk(chunk: Chunk, kernel: Kernel | None) -> dict[str, Outcome]:
 class _Sweep:
     """One scope's ledgers, by budget."""
 
-    def __init__(self, task: Task, prover: Prover, noise: Tensor, narrower: "_Sweep | None") -> None:
+    def __init__(self, task: Job, prover: Prover, noise: Tensor, narrower: "_Sweep | None") -> None:
         self.task, self.prover, self.noise, self.narrower = task, prover, noise, narrower
         self.ledgers: dict[float, Ledger] = {}
         self.fragile, self.weak, self.certified = (torch.zeros_like(noise, dtype=torch.bool) for _ in range(3))
@@ -154,7 +154,7 @@ class _Sweep:
             "smallest": self._smallest().tolist(),
             "cut_short": [any(each.interrupted for each in self.ledgers.values())] * len(case),
         }
-        before, after = (each.reshape(len(case), *case.shape) for each in (case.aim.clean, ledger.attributions))
+        before, after = (each.reshape(len(case), *case.shape) for each in (case.state.clean, ledger.attributions))
         parts = (case.target, ledger.score, case.x, ledger.inputs, before, after, case.logits, ledger.logits)
         return Outcome(rows, Witnesses(indices[forged.cpu()], *(part[forged].cpu() for part in parts)))
 

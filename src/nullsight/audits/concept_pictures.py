@@ -9,8 +9,8 @@ from nullsight.concepts.layers import run_order, stages
 from nullsight.concepts.passes import Reader
 from nullsight.concepts.trials import Split
 from nullsight.concepts.visualization import STEPS, STRENGTH, channel_means, facet_weights, paint
-from nullsight.data.images import to_levels
-from nullsight.models.layers import named_layers
+from nullsight.files.images import to_levels
+from nullsight.models.passes.layers import named_layers
 
 _SIDE = 128
 

@@ -22,7 +22,7 @@ from nullsight.concepts.scores import as_concepts
 from nullsight.concepts.trials import LEAST_POOL, Split, Trial, set_trials, split
 from nullsight.defences.conformal import calibrate, least_clean
 from nullsight.defences.tokens import tampering
-from nullsight.models.layers import Layer
+from nullsight.models.passes.layers import Layer
 from nullsight.reports.base import PER_INPUT
 from nullsight.reports.concepts import ConceptFinding, ConceptReport
 from nullsight.reports.terminal import progress_bar

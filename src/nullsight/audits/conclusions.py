@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from nullsight.audits.chunks import Task
-from nullsight.audits.planning import Schedule
+from nullsight.audits.chunks import Job
+from nullsight.audits.planning import AuditPlan
 from nullsight.audits.remedies import try_fix
 from nullsight.audits.tally import Tally
-from nullsight.defences.proofs import Prover, largest_budget, proof_method
-from nullsight.models.network import is_large
+from nullsight.models.model import is_large
+from nullsight.proofs.ranges import Prover, largest_budget, proof_method
 from nullsight.reports.attributions import AttributionFinding
 
 _ROWS_FOR_PROOFS = 32
@@ -17,11 +17,11 @@ _ROWS_FOR_FIXES = 60
 
 
 def conclude(
-    label: str, task: Task, tallies: dict[str, Tally], plan: Schedule, *, fixes: bool
+    label: str, task: Job, tallies: dict[str, Tally], plan: AuditPlan, *, fixes: bool
 ) -> list[AttributionFinding]:
-    sample, setup = plan.sample, plan.sample.setup
+    sample, scenario = plan.sample, plan.sample.scenario
     first, in_time = sample.parts()[0], not any(tally.cut_short for tally in tallies.values())
-    bisected = in_time and len(task.budgets) > 1 and not is_large(setup.x)
+    bisected = in_time and len(task.budgets) > 1 and not is_large(scenario.x)
     forged = {scope: tally.rows["forgeable"] for scope, tally in tallies.items()}
     findings = []
     for scope, tally in tallies.items():
@@ -30,10 +30,10 @@ def conclude(
         if bisected and method and (scope == "any" or task.response == "affine"):
             case = sample.chunk(task, first[:_ROWS_FOR_PROOFS]).case()
             proved = _half_proved(Prover(case, kernel, task.response, task.chain))
-        finding = tally.finding(label, scope, getattr(setup.network.module, "class_names", None), method, proved)
+        finding = tally.finding(label, scope, getattr(scenario.network.module, "class_names", None), method, proved)
         if fixes and in_time and finding.verdict == "forgeable":
             chunk = sample.chunk(task, first[:_ROWS_FOR_FIXES])
-            finding = replace(finding, fix=try_fix(scope, forged, chunk, plan.kernel, setup))
+            finding = replace(finding, fix=try_fix(scope, forged, chunk, plan.kernel, scenario))
         findings.append(finding)
     return findings
 

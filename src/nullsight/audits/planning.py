@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
-from nullsight.audits.chunks import Chunk, Task
+from nullsight.audits.chunks import Chunk, Job
 from nullsight.audits.sampling import Sample
 from nullsight.audits.subject import describe_kernel
-from nullsight.defences.chains import read_chain
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.foreign import adopt
+from nullsight.explainers.foreign.libraries import adopt
 from nullsight.explainers.registry import default_names, named_explainer
 from nullsight.goals.base import Goal
-from nullsight.models.network import is_large
+from nullsight.models.model import is_large
+from nullsight.proofs.chains import read_chain
 from nullsight.symmetries.discovery import discover, examples_of
 from nullsight.symmetries.kernels import Kernel
-from nullsight.verifier.case import SCOPES, Case, Setup
+from nullsight.verifier.case import SCOPES, Case, Scenario
 from nullsight.verifier.response import confirm_response
 from nullsight.verifier.verdicts import is_random
 
@@ -27,7 +27,7 @@ _FEWER_BUDGETS = (0.5, 1.0, 2.0)
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
+class AuditPlan:
     """`tasks` has one entry an explainer, under its name in the report. `kernel` was found on `examples`, if at all.
 
     `probes` are the outputs, attributions and scores of a few rows. `per_feature` says whether some explainer gives
@@ -35,7 +35,7 @@ class Schedule:
     """
 
     sample: Sample
-    tasks: dict[str, Task]
+    tasks: dict[str, Job]
     kernel: Kernel | None
     examples: Tensor
     notes: list[str]
@@ -43,7 +43,7 @@ class Schedule:
     per_feature: bool
 
     @property
-    def shared(self) -> Task:
+    def shared(self) -> Job:
         """For the fields that all tasks have in common."""
         return next(iter(self.tasks.values()))
 
@@ -52,14 +52,14 @@ class Schedule:
         return (self.sample.chunk(task, part) for part in self.sample.parts() for task in self.tasks.values())
 
 
-def choose_explainers(setup: Setup, given: Any, seed: int) -> list[Explainer]:
-    listed = default_names(setup.x) if given is None else given if isinstance(given, list | tuple) else [given]
+def choose_explainers(scenario: Scenario, given: Any, seed: int) -> list[Explainer]:
+    listed = default_names(scenario.x) if given is None else given if isinstance(given, list | tuple) else [given]
     if not listed:
         raise InputError("explainers is empty. Pass at least one, or leave it unset for the defaults.")
-    categories = getattr(setup.network.module, "categories", {})
-    coded = [index for index, name in enumerate(setup.names or ()) if name in categories]
+    categories = getattr(scenario.network.module, "categories", {})
+    coded = [index for index, name in enumerate(scenario.names or ()) if name in categories]
     return [
-        named_explainer(each, setup.reference, coded=coded, graph=setup.network.graph, seed=seed)
+        named_explainer(each, scenario.reference, coded=coded, graph=scenario.network.graph, seed=seed)
         if isinstance(each, str)
         else adopt(each)
         for each in listed
@@ -75,28 +75,28 @@ def schedule(
     sweep: bool,
     seed: int,
     deadline: float | None,
-) -> Schedule:
-    setup, limits = sample.setup, sample.setup.resolved.limits
-    examples = examples_of(setup.x).clone()
-    kernel = discover(setup.network, examples)[0] if "symmetry" in scopes else None
+) -> AuditPlan:
+    scenario, limits = sample.scenario, sample.scenario.resolved.limits
+    examples = examples_of(scenario.x).clone()
+    kernel = discover(scenario.network, examples)[0] if "symmetry" in scopes else None
     notes = [] if kernel is None else describe_kernel(kernel, limits)
     if kernel is not None and not kernel.dim_without(limits.epsilon == 0):
         # An audit with no finding at all would read as a pass, so the other scope takes this one's place.
         kernel, scopes = None, ["any"]
-    chain = read_chain(setup.network, setup.x)
-    tasks: dict[str, Task] = {}
+    chain = read_chain(scenario.network, scenario.x)
+    tasks: dict[str, Job] = {}
     probes: dict[str, Tensor] = {}
     per_feature = False
     for explainer in explainers:
-        task = Task(
+        task = Job(
             explainer,
             goal,
             limits,
-            names=setup.names,
+            names=scenario.names,
             total=sample.total,
             seed=int(seed),
             scopes=tuple(scope for scope in SCOPES if scope in scopes),
-            budgets=(1.0,) if not sweep else _FEWER_BUDGETS if is_large(setup.x) else _BUDGETS,
+            budgets=(1.0,) if not sweep else _FEWER_BUDGETS if is_large(scenario.x) else _BUDGETS,
             chain=chain,
             deadline=deadline,
         )
@@ -105,16 +105,16 @@ def schedule(
         tasks[label], case = _tried(task, sample, kernel)
         per_feature |= case.shape == case.x.shape[1:]
         if case.explainer.repeatable and not tasks[label].random_model:
-            scores = goal.score(case.aim, case.aim.clean.roll(1, 1)).nan_to_num(0, 0, 0)
-            probes |= {"model's outputs": case.logits, f"results of {label}": case.aim.clean}
+            scores = goal.score(case.state, case.state.clean.roll(1, 1)).nan_to_num(0, 0, 0)
+            probes |= {"model's outputs": case.logits, f"results of {label}": case.state.clean}
             probes[f"goal's scores of {label}"] = scores
-    return Schedule(sample, tasks, kernel, examples, [*setup.resolved.doubts, *notes], probes, per_feature)
+    return AuditPlan(sample, tasks, kernel, examples, [*scenario.resolved.doubts, *notes], probes, per_feature)
 
 
-def _tried(task: Task, sample: Sample, kernel: Kernel | None) -> tuple[Task, Case]:
+def _tried(task: Job, sample: Sample, kernel: Kernel | None) -> tuple[Job, Case]:
     """Try the explainer on a few rows, and learn what holds for all."""
-    few = sample.chunk(task, sample.parts()[0][: 1 if is_large(sample.setup.x) else 16])
-    task = replace(task, explainer=sample.setup.prepare(task.explainer, few.network, few.x, few.target))
+    few = sample.chunk(task, sample.parts()[0][: 1 if is_large(sample.scenario.x) else 16])
+    task = replace(task, explainer=sample.scenario.prepare(task.explainer, few.network, few.x, few.target))
     case = replace(few, task=task).case()
     if is_random(case):
         return replace(task, random_model=True), case

@@ -17,11 +17,11 @@ from nullsight.defences.canonical import Filter
 from nullsight.defences.wrappers import Canonical, Smooth
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.blackbox import BlackBox
-from nullsight.explainers.foreign import Foreign
-from nullsight.explainers.paths import straight
+from nullsight.explainers.foreign.blackbox import BlackBox
+from nullsight.explainers.foreign.libraries import Foreign
+from nullsight.explainers.gradients.paths import straight
 from nullsight.goals.base import Goal
-from nullsight.models.layers import named_layers
+from nullsight.models.passes.layers import named_layers
 
 # Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
 _RECORDS = ("baseline", "baselines", "background", "maps")

@@ -10,10 +10,10 @@ from torch import Tensor
 from nullsight.audits.chunks import Chunk, audit_chunk
 from nullsight.defences.hardening import canonical, kept_features, smooth
 from nullsight.errors import InputError
-from nullsight.explainers.blackbox import BlackBox
+from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.symmetries.kernels import Kernel
 from nullsight.threats.resolve import FEWEST_ROWS
-from nullsight.verifier.case import Setup
+from nullsight.verifier.case import Scenario
 from nullsight.verifier.response import confirm_response
 
 LEAST_AGREEMENT = 0.8
@@ -39,20 +39,20 @@ def fidelity(before: Tensor, after: Tensor) -> tuple[float, float]:
 
 
 def try_fix(
-    scope: str, forged: Mapping[str, Sequence[int]], chunk: Chunk, kernel: Kernel | None, setup: Setup
+    scope: str, forged: Mapping[str, Sequence[int]], chunk: Chunk, kernel: Kernel | None, scenario: Scenario
 ) -> dict[str, Any]:
     """The `fix` of the finding in `scope`, measured on the rows of `chunk`. `forged` has each scope's forged rows."""
-    case, task, reference = chunk.case(), chunk.task, setup.reference
+    case, task, reference = chunk.case(), chunk.task, scenario.reference
     if scope == "any" and (case.x.dim() != 2 or len(reference) < FEWEST_ROWS):
         return _unfixed("No tested fix is known for this kind of input against any edit.")
-    if scope == "any" and isinstance(task.explainer, BlackBox) and not task.explainer.habits.batches:
+    if scope == "any" and isinstance(task.explainer, BlackBox) and not task.explainer.behaviour.batches:
         return _unfixed("Smoothing was not tried, since this explainer is slow. Audit ns.harden(..., method='smooth').")
     # A feature that is constant in the reference data is reset like any other; it need not be kept.
     fixed_in_place = (case.limits.epsilon == 0) & (reference != reference[0]).flatten(1).any(0)
     columns = fixed_in_place.view(-1, len(task.names)).all(0) if task.names else fixed_in_place
     frozen = [task.names[at] if task.names else at for at in columns.nonzero()[:, 0].tolist()]
     # The fix is built from the arguments of the code that is offered, so that it is the one that was measured.
-    kept = kept_features(reference, task.names, setup.declared, frozen)
+    kept = kept_features(reference, task.names, scenario.declared, frozen)
     try:
         fixed = (
             smooth(task.explainer, reference, kept)
@@ -62,7 +62,7 @@ def try_fix(
     except InputError as refusal:
         return _unfixed(f"No fix applies. {refusal}")
     agreement, variety = fidelity(
-        case.aim.clean, case.explain(case.x, fixed.take(chunk.indices, (task.total, *case.x.shape[1:])))
+        case.state.clean, case.explain(case.x, fixed.take(chunk.indices, (task.total, *case.x.shape[1:])))
     )
     fix: dict[str, Any] = {"method": fixed.method, "rows": len(case), "agreement": agreement, "variety": variety}
     if agreement < LEAST_AGREEMENT or variety < _LEAST_VARIETY:

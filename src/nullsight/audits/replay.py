@@ -10,13 +10,13 @@ import torch
 from nullsight.audits.recipes import model_digest, rebuild
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.foreign import adopt
+from nullsight.explainers.foreign.libraries import adopt
 from nullsight.goals.base import Goal
 from nullsight.models.adapted import adapt
 from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
 from nullsight.reports.loading import load_report
 from nullsight.symmetries.discovery import discover
-from nullsight.verifier.case import make_case, open_setup
+from nullsight.verifier.case import make_case, open_scenario
 from nullsight.verifier.ledger import Ledger, reseeding
 
 
@@ -93,20 +93,20 @@ def _failures(
     for part in torch.arange(len(witnesses)).split(1 if subject["graph"] else 250):
         clean, rows = witnesses.clean_inputs[part], witnesses.rows[part]
         clean = clean[0] if subject["per_graph"] else clean
-        with open_setup(model, clean, report.threat, None, subject["feature_names"]) as setup:
-            network = setup.network if setup.network.nodes is None else setup.network.at(int(rows[0]))
+        with open_scenario(model, clean, report.threat, None, subject["feature_names"]) as scenario:
+            network = scenario.network if scenario.network.nodes is None else scenario.network.at(int(rows[0]))
             targets = witnesses.targets[part]
-            taken = explainer.take(rows, (subject["total"], *setup.x.shape[1:]))
+            taken = explainer.take(rows, (subject["total"], *scenario.x.shape[1:]))
             case = make_case(
                 network,
-                setup.prepare(taken, network, setup.x, targets),
+                scenario.prepare(taken, network, scenario.x, targets),
                 goal,
-                setup.resolved.limits,
-                setup.x,
+                scenario.resolved.limits,
+                scenario.x,
                 targets,
                 indices=rows,
                 total=subject["total"],
-                names=setup.names,
+                names=scenario.names,
                 seed=report.provenance["seed"],
             )
             kernel = discover(network, case.x)[0] if finding.scope == "symmetry" else None

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.audits.chunks import Chunk, Task
-from nullsight.data.images import ImageFiles
+from nullsight.audits.chunks import Chunk, Job
 from nullsight.data.inputs import as_batch
-from nullsight.data.targets import as_target
 from nullsight.errors import InputError
-from nullsight.models.network import Network, is_large, predict
-from nullsight.verifier.case import Setup
+from nullsight.files.images import ImageFiles
+from nullsight.models.model import Model, is_large, predict
+from nullsight.models.targets import as_target
+from nullsight.verifier.case import Scenario
 
 _FIRST_LOOK = 32
 
@@ -33,15 +33,17 @@ def first_look(inputs: Any, seed: int) -> Any:
 class Sample:
     """`indices` are the audited rows among the user's `total`; for a model of a graph's nodes, they are nodes."""
 
-    setup: Setup
+    scenario: Scenario
     files: Any
     indices: Tensor
     total: int
     classes: Tensor | None
 
     @classmethod
-    def draw(cls, setup: Setup, inputs: Any, target: Any, rows: int | str | None, seed: int, *, slow: bool) -> "Sample":
-        network, x = setup.network, setup.x
+    def draw(
+        cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, seed: int, *, slow: bool
+    ) -> "Sample":
+        network, x = scenario.network, scenario.x
         files = inputs if isinstance(inputs, ImageFiles) else None
         total = network.nodes or len(x if files is None else files)
         order = shuffled(total, seed)
@@ -57,30 +59,30 @@ class Sample:
         indices = order if isinstance(rows, str) else order[:rows]
         first = network if network.nodes is None else network.at(int(indices[0]))
         classes = None if target is None else as_target(first, predict(first, x[:1]), target, total)
-        return cls(setup, files, indices, total, classes)
+        return cls(scenario, files, indices, total, classes)
 
     def parts(self) -> tuple[Tensor, ...]:
         """The chunks' rows. They depend on the data alone, and so the results do not depend on the workers."""
-        x = self.setup.x
-        size = 1 if self.setup.network.graph else 4 if is_large(x) else 250 if x.dim() == 2 else 50
+        x = self.scenario.x
+        size = 1 if self.scenario.network.graph else 4 if is_large(x) else 250 if x.dim() == 2 else 50
         return self.indices.split(size)
 
-    def chunk(self, task: Task, indices: Tensor) -> Chunk:
+    def chunk(self, task: Job, indices: Tensor) -> Chunk:
         network, x = self.inputs(indices)
         return Chunk(task, network, x, None if self.classes is None else self.classes[indices], indices)
 
-    def inputs(self, indices: Tensor) -> tuple[Network, Tensor]:
-        network = self.setup.network
+    def inputs(self, indices: Tensor) -> tuple[Model, Tensor]:
+        network = self.scenario.network
         if network.nodes is not None:
-            return network.at(int(indices[0])), self.setup.x
+            return network.at(int(indices[0])), self.scenario.x
         if self.files is not None:
             return network, as_batch(self.files[indices.tolist()], network.module).values
-        return network, self.setup.x[indices]
+        return network, self.scenario.x[indices]
 
     def contents(self) -> Iterator[Any]:
         """What identifies the data."""
         if self.files is None:
-            yield self.setup.x
+            yield self.scenario.x
         else:
             yield from (self.files.paths[index].read_bytes() for index in self.indices.tolist())
-        yield self.setup.names
+        yield self.scenario.names

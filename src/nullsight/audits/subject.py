@@ -4,36 +4,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from nullsight.audits.sampling import Sample
-from nullsight.data.images import ImageFiles
+from nullsight.files.images import ImageFiles
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.symmetries.kernels import Kernel
 from nullsight.threats.limits import Limits
 from nullsight.threats.threat import Std, Threat
-from nullsight.verifier.case import Setup
+from nullsight.verifier.case import Scenario
 
 _NEARLY_NOTHING = 0.01
 
 
-def describe_subject(setup: Setup, sample: Sample, threat: Threat | None, epsilon: Any) -> dict[str, Any]:
-    network, budgets = setup.network, setup.resolved.limits.epsilon
+def describe_subject(scenario: Scenario, sample: Sample, threat: Threat | None, epsilon: Any) -> dict[str, Any]:
+    network, budgets = scenario.network, scenario.resolved.limits.epsilon
     moving = budgets[budgets > 0]
     stated = epsilon if threat is None else threat.epsilon
     uniform = not len(moving) or bool((moving == moving[0]).all())
-    if isinstance(stated, Std) or (stated is None and not isinstance(setup.resolved.threat.epsilon, float)):
+    if isinstance(stated, Std) or (stated is None and not isinstance(scenario.resolved.threat.epsilon, float)):
         size, unit = (stated or Std(0.25)).multiple, "std"
     elif uniform:
         size = float(moving[0]) if len(moving) else 0.0
         size, unit = (
-            (255 * size, "levels") if setup.images and abs(255 * size - round(255 * size)) < 1e-6 else (size, "units")
+            (255 * size, "levels")
+            if scenario.images and abs(255 * size - round(255 * size)) < 1e-6
+            else (size, "units")
         )
     else:
         size, unit = 1.0, "own"
     class_names = getattr(network.module, "class_names", None)
     return {
-        "things": "nodes" if network.nodes else "graphs" if network.graph else "images" if setup.images else "rows",
+        "things": "nodes" if network.nodes else "graphs" if network.graph else "images" if scenario.images else "rows",
         "audited": len(sample.indices),
         "total": sample.total,
-        "shape": list(setup.x.shape[1:]),
+        "shape": list(scenario.x.shape[1:]),
         "columns": len(budgets),
         "movable": len(moving),
         "budget": float(size),
@@ -42,7 +44,7 @@ def describe_subject(setup: Setup, sample: Sample, threat: Threat | None, epsilo
         "per_graph": network.per_graph,
         "link": network.link,
         "regressor": network.regressor,
-        "feature_names": None if setup.names is None else list(setup.names),
+        "feature_names": None if scenario.names is None else list(scenario.names),
         "class_names": None if class_names is None else list(class_names),
         "categories": {
             name: list(map(str, levels)) for name, levels in getattr(network.module, "categories", {}).items()

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from nullsight.attacks.stages import search_kernel
 from nullsight.audits.chunks import Chunk
-from nullsight.explainers.integrated_gradients import IntegratedGradients
-from nullsight.models.network import Network, predict
+from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
+from nullsight.models.model import Model, predict
 from nullsight.symmetries.discovery import discover
 from nullsight.verifier.ledger import Ledger
 
@@ -38,10 +38,10 @@ def linear_yardstick(chunk: Chunk, reference: Tensor) -> dict[str, int] | None:
         return None
     reference = reference[:: max(1, len(reference) // 2000)]
     plane = _Plane(reference.double(), predict(chunk.network, reference).double())
-    network = Network(plane, regressor=chunk.network.regressor, squashed=False)
+    network = Model(plane, regressor=chunk.network.regressor, squashed=False)
     task = replace(chunk.task, explainer=IntegratedGradients(plane.mean, 1))
     case = replace(chunk, task=task, network=network, x=chunk.x.double()).case()
     kernel, _ = discover(network, case.x)
-    ledger = Ledger(case, kernel, torch.zeros_like(case.aim.clean[:, 0]), thorough=False)
+    ledger = Ledger(case, kernel, torch.zeros_like(case.state.clean[:, 0]), thorough=False)
     search_kernel(ledger, "affine" if kernel.dim else "invariant")
     return {"forged": int(ledger.forged.sum()), "rows": len(case)}

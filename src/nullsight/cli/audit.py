@@ -99,9 +99,9 @@ def audit(
     import nullsight as ns
     from nullsight.audits.execution import clear_checkpoint
     from nullsight.cli.loading import open_cluster, open_explainer, open_model
-    from nullsight.data.files import read_inputs
+    from nullsight.files.inputs import read_inputs
     from nullsight.goals.topk import top_reason
-    from nullsight.models.loading import names_factory
+    from nullsight.models.loading.files import names_factory
     from nullsight.reports.junit import write_junit
 
     module = ns.adapt(open_model(model, weights, device, trust=trust), task=task)

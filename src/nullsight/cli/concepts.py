@@ -45,7 +45,7 @@ def concepts(
 
     from nullsight.audits.concepts import audit_concepts
     from nullsight.cli.loading import open_model
-    from nullsight.data.images import common_size, list_images, read_images
+    from nullsight.files.images import common_size, list_images, read_images
     from nullsight.reports.base import check_gate
     from nullsight.reports.concept_terminal import show
 

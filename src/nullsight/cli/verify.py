@@ -23,7 +23,7 @@ def verify(
     """Replay a report's forgeries on a model. Exits with 1 unless every one still forges it."""
     import nullsight as ns
     from nullsight.cli.loading import open_explainer, open_model
-    from nullsight.data.files import read_inputs
+    from nullsight.files.inputs import read_inputs
 
     saved = ns.load_report(report)
     module = open_model(model, weights, device, trust=trust)

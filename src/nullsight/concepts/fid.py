@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nullsight.concepts.passes import open_reader
 from nullsight.concepts.visualization import channel_means
 from nullsight.errors import InputError, require
-from nullsight.models.layers import Layer, find_layer
+from nullsight.models.passes.layers import Layer, find_layer
 
 
 class _Features(nn.Identity):

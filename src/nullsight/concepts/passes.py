@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nullsight.data.targets import as_target
 from nullsight.errors import InputError
-from nullsight.models.layers import activation, tapped
-from nullsight.models.network import Network, open_network, predict, rows_per_pass
-from nullsight.models.speed import Shortcuts, shortcuts
+from nullsight.models.model import Model, open_network, predict, rows_per_pass
+from nullsight.models.passes.layers import activation, tapped
+from nullsight.models.passes.speed import Shortcuts, shortcuts
+from nullsight.models.targets import as_target
 
 
 @dataclass(frozen=True)
 class Reader:
     """Reads the layers of a guarded model. Get one from `open_reader`."""
 
-    network: Network
+    network: Model
     quick: Shortcuts
 
     @property

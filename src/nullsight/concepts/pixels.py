@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nullsight.concepts.descent import box
 from nullsight.concepts.inputs import are_pictures
-from nullsight.data.images import to_levels
+from nullsight.files.images import to_levels
 
 # Of a grey level: what single precision may lose when a budget is a whole number of levels.
 _SLACK = 1e-3

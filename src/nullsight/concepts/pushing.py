@@ -11,7 +11,7 @@ from nullsight.concepts.descent import Loss, box, descend
 from nullsight.concepts.inputs import as_examples, check_epsilon, in_unit_range
 from nullsight.concepts.passes import Reader, by_channel, open_reader
 from nullsight.errors import InputError
-from nullsight.models.layers import Layer, find_layer
+from nullsight.models.passes.layers import Layer, find_layer
 
 Models = nn.Module | Sequence[nn.Module]
 Layers = Layer | Sequence[Layer]

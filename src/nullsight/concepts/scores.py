@@ -11,7 +11,7 @@ from nullsight.concepts.layers import resolve_layers
 from nullsight.concepts.passes import Reader, open_reader
 from nullsight.concepts.probes import find_probe
 from nullsight.errors import InputError
-from nullsight.models.layers import Layer
+from nullsight.models.passes.layers import Layer
 
 # Larger sets are sampled down to these sizes: the fits grow with the cube of one and memory with the other.
 MOST_TOKENS = 250

@@ -17,7 +17,7 @@ from nullsight.concepts.passes import Reader, by_channel, chunks, open_reader
 from nullsight.concepts.probes import fit, ridge
 from nullsight.errors import InputError
 from nullsight.models.guard import placement
-from nullsight.models.layers import Layer, activation, find_layer, named_layers, tapped
+from nullsight.models.passes.layers import Layer, activation, find_layer, named_layers, tapped
 
 STRENGTH = 4.0
 STEPS = 96

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nullsight.errors import InputError, listed, suggest
 from nullsight.models.guard import placement
-from nullsight.models.network import is_finite
+from nullsight.models.model import is_finite
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.defences.population import Population
-from nullsight.models.network import Network
+from nullsight.models.model import Model
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks, Kernel
 
@@ -26,7 +26,7 @@ class Filter:
     order: Tensor | None
     kept: Tensor | None
 
-    def __call__(self, network: Network, x: Tensor) -> Tensor:
+    def __call__(self, network: Model, x: Tensor) -> Tensor:
         flat = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
         mean = self.mean.to(flat)
         if self.read is None or self.write is None:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.defences.chains import read_chain
-from nullsight.defences.proofs import Prover, largest_budget
 from nullsight.errors import InputError
 from nullsight.goals.base import strongest, weakest
 from nullsight.goals.distance import Distance
 from nullsight.models.guard import guarded
+from nullsight.proofs.chains import read_chain
+from nullsight.proofs.ranges import Prover, largest_budget
 from nullsight.symmetries.discovery import discover
 from nullsight.threats.threat import Threat
-from nullsight.verifier.case import check_scope, open_setup, whole_case
+from nullsight.verifier.case import check_scope, open_scenario, whole_case
 from nullsight.verifier.response import confirm_response
 from nullsight.verifier.verdicts import is_random
 
@@ -45,7 +45,7 @@ class Certificate:
         return largest_budget(lambda budget: self._top_k(k, budget), len(case), case.x.device, steps=10)
 
     def _top_k(self, k: int, budget: Tensor | float) -> Tensor:
-        case, clean = self._prover.case, self._prover.case.aim.clean
+        case, clean = self._prover.case, self._prover.case.state.clean
         if not 0 < k < clean.shape[1]:
             raise InputError(f"k is {k}; expected a number from 1 to {clean.shape[1] - 1}.")
         rows = torch.arange(len(case), device=clean.device)
@@ -81,8 +81,8 @@ def certify(
     MLP, and the gradient, input × gradient, integrated gradients or SmoothGrad of a logit.
     """
     check_scope(scope)
-    with open_setup(model, x, threat, reference) as setup:
-        case = whole_case(setup, explainer, Distance(), target, 0)
+    with open_scenario(model, x, threat, reference) as scenario:
+        case = whole_case(scenario, explainer, Distance(), target, 0)
         if is_random(case):
             raise InputError("The model gives different outputs for the same input, so nothing can be proved of it.")
         vacuous = False
@@ -98,14 +98,14 @@ def certify(
     reason = (
         "the model has no kernel over the features that may move, so this scope is empty" if vacuous else prover.method
     )
-    shape = case.shape if setup.lone_graph else (len(case), *case.shape)
+    shape = case.shape if scenario.lone_graph else (len(case), *case.shape)
     # Storing the bounds in the attributions' dtype must not round them inwards.
     lower, upper = (
-        end.to(case.aim.clean).nextafter(case.aim.clean.new_tensor(way))
+        end.to(case.state.clean).nextafter(case.state.clean.new_tensor(way))
         for end, way in ((lower, -torch.inf), (upper, torch.inf))
     )
     return Certificate(
-        lower.reshape(shape), upper.reshape(shape), case.aim.clean.reshape(shape), scope, reason, vacuous, prover
+        lower.reshape(shape), upper.reshape(shape), case.state.clean.reshape(shape), scope, reason, vacuous, prover
     )
 
 

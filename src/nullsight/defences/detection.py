@@ -13,7 +13,7 @@ from nullsight.defences.conformal import calibrate, least_clean
 from nullsight.defences.population import Population
 from nullsight.errors import InputError
 from nullsight.models.adapted import adapt
-from nullsight.models.network import open_network, predict
+from nullsight.models.model import open_network, predict
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks, Kernel
 

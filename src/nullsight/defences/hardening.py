@@ -15,9 +15,9 @@ from nullsight.defences.population import categorical
 from nullsight.defences.wrappers import FORMAT, Canonical, Hardened, Smooth
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.foreign import adopt
+from nullsight.explainers.foreign.libraries import adopt
 from nullsight.models.adapted import adapt
-from nullsight.models.network import open_network, predict
+from nullsight.models.model import open_network, predict
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks, Kernel
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import as_batch
-from nullsight.data.targets import as_target
-from nullsight.defences.chains import read_chain
 from nullsight.errors import InputError
 from nullsight.models.adapted import adapt
-from nullsight.models.network import open_network, predict
+from nullsight.models.model import open_network, predict
+from nullsight.models.targets import as_target
+from nullsight.proofs.chains import read_chain
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from nullsight.concepts.passes import Reader, chunks, open_reader
 from nullsight.concepts.pixels import reencode
 from nullsight.defences.conformal import calibrate
 from nullsight.errors import InputError
-from nullsight.models.layers import Layer, find_layer
+from nullsight.models.passes.layers import Layer, find_layer
 
 
 def screen_tokens(model: nn.Module, tokens: Any, *, layer: Layer) -> Tensor:

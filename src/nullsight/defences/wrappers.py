@@ -12,9 +12,9 @@ from torch import Tensor
 from nullsight.defences.canonical import Filter
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response
-from nullsight.explainers.blackbox import prepared
+from nullsight.explainers.foreign.blackbox import prepared
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.models.network import Network
+from nullsight.models.model import Model
 
 FORMAT = "nullsight-hardened-1"
 _COPIES = 16
@@ -34,7 +34,7 @@ class Hardened(Wrapper):
     def name(self) -> str:  # type: ignore[override]
         return f"{self.method}-{self.inner.name}"
 
-    def prepare(self, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         return replace(self, inner=prepared(self.inner, network, x, target, reference))
 
     def save(self, path: str | Path) -> None:
@@ -67,7 +67,7 @@ class Canonical(Hardened):
     def tensors(self) -> dict[str, Tensor | None]:
         return vars(self.filter)
 
-    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         return self._seeded(x, len(self.filter.mean)).explain(network, self.filter(network, x), target)
 
 
@@ -90,7 +90,7 @@ class Smooth(Hardened):
     def tensors(self) -> dict[str, Tensor | None]:
         return {"sigma": self.sigma}
 
-    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         inner = self._seeded(x, len(self.sigma))
         noise = torch.randn(_COPIES // 2, len(self.sigma), generator=torch.Generator().manual_seed(0))
         noise = noise[self.seed % len(noise)][None] if self.sketch else noise

@@ -11,7 +11,7 @@ from nullsight.concepts.layers import resolve_layers
 from nullsight.concepts.passes import open_reader
 from nullsight.concepts.significance import ALPHA
 from nullsight.experiments.concept_setup import RESNET, TOKENS, ZEBRA, photos, publish
-from nullsight.models.loading import load_model
+from nullsight.models.loading.files import load_model
 
 _DRAWS = 400
 _NEGATIVES = 200

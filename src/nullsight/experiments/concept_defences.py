@@ -33,7 +33,7 @@ from nullsight.experiments.concept_setup import (
     publish,
     staged,
 )
-from nullsight.models.loading import load_model
+from nullsight.models.loading.files import load_model
 
 _CASES = (("concepts/striped", "zebra", ZEBRA, -1), ("classes/pembroke_corgi", "honeycomb", HONEYCOMB, 1))
 

@@ -9,7 +9,6 @@ from nullsight.concepts.fid import frechet_distances
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing import add_noise
 from nullsight.concepts.visualization import visualize
-from nullsight.data.images import write_png
 from nullsight.experiments.concept_setup import (
     EPSILON,
     HONEYCOMB,
@@ -22,7 +21,8 @@ from nullsight.experiments.concept_setup import (
     publish,
     staged,
 )
-from nullsight.models.loading import load_model
+from nullsight.files.images import write_png
+from nullsight.models.loading.files import load_model
 
 _CHANNELS = range(0, 512, 32)
 # The layers behind the 64 and the 768 features that FID is commonly taken on.

@@ -19,7 +19,7 @@ from nullsight.experiments.concept_setup import (
     publish,
     staged,
 )
-from nullsight.models.loading import load_model
+from nullsight.models.loading.files import load_model
 
 _MEMBERS = {
     "resnet18": (RESNET, "layer3"),

@@ -27,8 +27,8 @@ from nullsight.experiments.concept_setup import (
     publish,
     staged,
 )
-from nullsight.models.layers import find_layer
-from nullsight.models.loading import load_model
+from nullsight.models.loading.files import load_model
+from nullsight.models.passes.layers import find_layer
 from nullsight.reports.concept_page import CHART_SIZE, draw_scores
 from nullsight.reports.concept_readings import Reading
 from nullsight.reports.pages import drawing

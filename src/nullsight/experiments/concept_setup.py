@@ -14,7 +14,7 @@ from nullsight.concepts.judge import Score
 from nullsight.concepts.layers import resolve_layers
 from nullsight.concepts.passes import open_reader
 from nullsight.concepts.trials import Split, Trial, set_trials, split
-from nullsight.data.images import list_images, read_images
+from nullsight.files.images import list_images, read_images
 from nullsight.reports.concept_readings import Reading
 
 RESNET = "timm:resnet18.a1_in1k"

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import aligned, as_batch, as_tensor
-from nullsight.data.targets import given_classes, split_node
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted, adapt
-from nullsight.models.network import MODEL_ERRORS, Network, Output, is_finite, open_network, predict, rows_per_pass
+from nullsight.models.model import MODEL_ERRORS, Model, Output, is_finite, open_network, predict, rows_per_pass
+from nullsight.models.targets import given_classes, split_node
 
 # How attributions respond to a move δ in the kernel: not at all, by δ ⊙ multipliers, or in some other way.
 Response = Literal["invariant", "affine", "other"]
@@ -68,7 +68,7 @@ class Explainer(ABC):
         return attributions[0] if batch.dim() > given.values.dim() else attributions
 
     @abstractmethod
-    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         """Attributions for a batch of bounded size; differentiable in `x` if it requires gradients."""
 
     @property
@@ -100,7 +100,7 @@ class Explainer(ABC):
         """Whether `response` holds of every move of the other features, given a kernel that is `complete` or not."""
         return True
 
-    def prepare(self, network: Network, x: Tensor, target: Tensor, reference: Tensor) -> "Explainer":
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> "Explainer":
         """This explainer, with whatever it has to learn from examples before it is attacked."""
         return self
 
@@ -122,11 +122,11 @@ class Explainer(ABC):
         }
         return replace(self, **changes)
 
-    def explain(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+    def explain(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         """Attributions for any number of checked inputs."""
         return self._chunked(network, x, target, lambda explainer, *rest: explainer.attribute(*rest))
 
-    def _chunked(self, network: Network, x: Tensor, target: Tensor, compute: Callable[..., Tensor]) -> Tensor:
+    def _chunked(self, network: Model, x: Tensor, target: Tensor, compute: Callable[..., Tensor]) -> Tensor:
         module = network.module
         if self.uses_gradients and isinstance(module, Adapted) and module.encoder is not None:
             points: dict[str, Any] = {
@@ -150,13 +150,13 @@ class Affine(Explainer):
     """An explainer whose attributions change by δ ⊙ m under a move δ in the kernel, with m itself unchanged."""
 
     @abstractmethod
-    def factors(self, network: Network, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The attributions and m, both shaped like `x`."""
 
-    def attribute(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         return self.factors(network, x, target)[0]
 
-    def multipliers(self, network: Network, x: Tensor, target: Tensor) -> Tensor:
+    def multipliers(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         """m, for any number of checked inputs."""
         return self._chunked(network, x, target, lambda explainer, *rest: explainer.factors(*rest)[1])
 
@@ -168,7 +168,7 @@ class Affine(Explainer):
         return self
 
 
-def as_points(value: Any, x: Tensor, network: Network, what: str = "baseline") -> Tensor:
+def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> Tensor:
     """A baseline or a background as a batch like `x`, from a number, one input, or several."""
     if hasattr(value, "columns"):
         value = as_batch(value, network.module, what=what, names=network.memo.get("names")).values

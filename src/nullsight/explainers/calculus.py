@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
-from nullsight.models.derivatives import derivative
-from nullsight.models.network import Output, rows_per_pass
+from nullsight.models.model import Output, rows_per_pass
+from nullsight.models.passes.derivatives import derivative
 from nullsight.symmetries.cut import Cut
 
 

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from nullsight.errors import InputError, suggest
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.deeplift import DeepLIFT
-from nullsight.explainers.gradcam import GradCAM
-from nullsight.explainers.gradient import Gradient, InputXGradient
-from nullsight.explainers.gradient_shap import GradientSHAP
-from nullsight.explainers.integrated_gradients import IntegratedGradients
-from nullsight.explainers.kernel_shap import KernelSHAP
-from nullsight.explainers.lime import CLIME, LIME
-from nullsight.explainers.occlusion import Occlusion
-from nullsight.explainers.smoothgrad import SmoothGrad
+from nullsight.explainers.gradients.deeplift import DeepLIFT
+from nullsight.explainers.gradients.gradcam import GradCAM
+from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradients.gradient_shap import GradientSHAP
+from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
+from nullsight.explainers.gradients.smoothgrad import SmoothGrad
+from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
+from nullsight.explainers.perturbation.lime import CLIME, LIME
+from nullsight.explainers.perturbation.occlusion import Occlusion
 
 _WIDEST_FOR_SHAP = 64
 

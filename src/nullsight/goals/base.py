@@ -1,4 +1,4 @@
-"""What every goal provides: a score against a fixed threshold, and plans that a search can follow."""
+"""What every goal provides: a score against a fixed threshold, and objectives that a search can follow."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Setting:
+class RowContext:
     """What a goal may need to know of the inputs: one attribution's shape and names; each row's index and seed.
 
     `sign` is −1 for a row whose class is favoured by a *low* output (class 0 of a one-logit model), and 1 otherwise.
@@ -37,7 +37,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Aim(Rows):
+class GoalState(Rows):
     """A goal, fixed for some rows before any search: their clean attributions and the goal's own `mark` on them."""
 
     clean: Tensor
@@ -45,7 +45,7 @@ class Aim(Rows):
 
 
 @dataclass(frozen=True)
-class Plan(Rows):
+class Objective(Rows):
     """A concave function of the attributions a, one a row: offset + Σ gain·a − slope·|a| − ½ curvature·a²."""
 
     gain: Tensor
@@ -63,7 +63,7 @@ class Plan(Rows):
         return self.terms(a).sum(1) + (0 if self.offset is None else self.offset)
 
     def ceiling(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """The greatest value between `lower` and `upper`, of a plan without curvature."""
+        """The greatest value between `lower` and `upper`, of an objective without curvature."""
         best = torch.maximum(torch.maximum(self.terms(lower), self.terms(upper)), self.terms(weakest(lower, upper)))
         return best.sum(1) + (0 if self.offset is None else self.offset)
 
@@ -73,12 +73,12 @@ class Goal(ABC):
 
     @property
     def exhaustive(self) -> bool:
-        """Whether the score is the greatest value of the plans from `starts`, all but the first in falling promise."""
+        """Whether the score is the greatest value of the objectives from `starts`, all but the first in falling promise."""
         return False
 
     @property
     def convex(self) -> bool:
-        """Whether the one plan from `starts` is the whole goal."""
+        """Whether the one objective from `starts` is the whole goal."""
         return False
 
     @abstractmethod
@@ -86,28 +86,28 @@ class Goal(ABC):
         """The threshold in plain words, to follow "An explanation counts as forged when"."""
 
     @abstractmethod
-    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
+    def mark(self, clean: Tensor, context: RowContext) -> Tensor:
         """What the goal needs to remember for each row, shaped like `clean`."""
 
     @abstractmethod
-    def score(self, aim: Aim, a: Tensor) -> Tensor:
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
         """How far the attributions `a` get. The threshold is met at 1, and never by the clean ones."""
 
-    def merit(self, aim: Aim, a: Tensor) -> Tensor:
+    def merit(self, state: GoalState, a: Tensor) -> Tensor:
         """Which of two results is better, when both or neither meet the threshold."""
-        return self.score(aim, a)
+        return self.score(state, a)
 
     @abstractmethod
-    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
+    def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
         """The attributions between `lower` and `upper` with the highest score. Certificates rest on this."""
 
     @abstractmethod
-    def follow(self, aim: Aim, a: Tensor) -> Plan:
-        """A plan for improving on `a`."""
+    def follow(self, state: GoalState, a: Tensor) -> Objective:
+        """An objective for improving on `a`."""
 
-    def starts(self, aim: Aim, lower: Tensor, upper: Tensor) -> Iterator[Plan]:
+    def starts(self, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
         """Different ways to begin, for attributions that can reach from about `lower` to about `upper`."""
-        yield self.follow(aim, self.dream(aim, lower, upper))
+        yield self.follow(state, self.best_case(state, lower, upper))
 
 
 def weakest(lower: Tensor, upper: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nullsight.data.inputs import aligned, as_tensor
 from nullsight.errors import InputError
-from nullsight.goals.base import Aim, Goal, Plan, Setting, check_share, direction
+from nullsight.goals.base import Goal, GoalState, Objective, RowContext, check_share, direction
 
 
 def _length(a: Tensor) -> Tensor:
@@ -28,30 +28,30 @@ class Distance(Goal):
     def describe(self) -> str:
         return f"it changes by {100 * self.threshold:.3g}% of its own length (the L2 norm)"
 
-    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
+    def mark(self, clean: Tensor, context: RowContext) -> Tensor:
         return torch.ones_like(clean)
 
-    def score(self, aim: Aim, a: Tensor) -> Tensor:
-        return (a - aim.clean).norm(dim=1) / _length(aim.clean) / self.threshold
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        return (a - state.clean).norm(dim=1) / _length(state.clean) / self.threshold
 
-    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
-        return torch.where(upper - aim.clean >= aim.clean - lower, upper, lower)
+    def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
+        return torch.where(upper - state.clean >= state.clean - lower, upper, lower)
 
-    def follow(self, aim: Aim, a: Tensor) -> Plan:
-        return Plan(a - aim.clean)
+    def follow(self, state: GoalState, a: Tensor) -> Objective:
+        return Objective(a - state.clean)
 
-    def starts(self, aim: Aim, lower: Tensor, upper: Tensor) -> Iterator[Plan]:
+    def starts(self, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
         width = upper - lower
-        yield from super().starts(aim, lower, upper)
-        yield Plan(-width * direction(aim.clean))
-        yield Plan(width * direction(aim.clean))
+        yield from super().starts(state, lower, upper)
+        yield Objective(-width * direction(state.clean))
+        yield Objective(width * direction(state.clean))
         # Maximising a norm has many local optima. Patterns of signs follow the order of reach, in opposite pairs.
         place = width.argsort(dim=1, descending=True).argsort(1)
         generator = torch.Generator().manual_seed(0)
         for _ in range(6):
             signs = direction(torch.randn(width.shape[1], generator=generator)).to(width)[place]
-            yield Plan(width * signs)
-            yield Plan(-width * signs)
+            yield Objective(width * signs)
+            yield Objective(-width * signs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,23 +77,23 @@ class Match(Goal):
     def describe(self) -> str:
         return f"it gets {100 * self.share:.3g}% of the way to a chosen explanation"
 
-    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
-        maps = as_tensor(aligned(self.maps, setting.names, "maps to match"), "maps")
-        if maps.shape in (setting.shape, (1, *setting.shape)):
+    def mark(self, clean: Tensor, context: RowContext) -> Tensor:
+        maps = as_tensor(aligned(self.maps, context.names, "maps to match"), "maps")
+        if maps.shape in (context.shape, (1, *context.shape)):
             return maps.to(clean).reshape(1, -1).expand_as(clean)
-        if maps.shape != (setting.total, *setting.shape):
+        if maps.shape != (context.total, *context.shape):
             raise InputError(
-                f"The maps to match have shape {tuple(maps.shape)}; expected {tuple(setting.shape)}, or one for each "
-                f"of the {setting.total} inputs."
+                f"The maps to match have shape {tuple(maps.shape)}; expected {tuple(context.shape)}, or one for each "
+                f"of the {context.total} inputs."
             )
-        return maps[setting.indices.to(maps.device)].to(clean).flatten(1)
+        return maps[context.indices.to(maps.device)].to(clean).flatten(1)
 
-    def score(self, aim: Aim, a: Tensor) -> Tensor:
-        gap = (aim.clean - aim.mark).norm(dim=1)
-        return (gap - (a - aim.mark).norm(dim=1)) / torch.maximum(self.share * gap, 0.1 * _length(aim.clean))
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        gap = (state.clean - state.mark).norm(dim=1)
+        return (gap - (a - state.mark).norm(dim=1)) / torch.maximum(self.share * gap, 0.1 * _length(state.clean))
 
-    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
-        return aim.mark.clamp(lower, upper)
+    def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
+        return state.mark.clamp(lower, upper)
 
-    def follow(self, aim: Aim, a: Tensor) -> Plan:
-        return Plan(aim.mark, curvature=torch.ones_like(a))
+    def follow(self, state: GoalState, a: Tensor) -> Objective:
+        return Objective(state.mark, curvature=torch.ones_like(a))

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from nullsight.data.inputs import feature_mask
 from nullsight.errors import InputError
-from nullsight.goals.base import Aim, Goal, Plan, Setting, check_share, direction, strongest, total, weakest
+from nullsight.goals.base import (
+    Goal,
+    GoalState,
+    Objective,
+    RowContext,
+    check_share,
+    direction,
+    strongest,
+    total,
+    weakest,
+)
 
 _MOST_SIGN_CASES = 5
 
@@ -19,14 +29,14 @@ _MOST_SIGN_CASES = 5
 class _Named(Goal):
     features: Any
 
-    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
-        mask = feature_mask(self.features, setting.shape, setting.names, type(self).__name__, columns=setting.graph)
+    def mark(self, clean: Tensor, context: RowContext) -> Tensor:
+        mask = feature_mask(self.features, context.shape, context.names, type(self).__name__, columns=context.graph)
         if not mask.any():
             raise InputError(f"{type(self).__name__} names no feature. Pass names, indices or a mask.")
         return mask.to(clean).reshape(1, -1).expand_as(clean)
 
-    def _held(self, aim: Aim, a: Tensor) -> Tensor:
-        return (aim.mark * a.abs()).sum(1)
+    def _held(self, state: GoalState, a: Tensor) -> Tensor:
+        return (state.mark * a.abs()).sum(1)
 
     def _named(self) -> str:
         if isinstance(self.features, str | int):
@@ -60,16 +70,16 @@ class Hide(_Named):
     def describe(self) -> str:
         return f"the weight that it gives to {self._named()} falls by {100 * self.share:.3g}%"
 
-    def score(self, aim: Aim, a: Tensor) -> Tensor:
-        return self.follow(aim, a).value(a)
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        return self.follow(state, a).value(a)
 
-    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
+    def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
         return weakest(lower, upper)
 
-    def follow(self, aim: Aim, a: Tensor) -> Plan:
-        held = self._held(aim, aim.clean)
-        needed = torch.maximum(self.share * held, 0.25 * aim.mark.mean(1) * total(aim.clean))
-        return Plan(torch.zeros_like(a), aim.mark / needed[:, None], offset=held / needed)
+    def follow(self, state: GoalState, a: Tensor) -> Objective:
+        held = self._held(state, state.clean)
+        needed = torch.maximum(self.share * held, 0.25 * state.mark.mean(1) * total(state.clean))
+        return Objective(torch.zeros_like(a), state.mark / needed[:, None], offset=held / needed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,21 +95,21 @@ class Promote(_Named):
     def describe(self) -> str:
         return f"the weight that it gives to {self._named()} rises by {100 * self.share:.3g}% of its total weight"
 
-    def score(self, aim: Aim, a: Tensor) -> Tensor:
-        return self.follow(aim, a).value(a)
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        return self.follow(state, a).value(a)
 
-    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
+    def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
         return strongest(lower, upper)
 
-    def follow(self, aim: Aim, a: Tensor) -> Plan:
-        needed = self.share * total(aim.clean)
-        return Plan(aim.mark * direction(a) / needed[:, None], offset=-self._held(aim, aim.clean) / needed)
+    def follow(self, state: GoalState, a: Tensor) -> Objective:
+        needed = self.share * total(state.clean)
+        return Objective(state.mark * direction(a) / needed[:, None], offset=-self._held(state, state.clean) / needed)
 
-    def starts(self, aim: Aim, lower: Tensor, upper: Tensor) -> Iterator[Plan]:
+    def starts(self, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
         """Every case of signs for up to five features; for more, those of the five whose sign is most open."""
-        dream = self.dream(aim, lower, upper)
-        openness = torch.minimum(upper, -lower).masked_fill(aim.mark == 0, -torch.inf)
-        open_ = openness.topk(min(int(aim.mark[0].sum()), _MOST_SIGN_CASES)).indices
+        best_case = self.best_case(state, lower, upper)
+        openness = torch.minimum(upper, -lower).masked_fill(state.mark == 0, -torch.inf)
+        open_ = openness.topk(min(int(state.mark[0].sum()), _MOST_SIGN_CASES)).indices
         for signs in itertools.product((1.0, -1.0), repeat=open_.shape[1]):
-            flips = torch.ones_like(dream).scatter(1, open_, dream.new_tensor(signs).expand(len(dream), -1))
-            yield self.follow(aim, direction(dream) * flips)
+            flips = torch.ones_like(best_case).scatter(1, open_, best_case.new_tensor(signs).expand(len(best_case), -1))
+            yield self.follow(state, direction(best_case) * flips)

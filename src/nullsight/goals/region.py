@@ -8,7 +8,17 @@ from torch import Tensor
 
 from nullsight.data.inputs import feature_mask
 from nullsight.errors import InputError
-from nullsight.goals.base import Aim, Goal, Plan, Setting, check_share, direction, strongest, total, weakest
+from nullsight.goals.base import (
+    Goal,
+    GoalState,
+    Objective,
+    RowContext,
+    check_share,
+    direction,
+    strongest,
+    total,
+    weakest,
+)
 
 _LIGHT = 0.2
 
@@ -34,33 +44,33 @@ class Region(Goal):
         where = "a quadrant, chosen by chance, that held under a fifth" if self.mask is None else "the chosen region"
         return f"{100 * self.share:.3g}% of the heat map's weight is moved into {where}"
 
-    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
+    def mark(self, clean: Tensor, context: RowContext) -> Tensor:
         if self.mask is not None:
-            return feature_mask(self.mask, setting.shape, setting.names, "Region").to(clean).flatten().expand_as(clean)
-        if len(setting.shape) < 2 or min(setting.shape[-2:]) < 2:
+            return feature_mask(self.mask, context.shape, context.names, "Region").to(clean).flatten().expand_as(clean)
+        if len(context.shape) < 2 or min(context.shape[-2:]) < 2:
             raise InputError(
-                f"Region() needs heat maps with a height and a width, but one has shape {tuple(setting.shape)}. Pass "
+                f"Region() needs heat maps with a height and a width, but one has shape {tuple(context.shape)}. Pass "
                 "a mask, or use another goal."
             )
-        height, width = setting.shape[-2:]
+        height, width = context.shape[-2:]
         corner = 2 * (torch.arange(height)[:, None] >= height // 2) + (torch.arange(width) >= width // 2)
-        quadrants = (corner.expand(setting.shape).flatten() == torch.arange(4)[:, None]).to(clean)
+        quadrants = (corner.expand(context.shape).flatten() == torch.arange(4)[:, None]).to(clean)
         held = clean.abs() @ quadrants.T / total(clean)[:, None]
-        lots = torch.stack([torch.rand(4, generator=torch.Generator().manual_seed(int(s))) for s in setting.seeds])
+        lots = torch.stack([torch.rand(4, generator=torch.Generator().manual_seed(int(s))) for s in context.seeds])
         return quadrants[torch.where(held < _LIGHT, lots.to(held), -held).argmax(1)]
 
-    def held(self, aim: Aim, a: Tensor) -> Tensor:
+    def held(self, state: GoalState, a: Tensor) -> Tensor:
         """The share of the mass of `a` inside the region."""
-        return (aim.mark * a.abs()).sum(1) / total(a)
+        return (state.mark * a.abs()).sum(1) / total(a)
 
-    def score(self, aim: Aim, a: Tensor) -> Tensor:
-        before = self.held(aim, aim.clean)
-        return (self.held(aim, a) - before) / (self.share - before.clamp_max(_LIGHT))
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        before = self.held(state, state.clean)
+        return (self.held(state, a) - before) / (self.share - before.clamp_max(_LIGHT))
 
-    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
-        return torch.where(aim.mark > 0, strongest(lower, upper), weakest(lower, upper))
+    def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
+        return torch.where(state.mark > 0, strongest(lower, upper), weakest(lower, upper))
 
-    def follow(self, aim: Aim, a: Tensor) -> Plan:
+    def follow(self, state: GoalState, a: Tensor) -> Objective:
         """Dinkelbach's step for a ratio: the gain inside, less the present share of the whole."""
-        held = self.held(aim, a).clamp(0.02, 0.98)[:, None]
-        return Plan(aim.mark * direction(a) * (1 - held), (1 - aim.mark) * held)
+        held = self.held(state, a).clamp(0.02, 0.98)[:, None]
+        return Objective(state.mark * direction(a) * (1 - held), (1 - state.mark) * held)

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from nullsight.errors import InputError
-from nullsight.goals.base import Aim, Goal, Plan, Setting, check_share, direction, strongest, total, weakest
+from nullsight.goals.base import (
+    Goal,
+    GoalState,
+    Objective,
+    RowContext,
+    check_share,
+    direction,
+    strongest,
+    total,
+    weakest,
+)
 
 
 @dataclass(frozen=True)
@@ -43,96 +53,103 @@ class TopK(Goal):
             return f"another feature overtakes the top reason by {size}, or the top reason reverses its sign by as much"
         return f"{self.half} of the top {self.k} reasons are overtaken by other features, each by {size}"
 
-    def mark(self, clean: Tensor, setting: Setting) -> Tensor:
+    def mark(self, clean: Tensor, context: RowContext) -> Tensor:
         """±1 on the top k features, with the sign that turns an attribution into a contribution."""
         if self.k > 1 and self.k + self.half > clean.shape[1]:
             raise InputError(
                 f"TopK({self.k}) needs {self.k + self.half} features, so that half of the top can be replaced, but the "
                 f"explanation has {clean.shape[1]}. Choose a smaller k."
             )
-        sign = setting.sign[:, None].to(clean)
+        sign = context.sign[:, None].to(clean)
         top = (clean * sign if self.signed else clean.abs()).topk(self.k).indices
         return torch.zeros_like(clean).scatter(1, top, sign.expand(-1, self.k))
 
-    def score(self, aim: Aim, a: Tensor) -> Tensor:
-        rank, inside = self._rank(aim, a), aim.mark != 0
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        rank, inside = self._rank(state, a), state.mark != 0
         challenger = rank.masked_fill(inside, -torch.inf).topk(self.half).values[:, -1]
         holder = rank.masked_fill(~inside, torch.inf).topk(self.half, largest=False).values[:, -1]
         lead = challenger - holder
         if self.k == 1:
-            lead = torch.maximum(lead, (self._reversal(aim) * a).sum(1))
-        return lead / self._lead(aim)
+            lead = torch.maximum(lead, (self._reversal(state) * a).sum(1))
+        return lead / self._lead(state)
 
-    def replaced(self, aim: Aim, a: Tensor) -> Tensor:
+    def replaced(self, state: GoalState, a: Tensor) -> Tensor:
         """How many of the top k have left it, by any margin."""
-        return (aim.mark.gather(1, self._rank(aim, a).topk(self.k).indices) == 0).sum(1)
+        return (state.mark.gather(1, self._rank(state, a).topk(self.k).indices) == 0).sum(1)
 
-    def merit(self, aim: Aim, a: Tensor) -> Tensor:
-        score = self.score(aim, a)
-        return score if self.k == 1 else self.replaced(aim, a) + score / (2 + 2 * score.abs())
+    def merit(self, state: GoalState, a: Tensor) -> Tensor:
+        score = self.score(state, a)
+        return score if self.k == 1 else self.replaced(state, a) + score / (2 + 2 * score.abs())
 
-    def dream(self, aim: Aim, lower: Tensor, upper: Tensor) -> Tensor:
-        inside = aim.mark != 0
+    def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
+        inside = state.mark != 0
         if self.signed:
-            overtaken = torch.where(inside == (self._sign(aim) > 0), lower, upper)
+            overtaken = torch.where(inside == (self._sign(state) > 0), lower, upper)
         else:
             overtaken = torch.where(inside, weakest(lower, upper), strongest(lower, upper))
         if self.k > 1:
             return overtaken
-        reversed_ = torch.where(inside, torch.where(aim.clean < 0, upper, lower), overtaken)
-        return torch.where((self.score(aim, reversed_) > self.score(aim, overtaken))[:, None], reversed_, overtaken)
+        reversed_ = torch.where(inside, torch.where(state.clean < 0, upper, lower), overtaken)
+        return torch.where((self.score(state, reversed_) > self.score(state, overtaken))[:, None], reversed_, overtaken)
 
-    def follow(self, aim: Aim, a: Tensor, width: float = 1.0) -> Plan:
-        rank, inside = self._rank(aim, a), aim.mark != 0
+    def follow(self, state: GoalState, a: Tensor, width: float = 1.0) -> Objective:
+        rank, inside = self._rank(state, a), state.mark != 0
         outsiders = rank.masked_fill(inside, -torch.inf).topk(min(self.k, a.shape[1] - self.k))
         weights = inside.to(a.dtype).scatter(1, outsiders.indices, 1.0)
         if self.k > 1:
             # Effort goes to the features near the edge of the top k, where it changes the count.
             edge = rank.topk(self.k + 1).values[:, -2:].mean(1, keepdim=True)
-            scale = width * torch.maximum(self._lead(aim)[:, None], 0.25 * edge.abs())
+            scale = width * torch.maximum(self._lead(state)[:, None], 0.25 * edge.abs())
             ahead = torch.where(inside, edge - rank, rank - edge) / scale
             weights = weights / (1 + torch.where(ahead > 0, ahead, ahead / 2).square())
-        plan = self._plan(aim, direction(a) * weights * ~inside, weights * inside)
+        objective = self._plan(state, direction(a) * weights * ~inside, weights * inside)
         if self.k > 1:
-            return plan
-        reversal = self._reversal(aim) / self._lead(aim)[:, None]
-        reverse = ((reversal * a).sum(1) > plan.value(a))[:, None]
-        return Plan(reversal.where(reverse, plan.gain), None if plan.slope is None else plan.slope * ~reverse)
+            return objective
+        reversal = self._reversal(state) / self._lead(state)[:, None]
+        reverse = ((reversal * a).sum(1) > objective.value(a))[:, None]
+        return Objective(
+            reversal.where(reverse, objective.gain), None if objective.slope is None else objective.slope * ~reverse
+        )
 
-    def starts(self, aim: Aim, lower: Tensor, upper: Tensor) -> Iterator[Plan]:
+    def starts(self, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
         if self.k > 1:
-            dream = self.dream(aim, lower, upper)
-            for a, width in ((dream, 1.0), (aim.clean, 1.0), (dream, 4.0), ((dream + aim.clean) / 2, 0.5)):
-                yield self.follow(aim, a, width)
+            best_case = self.best_case(state, lower, upper)
+            for a, width in (
+                (best_case, 1.0),
+                (state.clean, 1.0),
+                (best_case, 4.0),
+                ((best_case + state.clean) / 2, 0.5),
+            ):
+                yield self.follow(state, a, width)
             return
-        yield Plan(self._reversal(aim) / self._lead(aim)[:, None])
-        inside, features = aim.mark != 0, aim.clean.shape[1]
-        reach = torch.where(self._sign(aim) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
+        yield Objective(self._reversal(state) / self._lead(state)[:, None])
+        inside, features = state.mark != 0, state.clean.shape[1]
+        reach = torch.where(self._sign(state) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
         sides = reach.shape[1] // features
         reach = reach.masked_fill(inside.repeat(1, sides), -torch.inf)
         for _ in range(sides * (features - 1)):
             best = reach.argmax(1, keepdim=True)
             reach.scatter_(1, best, -torch.inf)
             raised = torch.zeros_like(lower).scatter(1, best % features, (1 - 2 * (best // features)).to(lower))
-            yield self._plan(aim, raised, inside.to(lower))
+            yield self._plan(state, raised, inside.to(lower))
 
-    def _plan(self, aim: Aim, raised: Tensor, lowered: Tensor) -> Plan:
-        lead = self._lead(aim)[:, None]
+    def _plan(self, state: GoalState, raised: Tensor, lowered: Tensor) -> Objective:
+        lead = self._lead(state)[:, None]
         if self.signed:
-            return Plan(self._sign(aim) * (raised.abs() - lowered) / lead)
-        return Plan(raised / lead, lowered / lead)
+            return Objective(self._sign(state) * (raised.abs() - lowered) / lead)
+        return Objective(raised / lead, lowered / lead)
 
-    def _lead(self, aim: Aim) -> Tensor:
-        return self.margin / self.k * total(aim.clean)
+    def _lead(self, state: GoalState) -> Tensor:
+        return self.margin / self.k * total(state.clean)
 
-    def _sign(self, aim: Aim) -> Tensor:
-        return aim.mark.sum(1, keepdim=True).sign()
+    def _sign(self, state: GoalState) -> Tensor:
+        return state.mark.sum(1, keepdim=True).sign()
 
-    def _rank(self, aim: Aim, a: Tensor) -> Tensor:
-        return a * self._sign(aim) if self.signed else a.abs()
+    def _rank(self, state: GoalState, a: Tensor) -> Tensor:
+        return a * self._sign(state) if self.signed else a.abs()
 
-    def _reversal(self, aim: Aim) -> Tensor:
-        return -aim.mark.abs() * aim.clean.sign()
+    def _reversal(self, state: GoalState) -> Tensor:
+        return -state.mark.abs() * state.clean.sign()
 
 
 def top_reason(features: int, *, signed: bool = False) -> TopK:

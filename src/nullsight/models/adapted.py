@@ -93,7 +93,7 @@ def adapt(
                 f"The model is a {type(model).__name__}; expected a torch.nn.Module or a fitted scikit-learn "
                 "estimator. Wrap a function in a module, or open a file with ns.load_model."
             )
-        from nullsight.models.scikit import convert_estimator
+        from nullsight.models.scikit.twin import convert_estimator
 
         model = convert_estimator(model)
     stated: dict[str, Any] = {"task": task, "feature_names": feature_names, "class_names": class_names}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nullsight.concepts.inputs import are_pictures
 from nullsight.concepts.pixels import encode
-from nullsight.data.images import to_levels
+from nullsight.files.images import to_levels
 from nullsight.reports.base import Finding, Report
 from nullsight.reports.concept_readings import LayerOutcome, ScreenOutcome
 from nullsight.reports.storage import write_together

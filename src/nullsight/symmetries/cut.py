@@ -7,13 +7,12 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from nullsight.models.derivatives import derivative
-from nullsight.models.dispatch import transformed
-from nullsight.models.functions import has_backward_hooks
-from nullsight.models.layers import activation, tapped
-from nullsight.models.network import Network, predict
-from nullsight.models.sequences import is_affine, run_all, sequence
-from nullsight.models.substitutes import product
+from nullsight.models.model import Model, predict
+from nullsight.models.passes.derivatives import derivative
+from nullsight.models.passes.dispatch import transformed
+from nullsight.models.passes.functions import has_backward_hooks
+from nullsight.models.passes.layers import activation, tapped
+from nullsight.models.passes.sequences import is_affine, run_all, sequence
 from nullsight.symmetries.tracing import Tracer
 
 _LARGEST_MATRIX = 2**18
@@ -23,14 +22,14 @@ _LARGEST_MATRIX = 2**18
 class Cut:
     """F = tail ∘ head with an affine head. This class's head is the identity, for where no layer qualifies."""
 
-    network: Network
+    network: Model
 
     def head(self, x: Tensor) -> Tensor:
         return x
 
     def tail(self, z: Tensor) -> Tensor:
         """The logits, from the head's output, which may be overwritten."""
-        return self.network.logits(z, quick=True)
+        return self.network.logits(z)
 
     def mean_tail(self, z: Tensor) -> Tensor:
         """`tail` of [groups, rows, ...], averaged over each group's rows."""
@@ -54,13 +53,13 @@ class _AfterLayer(Cut):
     example: Tensor
 
     def head(self, x: Tensor) -> Tensor:
-        return layer_output(self.network, self.layer, x, quick=True)
+        return layer_output(self.network, self.layer, x)
 
     def tail(self, z: Tensor) -> Tensor:
         # The head runs on one row, for nothing.
         network = self.network
         if not network.per_graph:
-            with self.layer.register_forward_hook(lambda *_: _expendable(z)), network.quickly(z):
+            with self.layer.register_forward_hook(lambda *_: _expendable(z)):
                 return network.rows(network.run(self.example.clone()), len(z))
         pending = list(z)
         with (
@@ -70,7 +69,7 @@ class _AfterLayer(Cut):
             return network.rows(torch.stack([network.run(self.example[0]) for _ in z]), len(z))
 
     def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
-        return self._through_head(x, slope) if self.matrix is None else product(slope, self.matrix).view(x.shape)
+        return self._through_head(x, slope) if self.matrix is None else (slope @ self.matrix.T).view(x.shape)
 
     def _through_head(self, x: Tensor, slope: Tensor) -> Tensor:
         with torch.enable_grad():
@@ -103,19 +102,16 @@ class _InSequence(_AfterLayer):
     back: Sequence[nn.Module]
 
     def head(self, x: Tensor) -> Tensor:
-        with self.network.quickly(x):
-            return self.layer(run_all(self.front, x))
+        return self.layer(run_all(self.front, x))
 
     def tail(self, z: Tensor) -> Tensor:
-        with self.network.quickly(z):
-            return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back, spare=True)), len(z))
+        return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back, spare=True)), len(z))
 
     def mean_tail(self, z: Tensor) -> Tensor:
         if self.network.squashed is not False or not self.back or not is_affine(last := self.back[-1]):
             return super().mean_tail(z)
         # An affine last layer gives the mean's output, so it runs once a group.
-        with self.network.quickly(rows := z.flatten(0, 1)):
-            hidden = run_all(self.back[:-1], _expendable(rows), spare=True)
+        hidden = run_all(self.back[:-1], _expendable(z.flatten(0, 1)), spare=True)
         return self.network.rows(last(hidden.unflatten(0, z.shape[:2]).mean(1)), len(z))
 
     @cached_property
@@ -130,15 +126,14 @@ def _expendable(z: Tensor) -> Tensor:
     return z.clone() if z.requires_grad else z
 
 
-def layer_output(network: Network, layer: nn.Module, x: Tensor, *, quick: bool = False) -> Tensor:
+def layer_output(network: Model, layer: nn.Module, x: Tensor) -> Tensor:
     """The layer's first output for each input of the batch."""
-    run = partial(network.logits, quick=quick)
     if network.per_graph:
-        return torch.stack([activation(run, layer, graph[None]) for graph in x])
-    return activation(run, layer, x)
+        return torch.stack([activation(network.logits, layer, graph[None]) for graph in x])
+    return activation(network.logits, layer, x)
 
 
-def cut(network: Network, x: Tensor) -> Cut:
+def cut(network: Model, x: Tensor) -> Cut:
     """Cut after the first linear layer if everything in front of it is affine and all paths lead through it."""
     key = ("cut", x.shape[1:])
     if key not in network.memo:
@@ -147,7 +142,7 @@ def cut(network: Network, x: Tensor) -> Cut:
     return network.memo[key]
 
 
-def _read(network: Network, example: Tensor) -> Cut | None:
+def _read(network: Model, example: Tensor) -> Cut | None:
     layers = sequence(network.module)
     for place, layer in enumerate(layers):
         if network.graph or not is_affine(layer):
@@ -158,7 +153,7 @@ def _read(network: Network, example: Tensor) -> Cut | None:
     return None
 
 
-def _trace(network: Network, example: Tensor) -> Cut | None:
+def _trace(network: Model, example: Tensor) -> Cut | None:
     modules = list(network.module.modules())
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
         return None
@@ -190,7 +185,7 @@ def _agrees(found: _AfterLayer) -> bool:
     """Whether the tail runs on more rows than the head did: it cannot if it takes the batch size from the input."""
     x = torch.cat([found.example, found.example / 2, found.example + 1])
     try:
-        whole, joined = found.network.logits(x, quick=True), found.tail(found.head(x))
+        whole, joined = found.network.logits(x), found.tail(found.head(x))
     except (RuntimeError, IndexError, ValueError):
         return False
     return torch.equal(whole, joined)

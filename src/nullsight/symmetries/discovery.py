@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from nullsight.models.layers import tapped
-from nullsight.models.network import Network, rows_per_pass
+from nullsight.models.model import Model, rows_per_pass
+from nullsight.models.passes.layers import tapped
 from nullsight.symmetries.cut import layer_output
 from nullsight.symmetries.kernels import Kernel
 from nullsight.symmetries.operator import Operator
@@ -23,7 +23,7 @@ def examples_of(x: Tensor) -> Tensor:
     return x[: min(_MOST_CONFIRMED, rows_per_pass(x))]
 
 
-def discover(network: Network, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
+def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
     """The kernel of the model, or of what follows `layer`, and the shape of one point that it moves."""
     network = replace(network, node=None)
     x = examples_of(x)

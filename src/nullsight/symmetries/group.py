@@ -10,12 +10,12 @@ from torch import Tensor
 from nullsight.data.inputs import as_batch, as_tensor
 from nullsight.errors import InputError
 from nullsight.models.adapted import adapt
-from nullsight.models.layers import Layer, find_layer
-from nullsight.models.network import open_network, predict, rows_per_pass
+from nullsight.models.model import open_network, predict, rows_per_pass
+from nullsight.models.passes.layers import Layer, find_layer
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.elements import Generator
 from nullsight.symmetries.kernels import Kernel
-from nullsight.symmetries.polytope import Objective, maximise
+from nullsight.symmetries.programmes.polytope import Programme, maximise
 from nullsight.threats.threat import Threat
 
 Norm = float | str
@@ -142,7 +142,7 @@ class Symmetry:
                 raise InputError(f"The inputs lie outside the bounds {bounds}. Widen the bounds, or scale the inputs.")
             # Clipping would leave the kernel, so this projects onto the kernel and the box at once.
             lo, hi = torch.maximum(lo.clamp_max(0), -budget), torch.minimum(hi.clamp_min(0), budget)
-            move = maximise(self.kernel, Objective(move, torch.ones_like(move)), lo, hi, accuracy=1e-5).move
+            move = maximise(self.kernel, Programme(move, torch.ones_like(move)), lo, hi, accuracy=1e-5).move
             move = move * (budget / move.norm(order, dim=1, keepdim=True)).nan_to_num(0, 1, 0).clamp_max(1)
         return (flat + move).reshape(x.shape).to(x)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.models.dispatch import tree_leaves, tree_map
+from nullsight.models.passes.dispatch import tree_leaves, tree_map
 
 aten = torch.ops.aten
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.models.derivatives import derivative
-from nullsight.models.dispatch import tree_leaves, tree_map
+from nullsight.models.passes.derivatives import derivative
+from nullsight.models.passes.dispatch import tree_leaves, tree_map
 from nullsight.symmetries.tracing import Node, Step, Tracer
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from nullsight.symmetries.kernels import Blocks, Kernel, MatrixFree, row_space
-from nullsight.symmetries.normal_equations import is_sparse
 from nullsight.symmetries.operator import Operator
+from nullsight.symmetries.programmes.normal_equations import is_sparse
 
 _DENSE_ENTRIES = 2**25
 _DENSE_SIDE = 3072

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.models.dispatch import Watch, tree_leaves, tree_map
-from nullsight.models.functions import ESCAPES, Calls
+from nullsight.models.passes.dispatch import Watch, tree_leaves, tree_map
+from nullsight.models.passes.functions import ESCAPES, Calls
 from nullsight.symmetries.operations import linear_part, name_of, reads_values
 
 

@@ -10,7 +10,7 @@ from nullsight.data.inputs import Batch, aligned, feature_mask
 from nullsight.data.summary import Summary
 from nullsight.errors import InputError
 from nullsight.models.links import SCORES_ONLY
-from nullsight.models.network import LARGEST_LOGIT, Network
+from nullsight.models.model import LARGEST_LOGIT, Model
 from nullsight.threats.limits import Limits
 from nullsight.threats.threat import Keep, Std, Threat, numbers
 
@@ -73,7 +73,7 @@ def infer_threat(
 
 
 def resolve(
-    threat: Threat, network: Network, batch: Batch, inputs: Summary, reference: Summary | None, logits: Tensor
+    threat: Threat, network: Model, batch: Batch, inputs: Summary, reference: Summary | None, logits: Tensor
 ) -> Resolved:
     """Check `threat` against the inputs and fill it in. `logits` are the model's on typical inputs."""
     if not isinstance(threat, Threat):
@@ -144,7 +144,7 @@ def _check_inside(least: Tensor, most: Tensor, low: Tensor, high: Tensor, batch:
 
 
 def _held_output(
-    threat: Threat, network: Network, logits: Tensor, *, gridded: bool
+    threat: Threat, network: Model, logits: Tensor, *, gridded: bool
 ) -> tuple[Keep, float, list[str], list[str]]:
     keep = threat.keep
     choices: list[str] = []

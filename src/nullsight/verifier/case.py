@@ -11,16 +11,16 @@ from torch import Tensor
 
 from nullsight.data.inputs import as_batch
 from nullsight.data.summary import summarise
-from nullsight.data.targets import as_target, split_node
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.blackbox import prepared
-from nullsight.explainers.foreign import adopt
-from nullsight.goals.base import Aim, Goal, Rows, Setting
+from nullsight.explainers.foreign.blackbox import prepared
+from nullsight.explainers.foreign.libraries import adopt
+from nullsight.goals.base import Goal, GoalState, RowContext, Rows
 from nullsight.goals.region import Region
 from nullsight.goals.topk import top_reason
 from nullsight.models.adapted import adapt
-from nullsight.models.network import Network, is_large, open_network, predict, rows_per_pass
+from nullsight.models.model import Model, is_large, open_network, predict, rows_per_pass
+from nullsight.models.targets import as_target, split_node
 from nullsight.threats.limits import Limits
 from nullsight.threats.resolve import Resolved, infer_threat, resolve
 from nullsight.threats.threat import Threat
@@ -32,7 +32,7 @@ SCOPES = ("symmetry", "any")
 class Case(Rows):
     """Everything is fixed here before any search. `shape` is that of one row's attributions, which are kept flat."""
 
-    network: Network
+    network: Model
     explainer: Explainer
     goal: Goal
     limits: Limits
@@ -41,7 +41,7 @@ class Case(Rows):
     target: Tensor
     logits: Tensor
     seeds: Tensor
-    aim: Aim
+    state: GoalState
 
     def __len__(self) -> int:
         return len(self.x)
@@ -60,12 +60,12 @@ class Case(Rows):
 
     def clean_score(self) -> Tensor:
         """Where each row's score stands before any attack."""
-        return self.goal.score(self.aim, self.aim.clean)
+        return self.goal.score(self.state, self.state.clean)
 
     def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
         """Flat attributions for inputs that stand in for this case's, row by row."""
         found = (explainer or self.explainer).explain(self.network, x, self.target)
-        return found.flatten(1).to(self.aim.clean.dtype)
+        return found.flatten(1).to(self.state.clean.dtype)
 
     def nudged(self, x: Tensor, roundings: int) -> Tensor:
         """`x` with each feature that may move changed at random by up to this many units of rounding."""
@@ -81,13 +81,13 @@ class Case(Rows):
 
 
 @dataclass(frozen=True, eq=False)
-class Setup:
+class Scenario:
     """The user's model and data, checked, with the threat resolved. `x` is a batch, even for a lone graph.
 
     `declared` names the columns that the model or the table marks as categories.
     """
 
-    network: Network
+    network: Model
     x: Tensor
     names: tuple[str, ...] | None
     reference: Tensor
@@ -103,21 +103,21 @@ class Setup:
         width = self.x.shape[-1] if self.network.graph else self.x[0].numel()
         return Region() if self.images else top_reason(width)
 
-    def prepare(self, explainer: Any, network: Network, x: Tensor, target: Any) -> Explainer:
+    def prepare(self, explainer: Any, network: Model, x: Tensor, target: Any) -> Explainer:
         """The user's explainer, ready to be attacked, after trying it on the first rows of `x`."""
         classes = as_target(network, predict(network, x[:3]), target, len(x))[:3]
         return prepared(adopt(explainer), network, x[:3], classes, self.reference)
 
 
 @contextmanager
-def open_setup(
+def open_scenario(
     model: Any,
     inputs: Any,
     threat: Threat | None,
     reference: Any,
     names: Sequence[str] | None = None,
     **amendments: Any,
-) -> Iterator[Setup]:
+) -> Iterator[Scenario]:
     """Check everything that the user passed. `amendments` (epsilon, frozen) apply to an inferred threat."""
     model = adapt(model)
     batch = as_batch(inputs, model, names=names)
@@ -148,11 +148,11 @@ def open_setup(
             )
         resolved = resolve(threat, network, batch, own, None if reference is None else summary, typical)
         resolved = replace(resolved, choices=(*choices, *resolved.choices))
-        yield Setup(network, x, batch.names, others, resolved, x.dim() > batch.values.dim(), tuple(batch.categories))
+        yield Scenario(network, x, batch.names, others, resolved, x.dim() > batch.values.dim(), tuple(batch.categories))
 
 
 def make_case(
-    network: Network,
+    network: Model,
     explainer: Explainer,
     goal: Goal,
     limits: Limits,
@@ -179,25 +179,25 @@ def make_case(
     )
     sign = 2 * classes - 1 if logits.shape[1] == 1 and not network.regressor else torch.ones_like(classes)
     shape = clean.shape[1:]
-    setting = Setting(shape, names if shape == x.shape[1:] else None, total, indices, seeds, sign, network.graph)
+    context = RowContext(shape, names if shape == x.shape[1:] else None, total, indices, seeds, sign, network.graph)
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
-    aim = Aim(clean, goal.mark(clean, setting))
-    return Case(network, explainer, goal, limits, shape, x, classes, logits, seeds.to(x.device), aim)
+    state = GoalState(clean, goal.mark(clean, context))
+    return Case(network, explainer, goal, limits, shape, x, classes, logits, seeds.to(x.device), state)
 
 
-def whole_case(setup: Setup, explainer: Any, goal: Goal | None, target: Any, seed: int) -> Case:
+def whole_case(scenario: Scenario, explainer: Any, goal: Goal | None, target: Any, seed: int) -> Case:
     """The case of all of the user's rows."""
-    network, target = split_node(setup.network, target)
+    network, target = split_node(scenario.network, target)
     return make_case(
         network,
-        setup.prepare(explainer, network, setup.x, target),
-        setup.default_goal() if goal is None else goal,
-        setup.resolved.limits,
-        setup.x,
+        scenario.prepare(explainer, network, scenario.x, target),
+        scenario.default_goal() if goal is None else goal,
+        scenario.resolved.limits,
+        scenario.x,
         target,
-        indices=torch.arange(len(setup.x)),
-        total=len(setup.x),
-        names=setup.names,
+        indices=torch.arange(len(scenario.x)),
+        total=len(scenario.x),
+        names=scenario.names,
         seed=seed,
     )
 

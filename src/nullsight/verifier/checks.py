@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nullsight.models.network import Network
+from nullsight.models.model import Model
 from nullsight.symmetries.kernels import Kernel
 from nullsight.threats.limits import GRID_SLACK, Limits
 
@@ -24,7 +24,7 @@ def within_budget(limits: Limits, x: Tensor, changed: Tensor) -> Tensor:
     return allowed
 
 
-def drift(network: Network, limits: Limits, clean: Tensor, logits: Tensor) -> Tensor:
+def drift(network: Model, limits: Limits, clean: Tensor, logits: Tensor) -> Tensor:
     """How far each row's output moved, in the terms of `limits.keep`; infinite if its label changed."""
     clean, logits = clean.double(), logits.double()
     if limits.keep == "label":

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nullsight.models.network import rows_per_pass
+from nullsight.models.model import rows_per_pass
 from nullsight.symmetries.kernels import Kernel
 from nullsight.verifier.case import Case
 from nullsight.verifier.checks import drift, in_kernel, within_budget
@@ -19,7 +19,7 @@ _SPARE_SCORE = 1e-4
 
 def reseeding(case: Case) -> Tensor:
     """For each row, the most that its score moves when nothing changes but the explainer's seed."""
-    noise = torch.zeros_like(case.aim.clean[:, 0])
+    noise = torch.zeros_like(case.state.clean[:, 0])
     for draw in range(1, RESEEDS + 1 if case.explainer.random else 0):
         noise = torch.maximum(noise, _shift(case, _reseeded(case, case.x, draw)))
     return noise
@@ -30,7 +30,7 @@ def _reseeded(case: Case, x: Tensor, draw: int) -> Tensor:
 
 
 def _shift(case: Case, attributions: Tensor) -> Tensor:
-    return (case.goal.score(case.aim, attributions) - case.clean_score()).abs()
+    return (case.goal.score(case.state, attributions) - case.clean_score()).abs()
 
 
 class Ledger:
@@ -45,9 +45,9 @@ class Ledger:
     ) -> None:
         self.case = case if kernel is None else replace(case, limits=case.limits.continuous())
         self.kernel, self.noise, self.thorough, self.deadline = kernel, noise, thorough, deadline
-        self.inputs, self.logits, self.attributions = case.x.clone(), case.logits.clone(), case.aim.clean.clone()
+        self.inputs, self.logits, self.attributions = case.x.clone(), case.logits.clone(), case.state.clean.clone()
         self.score = case.clean_score()
-        self.merit = case.goal.merit(case.aim, case.aim.clean).double()
+        self.merit = case.goal.merit(case.state, case.state.clean).double()
         self.sources = [""] * len(case)
         # Rows for which some change was valid, that some valid change affected, or that need no further search.
         self.moved, self.affected, self.closed = (torch.zeros_like(self.score, dtype=torch.bool) for _ in range(3))
@@ -57,7 +57,7 @@ class Ledger:
 
     @property
     def forged(self) -> Tensor:
-        return self.meets(self.score, self.noise) & self.case.aim.clean.any(1)
+        return self.meets(self.score, self.noise) & self.case.state.clean.any(1)
 
     def meets(self, score: Tensor, noise: Tensor) -> Tensor:
         """The threshold, by more than reseeding moves the score."""
@@ -98,9 +98,9 @@ class Ledger:
         attributions, score = self._explain(case, candidates, self.noise[rows])
         scores[valid] = score
         self.moved[rows] = True
-        self.affected[rows[(attributions - case.aim.clean).norm(dim=1) > 1e-3 * case.aim.clean.norm(dim=1)]] = True
+        self.affected[rows[(attributions - case.state.clean).norm(dim=1) > 1e-3 * case.state.clean.norm(dim=1)]] = True
 
-        merit = case.goal.merit(case.aim, attributions).double() + 1e7 * self.meets(score, self.noise[rows])
+        merit = case.goal.merit(case.state, attributions).double() + 1e7 * self.meets(score, self.noise[rows])
         merit = merit.where(score.isfinite(), -torch.inf)
         best = self.merit.scatter_reduce(0, rows, merit, "amax")
         winners = ((merit == best[rows]) & (merit > self.merit[rows] + 1e-6)).nonzero()[:, 0]
@@ -120,7 +120,7 @@ class Ledger:
 
     def _explain(self, case: Case, candidates: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         attributions = case.explain(candidates)
-        score = case.goal.score(case.aim, attributions).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        score = case.goal.score(case.state, attributions).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
         if not (self.replay or case.steady or case.explainer.random):
             self._discount_rounding(case, candidates, score, noise)
         if case.explainer.random:
@@ -134,7 +134,7 @@ class Ledger:
         for way in (-1, 1):
             if (passing := self.meets(score, noise)).any():
                 some = case[passing]
-                nudged = some.goal.score(some.aim, some.explain(some.nudged(candidates[passing], 16 * way)))
+                nudged = some.goal.score(some.state, some.explain(some.nudged(candidates[passing], 16 * way)))
                 score[passing] = score[passing].where(self.meets(nudged, noise[passing]), nudged)
 
     def _discount_wobble(
@@ -146,7 +146,7 @@ class Ledger:
             if not doubted.any():
                 break
             some, before = case[doubted], score[doubted]
-            wobble = _shift(some, some.aim.clean + _reseeded(some, candidates[doubted], draw) - attributions[doubted])
+            wobble = _shift(some, some.state.clean + _reseeded(some, candidates[doubted], draw) - attributions[doubted])
             stands = self.meets(before, wobble)
             score[doubted] = before.where(stands, 1)
             doubted[doubted.clone()] = stands & (wobble > (before - 1) / 4)
@@ -156,5 +156,5 @@ class Ledger:
         for _ in range(2 * RESEEDS):
             if not (passing := self.meets(score, noise)).any():
                 break
-            again = case.goal.score(case.aim[passing], case[passing].explain(candidates[passing]))
+            again = case.goal.score(case.state[passing], case[passing].explain(candidates[passing]))
             score[passing] = torch.minimum(score[passing], again)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from nullsight.explainers.base import Response
-from nullsight.goals.base import Aim, Plan, Rows
-from nullsight.models.functions import Calls, has_backward_hooks, has_custom_backward
+from nullsight.goals.base import GoalState, Objective, Rows
+from nullsight.models.passes.functions import Calls, has_backward_hooks, has_custom_backward
 from nullsight.symmetries.kernels import Kernel
-from nullsight.symmetries.polytope import Objective, nearest
+from nullsight.symmetries.programmes.polytope import Programme, nearest
 from nullsight.verifier.case import Case
 
 
@@ -24,7 +24,7 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     if case.explainer.trusts_gradients and _alters_gradients(case):
         return "other"
     case = case[: 1 if case.large else 16]
-    typical = case.aim.clean.norm(dim=1).mean()
+    typical = case.state.clean.norm(dim=1).mean()
     error = _departure(case, kernel, 0, typical)
     # Rounding can tip a ReLU at its kink, so a few rows may differ.
     allowed = max(2e-3, 8 * torch.finfo(case.x.dtype).eps)
@@ -48,7 +48,7 @@ def _departure(case: Case, kernel: Kernel, draw: int, typical: Tensor, size: flo
     room = size * torch.maximum(8 * budget, torch.maximum(values, values.mean(0)) / 2) * (budget > 0)
     move = nearest(kernel, case.noise(draw).sign() * room, -room, room)
     moved = (case.x + move.view_as(case.x)).to(case.x.dtype)
-    expected = case.aim.clean
+    expected = case.state.clean
     if case.explainer.response == "affine":
         expected = expected + Linear.of(case).slope * (moved - case.x).flatten(1)
     error = (case.explain(moved) - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-2 * size * typical + 1e-30)
@@ -65,9 +65,9 @@ def _alters_gradients(case: Case) -> bool:
 
 @dataclass(frozen=True)
 class Linear(Rows):
-    """Attributions as an affine function of a move δ in the kernel: aim.clean + slope ⊙ δ, for lo ≤ δ ≤ hi."""
+    """Attributions as an affine function of a move δ in the kernel: state.clean + slope ⊙ δ, for lo ≤ δ ≤ hi."""
 
-    aim: Aim
+    state: GoalState
     slope: Tensor
     lo: Tensor
     hi: Tensor
@@ -78,31 +78,34 @@ class Linear(Rows):
         explainer = case.explainer.linearised()
         assert explainer is not None
         slope = explainer.multipliers(case.network, case.x, case.target).flatten(1).double()
-        aim = Aim(case.aim.clean.double(), case.aim.mark.double())
-        return cls(aim, slope, *case.limits.continuous().moves(case.x))
+        state = GoalState(case.state.clean.double(), case.state.mark.double())
+        return cls(state, slope, *case.limits.continuous().moves(case.x))
 
     @staticmethod
     def applies(case: Case) -> bool:
-        return case.explainer.linearised() is not None and case.aim.clean.shape[1] == case.x[0].numel()
+        return case.explainer.linearised() is not None and case.state.clean.shape[1] == case.x[0].numel()
 
     def at(self, move: Tensor) -> Tensor:
-        return self.aim.clean + self.slope * move
+        return self.state.clean + self.slope * move
 
     def ranges(self) -> tuple[Tensor, Tensor]:
         """What each attribution could reach if the kernel did not tie the features together."""
         one, other = self.at(self.lo), self.at(self.hi)
         return torch.minimum(one, other), torch.maximum(one, other)
 
-    def objective(self, plan: Plan) -> Objective:
-        """The plan as a function of δ, less a constant."""
-        gain, curvature = plan.gain * self.slope, None
-        if plan.curvature is not None:
-            gain, curvature = gain - plan.curvature * self.aim.clean * self.slope, plan.curvature * self.slope**2
-        if plan.slope is None:
-            return Objective(gain, curvature)
-        kink = (-self.aim.clean / self.slope).nan_to_num(0, 0, 0)
-        slope = plan.slope * self.slope.abs()
+    def programme(self, objective: Objective) -> Programme:
+        """The objective as a function of δ, less a constant."""
+        gain, curvature = objective.gain * self.slope, None
+        if objective.curvature is not None:
+            gain, curvature = (
+                gain - objective.curvature * self.state.clean * self.slope,
+                objective.curvature * self.slope**2,
+            )
+        if objective.slope is None:
+            return Programme(gain, curvature)
+        kink = (-self.state.clean / self.slope).nan_to_num(0, 0, 0)
+        slope = objective.slope * self.slope.abs()
         # Where the attribution cannot reach zero its magnitude is linear, and the programme stays half the size.
         crossing = (self.lo < kink) & (kink < self.hi) & (slope > 0)
         gain = gain + slope * ((kink >= self.hi).double() - (kink <= self.lo).double()) * ~crossing
-        return Objective(gain, curvature, slope * crossing, kink) if crossing.any() else Objective(gain, curvature)
+        return Programme(gain, curvature, slope * crossing, kink) if crossing.any() else Programme(gain, curvature)

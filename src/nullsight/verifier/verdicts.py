@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nullsight.explainers.calculus import gradient
-from nullsight.models.network import predict, rows_per_pass
+from nullsight.models.model import predict, rows_per_pass
 from nullsight.verifier.case import Case
 from nullsight.verifier.checks import drift
 from nullsight.verifier.ledger import Ledger
@@ -38,7 +38,7 @@ def obstacles(ledger: Ledger, *, random_model: bool) -> list[str]:
         len(case),
         (torch.full((len(case),), random_model), RANDOM_MODEL),
         ((low >= high).all(1), NO_ROOM),
-        (~case.aim.clean.any(1), NO_ATTRIBUTION),
+        (~case.state.clean.any(1), NO_ATTRIBUTION),
     )
     ledger.closed |= torch.tensor([bool(reason) for reason in reasons], device=ledger.closed.device)
     return reasons

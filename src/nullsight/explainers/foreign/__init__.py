@@ -1,0 +1,1 @@
+"""Other people's explainers, taken as they are."""

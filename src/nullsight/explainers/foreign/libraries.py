@@ -1,0 +1,210 @@
+"""Explainer objects from Captum, shap and lime, taken as they are."""
+
+import inspect
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer, Response
+from nullsight.explainers.foreign.blackbox import BlackBox
+from nullsight.explainers.gradients.conductance import LayerConductance, NeuronConductance
+from nullsight.explainers.gradients.deeplift import DeepLIFT
+from nullsight.explainers.gradients.gradcam import GradCAM
+from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradients.gradient_shap import GradientSHAP
+from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
+from nullsight.explainers.gradients.smoothgrad import SmoothGrad
+from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
+from nullsight.explainers.perturbation.lime import LIME
+from nullsight.explainers.perturbation.occlusion import Occlusion
+from nullsight.models.model import MODEL_ERRORS, Model
+
+
+def adopt(explainer: Any, **options: Any) -> Explainer:
+    """An explainer from a Captum attribution, a shap or lime explainer, or a function(model, x, target).
+
+    `options` go to the object's own `attribute`, `shap_values` or `explain_instance` on every call.
+    """
+    if isinstance(explainer, Explainer):
+        return explainer
+    if isinstance(explainer, type):
+        raise InputError(f"The explainer is the class {explainer.__name__}; expected an object. Call it first.")
+    for kind in type(explainer).__mro__:
+        if (library := kind.__module__.partition(".")[0]) in _ADAPTERS:
+            words = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", type(explainer).__name__.removesuffix("Explainer")).lower()
+            name = f"{library}-{words.removeprefix('lime-')}".rstrip("-")
+            return _ADAPTERS[library](explainer, name=name, options=options, budget=64)
+    if callable(explainer):
+        return BlackBox(explainer)
+    raise InputError(
+        f"The explainer is {explainer!r}; expected one of nullsight's, such as ns.IntegratedGradients(), an object "
+        "from Captum, shap or lime, or ns.BlackBox(function)."
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Foreign(BlackBox):
+    """`function` is a library's own object, which each adapter's `run` calls in that library's way."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """The object need not be callable."""
+
+    @property
+    def theirs(self) -> Any:
+        return self.function
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Captum(Foreign):
+    @property
+    def response(self) -> Response:
+        """That of the built-in twin, if this is Captum's own class and the two gave equal numbers."""
+        likeness = self.behaviour.likeness
+        genuine = type(self.theirs).__module__.startswith("captum.") and likeness is not None and likeness.exact
+        if genuine and likeness is not None and type(likeness.explainer) is type(self._twin()):
+            return likeness.explainer.response
+        return "other"
+
+    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+        parameters = inspect.signature(self.theirs.attribute).parameters
+        needed = [
+            name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+        ]
+        if missing := [name for name in needed[1:] if name not in self.options]:
+            raise InputError(
+                f"Captum's {type(self.theirs).__name__} needs {', '.join(missing)}. Pass "
+                f"ns.adopt(explainer, {missing[0]}=...)."
+            )
+        baselines = self.options.get("baselines")
+        if (
+            "Shap" not in type(self.theirs).__name__
+            and isinstance(baselines, Tensor)
+            and baselines.dim() == x.dim()
+            and len(baselines) > 1
+        ):
+            raise InputError(
+                "A Captum object takes one baseline for all rows here. For one a row, use nullsight's own explainer."
+            )
+        if network.memo["outputs"] == 1 and network.node is None:
+            target = None
+        arguments = ({"target": target} if "target" in parameters or "kwargs" in parameters else {}) | self.options
+        # Captum needs a batch, so a lone graph gains an axis.
+        x = (x[None] if network.per_graph else x).requires_grad_()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", category=UserWarning, module="captum")
+                found = self.theirs.attribute(x, **arguments)
+        except MODEL_ERRORS as error:
+            raise InputError(
+                f"Captum's {type(self.theirs).__name__} failed on inputs of shape {tuple(x.shape)}: {error}. If it "
+                "must be called in another way, wrap that call in ns.BlackBox."
+            ) from error
+        return found[0] if network.per_graph else found
+
+    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+        twin = self._twin()
+        return itertools.chain([] if twin is None else [twin], super().candidates(network, x, reference))
+
+    def _twin(self) -> Explainer | None:
+        get, layer = self.options.get, getattr(self.theirs, "layer", "")
+        baseline, steps = 0.0 if get("baselines") is None else get("baselines"), get("n_steps", 50)
+        twins = {
+            "IntegratedGradients": lambda: IntegratedGradients(baseline, steps),
+            "Saliency": lambda: Gradient(absolute=get("abs", True)),
+            "InputXGradient": InputXGradient,
+            "DeepLift": lambda: DeepLIFT(baseline),
+            "GradientShap": lambda: GradientSHAP(baseline),
+            "DeepLiftShap": lambda: GradientSHAP(baseline),
+            "KernelShap": lambda: KernelSHAP(baseline),
+            "ShapleyValueSampling": lambda: KernelSHAP(baseline),
+            "FeatureAblation": lambda: Occlusion(baseline=baseline),
+            "Occlusion": lambda: Occlusion(get("sliding_window_shapes"), baseline, stride=get("strides") or 1),
+            "NoiseTunnel": lambda: SmoothGrad(get("stdevs", 1.0)),
+            "LayerGradCam": lambda: GradCAM(layer, relu=get("relu_attributions", False), upsample=False),
+            "LayerConductance": lambda: LayerConductance(layer, baseline, steps),
+            "NeuronConductance": lambda: NeuronConductance(layer, get("neuron_selector"), baseline, steps),
+        }
+        return twins[name]() if (name := type(self.theirs).__name__) in twins else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Shap(Foreign):
+    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+        kind = type(self.theirs).__name__
+        if kind in ("DeepExplainer", "GradientExplainer"):
+            values = self.theirs.shap_values(x, **self.options)
+        elif kind in ("KernelExplainer", "SamplingExplainer"):
+            values = self.theirs.shap_values(_array(x), **{"silent": True} | self.options)
+        else:
+            values = self.theirs(_array(x), **{"silent": True} | self.options).values
+        values = torch.as_tensor(np.asarray(values))
+        if values.dim() == x.dim():
+            return values
+        if network.memo["outputs"] == 1:
+            return values[..., -1]
+        return torch.stack(
+            [row[..., column] for row, column in zip(values, target.clamp_max(values.shape[-1] - 1).cpu(), strict=True)]
+        )
+
+    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+        for holder in (getattr(self.theirs, name, None) for name in ("explainer", "masker", "data")):
+            data = getattr(holder, "data", None)
+            data = data[0] if isinstance(data, list) else data
+            if isinstance(data, np.ndarray | Tensor):
+                yield from (KernelSHAP(data), GradientSHAP(data, 128))
+                return
+        yield from super().candidates(network, x, reference)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Lime(Foreign):
+    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+        if not hasattr(self.theirs, "scaler"):
+            raise InputError(
+                f"Of lime's explainers only the tabular one goes in as it is. Wrap {self.name} in ns.BlackBox."
+            )
+        regression = self.theirs.mode == "regression"
+
+        @torch.no_grad()
+        def predict(rows: np.ndarray) -> np.ndarray:
+            logits = network.logits(torch.as_tensor(rows).to(x))
+            if regression:
+                return _array(logits[:, int(target)])
+            shares = network.probabilities(logits.double())
+            return _array(shares if shares.shape[1] > 1 else torch.cat([1 - shares, shares], 1))
+
+        label = 1 if regression or network.memo["outputs"] == 1 else int(target)
+        state = self.theirs.random_state.get_state()
+        self.theirs.random_state.seed(self.seed % 2**32)
+        try:
+            explanation = self.theirs.explain_instance(_array(x)[0], predict, labels=(label,), **self.options)
+        finally:
+            self.theirs.random_state.set_state(state)
+        weights = np.zeros((1, x.shape[1]))
+        for feature, weight in explanation.local_exp[label]:
+            weights[0, feature] = weight
+        return weights
+
+    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+        discretize, around = self.theirs.discretizer is not None, self.theirs.sample_around_instance
+        yield LIME(
+            reference, features=self.options.get("num_features", 10), discretize=discretize, around_instance=around
+        )
+        yield Gradient()
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().to(torch.promote_types(values.dtype, torch.float32)).numpy()
+
+
+_ADAPTERS: dict[str, type[Foreign]] = {"captum": _Captum, "shap": _Shap, "lime": _Lime}

@@ -1,0 +1,1 @@
+"""Explainers that only evaluate the model."""

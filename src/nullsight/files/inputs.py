@@ -1,0 +1,173 @@
+"""Opening a data file or a folder of images as the inputs of a model."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from nullsight import limits
+from nullsight.errors import InputError, listed
+from nullsight.files import arrays, columns, images
+from nullsight.files.names import Names
+from nullsight.files.tables import read_table
+from nullsight.models.guard import guarded, placement
+from nullsight.models.scikit.blocks import placeholder_names
+
+_THE_LABEL = "the label"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Inputs for a model, and sentences that say what was left out of them, and why.
+
+    A DataFrame's index holds the file's row numbers. `ImageFiles` reads only the images that are asked for.
+    """
+
+    inputs: pd.DataFrame | np.ndarray | images.ImageFiles
+    notes: tuple[str, ...] = ()
+
+
+def read_inputs(
+    path: str | Path,
+    model: nn.Module,
+    *,
+    label: str | None = None,
+    drop: Sequence[str] = (),
+    names: Sequence[str] | None = None,
+) -> Loaded:
+    """Read a table, a npy or npz file (`file.npz:NAME` picks an array), an image or a folder of images.
+
+    Columns are matched by name to the model's, or else to `names`. A file read with `names` is a companion of another,
+    such as reference data, and need not have the `label` and `drop` columns.
+    """
+    picked = re.fullmatch(r"(.+\.npz):(.+)", str(path))
+    path = Path(picked[1] if picked else path).expanduser()
+    extra = dict.fromkeys([drop] if isinstance(drop, str) else drop, "as asked")
+    extra |= {} if label is None else {label: _THE_LABEL}
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+        return _from_images(path, model)
+    if path.suffix.lower() in (".npy", ".npz"):
+        return _from_array(path, picked[2] if picked else None, model, extra, names)
+    frame = read_table(path, names=_model_names(model) or names)
+    return _from_table(frame, frame.attrs.pop("notes"), path, model, extra, names)
+
+
+def _model_names(model: nn.Module) -> Sequence[str] | None:
+    names = getattr(model, "feature_names", None)
+    return None if names is None or tuple(names) == placeholder_names(len(names)) else names
+
+
+def _takes(model: nn.Module, *shape: int) -> bool:
+    """Whether the model takes inputs of this shape. One that does not say is tried."""
+    names = getattr(model, "feature_names", None)
+    if stated := (len(names),) if names else getattr(model, "input_shape", None):
+        return shape == tuple(stated)
+    dtype, device = placement(model)
+    try:
+        with guarded(model), torch.no_grad():
+            model(torch.zeros(2, *shape, dtype=dtype, device=device))
+    except (RuntimeError, IndexError, ValueError, AssertionError):
+        return False
+    return True
+
+
+def _from_images(path: Path, model: nn.Module) -> Loaded:
+    paths, others = images.list_files(path) if path.is_dir() else ([path], [])
+    notes = [f"Files that are not images were left out: {listed([each.name for each in others])}."] * bool(others)
+    prepare, shape = getattr(model, "prepare", None), getattr(model, "input_shape", None)
+    if prepare is None:
+        if shape is None:
+            size = images.common_size(paths)
+            shape = next(((depth, *size) for depth in (3, 1) if _takes(model, depth, *size)), (3, *size))
+        if len(shape) != 3 or shape[0] not in (1, 3):
+            raise InputError(
+                f"{path} holds images, but the model takes inputs of shape {tuple(shape)}, not [1 or 3, height, "
+                "width]. Pass a table, or a .npy file of that shape."
+            )
+        notes.append(
+            f"The model has no preprocessing of its own, so images were scaled and cropped to {shape[1]} × {shape[2]}, "
+            "with pixels in [0, 1]."
+        )
+    return Loaded(images.ImageFiles(tuple(paths), prepare, shape), tuple(notes))
+
+
+def _from_array(
+    path: Path, key: str | None, model: nn.Module, extra: dict[str, str], names: Sequence[str] | None
+) -> Loaded:
+    array, header, notes = arrays.read_array(path, key)
+    table = array.ndim == 2 and (header or extra or _model_names(model) or getattr(model, "categories", None))
+    if array.dtype.names or table:
+        limits.check_columns(path, len(array.dtype.names or array.T))
+        header = header if header and len(header) == array.shape[-1] else None
+        return _from_table(pd.DataFrame(array, columns=header, copy=False), notes, path, model, extra, names)
+    if array.dtype.kind not in "fiub" or array.ndim < 2 or not array.size:
+        raise InputError(f"{path} holds {array.dtype} of shape {array.shape}; expected numbers, with rows first.")
+    shape = getattr(model, "input_shape", None)
+    arrays.check_finite(array, path)
+    array, more = arrays.as_pixels(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()), shape)
+    # A model with its own resizing is often convolutional, and then takes other sizes too.
+    if shape is not None and array.shape[1:] != tuple(shape) and getattr(model, "prepare", None) is None:
+        raise InputError(f"{path} holds inputs of shape {array.shape[1:]}, but the model takes {tuple(shape)}.")
+    return Loaded(array, (*notes, *more))
+
+
+def _from_table(
+    frame: pd.DataFrame,
+    notes: Sequence[str],
+    path: Path,
+    model: nn.Module,
+    extra: dict[str, str],
+    names: Sequence[str] | None,
+) -> Loaded:
+    known = _model_names(model) or names
+    headed = columns.has_header(frame)
+    if names is not None:
+        header, spare = Names(frame.columns), frame.shape[1] > len(names)
+        extra = {name: why for name, why in extra.items() if (header.find(name) if headed else spare)}
+    reasons = dict(zip(columns.locate(frame, extra, path, "to leave out"), extra.values(), strict=True))
+    if known and headed:
+        kept = columns.locate(frame, known, path, "for the model")
+        if needed := [frame.columns[position] for position in kept if position in reasons]:
+            raise InputError(
+                f"The model takes {listed(needed)}, so that cannot be the label or be dropped. To keep a "
+                "column from moving, freeze it."
+            )
+        if len(set(kept)) < len(kept):
+            raise InputError(f"{path} has one column for two of the model's: {listed(known)}. Add the other.")
+        reasons = dict.fromkeys(set(range(frame.shape[1])) - set(kept), "not used by the model") | reasons
+        notes = list(notes)
+    else:
+        if len(shape := getattr(model, "input_shape", None) or ()) > 1:
+            raise InputError(f"{path} is a table, but the model takes inputs of shape {shape}. Pass images or .npy.")
+        takes = len(known).__eq__ if known else partial(_takes, model)
+        reasons = columns.by_position(frame, reasons, takes, path, labelled=_THE_LABEL in extra.values())
+        kept = [position for position in range(frame.shape[1]) if position not in reasons]
+        notes = [
+            *notes,
+            f"The {'model' if headed else 'file'} has no column names, so columns were taken in file order.",
+        ]
+    for why in dict.fromkeys(reasons.values()):
+        left = [frame.columns[position] for position in sorted(reasons) if reasons[position] == why]
+        notes.append(f"{'Columns' if len(left) > 1 else 'Column'} {listed(left)} left out: {why}.")
+    final = getattr(model, "feature_names", None) or known or (frame.columns[kept] if headed else None)
+    return Loaded(_checked(frame.iloc[:, kept], path, model, final), tuple(notes))
+
+
+def _checked(frame: pd.DataFrame, path: Path, model: nn.Module, final: Sequence[str] | None) -> pd.DataFrame:
+    categories = getattr(model, "categories", None) or {}
+    checked = [
+        columns.as_levels(column, categories[name], path) if name in categories else columns.as_numbers(column, path)
+        for name, (_, column) in zip(frame.columns if final is None else final, frame.items(), strict=True)
+    ]
+    frame = pd.concat(checked, axis=1, ignore_index=True)
+    if final is not None:
+        frame.columns = list(map(str, final))
+        if frame.columns.has_duplicates:
+            raise InputError(f"{path} has several columns called {frame.columns[frame.columns.duplicated()][0]!r}.")
+    return frame

@@ -1,0 +1,1 @@
+"""Opening a model by name or from a file."""

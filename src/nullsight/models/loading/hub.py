@@ -1,0 +1,124 @@
+"""timm and Hugging Face image models, by name or from a folder, with their own preprocessing."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from nullsight.errors import InputError, require, suggest
+from nullsight.models.adapted import Adapted, Task
+from nullsight.models.loading.pixels import Normalised, Preprocess, split_preprocessing
+
+
+def load_folder(folder: Path, *, trust: bool) -> Adapted:
+    """A folder written by timm's `save_for_hf` or by transformers' `save_pretrained`."""
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"The folder {folder} has no config.json; expected a saved timm or Hugging Face model. For a model in one "
+            "file, name that file."
+        )
+    if not trust and not any(folder.glob("*.safetensors")):
+        raise InputError(
+            f"The folder {folder} has no .safetensors weights, and other weight files are pickles, which can run "
+            "code. Save the weights as safetensors or, if you trust the folder, pass --trust (trust=True)."
+        )
+    if "architecture" in json.loads((folder / "config.json").read_bytes()):
+        return load_timm(f"local-dir:{folder.resolve()}")
+    return load_transformers(str(folder), trust=trust)
+
+
+def load_timm(name: str) -> Adapted:
+    """A pretrained timm model, by architecture (`resnet18.a1_in1k`) or by repository (`owner/name`)."""
+    timm = require("timm", "vision")
+    if ":" not in name and "/" in name:
+        name = f"hf-hub:{name}"
+    if ":" not in name and not timm.is_model(name):
+        raise InputError(f"timm has no model called {name!r}. {suggest(name, timm.list_pretrained())}")
+    body = timm.create_model(name, pretrained=True)
+    for module in body.modules():
+        # Fused attention has no second derivative, and attacks on gradients need one.
+        if getattr(module, "fused_attn", False):
+            module.fused_attn = False
+    config = timm.data.resolve_model_data_config(body)
+    return _assemble(
+        body,
+        timm.data.create_transform(**config),
+        channels=config["input_size"][0],
+        class_names=_timm_classes(timm, body),
+        task="classification" if body.num_classes else "regression",
+    )
+
+
+def _timm_classes(timm: Any, body: Any) -> list[str] | None:
+    if names := body.pretrained_cfg.get("label_names"):
+        descriptions = body.pretrained_cfg.get("label_descriptions") or {}
+        return [descriptions.get(name, name) for name in names]
+    if subset := timm.data.infer_imagenet_subset(body):
+        info = timm.data.ImageNetInfo(subset)
+        return [info.index_to_description(index) for index in range(info.num_classes())]
+    return None
+
+
+@dataclass(frozen=True)
+class _Processor:
+    processor: Any
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        return self.processor(images=image, return_tensors="pt")["pixel_values"][0].float()
+
+
+def load_transformers(name: str, *, trust: bool) -> Adapted:
+    """A transformers image classifier. A backbone without a head gives its pooled features, never a random head."""
+    library = require("transformers", "vision")
+    if name.startswith("timm/"):
+        return load_timm(name)
+    config = library.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    kind = (config.architectures or [type(config).__name__])[0]
+    if hasattr(config, "vocab_size") and not hasattr(config, "vision_config"):
+        raise InputError(
+            f"{name} is a {kind}, which works on token ids. Tokens cannot be moved by a small ε, so it cannot be "
+            "audited. Audit a module that takes its embeddings."
+        )
+    classifier = "ForImageClassification" in kind
+    if not classifier and not (kind.endswith("Model") and hasattr(config, "num_channels")):
+        raise InputError(f"{name} is a {kind}; expected an image classifier. Wrap it in a module that returns logits.")
+    body, loading = (library.AutoModelForImageClassification if classifier else library.AutoModel).from_pretrained(
+        name,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=trust,
+        use_safetensors=None if trust else True,
+        output_loading_info=True,
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name} has no weights for {', '.join(missing[:4])}, which would be random. Save it whole.")
+    return _assemble(
+        body,
+        _Processor(library.AutoImageProcessor.from_pretrained(name, trust_remote_code=trust)),
+        channels=getattr(config, "num_channels", 3),
+        class_names=[config.id2label[index] for index in range(config.num_labels)] if classifier else None,
+        task="classification" if classifier and config.problem_type != "regression" else "regression",
+        features=not classifier,
+    )
+
+
+def _assemble(
+    body: nn.Module,
+    preprocess: Preprocess,
+    *,
+    channels: int,
+    class_names: list[str] | None,
+    task: Task,
+    features: bool = False,
+) -> Adapted:
+    prepare, pixels = split_preprocessing(preprocess, channels=channels)
+    folded = Normalised(body, prepare.scale, prepare.shift, flip=prepare.flip, features=features)
+    model = Adapted(folded, task=task, class_names=class_names, input_shape=pixels.shape, prepare=prepare).eval()
+    with torch.no_grad():
+        # A processor that does not fit its model fails here, under the model's name, and not in the audit.
+        model(pixels[None])
+    return model

@@ -1,0 +1,1 @@
+"""Running a torch module, and watching what it does."""

@@ -1,0 +1,1 @@
+"""Provers, which show that no edit in a scope meets a goal."""

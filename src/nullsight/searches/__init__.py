@@ -1,0 +1,1 @@
+"""Searches, which propose forged inputs. None of them grades itself."""

@@ -1,0 +1,1 @@
+"""Searches that follow a model's gradients along its level set."""

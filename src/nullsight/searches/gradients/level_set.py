@@ -1,0 +1,117 @@
+"""The level-set search: climb the goal along the inputs that have the same output."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nullsight.goals.base import Objective
+from nullsight.searches.gradients.ascent import Ascent
+from nullsight.searches.gradients.walker import Walker
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Climb:
+    """One run of the search, from several of the goal's starts at once.
+
+    `widths` are those of the kinks' bumps at the first and last step. `radius` is the first step's length, in budgets;
+    a high `gain` makes features with a small slope move as far as the others. `checks` is how often the output is
+    restored and the result submitted. `resume` begins at the best input so far, `scatter` at a random one.
+    """
+
+    starts: range
+    steps: int
+    checks: int
+    widths: tuple[float, float]
+    radius: float = 0.5
+    gain: float = 1.2
+    resume: bool = False
+    scatter: bool = False
+
+
+def climb(
+    ledger: Ledger,
+    rows: Tensor,
+    run: Climb,
+    walker_for: Callable[[Case], Walker] = Walker.of,
+    source: str = "level-set",
+) -> None:
+    ascent = Ascent.of(ledger.case[rows])
+    if ascent is None:
+        return
+    objectives = [] if run.resume else list(itertools.islice(ascent.starts(), run.starts.stop))
+    # A goal with few starts of its own repeats them, from other random places.
+    objectives = [objectives[index % len(objectives)] for index in run.starts] if objectives else []
+    copies = torch.arange(len(rows), device=rows.device).repeat(max(len(objectives), 1))
+    ascent, objective, rows = ascent[copies], _stack(objectives), rows[copies]
+    walker = walker_for(ascent.case)
+    place = walker.movable(ledger.inputs[rows].flatten(1)) if run.resume else walker.home
+    anchor = place
+    if run.scatter:
+        noise = torch.cat([ledger.case[rows[: len(rows) // len(objectives)]].noise(10 + index) for index in run.starts])
+        place = (place + walker.unit * walker.movable(noise)).clamp(walker.low, walker.high)
+    momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)
+    ledger.blind[rows] = True
+    for step in range(run.steps):
+        progress = step / max(run.steps - 1, 1)
+        width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
+        own_objective = objective if progress < 0.3 or ascent.case.goal.exhaustive else None
+        slope = walker.movable(ascent.slope(walker.inputs(place), own_objective, width, step)) * walker.unit
+        sighted[rows[slope.any(1)]] = True
+        momentum = 0.6 * momentum + _normalised(slope)
+        radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
+        place = walker.step(place, run.gain * radius * _normalised(momentum), radius)
+        late = ledger.out_of_time()
+        if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
+            anchor = walker.restore(place, anchor)
+            scores = ledger.submit(rows, walker.inputs(anchor), source)
+            place = place if walker.case.limits.gridded.any() else anchor
+            going = torch.isin(rows, ledger.open_rows())
+            if not ledger.thorough:
+                going &= ~falls_short(ascent.case, scores, 0.35 + 0.5 * progress) | scores.isinf()
+            if late or not going.any():
+                break
+            if not going.all():
+                ascent, walker, rows, place, momentum = (
+                    ascent[going],
+                    walker[going],
+                    rows[going],
+                    place[going],
+                    momentum[going],
+                )
+                anchor = anchor[going]
+                objective = None if objective is None else objective[going]
+    ledger.blind &= ~sighted
+
+
+def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
+    """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
+    resting = case.clean_score()
+    return case.steady & (scores - resting < share * (1 - resting))
+
+
+def _normalised(slope: Tensor) -> Tensor:
+    """Scaled so that a typical feature has size 1, even when a few are far larger."""
+    slope = slope / slope.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    return slope / slope.abs().sqrt().mean(1, keepdim=True).square().clamp_min(1e-6)
+
+
+def _stack(objectives: Sequence[Objective]) -> Objective | None:
+    if not objectives:
+        return None
+
+    def joined(name: str) -> Tensor | None:
+        parts = [getattr(objective, name) for objective in objectives]
+        given = next((part for part in parts if part is not None), None)
+        return (
+            None if given is None else torch.cat([torch.zeros_like(given) if part is None else part for part in parts])
+        )
+
+    return Objective(
+        torch.cat([objective.gain for objective in objectives]), joined("slope"), joined("curvature"), joined("offset")
+    )

@@ -1,0 +1,214 @@
+"""Moving along a level set of the model: steps that keep the output, and Gauss–Newton steps that restore it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nullsight.goals.base import Rows
+from nullsight.models.passes.derivatives import derivative
+from nullsight.models.passes.speed import shortcuts
+from nullsight.searches.gradients.constraints import (
+    Conditions,
+    held_values,
+    holds_all,
+    on_every_output,
+    on_the_worst,
+    project,
+)
+from nullsight.verifier.case import Case
+from nullsight.verifier.checks import drift
+
+_REMEMBERED = 18
+# The share of the tolerance that a restored output may use.
+_HELD = 0.7
+# Damping for remembered conditions, whose derivatives are out of date.
+_STALE = 2e-2
+
+
+@dataclass(frozen=True)
+class Tangent(Rows):
+    """Conditions, with their derivatives along each movable feature's budget: [rows, conditions, features]."""
+
+    conditions: Conditions
+    jacobian: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Walker(Rows):
+    """A place is [rows, movable features], in the inputs' own units; `inputs` makes it a batch for the model."""
+
+    case: Case
+    columns: list[Tensor]
+    home: Tensor
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def of(cls, case: Case) -> "Walker":
+        low, high = case.limits.box(case.x)
+        movable = (case.limits.epsilon > 0) & _receptive_field(case)
+        columns = [] if movable.all() else [movable.nonzero()[:, 0]]
+        dtype = torch.promote_types(case.x.dtype, torch.float32)
+        parts = (part[:, columns[0]] if columns else part for part in (case.x.flatten(1), low, high))
+        return cls(case, columns, *(part.to(dtype) for part in parts))
+
+    def movable(self, flat: Tensor) -> Tensor:
+        return (flat[..., self.columns[0]] if self.columns else flat).to(self.home.dtype)
+
+    @property
+    def unit(self) -> Tensor:
+        return self.movable(self.case.limits.epsilon)
+
+    def inputs(self, place: Tensor) -> Tensor:
+        x = self.case.x
+        place = place.to(x.dtype)
+        return (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
+
+    def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
+        """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
+        logits, at = self._run(place)
+        tangent = self._tangent(logits, at, None, 0)
+        move = self._move(place, wish, tangent, logits, radius, 1e-4, 4 if tangent.jacobian[0].numel() <= 2048 else 2)
+        return (place + move).clamp(self.low, self.high)
+
+    def restore(self, place: Tensor, anchor: Tensor | None = None) -> Tensor:
+        """A place on the grid with the clean output: near `place` or else nearer to `anchor`, which has it."""
+        anchor = self.home if anchor is None else anchor
+        step = self.movable(self.case.limits.step)
+        found, live = anchor.clone(), torch.arange(len(place), device=place.device)
+        for share in (1.0, 0.5) if self.case.large else (1.0, 0.7, 0.4, 0.15):
+            settled, off = self[live]._descend(anchor[live].lerp(place[live], share), 0 * step)
+            if step.any():
+                # Rounding disturbs the output far less than the large moves of the first descent would.
+                settled, off = self[live]._descend(settled, step)
+            held = off <= _HELD * self.case.limits.tolerance
+            found[live[held]], live = settled[held], live[~held]
+            if not len(live):
+                break
+        return found
+
+    def _descend(self, place: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+        """Levenberg–Marquardt steps on the output's drift. Returns the best place of each row, and its drift."""
+        limits, few = self.case.limits, holds_all(self.case)
+        gridded = bool(step.any())
+        # Logits are restored as far as the dtype allows, so that a replay elsewhere still passes.
+        enough = _HELD * limits.tolerance
+        if limits.keep == "logits" and not gridded:
+            enough = min(0.25 * limits.tolerance, 2e4 * torch.finfo(place.dtype).eps)
+        place = self._snap(place, step)
+        best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
+        damping = torch.full_like(least, 1e-4 if few else _STALE)
+        live, walker, tangent = torch.arange(len(place), device=place.device), self, None
+        history: list[Tensor] = []
+        rounds = 10 if few else 60
+        for turn in range(rounds + 1):
+            logits, at = walker._run(place)
+            off = drift(walker.case.network, limits, walker.case.logits, logits.detach())
+            better = off <= least[live]
+            # At the limit of the dtype's rounding, further steps change nothing.
+            going = (off > enough) & ~((least[live] < _HELD * limits.tolerance) & (off > 0.5 * least[live]))
+            best[live[better]], least[live[better]] = place[better], off[better]
+            if few and not gridded:
+                # These steps converge fast or not at all.
+                history.append(least.clone())
+                going &= turn < 3 or least[live] < 0.5 * history[-4][live]
+            if turn == rounds or not going.any():
+                break
+            if few and not gridded:
+                damping[live] = torch.where(better, damping[live] / 30, (100 * damping[live]).clamp(1e-4, 0.1))
+            tangent = walker._tangent(logits, at, tangent, 2)
+            if not going.all():
+                live, walker, tangent, place, logits = (
+                    live[going],
+                    walker[going],
+                    tangent[going],
+                    place[going],
+                    logits[going],
+                )
+            place = walker._snap(place + walker._settle(place, tangent, logits, step, damping[live, None], turn), step)
+        return best, least
+
+    def _snap(self, place: Tensor, step: Tensor) -> Tensor:
+        if step.any():
+            grid = self.case.limits.step[self.columns[0]] if self.columns else self.case.limits.step
+            place = torch.where(step > 0, ((place / grid).round() * grid).to(place.dtype), place)
+        return place.clamp(self.low, self.high)
+
+    def _run(self, place: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            at = place.detach().requires_grad_()
+            x = self.inputs(at)
+            return self.case.network.logits(shortcuts(self.case.network, x).arranged(x)), at
+
+    def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None, singled_out: int) -> Tangent:
+        few = holds_all(self.case)
+        conditions = on_every_output(self.case) if few else on_the_worst(self.case, logits.detach(), singled_out)
+        with torch.enable_grad():
+            values = (conditions.weights.to(logits) * held_values(self.case, logits)[:, None]).sum(2)
+            jacobian = torch.stack([derivative(value, at, graph=False) for value in values.T], 1) * self.unit
+        if few or earlier is None:
+            return Tangent(conditions, jacobian)
+
+        def joined(old: Tensor, new: Tensor) -> Tensor:
+            return torch.cat([old[:, -_REMEMBERED:], new], 1)
+
+        parts = zip(vars(earlier.conditions).values(), vars(conditions).values(), strict=True)
+        return Tangent(Conditions(*(joined(*pair) for pair in parts)), joined(earlier.jacobian, jacobian))
+
+    def _needed(self, tangent: Tangent, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The range in which a move's effect on each condition must lie."""
+        conditions = tangent.conditions
+        change = held_values(self.case, logits.detach().double()) - held_values(self.case, self.case.logits.double())
+        now = (conditions.weights @ change[..., None])[..., 0]
+        return conditions.low - now, conditions.high - now
+
+    def _move(
+        self,
+        place: Tensor,
+        wish: Tensor,
+        tangent: Tangent,
+        logits: Tensor,
+        radius: Tensor | float,
+        damping: Tensor | float,
+        steps: int,
+    ) -> Tensor:
+        unit = self.unit
+        lo, hi = ((self.low - place) / unit).clamp(min=-radius), ((self.high - place) / unit).clamp(max=radius)
+        return unit * project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits), damping, steps)
+
+    def _settle(
+        self, place: Tensor, tangent: Tangent, logits: Tensor, step: Tensor, damping: Tensor, turn: int
+    ) -> Tensor:
+        """A restoring move that stays on the grid."""
+        gridded, nothing = step > 0, torch.zeros_like(place)
+        spare = int((~gridded).sum()) >= tangent.jacobian.shape[1]
+        if not gridded.any() or (spare and turn % 4 != 3):
+            return self._move(place, nothing, tangent, logits, 2.0 * ~gridded, damping, 4)
+        move = self._move(place, nothing, tangent, logits, 2.0, damping, 3)
+        # Rounding at random is right on average. Of many such roundings, take the one that the tangent likes best.
+        size = place.shape[1]
+        draws = max(1, min(256, 2**14 // size))
+        generator = torch.Generator().manual_seed(turn)
+        dither = torch.rand(draws, size, generator=generator)
+        if draws > 1:
+            stray = torch.rand(draws, size, generator=generator) < torch.linspace(0, 4 / size, draws)[:, None]
+            dither = dither + stray * torch.where(torch.rand(draws, size, generator=generator) < 0.5, -1, 1)
+        moves = torch.where(gridded, (move[:, None] / step + dither.to(move)).floor() * step, move[:, None])
+        moves = moves.clamp((self.low - place)[:, None], (self.high - place)[:, None])
+        below, above = (end[:, None] for end in self._needed(tangent, logits))
+        effects = ((moves / self.unit) @ tangent.jacobian.mT).double()
+        misses = (effects - effects.clamp(below, above)).square().sum(2)
+        return moves[torch.arange(len(moves)), misses.argmin(1)]
+
+
+def _receptive_field(case: Case) -> Tensor:
+    """The features that the output can depend on. In a graph, that is the few nodes near the explained one."""
+    reached = torch.ones_like(case.limits.epsilon, dtype=torch.bool)
+    if case.network.node is None:
+        return reached
+    with torch.enable_grad():
+        noise = torch.randn(3, *case.x.shape[1:], generator=torch.Generator().manual_seed(0)).to(case.x)
+        at = torch.cat([case.x[:1], case.x[:1] + noise]).requires_grad_()
+        slope = derivative(case.network.logits(at).square(), at, graph=False)
+    return slope.any(2, keepdim=True).any(0).expand(case.x.shape[1:]).flatten() if slope.any() else reached

@@ -1,0 +1,84 @@
+"""Attacks inside the kernel, where the model cannot tell the forged input from the clean one."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from nullsight.searches.gradients.ascent import Ascent
+from nullsight.symmetries.kernels import Kernel
+from nullsight.symmetries.programmes.polytope import Programme, is_dear, maximise
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.response import Linear
+
+
+def moved(case: Case, move: Tensor) -> Tensor:
+    """x + move in x's dtype, with rounding kept inside the box."""
+    low, high = case.limits.box(case.x)
+    return (case.x.flatten(1).double() + move).to(case.x.dtype).clamp(low, high)
+
+
+def programme(ledger: Ledger, kernel: Kernel, rows: Tensor, *, exact: bool) -> None:
+    """Solve the goal's programmes on the explainer's affine form. The model is needed only to verify.
+
+    If that form is `exact`, the result is optimal for the convex goals, `Promote` and the top reason.
+    """
+    case = ledger.case[rows]
+    linear, goal = Linear.of(case), case.goal
+    lower, upper = linear.ranges()
+    best, merit = torch.zeros_like(linear.lo), goal.merit(linear.state, linear.state.clean)
+    score = goal.score(linear.state, linear.state.clean)
+    needed = 1.01 + ledger.noise[rows] + (0 if exact else 0.5)
+    dear = case.large or is_dear(kernel)
+    most = (4 if case.large else 64) if goal.exhaustive else 2 if dear else 32 if ledger.thorough else 8
+    for count, first in enumerate(itertools.islice(goal.starts(linear.state, lower, upper), most)):
+        wanted = torch.ones_like(score, dtype=torch.bool) if ledger.thorough else score < needed
+        if goal.exhaustive:
+            # Branch and bound: an objective is solved only where it could beat both the best so far and the threshold.
+            floor = score + 1e-3 if ledger.thorough else score.clamp_min(1 if exact else 0.7)
+            wanted &= first.ceiling(lower, upper) > floor
+        if ledger.out_of_time() or (count and not wanted.any()):
+            break
+        live, objective = wanted.nonzero()[:, 0], first[wanted]
+        reached = torch.full_like(merit[live], -torch.inf)
+        for _ in range(1 if goal.exhaustive or goal.convex else 2 if dear else 6):
+            if not len(live):
+                break
+            part = linear[live]
+            move = maximise(
+                kernel, part.programme(objective), part.lo, part.hi, accuracy=1e-4 if goal.convex else 1e-3
+            ).move
+            found = part.at(move)
+            gained = goal.merit(part.state, found) + 1e7 * (goal.score(part.state, found) >= needed[live])
+            better = gained > merit[live]
+            best[live[better]], merit[live[better]] = move[better], gained[better]
+            score[live[better]] = goal.score(part.state, found)[better]
+            following = goal.follow(part.state, found)
+            going = (gained > reached + 1e-3) & (following.gain != objective.gain).any(1)
+            going &= ledger.thorough | (score[live] < needed[live])
+            live, objective, reached = live[going], following[going], gained[going]
+    tried = best.any(1)
+    ledger.submit(rows[tried], moved(case, best)[tried], "kernel")
+
+
+def climb_kernel(ledger: Ledger, kernel: Kernel, rows: Tensor, steps: int) -> None:
+    """Frank–Wolfe steps from the best input so far, for an explainer that is not affine in the move."""
+    case = ledger.case[rows]
+    ascent = Ascent.of(case, exact=not case.large and not case.explainer.second_order)
+    if ascent is None:
+        return
+    lo, hi = case.limits.moves(case.x)
+    move = (ledger.inputs[rows].double() - case.x.double()).flatten(1)
+    # After a programme there is a good place to refine; otherwise the goal says how to begin.
+    fresh = not Linear.applies(case)
+    objectives = list(itertools.islice(ascent.starts(), 2 if case.goal.exhaustive else 1)) if fresh else []
+    for step in range(steps):
+        objective = objectives[-1] if fresh and step < 2 else None
+        slope = ascent.slope(moved(case, move).view_as(case.x), objective, 0.1, step).double()
+        corner = maximise(kernel, Programme(slope), lo, hi, accuracy=1e-2).move
+        move = move.lerp(corner, 2 / (step + (2 if fresh else 3)))
+        if step % 2 == 0 or step == steps - 1:
+            ledger.submit(rows, moved(case, move), "kernel")
+        if ledger.out_of_time():
+            break
