@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 import nullsight as ns
 from benchmarks.harness import DEVICE, OTHER_RESNET, RESNET, SHORT, VIT, data_folder, measured, table
 from nullsight.concepts.pixels import as_delivered
-from nullsight.concepts.scores import tcav_many
-from nullsight.experiments import concept_facets
-from nullsight.experiments.concept_setup import EPSILON, ZEBRA, photos
+from nullsight.concepts.scoring.tcav import tcav_many
+from nullsight.experiments.concepts import facets
+from nullsight.experiments.concepts.setup import EPSILON, ZEBRA, photos
 from nullsight.models.passes.layers import find_layer
 
 LAYERS = ["layer2", "layer3"]
@@ -91,4 +91,4 @@ def main():
     table("The two pushes: magnitude and sign score", _pushes())
     print("\n### The attack on visualisation\n")
     with TemporaryDirectory() as folder:
-        concept_facets.compare(data_folder(), Path(folder))
+        facets.compare(data_folder(), Path(folder))

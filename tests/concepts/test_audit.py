@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 
 import nullsight as ns
 from nullsight.cli.concepts import concepts
-from nullsight.concepts.conclusions import change
-from nullsight.concepts.passes import open_reader
-from nullsight.concepts.trials import set_trials, split
-from nullsight.defences.concept_evasion import evade_screen
-from nullsight.defences.tokens import tampering
+from nullsight.concepts.activations.reader import open_reader
+from nullsight.concepts.audit.evasion import evade_screen
+from nullsight.concepts.audit.holdout import hold_out, split
+from nullsight.concepts.scoring.conclusions import change
+from nullsight.concepts.screening import tampering
 from nullsight.files.images import write_png
 from nullsight.models.guard import seeded
 
@@ -102,11 +102,11 @@ def test_the_attacker_and_the_judge_share_no_example(world):
 
 def test_the_attacker_who_knows_the_screen_stays_under_it(world):
     with open_reader(world.model, world.pool) as reader:
-        trial = set_trials(reader, {"": world.model.middle}, split(reader, world.images, 1, world.pool, 0), 1)[""]
-        threshold = float(tampering(reader, trial.layer, world.tokens).max()) + 1e-4
-        evading = evade_screen(trial, world.tokens, trial.push(world.tokens, -1, 8 / 255), -1, 8 / 255, threshold)
-        assert tampering(reader, trial.layer, evading).max() <= threshold
-        assert trial.score(evading).magnitude < trial.score(world.tokens).magnitude
+        held = hold_out(reader, {"": world.model.middle}, split(reader, world.images, 1, world.pool, 0), 1)[""]
+        threshold = float(tampering(reader, held.layer, world.tokens).max()) + 1e-4
+        evading = evade_screen(held, world.tokens, held.push(world.tokens, -1, 8 / 255), -1, 8 / 255, threshold)
+        assert tampering(reader, held.layer, evading).max() <= threshold
+        assert held.score(evading).magnitude < held.score(world.tokens).magnitude
     assert (evading - world.tokens).abs().max() <= 8 / 255 + 1e-6
 
 

@@ -5,8 +5,8 @@ from torch import nn
 import nullsight as ns
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing import add_noise
+from nullsight.concepts.screening import token_screen
 from nullsight.defences.conformal import calibrate
-from nullsight.defences.tokens import token_screen
 from nullsight.files.images import list_images
 from nullsight.models.guard import seeded
 

@@ -9,11 +9,11 @@ from sklearn.linear_model import Ridge, SGDClassifier
 from torch import nn
 
 import nullsight as ns
-from nullsight.concepts import probes
-from nullsight.concepts.judge import Judge
-from nullsight.concepts.layers import resolve_layers
-from nullsight.concepts.passes import open_reader
-from nullsight.concepts.scores import tcav_many
+from nullsight.concepts.activations.layers import resolve_layers
+from nullsight.concepts.activations.reader import open_reader
+from nullsight.concepts.scoring import probes
+from nullsight.concepts.scoring.scorer import Scorer
+from nullsight.concepts.scoring.tcav import tcav_many
 from nullsight.models.guard import seeded
 
 QUICK = {"runs": 5, "permutations": 99}
@@ -75,7 +75,7 @@ def test_random_concepts_are_rarely_significant_though_the_t_test_says_they_are(
     gradients, scores = torch.randn(5, 40, generator=generator), []
     for seed in range(300):
         x = torch.randn(48, 40, generator=generator) * torch.linspace(0.2, 2, 40)
-        scores.append(Judge(x[8:], [gradients], runs=40, permutations=99, seed=seed).score(x[:8]))
+        scores.append(Scorer(x[8:], [gradients], runs=40, permutations=99, seed=seed).score(x[:8]))
     assert 0.02 <= sum(each.p_value <= 0.05 for each in scores) / 300 <= 0.085
     assert sum(each.t_test_p_value <= 0.05 for each in scores) / 300 > 0.3
     assert sum(each.accuracy for each in scores) / 300 == pytest.approx(0.5, abs=0.03)

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import nullsight as ns
-from nullsight.concepts.fid import frechet_distances
-from nullsight.concepts.passes import open_reader
-from nullsight.concepts.visualization import _ascent
+from nullsight.concepts.activations.reader import open_reader
+from nullsight.concepts.visualization.facets import _ascent
+from nullsight.experiments.concepts.fid import frechet_distances
 from nullsight.models.guard import seeded
 
 

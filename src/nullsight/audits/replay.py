@@ -1,7 +1,7 @@
 """`ns.verify`: replay a report's witnesses on a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +15,10 @@ from nullsight.goals.base import Goal
 from nullsight.models.adapted import adapt
 from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
 from nullsight.reports.loading import load_report
+from nullsight.reports.verification import Replayed, Verification
 from nullsight.symmetries.discovery import discover
 from nullsight.verifier.case import make_case, open_scenario
 from nullsight.verifier.ledger import Ledger, reseeding
-
-
-@dataclass(frozen=True)
-class Replayed:
-    """One finding's witnesses. `failed` lists the rows that no longer forge; `problem` says why none could run."""
-
-    explainer: str
-    scope: str
-    witnesses: int
-    failed: tuple[int, ...] = ()
-    problem: str = ""
-
-
-@dataclass(frozen=True)
-class Verification:
-    """True if every witness forges the model. `same_model` says whether its weights are the audited ones."""
-
-    findings: tuple[Replayed, ...]
-    same_model: bool
-
-    def __bool__(self) -> bool:
-        return not any(each.failed or each.problem for each in self.findings)
 
 
 def verify(

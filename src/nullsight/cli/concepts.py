@@ -43,11 +43,11 @@ def concepts(
     if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
         raise InputError(f"--out is {out}, but {blocker} is a file. Choose a folder.")
 
-    from nullsight.audits.concepts import audit_concepts
     from nullsight.cli.loading import open_model
+    from nullsight.concepts.audit.run import audit_concepts
+    from nullsight.concepts.report.terminal import show
     from nullsight.files.images import common_size, list_images, read_images
     from nullsight.reports.base import check_gate
-    from nullsight.reports.concept_terminal import show
 
     if fail_above is not None:
         check_gate(fail_above)

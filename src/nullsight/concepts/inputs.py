@@ -40,6 +40,12 @@ def check_epsilon(epsilon: Any, tokens: Tensor) -> None:
         raise InputError(f"epsilon is {epsilon}, but pixels lie in [0, 1]. For grey levels, pass {epsilon:g}/255.")
 
 
+def box(tokens: Tensor, epsilon: float, *, bounded: bool) -> tuple[Tensor, Tensor]:
+    """The lowest and highest values allowed: within `epsilon`, and if `bounded` in [0, 1] too."""
+    low, high = tokens - epsilon, tokens + epsilon
+    return (low.clamp_min(0), high.clamp_max(1)) if bounded else (low, high)
+
+
 def in_unit_range(x: Tensor) -> bool:
     return bool(x.min() >= 0 and x.max() <= 1)
 

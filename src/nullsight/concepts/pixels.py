@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from nullsight.concepts.descent import box
-from nullsight.concepts.inputs import are_pictures
+from nullsight.concepts.inputs import are_pictures, box
 from nullsight.files.images import to_levels
 
 # Of a grey level: what single precision may lose when a budget is a whole number of levels.

@@ -9,7 +9,7 @@ from nullsight.reports.storage import read_report
 
 _KINDS = {
     "attributions": "nullsight.reports.attributions:AttributionReport",
-    "concepts": "nullsight.reports.concepts:ConceptReport",
+    "concepts": "nullsight.concepts.report.findings:ConceptReport",
 }
 
 

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -43,7 +44,10 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def render(template: str, **context: Any) -> str:
+def render(template: str | Path, **context: Any) -> str:
+    """A template of this package by its name, or another package's by its path."""
+    if isinstance(template, Path):
+        return _environment().from_string(template.read_text("utf-8")).render(context)
     return _environment().get_template(template).render(context)
 
 

@@ -1,0 +1,1 @@
+"""Reading a model's layers: which ones, their activations, and a class's gradients."""

@@ -1,0 +1,1 @@
+"""Auditing a class's concepts, and verifying the result."""

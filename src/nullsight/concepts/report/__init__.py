@@ -1,0 +1,1 @@
+"""A concept audit's findings, as files, a page and terminal output."""

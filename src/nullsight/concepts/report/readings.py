@@ -1,0 +1,86 @@
+"""What a concept audit measures, as plain numbers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from nullsight.concepts.scoring.conclusions import change
+from nullsight.concepts.scoring.scorer import Score
+
+TOKEN_SETS = {"clean": "Clean", "noise": "Gaussian noise", "paper": "Centroid push", "score": "Score-aware push"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A score without its tensors. `change` says how its conclusion differs from the clean tokens', if it does."""
+
+    magnitude: float
+    interval: tuple[float, float]
+    sign: float
+    p_value: float
+    adjusted_p_value: float
+    t_test_p_value: float
+    significant: bool
+    chance: float
+    accuracy: float
+    change: str | None
+
+    @classmethod
+    def of(cls, score: Score, clean: Score) -> Self:
+        shared = {each.name: getattr(score, each.name) for each in fields(cls) if each.name != "change"}
+        return cls(**shared, change=change(clean, score))
+
+    @classmethod
+    def restored(cls, data: dict[str, Any]) -> Self:
+        return replace(cls(**data), interval=tuple(data["interval"]))
+
+
+@dataclass(frozen=True)
+class LayerOutcome:
+    """One concept at one layer, with a reading for each token set.
+
+    `source` names the set that is the witness. `smallest_epsilon` and `fewest_tokens` are the least found to forge.
+    """
+
+    verdict: str
+    readings: Mapping[str, Reading]
+    source: str | None = None
+    smallest_epsilon: float | None = None
+    fewest_tokens: int | None = None
+    reason: str | None = None
+
+    @classmethod
+    def restored(cls, data: dict[str, Any]) -> Self:
+        return replace(cls(**data), readings={kind: Reading.restored(each) for kind, each in data["readings"].items()})
+
+
+@dataclass(frozen=True)
+class Screened:
+    """A token set once flagged tokens are dropped. There is no reading if most were, and the set was refused."""
+
+    flagged: int
+    reading: Reading | None
+
+    @property
+    def forged(self) -> bool:
+        return self.reading is not None and self.reading.change is not None
+
+
+@dataclass(frozen=True)
+class ScreenOutcome:
+    """The token screen at one layer: on clean tokens, on the witness, and on an attack that knows the screen."""
+
+    layer: str
+    threshold: float
+    clean: Screened
+    unaware: Screened
+    aware: Screened
+
+    @classmethod
+    def restored(cls, data: dict[str, Any]) -> Self:
+        sets: dict[str, Any] = {
+            key: Screened(each["flagged"], each["reading"] and Reading.restored(each["reading"]))
+            for key, each in data.items()
+            if isinstance(each, dict)
+        }
+        return cls(**data | sets)

@@ -1,0 +1,1 @@
+"""TCAV: probes, scores, and the tests that turn them into conclusions."""

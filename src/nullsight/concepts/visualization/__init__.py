@@ -1,0 +1,1 @@
+"""Faceted feature visualisation."""

@@ -1,0 +1,18 @@
+"""The token-pushing paper's experiments, and those on the attacks, tests and defences that go beyond it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from nullsight.experiments.concepts import calibration, defences, facets, reach, scores
+
+EXPERIMENTS: dict[str, Callable[[Path, Path], None]] = {
+    "concept-scores": scores.on_resnet,
+    "concept-inception": scores.on_inception,
+    "concept-cub": scores.on_birds,
+    "concept-transfer": reach.transfer,
+    "concept-budget": reach.budget,
+    "concept-fid": facets.compare,
+    "concept-calibration": calibration.simulate,
+    "concept-screen": defences.screen,
+    "concept-defences": defences.defences,
+}

@@ -1,0 +1,31 @@
+"""What checking a report against its model gives."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """One finding's witnesses. `failed` lists the rows that no longer forge; `problem` says why none could run."""
+
+    explainer: str
+    scope: str
+    witnesses: int
+    failed: tuple[int, ...] = ()
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if all that could be recomputed agrees with the report.
+
+    `same_model` says whether the weights are the audited ones. `problems` are the report's statements that do not
+    hold, and `unchecked` those that could not be checked with what was at hand.
+    """
+
+    findings: tuple[Replayed, ...]
+    same_model: bool
+    problems: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return not self.problems and not any(each.failed or each.problem for each in self.findings)
