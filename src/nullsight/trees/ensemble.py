@@ -1,8 +1,14 @@
 """A tree ensemble as arrays, stated on the bins of the user's own columns."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
+from scipy import special
+
+Link = Literal["identity", "logistic", "softmax", "exp"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +26,10 @@ class Ensemble:
     Arrays over nodes: `left` and `right` are a node's children, and −1 at a leaf. Where `mask_at` is −1, the bins up to
     `cut` go left, and a blank does if `blank_left`; elsewhere bin b goes left if `masks[mask_at + b]`. `cover` is the
     weight of the training rows that reached the node. A leaf of tree t adds `value[node]`, which is [width], to the
-    raw outputs from `output[t]` on, and the sum starts at `base`, [outputs].
+    raw outputs from `output[t]` on, and the sum starts at `base`, [outputs]. A tree's nodes lie together, from
+    its root on, and a parent comes before its children.
+
+    The model predicts `link` of `slope` times the raw outputs. A forest's raw outputs are its probabilities already.
     """
 
     edges: tuple[np.ndarray, ...]
@@ -37,6 +46,8 @@ class Ensemble:
     masks: np.ndarray
     cover: np.ndarray
     value: np.ndarray
+    link: Link = "identity"
+    slope: float = 1.0
 
     def bins(self, rows: np.ndarray) -> np.ndarray:
         """[rows, columns] values -> the same shape of bins, as int32."""
@@ -45,3 +56,43 @@ class Ensemble:
             values = rows[:, column]
             found[:, column] = np.searchsorted(edges, values) + np.isnan(values)
         return found
+
+    def predictions(self, raw: np.ndarray) -> np.ndarray:
+        """[rows, outputs] raw outputs -> the same shape of predictions: probabilities, or a regressor's values."""
+        if self.link == "softmax":
+            return special.softmax(self.slope * raw, axis=1)
+        return {"identity": np.positive, "logistic": special.expit, "exp": np.exp}[self.link](self.slope * raw)
+
+    def leaf_values(self, weights: np.ndarray) -> np.ndarray:
+        """[outputs] weights -> [nodes]: what each leaf adds to that weighted sum of the raw outputs."""
+        of_tree = weights[self.output[:, None] + np.arange(self.value.shape[1])]
+        return np.einsum("nw,nw->n", self.value, of_tree[self.tree_of]) * (self.left < 0)
+
+    @cached_property
+    def tree_of(self) -> np.ndarray:
+        """[nodes]: the tree that each node belongs to."""
+        return np.repeat(np.arange(len(self.roots)), np.diff(self.roots, append=len(self.left)))
+
+    @cached_property
+    def depths(self) -> np.ndarray:
+        """[trees]: the most splits on a path."""
+        found, nodes = np.zeros(len(self.roots), np.int64), self.roots
+        while len(nodes := nodes[self.left[nodes] >= 0]):
+            found[self.tree_of[nodes]] += 1
+            nodes = np.concatenate([self.left[nodes], self.right[nodes]])
+        return found
+
+    @cached_property
+    def splits(self) -> tuple[np.ndarray, ...]:
+        """The arrays that send a row down the trees, as the kernels in `walking` take them."""
+        blank = np.array([len(edges) + 1 for edges in self.edges], np.int32)
+        column = self.column_of[self.player].astype(np.int32)
+        return column, self.cut, self.blank_left, self.mask_at, self.masks, blank
+
+    def digest(self) -> str:
+        """A SHA-256 of every split, cover and leaf."""
+        found = hashlib.sha256()
+        for part in (*self.edges, *(getattr(self, field.name) for field in fields(self) if field.name != "edges")):
+            array = np.ascontiguousarray(part)
+            found.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        return found.hexdigest()

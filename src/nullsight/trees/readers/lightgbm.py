@@ -1,0 +1,105 @@
+"""LightGBM, from its model text. A value goes left if it is at most the threshold in float64, or a listed category."""
+
+from typing import Any
+
+import lightgbm
+import numpy as np
+
+from nullsight.trees.ensemble import Link
+from nullsight.trees.readers.base import Reading, Tree, UnreadableError, category_columns, coded
+
+_LINKS: dict[str, Link] = {
+    **dict.fromkeys(["binary", "cross_entropy", "multiclassova"], "logistic"),
+    **dict.fromkeys(["poisson", "gamma", "tweedie"], "exp"),
+    "multiclass": "softmax",
+}
+# LightGBM takes every value this small for zero.
+_ZERO = float(np.float32(1e-35))
+# The bits of a node's `decision_type`: its kind, where a blank goes, and what counts as a blank.
+_CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_BLANK, _NAN_IS_BLANK = 1, 2, 4, 8
+
+
+def read(model: Any, sample: Any) -> Reading:
+    booster = _booster(model)
+    header, *blocks = map(_entries, _parts(booster)[:-1])
+    objective, *options = header.get("objective", "custom").split()
+    if objective == "cross_entropy_lambda" or "sqrt" in options:
+        raise UnreadableError(f"its objective, {header['objective']}, has a link of its own")
+    outputs = int(header["num_tree_per_iteration"])
+    trees = [_tree(block, at % outputs) for at, block in enumerate(blocks)]
+    slope = next((float(each.split(":")[1]) for each in options if each.startswith("sigmoid:")), 1.0)
+    if "average_output" in header:
+        slope *= outputs / len(trees)
+    features, kinds = (
+        _array(" ".join(block[key] for block in blocks), int) for key in ("split_feature", "decision_type")
+    )
+    categorical, zeroed = (np.unique(features[kinds & bit > 0]) for bit in (_CATEGORICAL, _ZERO_IS_BLANK))
+    if np.isin(features[kinds & _ZERO_IS_BLANK == 0], zeroed).any():
+        raise UnreadableError("only some of its trees take zero for a blank")
+    columns = category_columns(sample)
+    levels = booster.pandas_categorical or [sample.iloc[:, at].cat.categories for at in columns]
+    known = dict(zip(columns, levels, strict=False))
+
+    def encode(table: Any) -> np.ndarray:
+        found = coded(table, known)
+        found[np.abs(found) <= _ZERO] = 0
+        found[:, categorical] = np.trunc(found[:, categorical])
+        found[:, zeroed] = np.where(found[:, zeroed] == 0, np.nan, found[:, zeroed])
+        return found
+
+    def raw(table: Any) -> np.ndarray:
+        return booster.predict(table, raw_score=True).reshape(-1, outputs)
+
+    link = _LINKS.get(objective, "identity")
+    return Reading(trees, np.zeros(outputs), encode, raw, link, slope, blanked=[0.0] * bool(len(zeroed)))
+
+
+def _booster(model: Any) -> Any:
+    return model if isinstance(model, lightgbm.Booster) else model.booster_
+
+
+def _parts(booster: Any) -> list[str]:
+    """The text of the header, of each tree up to the best round, and of what follows them."""
+    trees, end, rest = booster.model_to_string().partition("\nend of trees")
+    return [*trees.split("\nTree="), end + rest]
+
+
+def _entries(text: str) -> dict[str, str]:
+    return dict(line.partition("=")[::2] for line in text.split("\n"))
+
+
+def _array(text: str, dtype: type = float) -> np.ndarray:
+    return np.array(text.split(), dtype)
+
+
+def _tree(block: dict[str, str], output: int) -> Tree:
+    """The splits come first, and then the leaves."""
+    if block.get("is_linear") == "1":
+        raise UnreadableError("its leaves hold linear models")
+    leaves, threshold, kind = (
+        _array(block["leaf_value"]),
+        _array(block["threshold"]),
+        _array(block["decision_type"], int),
+    )
+    categories = {}
+    for node in np.flatnonzero(kind & _CATEGORICAL):
+        start, end = _array(block["cat_boundaries"], int)[int(threshold[node]) :][:2]
+        words = _array(block["cat_threshold"], int)[start:end].astype("<u4")
+        categories[int(node)] = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+    blank_left = np.where(kind & (_ZERO_IS_BLANK | _NAN_IS_BLANK), kind & _DEFAULT_LEFT > 0, threshold >= 0)
+
+    def padded(of_splits: np.ndarray, filler: int = 0) -> np.ndarray:
+        return np.concatenate([of_splits, np.full(len(leaves), filler, of_splits.dtype)])
+
+    left, right = (_array(block[key], int) for key in ("left_child", "right_child"))
+    return Tree(
+        left=padded(np.where(left < 0, len(kind) + ~left, left), -1),
+        right=padded(np.where(right < 0, len(kind) + ~right, right), -1),
+        feature=padded(_array(block["split_feature"], int)),
+        threshold=padded(threshold),
+        blank_left=padded(blank_left & (kind & _CATEGORICAL == 0)),
+        cover=_array(f"{block['internal_count']} {block['leaf_count']}") if len(kind) else np.ones(1),
+        value=np.concatenate([np.zeros(len(kind)), leaves])[:, None],
+        output=output,
+        categories=categories,
+    )

@@ -1,0 +1,129 @@
+"""XGBoost, from its JSON. A value goes left if it is below the threshold in float32, and a listed category goes right."""
+
+import json
+from typing import Any
+
+import numpy as np
+import xgboost
+from scipy import sparse, special
+
+from nullsight.trees.ensemble import Link
+from nullsight.trees.readers.base import (
+    Reading,
+    Tree,
+    UnreadableError,
+    category_columns,
+    coded,
+    parents_first,
+    single_edge,
+)
+
+_LINKS: dict[str, Link] = {
+    **dict.fromkeys(["binary:logistic", "reg:logistic"], "logistic"),
+    **dict.fromkeys(["multi:softprob", "multi:softmax"], "softmax"),
+    **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft"], "exp"),
+}
+
+
+def read(model: Any, sample: Any) -> Reading:
+    learner = json.loads(_booster(model).save_raw("json"))["learner"]
+    objective = learner["objective"]["name"]
+    if learner["gradient_booster"]["name"] == "gblinear":
+        raise UnreadableError("its booster is linear")
+    if objective == "binary:hinge":
+        raise UnreadableError("it predicts a step of its trees' sum")
+    stored, weights = _used_trees(model, learner)
+    trees = [_tree(*each) for each in zip(stored["trees"], stored["tree_info"], weights, strict=False)]
+    link, settings = _LINKS.get(objective, "identity"), learner["learner_model_param"]
+    start = np.array(json.loads(settings["base_score"]), np.float32).astype(float)
+    start = special.logit(start) if link == "logistic" else np.log(start) if link == "exp" else start
+    outputs = max(int(settings["num_class"]), int(settings["num_target"]))
+    missing, levels = np.float32(_missing(model)), stored.get("cats", {}).get("enc")
+    # Where the model did not keep its categories, it reads whatever codes the frame has.
+    known = {
+        at: _levels(levels[at]) if levels else sample.iloc[:, at].cat.categories for at in category_columns(sample)
+    }
+    categorical = [at for at, kind in enumerate(learner["feature_types"]) if kind == "c"]
+
+    def encode(table: Any) -> np.ndarray:
+        found = coded(table, known)
+        if sparse.issparse(table):
+            held = np.zeros(table.shape, bool)
+            held[table.tocoo().row, table.tocoo().col] = True
+            found[~held] = np.nan
+        found[found.astype(np.float32) == missing] = np.nan
+        found[:, categorical] = np.floor(found[:, categorical].astype(np.float32))
+        return found
+
+    def raw(table: Any) -> np.ndarray:
+        return _predict(model, table, output_margin=True)
+
+    blanked = [float(missing)] * bool(np.isfinite(missing)) + [0.0] * sparse.issparse(sample)
+    return Reading(trees, np.broadcast_to(start, outputs).copy(), encode, raw, link, blanked=blanked)
+
+
+def _predict(model: Any, table: Any, **options: bool) -> np.ndarray:
+    booster = _booster(model)
+    kinds = getattr(model, "feature_types", None)
+    matrix = xgboost.DMatrix(table, missing=_missing(model), enable_categorical=True, feature_types=kinds)
+    named = matrix.feature_names is not None and booster.feature_names is not None
+    rounds = (0, _rounds(model))
+    return booster.predict(matrix, iteration_range=rounds, strict_shape=True, validate_features=named, **options)
+
+
+def _booster(model: Any) -> Any:
+    return model if isinstance(model, xgboost.Booster) else model.get_booster()
+
+
+def _missing(model: Any) -> float:
+    return np.nan if getattr(model, "missing", None) is None else model.missing
+
+
+def _rounds(model: Any) -> int:
+    """An estimator stops at its best round, and a booster does not."""
+    booster = _booster(model)
+    best = None if model is booster else booster.attr("best_iteration")
+    return booster.num_boosted_rounds() if best is None else int(best) + 1
+
+
+def _used_trees(model: Any, learner: dict) -> tuple[dict, list[float]]:
+    """The stored trees, and a weight for each of those that predict."""
+    booster = learner["gradient_booster"]
+    stored = booster.get("gbtree", booster)["model"]
+    count = stored["iteration_indptr"][_rounds(model)]
+    return stored, booster.get("weight_drop", [1.0] * count)[:count]
+
+
+def _levels(stored: dict) -> list:
+    if "offsets" not in stored:
+        return stored["values"]
+    text, ends = np.array(stored["values"]).astype(np.uint8).tobytes(), stored["offsets"]
+    return [text[start:end].decode(errors="replace") for start, end in zip(ends, ends[1:], strict=False)]
+
+
+def _tree(stored: dict, output: int, weight: float) -> Tree:
+    if int(stored["tree_param"]["size_leaf_vector"]) > 1:
+        raise UnreadableError("its leaves hold vectors, for which XGBoost defines no SHAP values")
+    left, right = np.array(stored["left_children"]), np.array(stored["right_children"])
+    # Pruning leaves dead nodes in the arrays.
+    order = parents_first(left, right)
+    place = np.full(len(left) + 1, -1)
+    place[order] = np.arange(len(order))
+    condition = np.array(stored["split_conditions"], np.float32)
+    blank_left, categories = np.array(stored["default_left"], bool), {}
+    spans = zip(stored["categories_nodes"], stored["categories_segments"], stored["categories_sizes"], strict=True)
+    for node, start, size in spans:
+        if place[node] >= 0 and left[node] >= 0:
+            left[node], right[node], blank_left[node] = right[node], left[node], not blank_left[node]
+            categories[int(place[node])] = np.array(stored["categories"][start : start + size])
+    return Tree(
+        left=place[left[order]],
+        right=place[right[order]],
+        feature=np.array(stored["split_indices"])[order],
+        threshold=single_edge(np.nextafter(condition[order], np.float32(-np.inf))),
+        blank_left=blank_left[order],
+        cover=np.array(stored["sum_hessian"], np.float32)[order].astype(float),
+        value=condition[order, None].astype(float) * weight,
+        output=output,
+        categories=categories,
+    )
