@@ -37,6 +37,11 @@ def layer_slopes(
                 f"The layer {layer!r} runs {len(seen) // (len(x) if network.per_graph else 1)} times in one pass, so "
                 "it has no single output to explain. Choose a layer that runs once."
             )
+        if not network.per_graph and seen[0].shape[:1] != x.shape[:1]:
+            raise InputError(
+                f"The layer {layer!r} puts out shape {tuple(seen[0].shape)} for {len(x)} inputs; expected one row an "
+                "input. Choose a layer whose output has the batch first, or the recurrent or attention layer itself."
+            )
         slope = [derivative(score, activation, graph=graph) for activation in seen]
         return (torch.stack(seen), torch.stack(slope)) if network.per_graph else (seen[0], slope[0])
 

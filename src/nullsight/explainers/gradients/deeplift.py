@@ -1,6 +1,6 @@
 """DeepLIFT with the rescale rule (Shrikumar, Greenside and Kundaje, 2017)."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,41 +9,27 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
-from nullsight.explainers.calculus import gradient
 from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
+from nullsight.explainers.gradients.rescale import Rescale, Unpaired
 from nullsight.models.links import log_weights
 from nullsight.models.model import Model
-from nullsight.models.passes.dispatch import Rewriting
-from nullsight.models.passes.functions import call_name, in_place
+from nullsight.models.passes.derivatives import derivative
 
-_RESCALED = frozenset(
-    [
-        "relu",
-        "leaky_relu",
-        "elu",
-        "sigmoid",
-        "log_sigmoid",
-        "tanh",
-        "softplus",
-        "relu6",
-        "hardtanh",
-        "gelu",
-        "silu",
-        "mish",
-        "selu",
-        "celu",
-        "hardswish",
-    ]
-)
-_POOLS = frozenset(f"max_pool{axes}d" for axes in (1, 2, 3))
-_TINY = 1e-10
+# Nodes for the mean slope of a softmax or the like. Most rows need the first; a saturated softmax needs the last.
+_NODES = (8, 32, 128, 512)
+# A row is refined until its sum is within this share of the change in its output, and refused at ten times that.
+_TOLERANCE = 1e-4
+# The rounding of a deep network, in units of the last place of the terms that it sums.
+_ROUNDING = 64
+# Multipliers so vast that rounding excuses more than this share of the output explain nothing.
+_MOST_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class DeepLIFT(Affine):
-    """(x − baseline) ⊙ a gradient in which each activation's slope is replaced by its chord to the baseline's.
+    """(x − baseline) ⊙ a gradient in which each nonlinear step's slope is replaced by its chord to the baseline's.
 
-    The rule is applied to every activation, whether it is a module, a function or a module that is used twice.
+    Each row's attributions are checked to sum to f(x) − f(baseline), and a model for which they do not is refused.
     """
 
     baseline: Any = 0.0
@@ -53,23 +39,53 @@ class DeepLIFT(Affine):
 
     def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         baseline = as_points(self.baseline, x, network)
-        if network.per_graph and len(baseline) < len(x):
-            baseline = baseline.expand_as(x)
         with torch.no_grad():
             if network.squashed is None:
                 network.logits(x[:1])
-            with _Rescale() as rule:
-                self._score(network, baseline, target[: len(baseline)])
+        # One baseline row serves all inputs, unless the model folds its rows into another axis.
+        for start in [baseline] * (len(baseline) < len(x) and not network.per_graph) + [baseline.expand_as(x)]:
+            try:
+                multipliers = self._multipliers(network, x.detach(), start.detach(), target, _NODES)
+            except Unpaired:
+                continue
+            return (x - baseline) * multipliers, multipliers
+        raise InputError(
+            "The model takes another branch on the baseline than on the input, so DeepLIFT cannot pair them."
+        )
 
-        def rescaled(at: Tensor) -> Tensor:
-            with _Rescale(rule.seen):
-                return self._score(network, at, target)
-
-        multipliers = gradient(rescaled, x.detach())
-        return (x - baseline) * multipliers, multipliers
+    @torch.enable_grad()
+    def _multipliers(self, network: Model, x: Tensor, baseline: Tensor, target: Tensor, nodes: Sequence[int]) -> Tensor:
+        start, end = baseline.clone().requires_grad_(), x.detach().requires_grad_()
+        with Rescale() as record:
+            # A lone baseline is scored for each row's own target.
+            before = self._score(network, start, target).detach()
+        with Rescale(record.steps, nodes[0]) as rules:
+            after = self._score(network, end, target)
+        multipliers = derivative(after, end, graph=False, last=True)
+        after = after.detach()
+        change, total = after - before, ((x - baseline) * multipliers).flatten(1).sum(1)
+        gap, allowed = (total - change).abs(), _TOLERANCE * change.abs()
+        if not (gap > allowed).any():
+            return multipliers
+        terms = ((x.abs() + baseline.abs()) * multipliers.abs()).flatten(1).sum(1) + after.abs() + before.abs()
+        rounding = _ROUNDING * torch.finfo(x.dtype).eps * terms
+        allowed += rounding.minimum(_MOST_ROUNDING * (1 + after.abs() + before.abs()))
+        if rules.approximate and nodes[1:]:
+            if (rows := gap > allowed).any():
+                again = x[rows], baseline.expand_as(x)[rows], target[rows]
+                multipliers = multipliers.index_put((rows,), self._multipliers(network, *again, nodes[1:]))
+        elif (gap > 10 * allowed).any():
+            row = int((gap - 10 * allowed).argmax())
+            raise InputError(
+                f"DeepLIFT's attributions must sum to the change in the output from the baseline, {change[row]:.4g} "
+                f"for one input, but on this model they sum to {total[row]:.4g}. The model has a step that DeepLIFT "
+                "cannot follow, such as TorchScript, a custom or detached gradient, or a choice by index; or "
+                "it normalises a constant baseline. Use another baseline, integrated gradients or KernelSHAP."
+            )
+        return multipliers
 
     def _score(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        logits = network.logits(x)
+        logits = network.logits(x).expand(len(target), -1)
         if self.output == "logit" or logits.shape[1] == 1 or network.link in ("independent", "unknown"):
             return network.pick(logits, target, self.output)
         # A probability is the sigmoid of its log-odds, so the rescale rule applies to that.
@@ -79,64 +95,3 @@ class DeepLIFT(Affine):
 
     def guide(self, x: Tensor) -> Explainer:
         return IntegratedGradients(self.baseline, output=self.output).guide(x)
-
-
-class _Rescale(Rewriting):
-    """Records each activation of the baseline's pass or, given that record, applies the rule in the input's pass."""
-
-    def __init__(self, record: list[tuple[Tensor, Tensor]] | None = None) -> None:
-        super().__init__()
-        self.record = None if record is None else list(record)
-        self.seen: list[tuple[Tensor, Tensor]] = []
-
-    def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = call_name(func)
-        if (name not in _RESCALED and name not in _POOLS) or not args:
-            return func(*args, **kwargs)
-
-        def function(z: Tensor) -> Tensor:
-            return func(z.clone() if in_place(func, args, kwargs) else z, *args[1:], **kwargs)
-
-        z = args[0]
-        if self.record is None:
-            result = function(z)
-            self.seen.append((z.clone(), result.clone()))
-        elif not self.record:
-            raise InputError(
-                "The model takes another branch on the baseline than on the input, so DeepLIFT cannot pair them."
-            )
-        else:
-            result = _Chord.apply(z, function, *self.record.pop(0), name in _POOLS)
-        return z.copy_(result) if in_place(func, args, kwargs) else result
-
-
-class _Chord(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, z: Tensor, function: Callable[[Tensor], Tensor], z0: Tensor, y0: Tensor, pool: bool
-    ) -> Tensor:
-        y = function(z)
-        run = z - z0
-        flat = run.abs() < _TINY
-        ctx.pool = pool
-        if pool:
-            ctx.parts = function, z.detach().clone(), z0.expand_as(z), y.clone(), y0, run, flat
-        else:
-            ctx.chord = (y - y0) / run
-            if flat.any():
-                ctx.chord[flat] = gradient(function, z.detach())[flat] if z.dim() else 0
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        if not ctx.pool:
-            return slope * ctx.chord, None, None, None, None
-        function, z, z0, y, y0, run, flat = ctx.parts
-
-        def unpool(at: Tensor, values: Tensor) -> Tensor:
-            return gradient(lambda point: function(point) * values, at.detach())
-
-        # A rise is credited to the input's maximum, and a fall to the baseline's.
-        top = torch.maximum(y, y0)
-        credit = unpool(z, slope * (top - y0)) + unpool(z0.contiguous(), slope * (y - top))
-        return torch.where(flat, unpool(z, slope), credit / run), None, None, None, None

@@ -2,28 +2,30 @@
 
 from dataclasses import KW_ONLY, dataclass, replace
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response
 from nullsight.explainers.gradients.conductance import layer_slopes
+from nullsight.explainers.gradients.feature_maps import Layout, find_map
 from nullsight.models.model import Model
-from nullsight.models.passes.layers import Layer, named_layers
+from nullsight.models.passes.layers import Layer
 
 
 @dataclass(frozen=True, eq=False)
 class GradCAM(Explainer):
-    """A layer's channels, weighted by their mean gradients. Unnamed, it is the last layer with a spatial map.
+    """A layer's channels, weighted by their mean gradients over its grid of positions or patches.
 
+    Unnamed, the layer is the end of the last convolutional stage, or the input of a transformer's last attention.
     `relu` keeps the positive part. `upsample` resizes the map to the input's shape; without it, it is [rows, 1, ...].
+    `layout` is found from the model; `prepare` keeps it here, so that an attack need not find it at every step.
     """
 
     layer: Layer | None = None
     _: KW_ONLY
     relu: bool = True
     upsample: bool = True
+    layout: Layout | None = None
 
     name = "grad-cam"
 
@@ -32,13 +34,9 @@ class GradCAM(Explainer):
         return "invariant"
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        layer = _last_map(network, x) if self.layer is None else self.layer
-        values, slope = layer_slopes(network, layer, x, target, self.output, graph=x.requires_grad)
-        if values.dim() != x.dim() or x.dim() not in (3, 4):
-            raise InputError(
-                f"Grad-CAM needs a layer with channels over the input's positions, but {layer!r} puts out "
-                f"{tuple(values.shape[1:])} for inputs of {tuple(x.shape[1:])}. Choose a convolutional layer."
-            )
+        layer, layout = self._map(network, x)
+        found = layer_slopes(network, layer, x, target, self.output, graph=x.requires_grad)
+        values, slope = (layout.channels_first(each) for each in found)
         cam = (values * slope.mean(tuple(range(2, x.dim())), keepdim=True)).sum(1, keepdim=True)
         cam = cam.relu() if self.relu else cam
         if not self.upsample:
@@ -48,38 +46,10 @@ class GradCAM(Explainer):
         )
 
     def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        return replace(self, layer=_last_map(network, x)) if self.layer is None else self
+        layer, layout = self._map(network, x)
+        return replace(self, layer=layer, layout=layout)
 
-
-def _last_map(network: Model, x: Tensor) -> str:
-    """The last layer that runs once and has a spatial map, between the last convolution and the next pooling."""
-    if "last map" not in network.memo:
-        order: list[tuple[str, nn.Module, bool]] = []
-
-        def note(name: str, module: nn.Module, output: object) -> None:
-            order.append(
-                (name, module, isinstance(output, Tensor) and output.dim() == x.dim() > 2 and output.shape[-1] > 1)
-            )
-
-        hooks = [
-            module.register_forward_hook(lambda module, _, output, name=name: note(name, module, output))
-            for name, module in named_layers(network.module).items()
-        ]
-        try:
-            with torch.no_grad():
-                network.logits(x[:1])
-        finally:
-            for hook in hooks:
-                hook.remove()
-        chosen, open_ = None, False
-        runs = [module for _, module, _ in order]
-        for name, module, spatial in order:
-            open_ = (open_ and "Pool" not in type(module).__name__) or (
-                spatial and isinstance(module, nn.Conv1d | nn.Conv2d)
-            )
-            if open_ and spatial and runs.count(module) == 1:
-                chosen = name
-        if chosen is None:
-            raise InputError("Grad-CAM needs a convolutional layer, and the model has none. Use another explainer.")
-        network.memo["last map"] = chosen
-    return str(network.memo["last map"])
+    def _map(self, network: Model, x: Tensor) -> tuple[Layer, Layout]:
+        if self.layer is None or self.layout is None:
+            return find_map(network, x, self.layer)
+        return self.layer, Layout(*self.layout)

@@ -40,9 +40,13 @@ def cut_to_logits(graph: Any, output: str) -> Ending | None:
         node = makers.get(node.input[0])
     if node is None or classes is None:
         return None
+    # A two-class model without probabilities puts out the second of its scores -z and z alone.
+    picked = node.op_type == "ArrayFeatureExtractor" and node.input[0] in makers
+    node = makers[node.input[0]] if picked else node
     if node.op_type == "LinearClassifier":
         keep_output(graph, node.output[1])
-        return Ending(attributes(node).get("post_transform", b"NONE"), _is_mirrored(node), normalised, classes)
+        link = attributes(node).get("post_transform", b"NONE")
+        return Ending(link, _is_mirrored(node) and not picked, normalised, classes)
     if node.op_type == "Concat" and len(node.input) == 2:
         # Two classes: 1 - p beside p.
         node = makers.get(node.input[1])

@@ -1,15 +1,26 @@
 """Watching the operations that a model runs. This is the only file that imports torch's private modules."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["Rewriting", "Watch", "transformed", "tree_leaves", "tree_map"]
+__all__ = [
+    "Rewriting",
+    "Watch",
+    "transformed",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+    "unwatched",
+    "writes",
+]
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -28,6 +39,16 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handler(func, args, kwargs or {})
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """A context for operations that are not the model's own, which no `Watch` sees."""
+    return _disable_current_modes()
+
+
+def writes(tensor: Tensor) -> int:
+    """How often the tensor, or a view of it, has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def transformed() -> bool:
