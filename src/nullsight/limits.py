@@ -9,6 +9,8 @@ MODEL_BYTES = 8 * 2**30
 DATA_BYTES = 2 * 2**30
 IMAGE_PIXELS = 64_000_000
 COLUMNS = 10_000
+# Nodes times the outputs of a leaf. Reading this many takes about 2 GB.
+TREE_VALUES = 12_000_000
 
 
 def check_file(path: Path, limit: int) -> None:
@@ -34,6 +36,15 @@ def check_archive(path: Path, limit: int) -> list[str]:
     with zipfile.ZipFile(path) as archive:
         check_size(path, sum(member.file_size for member in archive.infolist()), limit)
         return archive.namelist()
+
+
+def check_trees(values: int) -> None:
+    """Refuse an ensemble that is too large, by its nodes times the outputs of a leaf."""
+    if values > TREE_VALUES:
+        raise InputError(
+            f"The model's trees hold {values:,} values (nodes times the outputs of a leaf); the limit is "
+            f"{TREE_VALUES:,}. Audit a model with fewer or shallower trees."
+        )
 
 
 def check_columns(path: Path, count: int) -> None:

@@ -5,41 +5,31 @@ rounding that the pipeline and the library make.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from nullsight.trees.ensemble import Ensemble
-from nullsight.trees.readers.base import Reading, UnreadableError
+from nullsight.trees.preprocessing import LARGEST, Source
+from nullsight.trees.readers.base import Reading
 
-# XGBoost and scikit-learn refuse what float32 cannot hold.
-_LARGEST = float(np.finfo(np.float32).max)
+Levels = Sequence[Sequence[object] | None]
 # The preprocessing is given this many values at a time, which bounds the memory of its output.
 _BATCH_VALUES = 2**22
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a feature comes from. It is monotone in its `column` between the `breaks`, which are values of the column.
-
-    A `stepped` feature is one of several that take few values, and that together tell intervals of the column apart.
-    `plain` says that it still is the column's own value, and `floor` is the least value that the column may have.
-    """
-
-    column: int
-    plain: bool = True
-    stepped: bool = False
-    breaks: tuple[float, ...] = ()
-    floor: float = -_LARGEST
+# A column of whole or float32 numbers rounds values onto a break, so its surroundings are tried at every scale.
+_LADDER = np.outer([-1, 1], 0.5 ** np.arange(40)).ravel()
 
 
 def bind(
     reading: Reading,
     sources: Sequence[Source],
-    levels: Sequence[Sequence[object] | None],
+    levels: Levels,
     features: Callable[[np.ndarray], np.ndarray],
+    blank_row: np.ndarray,
 ) -> Ensemble:
-    """`features` turns [rows, columns] of the user's into [rows, players], each made from its source."""
+    """`features` turns [rows, columns] of the user's into [rows, players], each made from its source.
+
+    `blank_row` is blank wherever the preprocessing accepts that.
+    """
     sizes = [len(tree.left) for tree in reading.trees]
     roots = np.cumsum([0, *sizes[:-1]])
     left, right, player, threshold, blank_left, cover, value = (
@@ -62,11 +52,11 @@ def bind(
 
     probe = _Probe(sources, levels, features)
     edges, values = _find_edges(probe, cuts)
-    blanks = probe.blanks()
+    blanks = features(blank_row[None])[0]
     cut, mask_at, masks, used = np.full(len(left), -1), np.full(len(left), -1), [np.zeros(0, bool)], 0
     for each, nodes in enumerate(nodes_of):
         seen, blank = values[each], blanks[each]
-        rising, falling = (bool((compare(seen, np.append(seen[1:], seen[-1]))).all()) for compare in _ORDERS)
+        rising, falling = (np.all(each[:-1] <= each[1:]) and not np.isnan(each[0]) for each in (seen, -seen))
         by_cut = ~is_listed[nodes] & (rising or falling)
         for node in nodes[~by_cut]:
             at = np.append(seen, blank)
@@ -101,10 +91,7 @@ def bind(
     )
 
 
-_ORDERS = (np.less_equal, np.greater_equal)
-
-
-def sample_rows(levels: Sequence[Sequence[object] | None]) -> np.ndarray:
+def sample_rows(levels: Levels) -> np.ndarray:
     """[rows, columns] that hold every level, and 1 for each number, which logarithms and roots accept."""
     steps = np.arange(max([2, *(len(each) for each in levels if each is not None)]), dtype=float)
     return np.stack([np.ones_like(steps) if each is None else steps % len(each) for each in levels], axis=1)
@@ -116,7 +103,7 @@ class _Probe:
     def __init__(
         self,
         sources: Sequence[Source],
-        levels: Sequence[Sequence[object] | None],
+        levels: Levels,
         features: Callable[[np.ndarray], np.ndarray],
     ) -> None:
         self.sources, self.levels, self.features = sources, levels, features
@@ -138,21 +125,6 @@ class _Probe:
             for column, part in enumerate(parts):
                 found[column].append(made[: len(part), self.players[column]])
         return [np.concatenate(each) for each in found]
-
-    def blanks(self) -> np.ndarray:
-        """[players]: what a blank becomes. It stays one where the model refuses it, and so never sees it."""
-        try:
-            return self.features(np.full_like(self.usual, np.nan))[0]
-        except UnreadableError:
-            found = np.full(len(self.sources), np.nan)
-        for column, players in enumerate(self.players):
-            try:
-                found[players] = self.features(np.where(np.arange(len(self.levels)) == column, np.nan, self.usual))[
-                    0, players
-                ]
-            except UnreadableError:
-                continue
-        return found
 
 
 def _find_edges(probe: _Probe, cuts: list[np.ndarray]) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
@@ -204,10 +176,10 @@ def _first_points(probe: _Probe, column: int, cuts: list[np.ndarray]) -> np.ndar
     sources = {player: probe.sources[player] for player in probe.players[column]}
     likely = np.concatenate([[], *(cuts[player] for player, source in sources.items() if source.plain)])
     breaks = np.concatenate([[], *(source.breaks for source in sources.values())])
-    likely = np.concatenate([likely, breaks, np.nextafter(breaks, -np.inf)])
-    floor = max([-_LARGEST, *(source.floor for source in sources.values())])
-    points = np.concatenate([likely, np.nextafter(likely, np.inf), [floor, 1.0, _LARGEST]])
-    return np.unique(points.clip(floor, _LARGEST))
+    likely = np.concatenate([likely, breaks, (breaks[:, None] + np.maximum(1, abs(breaks))[:, None] * _LADDER).ravel()])
+    floor = max([-LARGEST, *(source.floor for source in sources.values())])
+    points = np.concatenate([likely, np.nextafter(likely, np.inf), [floor, 1.0, LARGEST]])
+    return np.unique(points.clip(floor, LARGEST))
 
 
 def _rank(values: np.ndarray) -> np.ndarray:

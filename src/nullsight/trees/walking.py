@@ -16,17 +16,17 @@ def raw_outputs(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
     return _add_leaves(leaves(ensemble, rows), ensemble.output, ensemble.value, ensemble.base)
 
 
-@numba.njit(cache=True, nogil=True)
-def sides(splits: tuple, node: int, bins: np.ndarray, found: np.ndarray) -> None:
+@numba.njit(cache=True, nogil=True, inline="always")
+def sides(splits: tuple, node: int, bins: np.ndarray, count: int, found: np.ndarray) -> None:
     """Whether each row goes left at a node, as 1 or 0, from [columns, rows] bins into [rows]."""
     column, cut, blank_left, mask_at, masks, blank = splits
     own, start = column[node], mask_at[node]
     if start >= 0:
-        for row in range(bins.shape[1]):
+        for row in range(count):
             found[row] = masks[start + bins[own, row]]
     else:
         last, also = cut[node], blank[own] if blank_left[node] else -1
-        for row in range(bins.shape[1]):
+        for row in range(count):
             found[row] = (bins[own, row] <= last) | (bins[own, row] == also)
 
 

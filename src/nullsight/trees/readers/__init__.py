@@ -1,1 +1,27 @@
-"""One reader a library: its trees, stated on the features that it was fitted on."""
+"""One reader a library, which is imported only for a model of that library. Each has:
+
+- `MODELS`: the classes that it reads.
+- `read(model, sample) -> Reading`, where `sample` is a table that the model takes, with every level in it.
+- `known_levels(model)`: for each input that the model takes as a category, its levels, or None if it kept none.
+- `with_leaves(model, values)`: a copy whose leaves hold `values`, one [nodes, width] for each tree that was read.
+- `contributions(model, table)`: the library's own SHAP values, [rows, outputs, features], if it has any.
+"""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+_READERS = {"xgboost": "xgboost", "lightgbm": "lightgbm", "catboost": "catboost", "sklearn": "scikit"}
+
+
+def reader_for(estimator: Any) -> ModuleType | None:
+    """The reader of a tree model. A subclass that predicts in its own way has none."""
+    methods = [name for name in ("predict", "predict_proba") if hasattr(type(estimator), name)]
+    owners = [next(each for each in type(estimator).__mro__ if name in vars(each)) for name in methods]
+    libraries = {owner.__module__.partition(".")[0] for owner in owners}
+    if len(libraries) != 1 or (library := libraries.pop()) not in _READERS:
+        return None
+    if library == "sklearn" and not owners[0].__module__.startswith(("sklearn.ensemble", "sklearn.tree")):
+        return None
+    reader = importlib.import_module(f"{__name__}.{_READERS[library]}")
+    return reader if isinstance(estimator, reader.MODELS) else None

@@ -38,7 +38,7 @@ class Reading:
 
     `encode` turns what the estimator takes into the [rows, features] float64 that the splits compare. It is monotone in
     each feature, but for the values near `blanked`, which it may turn into blanks. `raw` is the library's own
-    [rows, outputs] before the link. `positions` are the input's columns that the features read, if not in order.
+    [rows, outputs] before the link. The features in `looked_up` are matched against lists of levels, in no order.
     """
 
     trees: list[Tree]
@@ -48,7 +48,7 @@ class Reading:
     link: Link = "identity"
     slope: float = 1.0
     blanked: Sequence[float] = ()
-    positions: Sequence[int] | None = None
+    looked_up: Sequence[int] = ()
 
 
 def single_edge(threshold: np.ndarray) -> np.ndarray:
@@ -86,6 +86,11 @@ def coded(table: Any, known: dict[int, Sequence[Any]]) -> np.ndarray:
         codes = pd.Index(levels, dtype=object).get_indexer(frame.iloc[:, at].astype(object))
         found[:, at] = np.where(codes < 0, np.nan, codes)
     return found
+
+
+def set_bits(words: np.ndarray) -> np.ndarray:
+    """The members of a set that is stored as 32-bit words."""
+    return np.flatnonzero(np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little"))
 
 
 def parents_first(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -1,13 +1,17 @@
 """LightGBM, from its model text. A value goes left if it is at most the threshold in float64, or a listed category."""
 
+import copy
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import lightgbm
 import numpy as np
 
 from nullsight.trees.ensemble import Link
-from nullsight.trees.readers.base import Reading, Tree, UnreadableError, category_columns, coded
+from nullsight.trees.readers.base import Reading, Tree, UnreadableError, category_columns, coded, numbers, set_bits
 
+MODELS = (lightgbm.Booster, lightgbm.LGBMModel)
 _LINKS: dict[str, Link] = {
     **dict.fromkeys(["binary", "cross_entropy", "multiclassova"], "logistic"),
     **dict.fromkeys(["poisson", "gamma", "tweedie"], "exp"),
@@ -54,6 +58,36 @@ def read(model: Any, sample: Any) -> Reading:
     return Reading(trees, np.zeros(outputs), encode, raw, link, slope, blanked=[0.0] * bool(len(zeroed)))
 
 
+def known_levels(model: Any) -> dict[int, Sequence[Any] | None]:
+    booster = _booster(model)
+    described = _entries(_parts(booster)[0])["feature_infos"].split()
+    listed = {at: _array(each.replace(":", " "), int) for at, each in enumerate(described) if each[0] not in "[n"}
+    if not (levels := booster.pandas_categorical):
+        return {at: np.sort(codes[codes >= 0]).tolist() for at, codes in listed.items()}
+    # The levels of a frame's categories are stored in order, but without their columns.
+    return dict(zip(listed, levels, strict=True)) if len(levels) == len(listed) else dict.fromkeys(listed)
+
+
+def contributions(model: Any, table: Any) -> np.ndarray:
+    found = numbers(_booster(model).predict(table, pred_contrib=True))
+    return found.reshape(len(found), -1, table.shape[1] + 1)[:, :, :-1]
+
+
+def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
+    header, *blocks, rest = _parts(_booster(model))
+    for at, value in enumerate(values):
+        leaves = " ".join(map(repr, value[len(value) // 2 :, 0].tolist()))
+        blocks[at] = re.sub(r"(?m)^leaf_value=.*$", f"leaf_value={leaves}", blocks[at])
+    # The header lists the length of each tree's text, which is optional.
+    header = re.sub(r"(?m)^tree_sizes=.*\n", "", header)
+    booster = lightgbm.Booster(model_str="\nTree=".join([header, *blocks]) + rest)
+    if isinstance(model, lightgbm.Booster):
+        return booster
+    changed = copy.deepcopy(model)
+    changed._Booster = booster
+    return changed
+
+
 def _booster(model: Any) -> Any:
     return model if isinstance(model, lightgbm.Booster) else model.booster_
 
@@ -84,8 +118,7 @@ def _tree(block: dict[str, str], output: int) -> Tree:
     categories = {}
     for node in np.flatnonzero(kind & _CATEGORICAL):
         start, end = _array(block["cat_boundaries"], int)[int(threshold[node]) :][:2]
-        words = _array(block["cat_threshold"], int)[start:end].astype("<u4")
-        categories[int(node)] = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+        categories[int(node)] = set_bits(_array(block["cat_threshold"], int)[start:end])
     blank_left = np.where(kind & (_ZERO_IS_BLANK | _NAN_IS_BLANK), kind & _DEFAULT_LEFT > 0, threshold >= 0)
 
     def padded(of_splits: np.ndarray, filler: int = 0) -> np.ndarray:

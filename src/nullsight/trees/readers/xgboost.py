@@ -1,6 +1,9 @@
-"""XGBoost, from its JSON. A value goes left if it is below the threshold in float32, and a listed category goes right."""
+"""XGBoost, from its JSON. A value goes left if it is below the threshold in float32; a listed category goes right."""
 
+import copy
 import json
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from nullsight.trees.readers.base import (
     single_edge,
 )
 
+MODELS = (xgboost.Booster, xgboost.XGBModel)
 _LINKS: dict[str, Link] = {
     **dict.fromkeys(["binary:logistic", "reg:logistic"], "logistic"),
     **dict.fromkeys(["multi:softprob", "multi:softmax"], "softmax"),
@@ -26,7 +30,7 @@ _LINKS: dict[str, Link] = {
 
 
 def read(model: Any, sample: Any) -> Reading:
-    learner = json.loads(_booster(model).save_raw("json"))["learner"]
+    learner = _export(model)["learner"]
     objective = learner["objective"]["name"]
     if learner["gradient_booster"]["name"] == "gblinear":
         raise UnreadableError("its booster is linear")
@@ -38,11 +42,9 @@ def read(model: Any, sample: Any) -> Reading:
     start = np.array(json.loads(settings["base_score"]), np.float32).astype(float)
     start = special.logit(start) if link == "logistic" else np.log(start) if link == "exp" else start
     outputs = max(int(settings["num_class"]), int(settings["num_target"]))
-    missing, levels = np.float32(_missing(model)), stored.get("cats", {}).get("enc")
+    missing, kept = np.float32(_missing(model)), _kept_levels(stored)
     # Where the model did not keep its categories, it reads whatever codes the frame has.
-    known = {
-        at: _levels(levels[at]) if levels else sample.iloc[:, at].cat.categories for at in category_columns(sample)
-    }
+    known = {at: kept.get(at) or sample.iloc[:, at].cat.categories for at in category_columns(sample)}
     categorical = [at for at, kind in enumerate(learner["feature_types"]) if kind == "c"]
 
     def encode(table: Any) -> np.ndarray:
@@ -60,6 +62,35 @@ def read(model: Any, sample: Any) -> Reading:
 
     blanked = [float(missing)] * bool(np.isfinite(missing)) + [0.0] * sparse.issparse(sample)
     return Reading(trees, np.broadcast_to(start, outputs).copy(), encode, raw, link, blanked=blanked)
+
+
+def known_levels(model: Any) -> dict[int, Sequence[Any] | None]:
+    categorical = [at for at, kind in enumerate(_booster(model).feature_types or []) if kind == "c"]
+    if not categorical:
+        return {}
+    kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0])
+    return {at: kept.get(at) for at in categorical}
+
+
+def contributions(model: Any, table: Any) -> np.ndarray:
+    return _predict(model, table, pred_contribs=True)[:, :, :-1]
+
+
+def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
+    exported = _export(model)
+    stored, weights = _used_trees(model, exported["learner"])
+    for tree, weight, value in zip(stored["trees"], weights, values, strict=False):
+        left = np.array(tree["left_children"])
+        for node, leaf in zip(parents_first(left, np.array(tree["right_children"])), value[:, 0], strict=True):
+            if left[node] < 0:
+                tree["split_conditions"][node] = tree["base_weights"][node] = float(leaf / weight)
+    changed = copy.deepcopy(model)
+    _booster(changed).load_model(bytearray(json.dumps(exported).encode()))
+    return changed
+
+
+def _export(model: Any) -> dict:
+    return json.loads(_booster(model).save_raw("json"))
 
 
 def _predict(model: Any, table: Any, **options: bool) -> np.ndarray:
@@ -94,11 +125,15 @@ def _used_trees(model: Any, learner: dict) -> tuple[dict, list[float]]:
     return stored, booster.get("weight_drop", [1.0] * count)[:count]
 
 
-def _levels(stored: dict) -> list:
-    if "offsets" not in stored:
-        return stored["values"]
-    text, ends = np.array(stored["values"]).astype(np.uint8).tobytes(), stored["offsets"]
-    return [text[start:end].decode(errors="replace") for start, end in zip(ends, ends[1:], strict=False)]
+def _kept_levels(stored: dict) -> dict[int, list]:
+    """XGBoost cuts text by characters but stores bytes, so only ASCII names come back whole."""
+    found = {}
+    for at, each in enumerate(stored.get("cats", {}).get("enc", [])):
+        if "offsets" not in each:
+            found[at] = each["values"]
+        elif (text := np.array(each["values"]).astype(np.uint8).tobytes()).isascii():
+            found[at] = [text[start:end].decode() for start, end in pairwise(each["offsets"])]
+    return found
 
 
 def _tree(stored: dict, output: int, weight: float) -> Tree:

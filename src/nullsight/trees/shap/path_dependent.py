@@ -16,6 +16,7 @@ from nullsight.trees.walking import sides
 @numba.njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
 def add_values(
     bins: np.ndarray,
+    rows: int | None,
     roots: np.ndarray,
     orders: np.ndarray,
     points: np.ndarray,
@@ -27,10 +28,11 @@ def add_values(
 ) -> None:
     """Add the SHAP values of [columns, rows] bins to `found`, of the same shape.
 
-    A tree is integrated on the `orders[tree]` points in that row of `points` and `weights`.
+    A tree is integrated on the `orders[tree]` points in that row of `points` and `weights`. `rows` is their
+    number, or None for one, which numba then knows as it compiles.
     """
     left, right, player, cover, value = nodes
-    column, count = splits[0], bins.shape[1]
+    column, count = splits[0], 1 if rows is None else rows
     # Slots 2d + 1 and 2d + 2 hold the children of the path's node at depth d, and slot 0 holds the root.
     product = np.empty((2 * depth + 1, points.shape[1], count))
     met, share = np.ones((2 * depth + 1, count)), np.ones(2 * depth + 1)
@@ -53,7 +55,7 @@ def add_values(
                 for above in range(level):
                     if player[path[above]] == player[node]:
                         earlier = slots[above + 1]
-                sides(splits, node, bins, goes_left)
+                sides(splits, node, bins, count, goes_left)
                 for row in range(count):
                     goes, alive = goes_left[row], met[earlier, row]
                     met[a, row], met[b, row] = alive * goes, alive - alive * goes

@@ -1,0 +1,140 @@
+"""CatBoost, from its JSON. A value goes left if it is at most the border in float32.
+
+A split on a category compares a hash, or a statistic of the target. The library is asked where it sends each level.
+"""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import catboost
+import numpy as np
+import pandas as pd
+
+from nullsight.trees.ensemble import Link
+from nullsight.trees.readers.base import Reading, Tree, UnreadableError, coded, single_edge
+
+MODELS = (catboost.CatBoost,)
+_LINKS: dict[str, Link] = {
+    **dict.fromkeys(["Logloss", "CrossEntropy", "Focal", "MultiClassOneVsAll", "MultiLogloss"], "logistic"),
+    **dict.fromkeys(["Poisson", "Tweedie"], "exp"),
+    "MultiClass": "softmax",
+}
+
+
+def read(model: Any, sample: Any) -> Reading:
+    if model.get_text_feature_indices() or model.get_embedding_feature_indices():
+        raise UnreadableError("it has text or embedding features")
+    stored = _export(model)
+    described = stored["features_info"]
+    if "oblivious_trees" not in stored:
+        raise UnreadableError("its trees are not symmetric, and CatBoost's SHAP values for those follow other rules")
+    if any(len(each["elements"]) > 1 for each in described.get("ctrs", [])):
+        raise UnreadableError("its splits combine categorical features with others (max_ctr_complexity is above 1)")
+    position = _positions(model, sample)
+    frame = pd.DataFrame(sample.toarray() if hasattr(sample, "toarray") else sample)
+    known = {position[at]: frame.iloc[:, position[at]].dropna().unique() for at in model.get_cat_feature_indices()}
+    shapes = [_oblivious(each) for each in stored["oblivious_trees"]]
+    splits = {split["split_index"]: split for own, *_ in shapes for split in own}
+
+    column, border, blank_left, categories = np.zeros(max(splits, default=0) + 2, int), {}, {}, {}
+    for index, split in splits.items():
+        if split["split_type"] == "FloatFeature":
+            feature = described["float_features"][split["float_feature_index"]]
+            border[index], blank_left[index] = split["border"], feature["nan_value_treatment"] != "AsTrue"
+        else:
+            feature = described["categorical_features"][_category_feature(described, split)]
+        column[index] = position[feature["flat_feature_index"]]
+    if on_levels := [split for index, split in splits.items() if index not in border]:
+        rows = frame.dropna(subset=frame.columns[list(known)])
+        codes = coded(rows, known)
+        for split, goes_right in zip(on_levels, _outcomes(stored, on_levels, rows).T, strict=True):
+            categories[split["split_index"]] = np.unique(codes[goes_right == 0, column[split["split_index"]]])
+    threshold = single_edge(np.array([border.get(index, 0.0) for index in range(len(column))], np.float32))
+    blank = np.array([blank_left.get(index, False) for index in range(len(column))])
+
+    scale, bias = model.get_scale_and_bias()
+    trees = []
+    for _, index, left, right, cover, value in shapes:
+        listed = {at: categories[each] for at, each in enumerate(index.tolist()) if each in categories}
+        trees.append(Tree(left, right, column[index], threshold[index], blank[index], cover, scale * value, 0, listed))
+    base = np.broadcast_to(np.array(bias, float), trees[0].value.shape[1]).copy()
+    link = _LINKS.get(model.get_all_params().get("loss_function", "").partition(":")[0], "identity")
+
+    def raw(table: Any) -> np.ndarray:
+        return catboost.CatBoost.predict(model, table, "RawFormulaVal")
+
+    return Reading(trees, base, lambda table: coded(table, known), raw, link, looked_up=list(known))
+
+
+def known_levels(model: Any) -> dict[int, Sequence[Any] | None]:
+    return dict.fromkeys(model.get_cat_feature_indices())
+
+
+def contributions(model: Any, table: Any) -> np.ndarray:
+    kinds = {"cat_features": model.get_cat_feature_indices(), "text_features": model.get_text_feature_indices()}
+    order = _positions(model, table)
+    pool = catboost.Pool(table.iloc[:, order] if hasattr(table, "iloc") else table, **kinds)
+    found = model.get_feature_importance(pool, type="ShapValues")
+    return found.reshape(len(found), -1, len(order) + 1)[:, :, np.argsort(order)]
+
+
+def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
+    leaves = np.concatenate([value[len(value) // 2 :].ravel() for value in values])
+    changed = model.copy()
+    # A copy shares its buffer and cannot be changed, but a model that was loaded from a file can.
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_model(path := f"{folder}/model.cbm")
+        changed.load_model(path)
+    changed.set_leaf_values(leaves / model.get_scale_and_bias()[0])
+    return changed
+
+
+def _export(model: Any) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_model(path := f"{folder}/model.json", "json")
+        return json.loads(Path(path).read_bytes())
+
+
+def _positions(model: Any, table: Any) -> list[int]:
+    """Where each feature is in the table: CatBoost finds a frame's columns by name."""
+    names = [str(name) for name in getattr(table, "columns", [])]
+    if set(model.feature_names_) <= set(names):
+        return [names.index(name) for name in model.feature_names_]
+    return list(range(len(model.feature_names_)))
+
+
+def _category_feature(described: dict, split: dict) -> int:
+    """Splits are numbered through all borders, then all one-hot values, then the borders of each statistic."""
+    if split["split_type"] == "OneHotFeature":
+        return split["cat_feature_index"]
+    start = sum(len(each["borders"] or []) for each in described.get("float_features", []))
+    start += sum(len(each.get("values", [])) for each in described["categorical_features"])
+    ends = start + np.cumsum([len(each["borders"]) for each in described["ctrs"]])
+    return described["ctrs"][np.searchsorted(ends, split["split_index"], "right")]["elements"][0]["cat_feature_index"]
+
+
+def _outcomes(stored: dict, splits: list[dict], rows: pd.DataFrame) -> np.ndarray:
+    """[rows, splits]: 1 where the row goes right, from a copy of the model with one tree for each split."""
+    stumps = [{"splits": [split], "leaf_values": [0, 1], "leaf_weights": [1, 1]} for split in splits]
+    kept = {key: stored[key] for key in ("ctr_data", "features_info") if key in stored}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "stumps.json")
+        path.write_text(json.dumps({**kept, "model_info": {}, "oblivious_trees": stumps}))
+        return catboost.CatBoost().load_model(str(path), "json").calc_leaf_indexes(rows)
+
+
+def _oblivious(stored: dict) -> tuple:
+    """A tree's splits, and over its nodes: the split's number, the children, the cover and the value.
+
+    The last split is the root's, so the leaves lie in CatBoost's own order.
+    """
+    splits, weights = stored["splits"] or [], np.array(stored["leaf_weights"], float)
+    depth, nodes = len(splits), np.arange(2 * len(weights) - 1)
+    index = np.repeat([*(split["split_index"] for split in splits[::-1]), -1], 2 ** np.arange(depth + 1))
+    cover = np.concatenate([weights.reshape(2**level, -1).sum(1) for level in range(depth + 1)])
+    leaves = np.reshape(stored["leaf_values"], (len(weights), -1))
+    value = np.concatenate([np.zeros_like(leaves[1:]), leaves])
+    return splits, index, *(np.where(index < 0, -1, 2 * nodes + side) for side in (1, 2)), cover, value
