@@ -57,7 +57,7 @@ def test_values_equal_the_librarys_own_on_thresholds(name):
 
 @pytest.mark.parametrize("name", ["xgboost missing", "catboost categories", "forest", "histogram categories"])
 def test_interventional_values_equal_those_of_every_mixture(name):
-    model, data, trees = fitted(name)
+    _, data, trees = fitted(name)
     rows, background = data.on_edges(trees), data.rows[100:130]
     found = all_values(trees, rows, background=background)
     for row, values in zip(rows[::20], found[::20], strict=True):
@@ -82,3 +82,12 @@ def test_the_digest_covers_the_trees(part):
     changed = getattr(trees, part).copy()
     changed[-1] += 1
     assert data.read(model).digest() == trees.digest() != replace(trees, **{part: changed}).digest()
+
+
+@pytest.mark.parametrize("name", ["lightgbm categories", "catboost", "forest"])
+def test_leaf_gradients_are_the_transpose_of_the_values(name):
+    _, data, trees = fitted(name)
+    weights, pull = np.eye(len(trees.base))[-1], np.random.default_rng(0).normal(size=data.rows.shape)
+    values = TreeValues(trees, weights)
+    through_leaves = values.leaf_gradients(data.rows, pull) @ trees.leaf_values(weights)
+    assert through_leaves == pytest.approx((values(data.rows) * pull).sum(), rel=1e-9)

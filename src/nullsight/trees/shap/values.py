@@ -57,12 +57,21 @@ class TreeValues:
         with ThreadPoolExecutor(threads) as pool:
             return np.concatenate(list(pool.map(explain, blocks)))
 
+    def leaf_gradients(self, rows: np.ndarray, pull: np.ndarray) -> np.ndarray:
+        """[nodes]: the gradient of Σ pull·(path-dependent values) in what each leaf adds to the explained sum."""
+        bins, found = self.ensemble.bins(rows), np.zeros(len(self.ensemble.left))
+        for start in range(0, len(rows), _BLOCK):
+            block = (np.ascontiguousarray(each[start : start + _BLOCK].T) for each in (bins, pull))
+            path_dependent.add_leaf_gradients(*block, *self._arrays(), found)
+        return found
+
+    def _arrays(self) -> tuple:
+        rule = _quadrature((self._players + 1) // 2)
+        return self._roots, self._orders, rule, self._depth, self._nodes, self.ensemble.splits
+
     def _path_dependent(self, block: np.ndarray) -> np.ndarray:
         bins, found = np.ascontiguousarray(block.T), np.zeros(block.shape[::-1])
-        count, rule = None if len(block) == 1 else len(block), _quadrature((self._players + 1) // 2)
-        path_dependent.add_values(
-            bins, count, self._roots, self._orders, *rule, self._depth, self._nodes, self.ensemble.splits, found
-        )
+        path_dependent.add_values(bins, None if len(block) == 1 else len(block), *self._arrays(), found)
         return found.T
 
     def _interventional(self, block: np.ndarray) -> np.ndarray:
@@ -77,10 +86,9 @@ class TreeValues:
 
 
 @cache
-def _quadrature(most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Row n holds the n Gauss–Legendre points, and weights, of [0, 1]."""
-    points, weights = np.zeros((2, most + 1, most))
+def _quadrature(most: int) -> np.ndarray:
+    """[most + 1, most, 2]: row n holds the n Gauss–Legendre points of [0, 1], each with its weight."""
+    rule = np.zeros((most + 1, most, 2))
     for order in range(1, most + 1):
-        at, weight = np.polynomial.legendre.leggauss(order)
-        points[order, :order], weights[order, :order] = (at + 1) / 2, weight / 2
-    return points, weights
+        rule[order, :order] = np.transpose(np.polynomial.legendre.leggauss(order)) / 2 + [0.5, 0]
+    return rule

@@ -1,0 +1,99 @@
+"""The saved files of XGBoost, LightGBM and CatBoost, which hold numbers and no code, and trees from skops files."""
+
+import io
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nullsight.errors import InputError, require
+
+# skops does not list these as safe, since their nodes are indices that compiled code follows. `check_nodes` checks them.
+SCIKIT_TYPES = {
+    "sklearn.tree._tree.Tree",
+    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    # Histogram boosting checks its columns of numbers with these. skops vets what a partial calls.
+    "functools.partial",
+    "sklearn.utils.validation.check_array",
+}
+# XGBoost's JSON and its binary form both open with one of these keys.
+_XGBOOST = re.compile(rb'\s*\{\s*("|L\x00{7}.)(learner|version)')
+_CATBOOST_JSON = re.compile(rb'\s*\{\s*"(ctr_data|features_info|model_info)"')
+
+
+def open_ensemble(path: Path) -> Any | None:
+    """The model in a tree library's own file, whatever its suffix, or None if it is no such file."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if _XGBOOST.match(start):
+        return _open_xgboost(path)
+    if re.match(rb"tree\r?\nversion=", start):
+        return _open_lightgbm(path)
+    if start.startswith(b"CBM1") or _CATBOOST_JSON.match(start):
+        return _open_catboost(path, "cbm" if start.startswith(b"CBM1") else "json")
+    return None
+
+
+def _open_xgboost(path: Path) -> Any:
+    """A file that an estimator saved opens as one, since an estimator stops at its best round and a booster does not."""
+    xgboost, content = require("xgboost", "trees"), bytearray(path.read_bytes())
+    booster = xgboost.Booster(model_file=content)
+    if (saved := booster.attr("scikit_learn")) is None or "ranker" in saved:
+        return booster
+    estimator = xgboost.XGBClassifier() if "classifier" in saved else xgboost.XGBRegressor()
+    estimator.load_model(content)
+    return estimator
+
+
+def _open_lightgbm(path: Path) -> Any:
+    text = path.read_text(encoding="utf-8")
+    if "\nend of trees" not in text:
+        raise InputError(f"{path} is a LightGBM model that has been cut short. Save or copy it again.")
+    # With the trees' sizes LightGBM parses them in threads, where a damaged tree ends the whole process.
+    return require("lightgbm", "trees").Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text))
+
+
+def _open_catboost(path: Path, form: str) -> Any:
+    catboost = require("catboost", "trees")
+    model = catboost.CatBoost().load_model(str(path), form)
+    return (catboost.to_classifier if len(model.classes_) else catboost.to_regressor)(model)
+
+
+def check_nodes(model: Any, path: Path) -> None:
+    """Refuse scikit-learn trees, anywhere in `model`, whose nodes point outside their arrays or back up the tree."""
+
+    class Visitor(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            if not all(_sound(*nodes, part.n_features_in_) for nodes in _trees_of(part)):
+                raise InputError(f"{path} holds a damaged tree. Save it again with skops.io.dump.")
+            return (bool, ()) if type(part).__name__ in ("Tree", "TreePredictor") else NotImplemented
+
+    Visitor(io.BytesIO()).dump(model)
+
+
+def _trees_of(part: Any) -> list[tuple[np.ndarray, ...]]:
+    """Of each tree that an estimator walks: its children, which nodes split, and on what."""
+    held = {} if isinstance(part, type) else getattr(part, "__dict__", {})
+    found = []
+    members = held.get("estimators_", []) if type(part).__module__.startswith("sklearn.ensemble") else []
+    for member in [part, *(members.ravel() if isinstance(members, np.ndarray) else members)] if held else []:
+        if hasattr(member, "tree_"):
+            tree = member.tree_
+            if not 0 < tree.node_count <= tree.capacity:
+                return [(np.zeros(0),) * 4]
+            found.append((tree.children_left, tree.children_right, tree.children_left != -1, tree.feature))
+    for member in (each for stage in held.get("_predictors", []) for each in stage):
+        nodes = member.nodes
+        lost = nodes["is_categorical"].astype(bool) & (nodes["bitset_idx"] >= len(member.raw_left_cat_bitsets))
+        found.append((nodes["left"], nodes["right"], nodes["is_leaf"] == 0, np.where(lost, -1, nodes["feature_idx"])))
+    return found
+
+
+def _sound(left: np.ndarray, right: np.ndarray, splits: np.ndarray, feature: np.ndarray, width: int) -> bool:
+    own = np.arange(len(left))
+    inside = (
+        (np.minimum(left, right) > own) & (np.maximum(left, right) < len(left)) & (feature >= 0) & (feature < width)
+    )
+    return len(left) > 0 and bool(inside[splits].all())
