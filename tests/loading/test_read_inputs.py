@@ -47,7 +47,7 @@ def test_columns_reach_their_places(read, content, model, options, note):
         ("age,age,net income / 1,2,3", NAMED, {}, "2 columns called 'age'"),
         ("age,net income / 1,2 / 3,4", NAMED, {"label": "age"}, "cannot be the label"),
         ("age,net income,y / 1,2,0", NAMED, {"label": "z"}, "no column 'z'"),
-        ("age,net income / 1,2 / 3, / 5,n/a", NAMED, {}, r"Row 3 of .*data.csv.*missing.*'net income' \(2 of"),
+        ("1,34,5.5 / 2,51,1.5 / 3,29,7", NAMED, {}, "no header and 3 columns"),
         ("age;net income / 1;2,5 / 3;high / 4;1,5", NAMED, {}, "Row 3 .* 'high' in the column 'net income'"),
         ("age,net income / 1,2 / 3,inf", NAMED, {}, "Row 3 .* infinite"),
         ("a,b,sick / 5,2,0 / 3,4,1", NAMELESS, {}, "3 columns .* takes 2.*--label"),
@@ -65,8 +65,6 @@ def test_categories_take_the_models_spelling(read):
     model = Adapted(nn.Linear(7, 1), feature_names=list(levels), categories=levels)
     loaded = read("zip,job,owner / 120,None,TRUE / 007,Clerk,false /  / 7,,1", model)
     assert as_batch(loaded.inputs, model).values.tolist() == [[1, 1, 1], [0, 0, 0], [0, 2, 1]]
-    with pytest.raises(InputError, match=r"Row 3 .* 'Clark'.*Did you mean"):
-        read("zip,job,owner / 120,None,1 / 120,Clark,0", model)
 
 
 def test_arrays(tmp_path):
@@ -92,7 +90,8 @@ def test_arrays_of_8_bit_images(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("array", "message"), [(np.array([[{}, 1]]), "pickled"), (np.array([[1, 2], [3, np.nan]]), r"index \[1, 1\]")]
+    ("array", "message"),
+    [(np.array([[{}, 1]]), "pickled"), (np.array([[[1, 2]], [[3, np.nan]]]), r"index \[1, 0, 1\]")],
 )
 @pytest.mark.parametrize(("save", "name"), [(np.save, "x.npy"), (np.savez, "x.npz")])
 def test_bad_arrays(array, message, save, name, tmp_path):

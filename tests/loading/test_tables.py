@@ -81,7 +81,7 @@ def test_a_late_fraction_settles_the_decimal_mark(read):
         ("a,b,c\n1,2,3\n4,5,6,7\n8,9,1\n", "Row 3 .* 4 values"),
         ("a,b,c\n" + "1,2,3\n" * 300 + "4,5,6,7,8,9\n", "Row 302 .* 6 values"),
         ("a,b,c\n1,2,3\n4,5\n8,9,1\n", "Row 3 .* 2 values"),
-        (CLEAN.encode("cp1252"), "Line 2 .* not UTF-8"),
+        (b"a,b\n\x81\x8d,1\n", "not text in UTF-8"),
         ("a,b\n", "no rows"),
         ("", "is empty"),
         (b"PK\x03\x04broken", "cannot be read"),

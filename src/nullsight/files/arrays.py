@@ -1,7 +1,7 @@
 """NumPy's npy and npz files. Pickles inside them are never opened."""
 
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -58,14 +58,14 @@ def check_finite(array: np.ndarray, path: Path) -> None:
             )
 
 
-def as_pixels(array: np.ndarray, shape: Sequence[int] | None) -> tuple[np.ndarray, list[str]]:
-    """Images as other tools save them, laid out for a model whose input has `shape`, if that is known."""
+def as_pixels(array: np.ndarray, takes: Callable[..., bool]) -> tuple[np.ndarray, list[str]]:
+    """Images as other tools save them, as [rows, channels, height, width]. `takes(*shape)` asks the model."""
     notes: list[str] = []
-    if array.ndim == 3 and shape is not None and tuple(shape) == (1, *array.shape[1:]):
+    if array.ndim == 3 and not takes(*array.shape[1:]) and (takes(1, *array.shape[1:]) or takes(array[0].size)):
         array = array[:, None]
     if array.ndim != 4:
         return array, notes
-    if array.shape[3] in (1, 3) and array.shape[1] > 4 and array.shape[1:] != tuple(shape or ()):
+    if array.shape[3] in (1, 3) and array.shape[1] > 4 and not takes(*array.shape[1:]):
         array = array.transpose(0, 3, 1, 2)
         notes.append("The images' channels were moved from the last axis to the first.")
     if array.dtype == np.uint8:

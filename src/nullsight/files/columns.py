@@ -11,11 +11,15 @@ import pandas as pd
 from nullsight.errors import InputError, listed, suggest
 from nullsight.files.layout import text
 from nullsight.files.names import Names, fold
-from nullsight.files.numbers import is_missing, readings
+from nullsight.files.numbers import is_missing, is_word, readings
 
 _ID = re.compile(r"(.*[ .-])?(id|uuid)|index|idx|row|row ?(no|number)|#|no\.?|nr\.?")
 _LABEL = re.compile(r"labels?|target")
 _MAYBE_LABEL = re.compile(r"y|class\d*|outcome")
+# Among words, "none" and "-" are often answers, so fewer spellings mean a blank than among numbers.
+_BLANKS = frozenset({"?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"})
+# Up to this share of words among numbers are slips; more make it a column of codes, such as 1, 2 and 3+.
+_STRAY_SHARE = 0.05
 
 
 def has_header(frame: pd.DataFrame) -> bool:
@@ -87,56 +91,55 @@ def _counts_up(column: pd.Series) -> bool:
     return column.dtype.kind in "fiu" and bool((np.diff(column.to_numpy(float, na_value=np.nan)) == 1).all())
 
 
-def as_numbers(column: pd.Series, path: Path) -> pd.Series:
-    """The column as numbers, or an error that names the first cell that is not one."""
-    if column.dtype.kind not in "fiub":
-        cells = column.astype(object)
-        truth = cells.astype(str).str.lower().map({"true": 1.0, "false": 0.0})
-        values = pd.to_numeric(cells.where(truth.isna(), truth) if column.dtype.kind == "O" else truth, errors="coerce")
-        unread = cells[values.isna()]
-        words = unread[~unread.map(is_missing).astype(bool)]
-        if len(words):
-            # In a column of decimal commas, the cell at fault is the one that is no number in any notation.
-            row = next((row for row, cell in words.items() if not readings(cell)), words.index[0])
+def as_values(column: pd.Series, name: str, levels: Sequence[Any], path: Path) -> pd.Series:
+    """The column as the model's input `name`, whose known categories, if any, are `levels`. A blank is NaN."""
+    if len(levels):
+        known = Names(levels)
+        return _respelled(column, lambda cell: _level(cell, levels, known))
+    if column.dtype == "category":
+        return column.cat.remove_categories(list(_BLANKS.intersection(column.cat.categories)))
+    if column.dtype.kind != "O":
+        if column.dtype.kind == "f" and (infinite := column.abs() == np.inf).any():
             raise InputError(
-                f"Row {row} of {path} has {text(cells[row])!r} in the column {column.name!r}, where the model takes a "
-                "number, written like the others. Mend the cell, leave the column out with --label or --drop, or "
-                "audit the pipeline that encodes it."
+                f"Row {infinite.idxmax()} of {path} has an infinite value in the column {column.name!r}. Mend the "
+                "cell, or leave it blank."
             )
-        column = values.astype(float).astype("category") if column.dtype == "category" else values
-    _check_present(column, ~np.isfinite(column.to_numpy(float, na_value=np.nan)), path)
-    return column
-
-
-def _check_present(column: pd.Series, absent: np.ndarray, path: Path) -> None:
-    if absent.any():
+        return column
+    cells = [cell for cell in column.unique() if not is_missing(cell)]
+    if all(map(pd.api.types.is_number, cells)):
+        return pd.to_numeric(column, errors="coerce")
+    if {str(cell).lower() for cell in cells} <= {"true", "false"}:
+        return _respelled(column, lambda cell: np.nan if is_missing(cell) else int(str(cell).lower() == "true"))
+    words = column[column.isin(list(filter(is_word, cells)))]
+    if 0 < len(words) <= max(1, _STRAY_SHARE * len(column)) and any(map(readings, cells)):
         raise InputError(
-            f"Row {column.index[absent][0]} of {path} has a missing or infinite value in the column {column.name!r} "
-            f"({absent.sum()} of its {len(column)} rows do). Fill in as you do for the model, or remove the rows."
+            f"Row {words.index[0]} of {path} has {text(words.iloc[0])!r} in the column {column.name!r}, among numbers. "
+            "Mend the cell, leave it blank, or leave the column out with --label or --drop."
         )
+    # A model whose column is called " job" was fitted on a file read with the spaces after its commas.
+    padding = name[: len(name) - len(name.lstrip())]
+    return _respelled(
+        column,
+        lambda cell: (
+            np.nan if cell in _BLANKS else padding + cell.lstrip() if padding and isinstance(cell, str) else cell
+        ),
+    )
 
 
-def as_levels(column: pd.Series, levels: Sequence[Any], path: Path) -> pd.Series:
-    """The column in the model's own spelling of its categories: a file has TRUE for True, and 7 for '007'."""
-    codes, values = pd.factorize(column, use_na_sentinel=False)
-    known, spelled = Names(levels), np.empty(len(values), dtype=object)
-    for code, value in enumerate(values):
-        found = [] if pd.isna(value) else known.find(value)
-        found = found or [position for position, level in enumerate(levels) if _alike(value, level)]
-        if len(found) != 1:
-            _check_present(column, (codes == code) & pd.isna(value), path)
-            raise InputError(
-                f"Row {column.index[codes == code][0]} of {path} has {text(value)!r} in the column {column.name!r}, "
-                f"which is not one of the model's categories. {suggest(value, levels)}"
-            )
-        spelled[code] = levels[found[0]]
-    return pd.Series(spelled[codes], index=column.index, name=column.name, dtype=object)
+def _respelled(column: pd.Series, spell: Callable[[Any], Any]) -> pd.Series:
+    codes, cells = pd.factorize(column, use_na_sentinel=False)
+    return pd.Series([spell(cell) for cell in cells]).take(codes).set_axis(column.index)
 
 
-def _alike(value: Any, level: Any) -> bool:
-    if pd.isna(level):
-        return is_missing(value)
+def _level(cell: Any, levels: Sequence[Any], known: Names) -> Any:
+    """The model's own spelling of a category: a file has TRUE for True, and 7 for '007'. An unseen one is kept."""
+    found = [levels[position] for position in known.find(text(cell)) if not pd.isna(levels[position])]
+    found = found or [level for level in levels if _same_number(cell, level)]
+    return found[0] if len(found) == 1 else np.nan if is_missing(cell) else cell
+
+
+def _same_number(cell: Any, level: Any) -> bool:
     try:
-        return float(value) == float(level)
+        return float(cell) == float(level)
     except (TypeError, ValueError):
         return False

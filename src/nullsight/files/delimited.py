@@ -1,131 +1,131 @@
 """CSV and its relatives, as a grid of cells."""
 
 import csv
-import io
-import json
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+import charset_normalizer
+import numpy as np
 import pandas as pd
 
 from nullsight import limits
 from nullsight.errors import InputError
 from nullsight.files.layout import SAMPLE_ROWS, Layout, extent, find_layout
-from nullsight.files.numbers import marks_shown
+from nullsight.files.names import Names
+from nullsight.files.numbers import readings
 
+# In order of preference. One accent is too little to tell Windows-1252 from the other code pages, so they are left out.
+_ENCODINGS = ("utf_8", "utf_16", "cp1252")
 # A comma is also a decimal mark and a space is also padding, so they separate columns only if nothing else does.
 _DELIMITERS = "\t;|, "
-_SAMPLE_BYTES = 2**20
+_BLOCK_BYTES = 2**20
+_BLOCK_CELLS = 2**18
 # With a decimal mark that never occurs, pandas parses whole numbers only.
 _NO_MARK = "\x01"
+# A sample leaves out the last rows, since a row of totals cannot be recognised without all the others.
+_FOOT_ROWS = 10
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """`decimal` is the mark that numbers were parsed with, if any. A workbook has neither."""
-
-    delimiter: str | None = None
-    decimal: str | None = None
-
-
-def read_delimited(path: Path, names: Sequence[str] | None) -> tuple[pd.DataFrame, Layout, Dialect]:
-    """The cells below the header, indexed by row number; the layout; and the dialect.
+def read_delimited(
+    path: Path, names: Sequence[str] | None, texts: Collection[str], most: int | None
+) -> tuple[pd.DataFrame, Layout]:
+    """The cells below the header, indexed by row number, and the layout. See `read_table` for the options.
 
     Numbers are parsed here only where the first rows settle the decimal mark. The rest stay text.
     """
-    with path.open("rb") as file:
-        # This reads byte-order marks; nothing in it is particular to JSON.
-        encoding = json.detect_encoding(file.read(4))
-    try:
-        return _read(path, encoding, names)
-    except UnicodeError as error:
-        with path.open(encoding=encoding, errors="replace") as file:
-            line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
-        raise InputError(
-            f"Line {line} of {path} is not UTF-8 text, and its encoding cannot be told for sure. Save it as "
-            "'CSV UTF-8' or xlsx. (nullsight reads CSV, TSV, xlsx, Parquet, npy, npz and folders of images.)"
-        ) from error
-    except (csv.Error, pd.errors.ParserError) as error:
-        raise InputError(
-            f"{path} is not a regular table: {str(error).strip()}. Mend its quotes or that row."
-        ) from error
-
-
-def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-
-
-def _read(path: Path, encoding: str, names: Sequence[str] | None) -> tuple[pd.DataFrame, Layout, Dialect]:
+    encoding = _find_encoding(path)
     with path.open(encoding=encoding) as file:
-        head = file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES)
-    lines = list(islice(io.StringIO(head), SAMPLE_ROWS))
+        lines = (file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES)).split("\n")[:SAMPLE_ROWS]
     delimiter = _find_delimiter(lines)
     rows = list(_split(lines, delimiter))
     if not any(map(extent, rows)):
         raise InputError(f"{path} has no table in its first {SAMPLE_ROWS} lines. Check the file.")
     limits.check_columns(path, max(map(extent, rows)))
     layout = find_layout(rows, names)
-    shown = marks_shown({cell for row in rows[layout.start :][:30] for cell in row})
-    if not shown and delimiter != ";":
-        shown = {"."}
-    decimal = shown.pop() if len(shown) == 1 else None
-    with (
-        path.open(encoding=encoding) as file,
-        warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning),
-    ):
+    cells = {cell for row in rows[layout.start :][:30] for cell in row}
+    shown = {mark for marks in map(readings, cells) if len(marks) == 1 for mark in marks}
+    layout.delimiter = delimiter
+    layout.decimal = min(shown) if len(shown) == 1 else None if shown or delimiter == ";" else "."
+
+    with path.open(encoding=encoding) as file:
+        count, longest = _measure(path, _split(file, delimiter), layout)
+    kept = np.ones(count, dtype=bool)
+    if most is not None and count > most + _FOOT_ROWS:
+        kept[:] = False
+        kept[np.random.default_rng(0).choice(count - _FOOT_ROWS, most, replace=False)] = True
+        layout.notes.append(f"A random {most:,} of the file's {count:,} rows were read.")
+    header = Names(layout.header or ())
+    with path.open(encoding=encoding) as file, warnings.catch_warnings(action="ignore"):
         for _ in islice(_split(file, delimiter), layout.start):
             pass
-        try:
-            frame = pd.read_csv(
-                file,
-                sep=delimiter,
-                header=None,
-                # One spare column takes a stray delimiter at the end of a later row.
-                names=range(max(layout.width, *map(len, rows)) + 1),
-                skip_blank_lines=False,
-                skipinitialspace=True,
-                # "NA" and "None" can be categories, so only an empty cell is missing as yet.
-                keep_default_na=False,
-                na_values=[""],
-                decimal=decimal or _NO_MARK,
-            )
-        except pd.errors.ParserError:
-            _check_lengths(path, encoding, delimiter, layout, ())
-            raise
-    frame.index += layout.start + 1
-    # pandas fills a short row from the left, so a value that was left out would shift the others unseen.
-    short = frame[layout.width - 1].isna() & (frame.notna().sum(axis=1) > max(1, layout.width // 2))
-    if short.any() and frame[layout.width - 1].notna().any():
-        _check_lengths(path, encoding, delimiter, layout, frame.index[short])
-    return frame, layout, Dialect(delimiter, decimal)
+        blocks = pd.read_csv(
+            file,
+            sep=delimiter,
+            header=None,
+            names=range(longest),
+            dtype={position: str for name in texts for position in header.find(name)},
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            # "NA" and "?" can be a model's categories, so only an empty cell is missing as yet.
+            keep_default_na=False,
+            na_values=[""],
+            decimal=layout.decimal or _NO_MARK,
+            chunksize=_BLOCK_CELLS // longest,
+        )
+        frame = pd.concat(block.iloc[kept[block.index], : layout.width] for block in blocks)
+    return frame.set_axis(frame.index + layout.start + 1), layout
+
+
+def _find_encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        # Only a block that is not plain ASCII tells encodings apart, and it must not end inside a character.
+        while (block := file.read(_BLOCK_BYTES)) and block.isascii():
+            pass
+        while not block[-1:].isascii() and len(block) < _BLOCK_BYTES + 1024 and (pair := file.read(2)):
+            block += pair
+    # Tables are not prose, so no reading is turned down for looking messy.
+    found = charset_normalizer.from_bytes(block, cp_isolation=list(_ENCODINGS), threshold=np.inf)
+    if not found:
+        raise InputError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8' or xlsx. (nullsight reads "
+            "CSV, TSV, xlsx, Parquet, npy, npz and folders of images.)"
+        )
+    return min((match.encoding for match in found), key=_ENCODINGS.index).replace("utf_8", "utf_8_sig")
+
+
+def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def _find_delimiter(lines: Sequence[str]) -> str:
-    later = [line for line in lines if line.strip()]
-    later = later[len(later) // 2 :]
+    # No field is longer than a line, but a wrong delimiter can make one longer than the csv module allows.
+    filled = [line[:50_000] for line in lines if line.strip()]
     for delimiter in _DELIMITERS:
-        # No field is longer than a line, but a wrong delimiter can make one longer than the csv module allows.
-        counts = Counter(len(row) > 1 for row in _split((line[:50_000] for line in later), delimiter))
-        if counts[True] > counts[False]:
+        parted = [len(row) > 1 for row in _split(filled[len(filled) // 2 :], delimiter)]
+        if 2 * sum(parted) > len(parted):
             return delimiter
     return ","
 
 
-def _check_lengths(path: Path, encoding: str, delimiter: str, layout: Layout, short: Iterable[int]) -> None:
-    suspects = set(short)
-    with path.open(encoding=encoding) as file:
-        for number, row in islice(enumerate(_split(file, delimiter), 1), layout.start, None):
-            if extent(row) > layout.width or (number in suspects and len(row) < layout.width):
-                raise ragged(path, number, extent(row), layout.width)
+def _measure(path: Path, rows: Iterable[list[str]], layout: Layout) -> tuple[int, int]:
+    """How many rows are below the header, and the most cells in one, counting empty ones.
 
-
-def ragged(path: Path, row: int, count: int, width: int) -> InputError:
-    """The error for a row whose values cannot be assigned to columns."""
-    return InputError(
-        f"Row {row} of {path} has {count} values, but the table has {width} columns, so it is unclear which is which. "
-        "Give every row one value per column, name every column, and quote values that hold the delimiter."
-    )
+    A row that is too long or a little short is refused, since pandas would shift its values unseen.
+    """
+    number, width, longest = layout.start, layout.width, layout.width
+    for number, row in islice(enumerate(rows, 1), layout.start, None):
+        if len(row) == width:
+            continue
+        longest = max(longest, len(row))
+        if len(row) < width:
+            layout.short.append(number)
+        if extent(row) > (width if len(row) > width else max(1, width // 2)):
+            raise InputError(
+                f"Row {number} of {path} has {extent(row)} values, but the table has {width} columns, so it is unclear "
+                "which is which. Give every row one value per column, name every column, and quote values that hold "
+                "the delimiter."
+            )
+    limits.check_columns(path, longest)
+    return number - layout.start, longest

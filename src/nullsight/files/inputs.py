@@ -1,10 +1,13 @@
 """Opening a data file or a folder of images as the inputs of a model."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,11 +43,13 @@ def read_inputs(
     label: str | None = None,
     drop: Sequence[str] = (),
     names: Sequence[str] | None = None,
+    most: int | None = None,
 ) -> Loaded:
     """Read a table, a npy or npz file (`file.npz:NAME` picks an array), an image or a folder of images.
 
     Columns are matched by name to the model's, or else to `names`. A file read with `names` is a companion of another,
-    such as reference data, and need not have the `label` and `drop` columns.
+    such as reference data, and need not have the `label` and `drop` columns. Of a CSV file with over `most` rows, a
+    random sample of that many is kept.
     """
     picked = re.fullmatch(r"(.+\.npz):(.+)", str(path))
     path = Path(picked[1] if picked else path).expanduser()
@@ -54,7 +59,8 @@ def read_inputs(
         return _from_images(path, model)
     if path.suffix.lower() in (".npy", ".npz"):
         return _from_array(path, picked[2] if picked else None, model, extra, names)
-    frame = read_table(path, names=_model_names(model) or names)
+    texts = [name for name, levels in _categories(model).items() if any(isinstance(each, str) for each in levels)]
+    frame = read_table(path, names=_model_names(model) or names, texts=texts, most=most)
     return _from_table(frame, frame.attrs.pop("notes"), path, model, extra, names)
 
 
@@ -63,11 +69,19 @@ def _model_names(model: nn.Module) -> Sequence[str] | None:
     return None if names is None or tuple(names) == placeholder_names(len(names)) else names
 
 
+def _categories(model: nn.Module) -> Mapping[str, Sequence[Any]]:
+    return getattr(model, "categories", None) or {}
+
+
+def _stated_shape(model: nn.Module) -> tuple[int, ...]:
+    names = getattr(model, "feature_names", None)
+    return (len(names),) if names else tuple(getattr(model, "input_shape", None) or ())
+
+
 def _takes(model: nn.Module, *shape: int) -> bool:
     """Whether the model takes inputs of this shape. One that does not say is tried."""
-    names = getattr(model, "feature_names", None)
-    if stated := (len(names),) if names else getattr(model, "input_shape", None):
-        return shape == tuple(stated)
+    if stated := _stated_shape(model):
+        return shape == stated
     dtype, device = placement(model)
     try:
         with guarded(model), torch.no_grad():
@@ -80,39 +94,44 @@ def _takes(model: nn.Module, *shape: int) -> bool:
 def _from_images(path: Path, model: nn.Module) -> Loaded:
     paths, others = images.list_files(path) if path.is_dir() else ([path], [])
     notes = [f"Files that are not images were left out: {listed([each.name for each in others])}."] * bool(others)
-    prepare, shape = getattr(model, "prepare", None), getattr(model, "input_shape", None)
+    prepare, shape = getattr(model, "prepare", None), _stated_shape(model)
     if prepare is None:
-        if shape is None:
+        if len(shape) < 2:
             size = images.common_size(paths)
-            shape = next(((depth, *size) for depth in (3, 1) if _takes(model, depth, *size)), (3, *size))
+            shapes = [(3, *size), (1, *size)]
+            # A model with a flat input is audited on the images, which are flattened for it.
+            fitting = (each for each in shapes if _takes(model, *each) or _takes(model, math.prod(each)))
+            shape = next(fitting, shape or shapes[0])
         if len(shape) != 3 or shape[0] not in (1, 3):
             raise InputError(
                 f"{path} holds images, but the model takes inputs of shape {tuple(shape)}, not [1 or 3, height, "
-                "width]. Pass a table, or a .npy file of that shape."
+                "width] or as many values as one image has. Pass a table, or a .npy file of that shape."
             )
         notes.append(
             f"The model has no preprocessing of its own, so images were scaled and cropped to {shape[1]} × {shape[2]}, "
             "with pixels in [0, 1]."
         )
-    return Loaded(images.ImageFiles(tuple(paths), prepare, shape), tuple(notes))
+    return Loaded(images.ImageFiles(tuple(paths), prepare, shape or None), tuple(notes))
 
 
 def _from_array(
     path: Path, key: str | None, model: nn.Module, extra: dict[str, str], names: Sequence[str] | None
 ) -> Loaded:
     array, header, notes = arrays.read_array(path, key)
-    table = array.ndim == 2 and (header or extra or _model_names(model) or getattr(model, "categories", None))
+    table = array.ndim == 2 and (header or extra or _model_names(model) or _categories(model))
     if array.dtype.names or table:
         limits.check_columns(path, len(array.dtype.names or array.T))
         header = header if header and len(header) == array.shape[-1] else None
         return _from_table(pd.DataFrame(array, columns=header, copy=False), notes, path, model, extra, names)
     if array.dtype.kind not in "fiub" or array.ndim < 2 or not array.size:
         raise InputError(f"{path} holds {array.dtype} of shape {array.shape}; expected numbers, with rows first.")
-    shape = getattr(model, "input_shape", None)
-    arrays.check_finite(array, path)
-    array, more = arrays.as_pixels(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()), shape)
+    if array.ndim > 2:
+        arrays.check_finite(array, path)
+    array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    array, more = arrays.as_pixels(array, partial(_takes, model))
+    shape = _stated_shape(model)
     # A model with its own resizing is often convolutional, and then takes other sizes too.
-    if shape is not None and array.shape[1:] != tuple(shape) and getattr(model, "prepare", None) is None:
+    if shape not in ((), array.shape[1:], (array[0].size,)) and getattr(model, "prepare", None) is None:
         raise InputError(f"{path} holds inputs of shape {array.shape[1:]}, but the model takes {tuple(shape)}.")
     return Loaded(array, (*notes, *more))
 
@@ -145,8 +164,14 @@ def _from_table(
     else:
         if len(shape := getattr(model, "input_shape", None) or ()) > 1:
             raise InputError(f"{path} is a table, but the model takes inputs of shape {shape}. Pass images or .npy.")
-        takes = len(known).__eq__ if known else partial(_takes, model)
-        reasons = columns.by_position(frame, reasons, takes, path, labelled=_THE_LABEL in extra.values())
+        if not known:
+            labelled = _THE_LABEL in extra.values()
+            reasons = columns.by_position(frame, reasons, partial(_takes, model), path, labelled=labelled)
+        elif frame.shape[1] - len(reasons) != len(known):
+            raise InputError(
+                f"{path} has no header and {frame.shape[1] - len(reasons)} columns, but the model takes {len(known)}: "
+                f"{listed(known)}. Add a header, or leave columns out by their numbers with --label and --drop."
+            )
         kept = [position for position in range(frame.shape[1]) if position not in reasons]
         notes = [
             *notes,
@@ -156,18 +181,14 @@ def _from_table(
         left = [frame.columns[position] for position in sorted(reasons) if reasons[position] == why]
         notes.append(f"{'Columns' if len(left) > 1 else 'Column'} {listed(left)} left out: {why}.")
     final = getattr(model, "feature_names", None) or known or (frame.columns[kept] if headed else None)
-    return Loaded(_checked(frame.iloc[:, kept], path, model, final), tuple(notes))
-
-
-def _checked(frame: pd.DataFrame, path: Path, model: nn.Module, final: Sequence[str] | None) -> pd.DataFrame:
-    categories = getattr(model, "categories", None) or {}
-    checked = [
-        columns.as_levels(column, categories[name], path) if name in categories else columns.as_numbers(column, path)
-        for name, (_, column) in zip(frame.columns if final is None else final, frame.items(), strict=True)
-    ]
-    frame = pd.concat(checked, axis=1, ignore_index=True)
-    if final is not None:
-        frame.columns = list(map(str, final))
-        if frame.columns.has_duplicates:
-            raise InputError(f"{path} has several columns called {frame.columns[frame.columns.duplicated()][0]!r}.")
-    return frame
+    wanted = list(frame.columns[kept] if final is None else map(str, final))
+    if repeated := [name for name, count in Counter(wanted).items() if count > 1]:
+        raise InputError(f"{path} has several columns called {repeated[0]!r}.")
+    values = {}
+    for name, position in zip(wanted, kept, strict=True):
+        levels = _categories(model).get(name, ())
+        values[name] = columns.as_values(frame.iloc[:, position], str(name), levels, path)
+        if len(levels) and (unseen := [each for each in values[name].dropna().unique().tolist() if each not in levels]):
+            notes.append(f"The column {name!r} has categories that the model was not fitted on: {listed(unseen)}.")
+    frame = pd.DataFrame(values, copy=False)
+    return Loaded(frame.set_axis(range(len(kept)), axis=1) if final is None else frame, tuple(notes))

@@ -3,28 +3,38 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nullsight.files.names import fold
-from nullsight.files.numbers import is_missing, readings
+from nullsight.files.numbers import is_missing, is_word, readings
 
 Row = Sequence[Any]
 
 SAMPLE_ROWS = 200
+# Rows such as 1, 2, 3 add up by chance, so a row of totals must stand for at least this many additions.
+_LEAST_TERMS = 4
 _SUMMARY = re.compile(r"(grand |sub)?totals?|sum|summe|gesamt|mean|average", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
-    """`start` counts the rows above the data, and `width` runs to the last named column."""
+    """What has been found out about a file. `start` counts the rows above the data; `width` ends at the last name.
+
+    `decimal` is the mark that a text file's numbers were parsed with, if any. `short` lists its rows that end early.
+    """
 
     header: tuple[str, ...] | None
     start: int
     width: int
-    notes: tuple[str, ...]
+    notes: list[str]
+    delimiter: str | None = None
+    decimal: str | None = None
+    short: list[int] = field(default_factory=list)
 
 
 def text(cell: Any) -> str:
@@ -39,10 +49,6 @@ def extent(row: Row) -> int:
     return next((len(row) - back for back, cell in enumerate(reversed(row)) if text(cell)), 0)
 
 
-def _is_word(cell: Any) -> bool:
-    return not is_missing(cell) and not readings(cell)
-
-
 def _is_comment(row: Row) -> bool:
     return bool(row) and text(row[0]).startswith("#") and not any(map(readings, row[1:]))
 
@@ -50,15 +56,15 @@ def _is_comment(row: Row) -> bool:
 def _is_data(row: Row, numeric: Sequence[int], *, stray: bool = False) -> bool:
     """Whether a row has numbers in the `numeric` columns, and no words there or, with `stray`, no more words."""
     cells = [row[column] for column in numeric if column < len(row)]
-    values, words = [text(cell) for cell in cells if readings(cell)], sum(map(_is_word, cells))
+    values, words = [text(cell) for cell in cells if readings(cell)], sum(map(is_word, cells))
     if not (words and stray):
         return bool(values) and not words
     # Numbers that name columns, such as years or wavelengths, stand together and rise from left to right.
     rising = len(values) > 1 and (pd.to_numeric(pd.Series(values), errors="coerce").diff()[1:] > 0).all()
-    return len(values) >= words and not (rising and not any(map(_is_word, cells[1:-1])))
+    return len(values) >= words and not (rising and not any(map(is_word, cells[1:-1])))
 
 
-def list_rows(rows: Sequence[int]) -> str:
+def _list_rows(rows: Sequence[int]) -> str:
     """'Row 3 was', or 'Rows 3, 4 were'."""
     more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
     return f"Row {rows[0]} was" if len(rows) == 1 else f"Rows {', '.join(map(str, rows[:5]))}{more} were"
@@ -72,7 +78,7 @@ def find_layout(rows: Sequence[Row], names: Sequence[str] | None) -> Layout:
     usual = max(Counter(map(extent, later)).items(), key=lambda pair: pair[::-1])[0]
     votes: Counter[int] = Counter()
     for row in later:
-        votes.update({column: -1 if _is_word(cell) else int(not is_missing(cell)) for column, cell in enumerate(row)})
+        votes.update({column: -1 if is_word(cell) else int(not is_missing(cell)) for column, cell in enumerate(row)})
     numeric = sorted(column for column, count in votes.items() if count > 0)
 
     first = next(
@@ -101,11 +107,15 @@ def find_layout(rows: Sequence[Row], names: Sequence[str] | None) -> Layout:
     layout = _describe(rows, filled, top, first or 0, later)
     # A second line of the header has no numbers over the columns of numbers, but words, or dashes for "no unit".
     below = rows[layout.start] if layout.header and layout.start < len(rows) else ()
-    words = [text(below[column]) for column in numeric if column < len(below) and _is_word(below[column])]
-    units = len(words) > 1 or any(word[0] in "[(" for word in words) or set(map(text, below)) - {""} == {"-"}
+    words = [text(below[column]) for column in numeric if column < len(below) and is_word(below[column])]
+    units = (
+        (bool(words) and len(numeric) > 1)
+        or any(word[0] in "[(" for word in words)
+        or set(map(text, below)) - {""} == {"-"}
+    )
     if units and not any(map(readings, below)):
-        note = f"Row {layout.start + 1} was left out, as units or a second line of the header."
-        return replace(layout, start=layout.start + 1, notes=(*layout.notes, note))
+        layout.start += 1
+        layout.notes.append(f"Row {layout.start} was left out, as units or a second line of the header.")
     return layout
 
 
@@ -121,23 +131,23 @@ def _counts_columns(row: Row) -> bool:
 def _describe(rows: Sequence[Row], filled: Sequence[int], top: int | None, first: int, later: Sequence[Row]) -> Layout:
     notes = []
     if titles := [index + 1 for index in filled if index < (first if top is None else top)]:
-        notes.append(f"{list_rows(titles)} left out, as text above the table.")
+        notes.append(f"{_list_rows(titles)} left out, as text above the table.")
     if top is None:
-        return Layout(None, first, Counter(map(len, later)).most_common(1)[0][0], tuple(notes))
+        return Layout(None, first, Counter(map(len, later)).most_common(1)[0][0], notes)
     header = [text(cell) for cell in rows[top][: extent(rows[top])]]
     # numpy.savetxt writes its header as a comment.
     header[0] = header[0].removeprefix("# ")
     if any(map(readings, header)):
         notes.append(f"Row {top + 1} was taken for the header, though it holds numbers.")
-    return Layout(tuple(header), top + 1, len(header), tuple(notes))
+    return Layout(tuple(header), top + 1, len(header), notes)
 
 
-def drop_furniture(frame: pd.DataFrame, header: Sequence[str] | None) -> tuple[pd.DataFrame, list[str]]:
+def drop_furniture(frame: pd.DataFrame, layout: Layout) -> tuple[pd.DataFrame, list[str]]:
     """Remove the rows that are not data, and say which they were. The index holds row numbers."""
-    counts = frame.notna().sum(axis=1)
+    header, counts = layout.header, frame.count(axis=1)
     found = {"blank": frame.index[counts == 0].tolist()}
     filled = frame.index[counts > 0]
-    used = frame.columns[frame.notna().any()]
+    used = [name for name, column in frame.items() if column.notna().any()]
     if len(used) > 1 and frame[used[0]].dtype.kind == "O":
         lead = frame[used[0]].astype("string").fillna("")
         suspects = filled[lead[filled].str.startswith("#")]
@@ -151,10 +161,26 @@ def drop_furniture(frame: pd.DataFrame, header: Sequence[str] | None) -> tuple[p
         found["a footer"] = []
         for row in filled[::-1]:
             summary = _SUMMARY.fullmatch(lead[row].rstrip(":")) and (lead == lead[row]).sum() == 1
-            remark = counts[row] == 1 and _is_word(lead[row])
+            remark = counts[row] == 1 and is_word(lead[row])
             if not (summary or remark):
                 break
             if row not in found["comments"]:
                 found["a footer"].insert(0, row)
-    notes = [f"{list_rows(rows)} left out: {reason}." for reason, rows in found.items() if rows]
+    # Read as rows with blanks, a remark or a line that was cut off would be audited as a person.
+    found["too few values"] = frame.index.intersection(layout.short).difference(list(chain(*found.values()))).tolist()
+    notes = [f"{_list_rows(rows)} left out: {reason}." for reason, rows in found.items() if rows]
     return frame.drop(index=[row for rows in found.values() for row in rows]) if notes else frame, notes
+
+
+def ends_in_totals(frame: pd.DataFrame) -> bool:
+    """Whether each number in the last row is the total of its column, in too many places for that to be chance."""
+    terms = 0
+    for _, column in frame.select_dtypes("number").items():
+        values = column.to_numpy(float, na_value=np.nan)
+        above = np.nan_to_num(values[:-1])
+        if not np.isnan(values[-1]):
+            # A spreadsheet saves its totals as rounded as it shows them.
+            if not np.isclose(values[-1], above.sum(), rtol=1e-3, atol=1e-6 * np.abs(above).sum()):
+                return False
+            terms += max(int(np.count_nonzero(above)) - 1, 0)
+    return terms >= _LEAST_TERMS

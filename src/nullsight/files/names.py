@@ -6,8 +6,10 @@ from collections.abc import Iterable
 
 
 def fold(name: object) -> str:
-    """A name without the differences that saving and retyping bring: case, spacing and Unicode form."""
-    return re.sub(r"[\s_\u200b\ufeff]+", " ", unicodedata.normalize("NFKC", str(name)).casefold()).strip()
+    """A name without the differences that saving and retyping bring: case, spacing, hyphens and Unicode form."""
+    return re.sub(
+        r"[\s_\u200b\ufeff]+|(?<=[a-z])-(?=[a-z])", " ", unicodedata.normalize("NFKC", str(name)).casefold()
+    ).strip()
 
 
 class Names:

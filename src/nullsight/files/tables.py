@@ -2,25 +2,28 @@
 
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from nullsight import limits
 from nullsight.errors import InputError, require
-from nullsight.files import numbers
-from nullsight.files.delimited import Dialect, ragged, read_delimited
-from nullsight.files.layout import SAMPLE_ROWS, Layout, drop_furniture, extent, find_layout, text
-from nullsight.files.names import fold
+from nullsight.files.delimited import read_delimited
+from nullsight.files.layout import SAMPLE_ROWS, Layout, drop_furniture, ends_in_totals, find_layout, text
+from nullsight.files.names import Names, fold
+from nullsight.files.numbers import is_missing, is_word, readings
 
 
-def read_table(path: str | Path, *, names: Sequence[str] | None = None) -> pd.DataFrame:
+def read_table(
+    path: str | Path, *, names: Sequence[str] | None = None, texts: Collection[str] = (), most: int | None = None
+) -> pd.DataFrame:
     """A table, indexed by the row numbers that a spreadsheet shows. Without a header, its columns are a RangeIndex.
 
-    `names` are columns to expect; they help to find the header and the sheet. `.attrs["notes"]` says what was left out.
+    `names` are columns to expect; they help to find the header and the sheet. The columns in `texts` are not read as
+    numbers. Of a text file with over `most` rows, that many are drawn, the same ones each time. `.attrs["notes"]` says
+    what was left out.
     """
     path = Path(path)
     limits.check_file(path, limits.DATA_BYTES)
@@ -30,12 +33,9 @@ def read_table(path: str | Path, *, names: Sequence[str] | None = None) -> pd.Da
         if magic == b"PAR1":
             frame, notes = _read_parquet(path), list[str]()
         elif magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            frame, notes = _read_workbook(path, names)
+            frame, notes = _finish(path, *_read_workbook(path, names), names, texts)
         else:
-            frame, layout, dialect = read_delimited(path, names)
-            if len(over := frame.index[frame.iloc[:, layout.width :].notna().any(axis=1)]):
-                raise ragged(path, over[0], extent(frame.loc[over[0]].tolist()), layout.width)
-            frame, notes = _finish(path, frame, layout, dialect, names)
+            frame, notes = _finish(path, *read_delimited(path, names, texts, most), names, texts)
     except InputError:
         raise
     except Exception as error:
@@ -45,6 +45,13 @@ def read_table(path: str | Path, *, names: Sequence[str] | None = None) -> pd.Da
         ) from error
     if frame.empty:
         raise InputError(f"{path} has no rows of data. Check the file.")
+    if ends_in_totals(frame):
+        notes.append(f"Row {frame.index[-1]} was left out: its numbers are the totals of their columns.")
+        frame = frame.iloc[:-1]
+    for position, (_, column) in enumerate(frame.items()):
+        # A blank row or a footer makes floats of whole numbers. Parquet states its own types.
+        if magic != b"PAR1" and column.dtype == float and ((column == column.round()) & (column.abs() < 2**53)).all():
+            frame.isetitem(position, column.astype(np.int64))
     if list(map(str, frame.columns)) == list(map(str, range(frame.shape[1]))):
         frame.columns = pd.RangeIndex(frame.shape[1])
     frame.attrs = {"notes": tuple(notes)}
@@ -61,7 +68,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
-def _read_workbook(path: Path, names: Sequence[str] | None) -> tuple[pd.DataFrame, list[str]]:
+def _read_workbook(path: Path, names: Sequence[str] | None) -> tuple[pd.DataFrame, Layout]:
     require("python_calamine", "tables")
     if zipfile.is_zipfile(path):
         _check_sheets(path)
@@ -81,10 +88,9 @@ def _read_workbook(path: Path, names: Sequence[str] | None) -> tuple[pd.DataFram
     limits.check_columns(path, sheet.shape[1])
     sheet = sheet.set_axis(range(sheet.shape[1]), axis=1).set_axis(pd.RangeIndex(1, len(sheet) + 1))
     layout = find_layout(sheet.head(SAMPLE_ROWS).to_numpy().tolist(), names)
-    frame, notes = _finish(path, sheet.iloc[layout.start :], layout, Dialect(), names)
     if sheets:
-        notes.insert(0, f"The sheet {chosen!r} was read, and not {', '.join(map(repr, sheets))}.")
-    return frame, notes
+        layout.notes.insert(0, f"The sheet {chosen!r} was read, and not {', '.join(map(repr, sheets))}.")
+    return sheet.iloc[layout.start :], layout
 
 
 def _check_sheets(path: Path) -> None:
@@ -101,11 +107,11 @@ def _check_sheets(path: Path) -> None:
 
 
 def _finish(
-    path: Path, frame: pd.DataFrame, layout: Layout, dialect: Dialect, names: Sequence[str] | None
+    path: Path, frame: pd.DataFrame, layout: Layout, names: Sequence[str] | None, texts: Collection[str]
 ) -> tuple[pd.DataFrame, list[str]]:
     for column in frame.columns[[dtype.kind == "O" for dtype in frame.dtypes]]:
         frame[column] = _strip(frame[column])
-    frame, notes = drop_furniture(frame, layout.header)
+    frame, notes = drop_furniture(frame, layout)
     notes = [*layout.notes, *notes]
     header = dict(enumerate(layout.header or ()))
     kept = [column for column in frame.columns if header.get(column) or frame[column].notna().any()]
@@ -119,7 +125,7 @@ def _finish(
         notes.append(f"Column {kept.pop(0) + 1} was left out: it has no name, and labels the rows.")
     labels = [header.get(column) or f"Unnamed: {column}" for column in kept] if header else range(len(kept))
     frame = frame[kept].set_axis(labels, axis=1)
-    _parse_numbers(path, frame, dialect)
+    _parse_numbers(path, frame, layout, {position for name in texts for position in Names(labels).find(name)})
     return frame, notes
 
 
@@ -129,41 +135,30 @@ def _strip(column: pd.Series) -> pd.Series:
     return column.str.strip().replace("", np.nan)
 
 
-def _parse_numbers(path: Path, frame: pd.DataFrame, dialect: Dialect) -> None:
+def _parse_numbers(path: Path, frame: pd.DataFrame, layout: Layout, texts: Collection[int]) -> None:
     """Turn each column that holds only numbers and missing values into floats, in place."""
-    pending: dict[int, tuple[pd.Series, set[str]]] = {}
-    for position in np.flatnonzero([dtype.kind == "O" for dtype in frame.dtypes]).tolist():
-        column = frame.iloc[:, position].dropna()
-        if not all(numbers.is_missing(cell) or numbers.readings(cell) for cell in column.head(20)):
+    pending: dict[int, pd.DataFrame] = {}
+    for position, (_, column) in enumerate(frame.items()):
+        if column.dtype.kind != "O" or position in texts or any(map(is_word, column.head(20))):
             continue
-        written = column.map(type).eq(str) if column.dtype == object else column.notna()
-        if not all(map(pd.api.types.is_number, column[~written])):
-            continue
-        cells = column[written].astype("string")
-        cells = numbers.tidy(cells[~cells.str.lower().isin(numbers.MISSING)])
-        if marks := {mark for mark, fit in numbers.fits(cells).items() if fit.all()}:
-            pending[position] = cells, marks
-    shown = {mark for _, marks in pending.values() if len(marks) == 1 for mark in marks}
-    if dialect.decimal and any((values % 1 > 0).any() for _, values in frame.select_dtypes(float).items()):
-        shown.add(dialect.decimal)
-    for position, (cells, marks) in pending.items():
-        mark = min(marks) if len(marks) == 1 else _settle(path, frame.columns[position], cells, shown, dialect)
-        column = frame.iloc[:, position]
-        values = column.map(lambda cell: np.nan if isinstance(cell, str) else cell).astype(float)
-        values[cells.index] = numbers.parse(cells, mark)
-        frame.isetitem(position, values)
-
-
-def _settle(path: Path, name: Any, cells: pd.Series, shown: set[str], dialect: Dialect) -> str:
-    """The decimal mark of a column, such as one of 1.234 and 5.678, that reads either way."""
-    marked = cells[cells.str.contains("[.,]")]
-    if marked.empty or len(shown) == 1:
-        return min(shown or ".")
-    sign = "," if "," in marked.iloc[0] else "."
-    if not shown and (sign == ",") == (dialect.delimiter == ";"):
-        return sign
-    raise InputError(
-        f"Row {marked.index[0]} of {path} has {marked.iloc[0]} in the column {text(name)!r}, and nothing in the file "
-        f"shows whether {sign!r} marks decimals or thousands. Save the numbers without thousands separators, with "
-        "commas between columns and points for decimals."
-    )
+        cells = [cell for cell in column.unique() if not is_missing(cell)]
+        # A column for each decimal mark under which every cell is a number.
+        values = pd.DataFrame(map(readings, cells), pd.Index(cells, dtype=object), [".", ","], float).dropna(axis=1)
+        if values.shape[1]:
+            pending[position] = values
+    shown = {values.columns[0] for values in pending.values() if values.shape[1] == 1}
+    if layout.decimal and any((column % 1 > 0).any() for _, column in frame.select_dtypes(float).items()):
+        shown.add(layout.decimal)
+    for position, values in pending.items():
+        column, mark = frame.iloc[:, position], values.columns[0]
+        # Cells such as 1.234 read either way, and go by the rest of the file.
+        if len(unclear := values.index[values.iloc[:, 0] != values.iloc[:, -1]]):
+            mark = min(shown) if len(shown) == 1 else "," if "," in unclear[0] else "."
+            if len(shown) > 1 or not (shown or (mark == ",") == (layout.delimiter == ";")):
+                raise InputError(
+                    f"Row {(column == unclear[0]).idxmax()} of {path} has {unclear[0]} in the column "
+                    f"{text(column.name)!r}, and nothing in the file shows whether {mark!r} marks decimals or "
+                    "thousands. Save the numbers without thousands separators, with commas between columns and points "
+                    "for decimals."
+                )
+        frame.isetitem(position, column.map(values[mark]).astype(float))
