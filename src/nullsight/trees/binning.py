@@ -161,7 +161,7 @@ def _find_edges(probe: _Probe, cuts: list[np.ndarray]) -> tuple[list[np.ndarray]
         for column, made in enumerate(probe.at(middles)):
             points[column] = np.insert(points[column], gaps[column], middles[column])
             values[column] = np.insert(values[column], gaps[column], made, axis=0)
-    edges, in_bins = [], {}
+    edges, in_bins = [], dict[int, np.ndarray]()
     for column, known in enumerate(points):
         ends = differ(column, values[column]) | (probe.levels[column] is not None)
         edges.append(known[:-1][ends] + (0.0 if probe.levels[column] is None else 0.5))

@@ -1,8 +1,8 @@
 """Refitting an ensemble's leaves, so that small edits move its SHAP values less.
 
 With the splits and covers fixed, the outputs and the SHAP values φ are linear in the leaves. The refit minimises the
-distance from the original's predictions plus `strength` times ‖φ(x + δ) − φ(x)‖² over (Σ|φ(x)|)², which needs no labels.
-It takes stochastic steps with new rows and edits each time: one solve on a fixed sample would learn that sample's edits.
+distance from the original's predictions plus `strength` times ‖φ(x + δ) − φ(x)‖² over (Σ|φ(x)|)², which needs no
+labels. It takes stochastic steps, with new rows and edits each time: a solve on one sample would learn its edits.
 """
 
 from collections.abc import Callable

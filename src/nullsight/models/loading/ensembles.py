@@ -10,7 +10,7 @@ import numpy as np
 
 from nullsight.errors import InputError, require
 
-# skops does not list these as safe, since their nodes are indices that compiled code follows. `check_nodes` checks them.
+# skops does not list these as safe, since compiled code follows the indices in their nodes. See `check_nodes`.
 SCIKIT_TYPES = {
     "sklearn.tree._tree.Tree",
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
@@ -37,7 +37,7 @@ def open_ensemble(path: Path) -> Any | None:
 
 
 def _open_xgboost(path: Path) -> Any:
-    """A file that an estimator saved opens as one, since an estimator stops at its best round and a booster does not."""
+    """An estimator's file opens as an estimator, which stops at its best round where a booster does not."""
     xgboost, content = require("xgboost", "trees"), bytearray(path.read_bytes())
     booster = xgboost.Booster(model_file=content)
     if (saved := booster.attr("scikit_learn")) is None or "ranker" in saved:
@@ -66,7 +66,7 @@ def check_nodes(model: Any, path: Path) -> None:
 
     class Visitor(pickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
-            if not all(_sound(*nodes, part.n_features_in_) for nodes in _trees_of(part)):
+            if not all(_sound(part.n_features_in_, *nodes) for nodes in _trees_of(part)):
                 raise InputError(f"{path} holds a damaged tree. Save it again with skops.io.dump.")
             return (bool, ()) if type(part).__name__ in ("Tree", "TreePredictor") else NotImplemented
 
@@ -76,7 +76,7 @@ def check_nodes(model: Any, path: Path) -> None:
 def _trees_of(part: Any) -> list[tuple[np.ndarray, ...]]:
     """Of each tree that an estimator walks: its children, which nodes split, and on what."""
     held = {} if isinstance(part, type) else getattr(part, "__dict__", {})
-    found = []
+    found: list[tuple[np.ndarray, ...]] = []
     members = held.get("estimators_", []) if type(part).__module__.startswith("sklearn.ensemble") else []
     for member in [part, *(members.ravel() if isinstance(members, np.ndarray) else members)] if held else []:
         if hasattr(member, "tree_"):
@@ -91,7 +91,7 @@ def _trees_of(part: Any) -> list[tuple[np.ndarray, ...]]:
     return found
 
 
-def _sound(left: np.ndarray, right: np.ndarray, splits: np.ndarray, feature: np.ndarray, width: int) -> bool:
+def _sound(width: int, left: np.ndarray, right: np.ndarray, splits: np.ndarray, feature: np.ndarray) -> bool:
     own = np.arange(len(left))
     inside = (
         (np.minimum(left, right) > own) & (np.maximum(left, right) < len(left)) & (feature >= 0) & (feature < width)

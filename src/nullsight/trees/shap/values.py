@@ -61,11 +61,11 @@ class TreeValues:
         """[nodes]: the gradient of Σ pull·(path-dependent values) in what each leaf adds to the explained sum."""
         bins, found = self.ensemble.bins(rows), np.zeros(len(self.ensemble.left))
         for start in range(0, len(rows), _BLOCK):
-            block = (np.ascontiguousarray(each[start : start + _BLOCK].T) for each in (bins, pull))
-            path_dependent.add_leaf_gradients(*block, *self._arrays(), found)
+            block, own = (np.ascontiguousarray(each[start : start + _BLOCK].T) for each in (bins, pull))
+            path_dependent.add_leaf_gradients(block, own, *self._arrays(), found)
         return found
 
-    def _arrays(self) -> tuple:
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, tuple, tuple]:
         rule = _quadrature((self._players + 1) // 2)
         return self._roots, self._orders, rule, self._depth, self._nodes, self.ensemble.splits
 
