@@ -258,12 +258,12 @@ def _chord(function: Function, operands: Sequence[Tensor], root: Tensor, result:
     chord = (result - step.results[0]).div_(run)
     if not run.numel() or run.abs_().min() >= _TINY:
         return lambda slopes: [slopes[0] * chord, *[None] * len(operands)]
-    moved = run >= _TINY
-    factors = [chord.where(moved, 0), *(each.where(~moved, 0) for each in _pull_back(function, operands, [~moved]))]
+    flat = run < _TINY
+    factors = [chord.masked_fill_(flat, 0), *_pull_back(function, operands, [flat])]
     if root is operands[0] and len(operands) == 1:
-        chord = factors[0].add_(factors[1])
+        chord.add_(factors[1].nan_to_num_(0))
         return lambda slopes: [slopes[0] * chord, None]
-    return lambda slopes: [slopes[0] * factor for factor in factors]
+    return lambda slopes: [slopes[0] * factor.nan_to_num(0) for factor in factors]
 
 
 def _run(end: Tensor, start: Tensor) -> Tensor:
@@ -284,7 +284,7 @@ def _winners(
         other = _pull_back(function, [each.contiguous() for each in starts], [slope * (change - ahead)])
         plain, runs = _pull_back(function, ends, slopes), map(_run, ends, starts)
         parts = zip(own, other, plain, runs, strict=True)
-        return [torch.where(run.abs() < _TINY, flat, (a + b) / run) for a, b, flat, run in parts]
+        return [a.add_(b).div_(run).where(run.abs_() >= _TINY, flat) for a, b, flat, run in parts]
 
     return backward
 
