@@ -66,7 +66,7 @@ class TreeValues:
         return found
 
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, tuple, tuple]:
-        rule = _quadrature((self._players + 1) // 2)
+        rule = quadrature((self._players + 1) // 2)
         return self._roots, self._orders, rule, self._depth, self._nodes, self.ensemble.splits
 
     def _path_dependent(self, block: np.ndarray) -> np.ndarray:
@@ -86,7 +86,7 @@ class TreeValues:
 
 
 @cache
-def _quadrature(most: int) -> np.ndarray:
+def quadrature(most: int) -> np.ndarray:
     """[most + 1, most, 2]: row n holds the n Gauss–Legendre points of [0, 1], each with its weight."""
     rule = np.zeros((most + 1, most, 2))
     for order in range(1, most + 1):

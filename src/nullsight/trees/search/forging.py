@@ -1,0 +1,90 @@
+"""The search: annealing on each of the goal's plans, over all columns or, in a large ensemble, a few at a time."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from nullsight.trees.search.annealing import anneal
+from nullsight.trees.search.bins import rows_in
+from nullsight.trees.search.questions import ENOUGH, Plan, Point, Question
+from nullsight.trees.walking import raw_outputs
+
+# One sweep takes about 15 µs on 300 trees of depth 5. Forty come within a few per cent of what four hundred find.
+SWEEPS = 40
+# Plans tried. The bound looks at all of an exhaustive goal's, and anneals those that it cannot exclude.
+_PLANS = 4
+# How often another goal's plan is made anew around the best row so far.
+_FOLLOW_UPS = 2
+# The sides of a curved window enclose it, so they are drawn in this often until a row keeps it.
+_NARROWINGS = (1.0, 0.7, 0.4)
+# In a large ensemble: the columns that move together, which is what the expansion can afford, and the turns taken.
+_BLOCK, _TURNS = 3, 6
+
+
+def forge(question: Question, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
+    """The best row found that holds the output. Unless `greedy`, the search stops at the first that meets the goal."""
+    if question.expansion is None:
+        return _by_blocks(question, effort, random)
+    aim, (lower, upper, least, most), best = question.aim, question.spans, None
+    count, sweeps = max(1, round(_PLANS * effort**0.5)), max(10, round(SWEEPS * effort**0.5))
+    plans = aim.starts(least, most)
+    if aim.exhaustive:
+        # The first plan is of another kind than the rest, and need not be the most promising.
+        plans = iter(sorted(itertools.islice(plans, count + 1), key=lambda each: -each.ceiling(least, most)))
+    for plan in itertools.islice(plans, count):
+        if aim.exhaustive and not greedy and plan.ceiling(lower, upper) < 1:
+            continue
+        enough = ENOUGH if aim.exhaustive and not greedy else np.inf
+        for _ in range(1 if aim.exhaustive else 1 + _FOLLOW_UPS):
+            found = pursue(question, plan, sweeps, enough, random)
+            best = better(best, found)
+            if found is None or (found.forges and not greedy):
+                break
+            plan = plan if aim.exhaustive else aim.follow(found.attributions)
+        if best is not None and best.forges and not greedy:
+            break
+    return best
+
+
+def pursue(question: Question, plan: Plan, sweeps: int, enough: float, random: np.random.Generator) -> Point | None:
+    """One run of annealing on one plan."""
+    for share in _NARROWINGS:
+        problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits))
+        taken, value = anneal(problem, plan.slope[bent], plan.curvature[bent], sweeps=sweeps, enough=enough, random=random)
+        if value == -np.inf:
+            return None
+        if (found := question.point(taken)).held:
+            return found
+    return None
+
+
+def better(first: Point | None, second: Point | None) -> Point | None:
+    return second if first is None or (second is not None and second.score > first.score) else first
+
+
+def _by_blocks(question: Question, effort: float, random: np.random.Generator) -> Point | None:
+    """Each turn frees a few columns, drawn by how far each alone moves the plan, and holds the rest where they are."""
+    moves, aim, ensemble = question.moves, question.aim, question.game.leaves.ensemble
+    singly = replace(question, moves=replace(moves, edits=min(moves.edits, 1)))
+    if singly.expansion is None:
+        return None
+    best, (least, most) = forge(singly, effort=effort, random=random), singly.spans[2:]
+    plans = list(itertools.islice(aim.starts(least, most), _PLANS))
+    plan = max(plans, key=lambda each: each.ceiling(least, most)) if aim.exhaustive else plans[0]
+    bins, size = moves.start, _BLOCK
+    for _ in range(round(_TURNS * effort)):
+        if (best is not None and best.forges) or size < 2:
+            break
+        problem, bent = singly.planned(plan, singly.window)
+        pull = abs(problem.unary[:, : 1 + len(bent)]) @ np.append(1, plan.slope[bent] + plan.curvature[bent])
+        lots = np.bincount(singly.choices.column, pull) / random.exponential(size=len(bins))
+        part = moves.around(bins, np.isin(np.arange(len(bins)), lots.argsort()[-size:]))
+        there, here = raw_outputs(ensemble, rows_in(ensemble, np.stack([part.start, moves.start])))
+        block = replace(question, moves=part, shift=there - here)
+        if block.expansion is None:
+            size -= 1
+        elif (found := pursue(block, plan, 4 * SWEEPS, np.inf, random)) is not None:
+            best, bins = better(best, found), found.bins
+            plan = plan if aim.exhaustive else aim.follow(found.attributions)
+    return best

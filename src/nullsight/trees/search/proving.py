@@ -1,0 +1,217 @@
+"""The proof: branch and bound over the bins, which excludes the goal or comes upon a row that meets it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from nullsight.trees.search.bounds import tighten
+from nullsight.trees.search.forging import SWEEPS, better, pursue
+from nullsight.trees.search.problems import Problem, evaluate, restrict, spans
+from nullsight.trees.search.questions import ENOUGH, Plan, Point, Question
+
+# Work is counted in visits to a term or a choice, at about 15 ns each, and a node's fixed cost in as many. A row gets
+# about a fifth of a second, which few use. A plan that a short look does not settle is annealed before it gets more.
+_WORK, _SHORT_LOOK, _LONG_LOOK, _NODE = 12_000_000, 100_000, 1_000_000, 3_000
+# Sweeps at each node. Branching gains more than further sweeps do.
+_SWEEPS = 4
+# A node that loses this share of its choices is bounded again before it is split.
+_WORTH_REPEATING = 0.2
+# Multipliers stay under this, so that the bound's own rounding stays under the slack in the constraints.
+_DEAREST = 1e9
+# A row with no attributions to speak of has plans that would overflow.
+_STEEPEST = 1e30
+# Multiples of how far annealing moved each attribution, as ranges to prove. The widest that excludes the goal is used.
+_STRETCHES = np.geomspace(1.02, 8, 24)
+# A node of the branching on ranges asks the goal itself, which costs as much as this many nodes do otherwise.
+_ASKING = 5
+
+
+class Outcome(NamedTuple):
+    """Whether the goal is `proved` out of reach, and the best row that the proof came upon."""
+
+    proved: bool
+    point: Point | None
+
+
+def prove(question: Question, *, effort: float, random: np.random.Generator) -> Outcome:
+    """With no `effort`, only the ranges of the attributions are tried."""
+    if question.expansion is None or not question.game.leaves.exact:
+        return Outcome(False, None)
+    lower, upper = question.spans[0] - question.error, question.spans[1] + question.error
+    if question.aim.ceiling(lower[None], upper[None])[0] < 1:
+        return Outcome(True, None)
+    if not effort:
+        return Outcome(False, None)
+    proof = _Proof(question, _WORK * effort, random)
+    proved = proof.by_plans(lower, upper) if question.aim.exhaustive else proof.by_ranges(lower, upper)
+    return Outcome(proved, proof.best)
+
+
+@dataclass
+class _Branches:
+    """The parts of one plan's problem that may still reach `goal`, each with its living choices and its multipliers."""
+
+    plan: Plan
+    goal: float
+    allowed: np.ndarray
+    bent: int
+    nodes: list[tuple[Problem, np.ndarray, np.ndarray]]
+
+
+@dataclass
+class _Proof:
+    """`doubted` once a row is seen that the judge might accept, whether or not it is good enough to be a witness."""
+
+    question: Question
+    work: float
+    random: np.random.Generator
+    best: Point | None = None
+    doubted: bool = False
+
+    @property
+    def over(self) -> bool:
+        return self.work <= 0 or (self.best is not None and self.best.forges)
+
+    def by_plans(self, lower: np.ndarray, upper: np.ndarray) -> bool:
+        """Bound every plan of an exhaustive goal."""
+        plans = [each for each in self.question.aim.starts(lower, upper) if not each.ceiling(lower, upper) < 1]
+        if not all(abs(np.concatenate([each.gain, each.slope])).max() < _STEEPEST for each in plans):
+            return False
+        plans.sort(key=lambda each: -each.ceiling(*self.question.spans[2:]))
+        waiting = []
+        for plan in plans:
+            if self.over:
+                return False
+            if not self._exclude(branches := self._open(plan), _SHORT_LOOK):
+                waiting.append((self._anneal(plan, 2 * SWEEPS), branches))
+        # The plan that came nearest is the likeliest to hold a witness, and to use up the work if it holds none.
+        waiting.sort(key=lambda each: -each[0])
+        for _, branches in waiting:
+            while not (self._exclude(branches, _LONG_LOOK) or self.over):
+                self._anneal(branches.plan, 8 * SWEEPS)
+        return not (self.doubted or any(branches.nodes for _, branches in waiting))
+
+    def by_ranges(self, lower: np.ndarray, upper: np.ndarray) -> bool:
+        """Prove ranges of the attributions within which the goal fails, or else branch until the cheap ranges do."""
+        question, zero = self.question, np.zeros_like(lower)
+        clean, error = question.polynomials.constant[: len(lower)], question.error
+        ends, outer = np.stack([-clean, clean]), np.stack([-lower, upper])
+        reach = np.zeros_like(ends)
+        sides = [(side, k) for side, k in np.argwhere(outer - ends > 2 * error)]
+        for side, k in sides:
+            plan = Plan((2 * side - 1.0) * (np.arange(len(lower)) == k), zero, zero, 0.0)
+            reach[side, k] = max(self._anneal(plan, SWEEPS // 2) - ends[side, k], 0)
+            if self.over:
+                return False
+        boxes = np.minimum(ends + _STRETCHES[:, None, None] * (reach + reach.mean() / 4) + 2 * error, outer)
+        excluded = np.flatnonzero(question.aim.ceiling(-boxes[:, 0], boxes[:, 1]) < 1)
+        if len(excluded):
+            box = boxes[excluded[-1]]
+            plans = (
+                Plan((2 * side - 1.0) * (np.arange(len(lower)) == k), zero, zero, 1 - box[side, k])
+                for side, k in np.argwhere(box < outer)
+            )
+            if all(self._exclude(self._open(plan), self.work, ends=True) for plan in plans):
+                return True
+        return self._by_branching()
+
+    def _by_branching(self) -> bool:
+        question, reasons = self.question, self.question.game.reasons
+        whole = question.problem(np.eye(reasons), np.zeros(reasons), question.full_window)
+        nodes = [(whole, ~whole.barred)]
+        # Ranges are loose until nearly every column is fixed, so this ends only where there are few rows.
+        self.work /= max(1.0, np.log10(np.diff(whole.first)).sum() - 7) ** 2
+        while nodes and not self.over:
+            if (problem := self._enter(*nodes.pop())) is None:
+                continue
+            self.work -= _ASKING * _NODE + problem.unary.size + problem.coefficients.size
+            lower, upper = spans(problem.first, problem.parent, problem.barred, problem.polynomials())[:2]
+            box = lower[None, :reasons] - question.error, upper[None, :reasons] + question.error
+            if (upper[reasons:] < 0).any() or question.aim.ceiling(*box)[0] < 1:
+                continue
+            if len(problem.parent) == len(problem.first) - 1:
+                self._consider(problem.source)
+                continue
+            mass = abs(problem.unary).sum(1) + 1e-300
+            np.add.at(mass, problem.factors, abs(problem.coefficients).sum(1, keepdims=True) * (problem.factors >= 0))
+            nodes += [(problem, half) for half in _halves(problem, ~problem.barred, int((mass * (problem.parent >= 0)).argmax()))]
+        return not (nodes or self.doubted)
+
+    def _open(self, plan: Plan) -> _Branches:
+        """−slope·|a| is at most μ·a for any μ within ±slope, and a constraint's room counts at any price."""
+        problem, bent = self.question.planned(plan, self.question.full_window)
+        prices = np.zeros(len(problem.constant) - 1 - len(bent))
+        slope = plan.slope[bent]
+        allowed = np.array([[1, *-slope, *prices], [1, *slope, *(prices + _DEAREST)]])
+        weights = np.concatenate([[1], -slope * np.sign(problem.constant[1 : 1 + len(bent)]), prices])
+        goal = 1 - self.question.error * (abs(plan.gain) + plan.slope).sum()
+        self.work -= _NODE + len(self.question.polynomials.term) / 4
+        return _Branches(plan, goal, allowed, len(bent), [(problem, ~problem.barred, weights)])
+
+    def _exclude(self, branches: _Branches, work: float, *, ends: bool = False) -> bool:
+        """Whether no part is left, after at most this much work. It `ends` at the first row that reaches the goal."""
+        floor, nodes, slope = self.work - work, branches.nodes, branches.allowed[1, 1 : 1 + branches.bent]
+        while nodes and not self.over and self.work > floor:
+            whole, alive, weights = nodes.pop()
+            if (problem := self._enter(whole, alive)) is None:
+                continue
+            self.work -= _NODE + (_SWEEPS + 2) * (len(problem.parent) + len(problem.factors))
+            value, alive, taken, split = tighten(problem, weights, branches.allowed, branches.goal, _SWEEPS)
+            if value < branches.goal:
+                continue
+            values = evaluate(problem, taken).tolist()
+            bent, room = values[1 : 1 + len(slope)], values[1 + len(slope) :]
+            if min(room, default=0) >= 0 and values[0] - slope @ np.abs(bent) >= branches.goal:
+                if ends:
+                    return False
+                self._consider(problem.source[taken])
+            if split >= 0 and alive.sum() < (1 - _WORTH_REPEATING) * len(alive):
+                nodes.append((problem, alive, weights))
+            elif split >= 0:
+                halves = sorted(_halves(problem, alive, split), key=lambda half: half[taken].all())
+                nodes += [(problem, half, weights.copy()) for half in halves]
+        return not nodes
+
+    def _enter(self, problem: Problem, alive: np.ndarray) -> Problem | None:
+        """The problem over the living choices, less those that the limits on switches and edits now rule out."""
+        choices, starts = self.question.choices, problem.first[:-1]
+        for limit, counted in ((choices.switches, choices.switched), (choices.edits, choices.parent >= 0)):
+            if 0 < limit < len(starts):
+                counted = counted[problem.source]
+                forced = np.logical_and.reduceat(counted | ~alive, starts)
+                if forced.sum() > limit:
+                    return None
+                if forced.sum() == limit:
+                    alive = alive & (~counted | forced[choices.column[problem.source]])
+        return restrict(problem, alive)
+
+    def _consider(self, taken: np.ndarray) -> None:
+        """Weigh a row that may meet the goal within rounding."""
+        self.work -= _ASKING * _NODE
+        if self.question.full_window.holds(self.question.values(taken)[1]):
+            self.doubted, point = True, self.question.point(taken)
+            if self.best is None or (point.held, point.score) > (self.best.held, self.best.score):
+                self.best = point
+
+    def _anneal(self, plan: Plan, sweeps: int) -> float:
+        """The plan's value at the best row found."""
+        if self.over:
+            return -np.inf
+        self.work -= 4 * _NODE + sweeps * len(self.question.choices.bin)
+        found = pursue(self.question, plan, sweeps, ENOUGH if self.question.aim.exhaustive else np.inf, self.random)
+        if found is None:
+            return -np.inf
+        self.best = found if self.best is not None and not self.best.held else better(self.best, found)
+        return plan.ceiling(found.attributions, found.attributions)
+
+
+def _halves(problem: Problem, alive: np.ndarray, split: int) -> Iterator[np.ndarray]:
+    """The living choices where `split` is not passed, and where it is."""
+    column, end = np.searchsorted(problem.first, split, "right"), split + 1
+    while end < len(alive) and problem.parent[end] == end - 1:
+        end += 1
+    short, past = alive.copy(), alive.copy()
+    short[split:end] = past[problem.first[column - 1] : split] = past[end : problem.first[column]] = False
+    yield from (short, past)

@@ -1,0 +1,131 @@
+"""One row's question: can these moves, with the output held, take its attributions to the goal?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from nullsight.trees.search.choices import Choices, Moves
+from nullsight.trees.search.expansion import Game, Polynomials
+from nullsight.trees.search.problems import Problem, combine, evaluate_all, spans
+from nullsight.trees.search.windows import Window
+
+# Counts are whole, so this admits no further edit, and keeps the bound's own rounding from excluding the limit itself.
+_COUNT_SLACK = 1e-6
+
+
+class Plan(NamedTuple):
+    """A concave function of the attributions a, [reasons]: offset + Σ gain·a − slope·|a| − ½ curvature·a²."""
+
+    gain: np.ndarray
+    slope: np.ndarray
+    curvature: np.ndarray
+    offset: float
+
+    def ceiling(self, lower: np.ndarray, upper: np.ndarray) -> float:
+        """No value between `lower` and `upper` is greater."""
+        points = np.stack([lower, upper, np.zeros_like(lower).clip(lower, upper)])
+        return self.offset + (self.gain * points - self.slope * abs(points)).max(0).sum()
+
+
+class Aim(Protocol):
+    """A goal for one row. It is met at a score of 1."""
+
+    @property
+    def exhaustive(self) -> bool:
+        """Whether the score is the greatest value of the plans from `starts`, which then have no curvature."""
+
+    def score(self, attributions: np.ndarray) -> float: ...
+
+    def ceiling(self, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+        """[boxes, reasons] ranges -> [boxes]: the highest score within each."""
+
+    def starts(self, lower: np.ndarray, upper: np.ndarray) -> Iterator[Plan]: ...
+
+    def follow(self, attributions: np.ndarray) -> Plan: ...
+
+
+class Point(NamedTuple):
+    """A row's `bins`, its attributions' `score`, and whether the output is `held` there."""
+
+    bins: np.ndarray
+    attributions: np.ndarray
+    score: float
+    held: bool
+
+    @property
+    def forges(self) -> bool:
+        return self.held and self.score >= ENOUGH
+
+
+# The judge computes in the library's own precision, and wants a little to spare.
+ENOUGH = 1.002
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """A witness must keep within `window`, and a proof must cover `full_window`, which holds it.
+
+    `error` bounds how far the explainer's own arithmetic may put an attribution from the exact one. `shift` is how
+    far the raw outputs at the start of the `moves` are from the clean ones.
+    """
+
+    game: Game
+    moves: Moves
+    aim: Aim
+    window: Window
+    full_window: Window
+    error: float = 0.0
+    shift: np.ndarray | float = 0.0
+
+    @cached_property
+    def choices(self) -> Choices:
+        return self.moves.choices()
+
+    @cached_property
+    def expansion(self) -> Polynomials | None:
+        found = self.game.expand(self.choices)
+        if found is not None:
+            found.constant[self.game.reasons :] += self.shift
+        return found
+
+    @property
+    def polynomials(self) -> Polynomials:
+        assert self.expansion is not None
+        return self.expansion
+
+    @cached_property
+    def spans(self) -> np.ndarray:
+        """[4, reasons]: lower and upper bounds on the attributions, and then estimates of their least and greatest."""
+        whole = np.zeros(len(self.choices.bin), bool)
+        return spans(self.choices.first, self.choices.parent, whole, self.polynomials)[:, : self.game.reasons]
+
+    def problem(self, weights: np.ndarray, offset: np.ndarray, window: Window) -> Problem:
+        """The channels `offset` + `weights` @ attributions, and then the room that is left under each constraint."""
+        choices, reasons = self.choices, self.game.reasons
+        movable = (np.diff(choices.first) > 1).sum(), len(np.unique(choices.column[choices.switched]))
+        counts = np.array([choices.edits, choices.switches])
+        binding = counts < movable
+        whole = np.zeros((len(weights) + len(window.limits) + binding.sum(), len(self.polynomials.constant) + 2))
+        whole[: len(weights), :reasons] = weights
+        whole[len(weights) : len(weights) + len(window.limits), reasons:-2] = -window.normals
+        whole[len(weights) + len(window.limits) :, -2:] = -np.eye(2)[binding]
+        room = np.concatenate([offset, window.limits, counts[binding] + _COUNT_SLACK])
+        return combine(choices, self.polynomials, whole, room)
+
+    def planned(self, plan: Plan, window: Window) -> tuple[Problem, np.ndarray]:
+        """The plan's linear part, and then the attributions in which it bends, which are listed too."""
+        bent = np.flatnonzero(plan.slope + plan.curvature)
+        weights = np.vstack([plan.gain, bent[:, None] == np.arange(len(plan.gain))])
+        return self.problem(weights, np.append(plan.offset, np.zeros(len(bent))), window), bent
+
+    def values(self, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The attributions, and the raw outputs' move, where each column takes its choice in `taken`."""
+        values = evaluate_all(self.choices, self.polynomials, taken)
+        return values[: self.game.reasons], values[self.game.reasons :]
+
+    def point(self, taken: np.ndarray) -> Point:
+        attributions, move = self.values(taken)
+        return Point(self.choices.bin[taken], attributions, self.aim.score(attributions), self.window.holds(move))
