@@ -1,8 +1,89 @@
-"""Between a row's values and its bins."""
+"""Between a row's values and its bins: which bins a threat reaches, and a plain value in each."""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from nullsight.trees.ensemble import Ensemble
+from nullsight.trees.search.choices import Moves
+
+# A value keeps this far from a threshold, relative to its size: a hundred roundings in single precision.
+_CLEARANCE = 1e-5
+# For the sake of fewer digits, a value may go this share of its move further, or this share of its whole range.
+_OF_MOVE, _OF_RANGE = 0.1, 0.02
+# In steps: 0.3 over 0.1 is not exactly 3.
+_GRID_SLACK = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """What each column of a `row` may become: its own value, one from `low` to `high`, or a blank if `blankable`.
+
+    Where `step` is not 0 the value is a multiple of it, as a category is of 1. `low` is NaN where a blank must stay.
+    """
+
+    row: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    step: np.ndarray
+    categorical: np.ndarray
+    blankable: np.ndarray
+    switches: int
+    edits: int
+
+    def moves(self, ensemble: Ensemble, within: list[np.ndarray] | None = None) -> Moves:
+        """Every bin that holds such a value, and is `within` each column's mask."""
+        start, blank, allowed = ensemble.bins(self.row[None])[0], ensemble.splits[-1], []
+        for c, (edges, low, high, step) in enumerate(zip(ensemble.edges, self.low, self.high, self.step, strict=True)):
+            found = np.zeros(len(edges) + 2, bool)
+            if low <= high and not low == high == self.row[c]:
+                first, last = np.searchsorted(edges, (low, high))
+                found[first : last + 1] = True
+                if step:
+                    counts = np.floor(edges[first:last] / step)
+                    ends = np.ceil(low / step - _GRID_SLACK) - 1, np.floor(high / step + _GRID_SLACK)
+                    found[first : last + 1] = np.diff(np.concatenate([ends[:1], counts, ends[1:]])) > 0
+            found[-1], found[start[c]] = self.blankable[c], True
+            allowed.append(np.flatnonzero(found if within is None else found & within[c]))
+        return Moves(start, tuple(allowed), self.categorical, blank, self.switches, self.edits)
+
+    def plain(self, ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:
+        """A row in these bins, as near to this one as they allow, in few digits, and clear of the thresholds."""
+        found = self.row.copy()
+        for c in np.flatnonzero(bins != ensemble.bins(self.row[None])[0]):
+            ends = np.concatenate([[-np.inf], ensemble.edges[c], [np.inf]])
+            blank = bins[c] + 1 == len(ends)
+            found[c] = np.nan if blank else self._value(c, float(ends[bins[c]]), float(ends[bins[c] + 1]))
+        return found
+
+    def _value(self, c: int, above: float, up_to: float) -> float:
+        own, low, high, step = (float(each[c]) for each in (self.row, self.low, self.high, self.step))
+        if math.isnan(own):
+            own = (low + high) / 2 if math.isfinite(high - low) else 0.0
+        if step:
+            first = max(np.floor(above / step) + 1, np.ceil(low / step - _GRID_SLACK))
+            last = min(np.floor(up_to / step), np.floor(high / step + _GRID_SLACK))
+            value = float(np.clip(round(own / step), first, last) * step)
+            return value if value.is_integer() else float(f"{value:.15g}")
+        least, most = max(math.nextafter(above, math.inf), low), min(up_to, high)
+        near = min(max(own, least), most)
+        clearance = min(_CLEARANCE * max(abs(near), abs(near - own)), (most - least) / 4)
+        room = max(_OF_MOVE * abs(near - own), _OF_RANGE * min(high - low, abs(own) + abs(near)), 2 * clearance)
+        return _shortest(max(least + clearance, near - room), min(most - clearance, near + room), near)
+
+
+def _shortest(least: float, most: float, near: float) -> float:
+    """A number between the two with the fewest digits, and of those the closest to `near`."""
+    if least <= 0 <= most:
+        return 0.0
+    largest = math.floor(math.log10(max(abs(least), abs(most))))
+    for digits in range(-largest, min(17 - largest, 300)):
+        rounded = round(near, digits)
+        for value in (round(rounded + side * 10.0**-digits, digits) for side in (0, 1, -1)):
+            if least <= value <= most:
+                return value
+    return (least + most) / 2
 
 
 def rows_in(ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from nullsight.trees.shap.values import quadrature
 
 # A leaf's grid has a cell for every set of the columns that it varies with, so this many cells allow 12 factors.
 _MOST_CELLS, _MOST_FACTORS = 4096, 12
-# Coefficients. The largest room takes 100 MB. Boosted trees need about four a leaf, and a failed try is cheap.
+# Coefficients. The largest room takes 160 MB. Boosted trees need about four a leaf, and a failed try is cheap.
 _ROOMS = (2**13, 2**16, 2**19, 2**22)
 # Cells, beyond the eight a leaf that three columns take. Past this, the polynomials are too large to be of use.
 _SPARE_CELLS = 2**20
@@ -67,16 +67,17 @@ class Game:
         leaves, channels = self.leaves, self.reasons + len(self.weights)
         sides, rules = crossings(leaves.ensemble, choices), (*quadrature(MOST_PLAYERS // 2), _ORDERS)
         for room in (each for each in _ROOMS if each >= min(4 * len(leaves.nodes), _ROOMS[-1])):
-            terms, entries = ((np.zeros(2 * room, np.int32), np.zeros(room + 1, np.int64)) for _ in range(2))
+            # One hash table numbers the terms, and one the pairs of a term and a channel.
+            places, keys = np.zeros((2, 2 * room), np.int32), np.zeros((2, room + 1), np.int64)
             constant, coefficient = np.zeros(channels), np.zeros(room + 1)
-            tables = (terms, entries, constant, coefficient)
+            tables = (places, keys, constant, coefficient)
             cells = _expand(leaves.paths, leaves.background, rules, self._payoffs, choices, sides, tables)
             if cells < 0:
                 return None
             if cells:
-                keys, count = entries[1], entries[1][0] + 1
-                term, channel = np.divmod(keys[1:count], channels)
-                return Polynomials(constant, channel, term, coefficient[1:count], _factors(terms[1], len(choices.bin)))
+                used = slice(1, keys[1, 0] + 1)
+                term, channel = np.divmod(keys[1, used], channels)
+                return Polynomials(constant, channel, term, coefficient[used], _factors(keys[0], len(choices.bin)))
         return None
 
 
@@ -101,140 +102,129 @@ def _expand(
     sides: Crossings,
     tables: tuple,
 ) -> int:
-    """Add every leaf to the tables. Returns the cells visited; 0 for want of room, and −1 if there are too many."""
-    (terms, entries, constant, coefficient), (payoff, reason, value, output) = tables, payoffs
-    failures, events = np.zeros((2, 64), np.int64), np.zeros((2, _MOST_CELLS), np.int64)
-    # For each cell: its pattern, term, edits and switches, and its copies under the last two events.
-    pattern, term, counts = np.zeros(_MOST_CELLS, np.int64), np.zeros(_MOST_CELLS, np.int64), np.zeros((2, _MOST_CELLS), np.int64)
-    copy, below = np.zeros(_MOST_CELLS, np.int64), np.zeros((_MOST_CELLS, 2 * _MOST_FACTORS), np.int64)
-    grid, visited, channels = np.zeros((_MOST_CELLS, 64)), 1, len(constant)
-    for leaf in range(len(payoff)):
-        failed, found = _events(paths, sides, choices.chain, leaf, failures, events)
-        if found < 0:
-            return -1
-        pattern[0], cells, earlier, axis = failed, 1, 1, -1
-        for k in range(found):
-            choice, previous = events[0, k], events[0, k - 1]
-            if k == 0 or choices.column[choice] != choices.column[previous]:
-                earlier, axis = cells, axis + 1
-            if cells + earlier > _MOST_CELLS:
-                return -1
-            chained = k > 0 and choices.chain[choice] == choices.chain[previous]
-            for cell in range(earlier):
-                edits, switches = counts[0, cell] + 1, counts[1, cell] + choices.switched[choice]
-                if edits > choices.edits or switches > choices.switches:
-                    continue
-                counts[0, cells], counts[1, cells], pattern[cells] = edits, switches, pattern[cell] ^ events[1, k]
-                term[cells] = _place(terms, term[cell] * len(choices.bin) + choice)
-                # `below` lists, for each column that the cell has left, its axis and the cell one step back on it.
-                for j in range(edits - 1):
-                    below[cells, 2 * j], below[cells, 2 * j + 1] = below[cell, 2 * j], copy[below[cell, 2 * j + 1]]
-                below[cells, 2 * edits - 2], below[cells, 2 * edits - 1] = axis, copy[cell] if chained else cell
-                copy[cell], cells = cells, cells + 1
-        slot, visited = paths.first_slot[leaf], visited + cells
-        players = paths.first_slot[leaf + 1] - slot if payoff[leaf] else 0
-        if visited > 8 * leaf + _SPARE_CELLS:
-            return -1
-        if max(terms[1][0] + _MOST_CELLS, entries[1][0] + cells * (players + value.shape[1])) >= len(coefficient):
-            return 0
-        for cell in range(cells):
-            _share_out(paths.share, background, rules, leaf, slot, players, pattern[cell], grid, cell)
-            grid[cell, players] = pattern[cell] == 0
-        for each in range(axis + 1):
-            for cell in range(cells - 1, 0, -1):
-                for j in range(counts[0, cell]):
-                    for i in range(players + 1 if below[cell, 2 * j] == each else 0):
-                        grid[cell, i] -= grid[below[cell, 2 * j + 1], i]
-        for i in range(players):
-            channel = reason[paths.player[slot + i]]
-            constant[channel] += payoff[leaf] * grid[0, i]
-            for cell in range(1, cells):
-                coefficient[_place(entries, term[cell] * channels + channel)] += payoff[leaf] * grid[cell, i]
-        for cell in range(1, cells):
-            for k in range(value.shape[1] if grid[cell, players] else 0):
-                at = _place(entries, term[cell] * channels + output[leaf] + k)
-                coefficient[at] += value[leaf, k] * grid[cell, players]
-    return visited
+    """Add every leaf to the tables. Returns the cells visited; 0 for want of room, and −1 if there are too many.
 
-
-@njit(cache=True, inline="always")
-def _events(paths: Paths, sides: Crossings, chains: np.ndarray, leaf: int, failures: np.ndarray, events: np.ndarray) -> tuple[int, int]:
-    """The slots that the start fails, as bits, and how many times that pattern changes; −1 for too many.
-
-    `events[0]` gets the choices at which it does, rising, and `events[1]` the bits that then differ from the start's.
+    The steps are inner functions, because numba counts references to each array that a call is passed, and that would
+    double the time.
     """
-    players, failed, found = paths.first_slot[leaf + 1] - paths.first_slot[leaf], 0, 0
-    for i in range(players):
-        failures[0, i] = 0
-    for step in range(paths.first_step[leaf], paths.first_step[leaf + 1]):
-        node, i, left = paths.node[step], paths.slot[step], paths.goes_left[step]
-        failures[0, i] += sides.starts_left[node] != left
-        failed |= np.int64(sides.starts_left[node] != left) << i
-        if found + sides.first[node + 1] - sides.first[node] > events.shape[1]:
-            return failed, -1
-        for k in range(sides.first[node], sides.first[node + 1]):
-            event, at = sides.choice[k] * 128 + i * 2 + (sides.to_left[k] != left), found
-            while at and events[0, at - 1] > event:
-                events[0, at], at = events[0, at - 1], at - 1
-            events[0, at], found = event, found + 1
-    chain, now, seen, kept = -1, failed, failed, 0
-    for k in range(found):
-        choice, i, fails = events[0, k] >> 7, events[0, k] >> 1 & 63, events[0, k] & 1
-        if chains[choice] != chain:
-            chain, now, seen = chains[choice], failed, failed
-            for j in range(players):
-                failures[1, j] = failures[0, j]
-        failures[1, i] += 2 * fails - 1
-        now = now | 1 << i if failures[1, i] else now & ~(1 << i)
-        if now != seen and (k + 1 == found or events[0, k + 1] >> 7 != choice):
-            events[0, kept], events[1, kept], seen, kept = choice, now ^ failed, now, kept + 1
-    return failed, kept
+    first_slot, player, share, first_step, step_node, goes_left, step_slot = paths
+    first_pattern, other_pattern, other_share = background
+    starts_left, first_crossing, crossing, to_left = sides
+    _, column, bins, _, chain, switched, most_switches, most_edits = choices
+    (points, weights, orders), (payoff, reason, value, output) = rules, payoffs
+    places, keys, constant, coefficient = tables
+    failures, events = np.zeros((2, 64), np.int64), np.zeros((2, _MOST_CELLS), np.int64)
+    # For each cell of a leaf: the slots that it fails, its term, its edits and switches, and its latest copy. `below`
+    # lists, for each column that the cell has left the root of, that column's axis and the cell one step back on it.
+    cell, below = np.zeros((5, _MOST_CELLS), np.int64), np.zeros((_MOST_CELLS, 2 * _MOST_FACTORS), np.int64)
+    pattern, term, edits, switches, copy = cell[0], cell[1], cell[2], cell[3], cell[4]
+    grid = np.zeros((_MOST_CELLS, 64))
 
+    def number(table: int, key: int) -> int:
+        """The number, from 1, that a hash table has given to `key`, or gives it now. `keys[table, 0]` counts them."""
+        at = key * -7046029254386353131 >> 36 & places.shape[1] - 1
+        while places[table, at] and keys[table, places[table, at]] != key:
+            at = at + 1 & places.shape[1] - 1
+        if not places[table, at]:
+            keys[table, 0] += 1
+            places[table, at], keys[table, keys[table, 0]] = keys[table, 0], key
+        return places[table, at]
 
-@njit(cache=True, inline="always", error_model="numpy")
-def _share_out(
-    share: np.ndarray,
-    background: Background,
-    rules: tuple,
-    leaf: int,
-    slot: int,
-    players: int,
-    failed: int,
-    grid: np.ndarray,
-    cell: int,
-) -> None:
-    """What each player gets of a leaf worth 1, from a row that fails these slots. `trees.shap` has the formulas."""
-    points, weights, orders = rules
-    for i in range(players):
-        grid[cell, i] = 0.0
-    if len(background.first):
-        for each in range(background.first[leaf], background.first[leaf + 1]):
-            other, a, b = background.pattern[each], 0, 0
-            if other & failed == 0:
-                for i in range(players):
-                    a, b = a + (other >> i & 1), b + (failed >> i & 1)
-                gain, loss = background.share[each] * orders[a, b], background.share[each] * orders[b, a]
-                for i in range(players):
-                    grid[cell, i] += (other >> i & 1) * gain - (failed >> i & 1) * loss
-        return
-    order = (players + 1) // 2
-    for point in range(order):
-        t, product = points[order, point], weights[order, point]
+    def list_crossings(leaf: int) -> int:
+        """Set the start's pattern, and sort the path's crossings into `events[0]`. Returns their count."""
+        found = pattern[0] = 0
+        for i in range(first_slot[leaf + 1] - first_slot[leaf]):
+            failures[0, i] = 0
+        for step in range(first_step[leaf], first_step[leaf + 1]):
+            node, i, left = step_node[step], step_slot[step], goes_left[step]
+            failures[0, i] += starts_left[node] != left
+            pattern[0] |= np.int64(starts_left[node] != left) << i
+            for k in range(first_crossing[node], min(first_crossing[node + 1], first_crossing[node] + _MOST_CELLS - found)):
+                event, at = crossing[k] * 128 + i * 2 + (to_left[k] != left), found
+                while at and events[0, at - 1] > event:
+                    events[0, at], at = events[0, at - 1], at - 1
+                events[0, at], found = event, found + 1
+        return found
+
+    def keep_changes(found: int, players: int) -> int:
+        """Keep the choices at which the pattern changes, with the bits that then differ from the start's in `events[1]`."""
+        head, now, seen, kept = -1, 0, 0, 0
+        for k in range(found):
+            choice, i, fails = events[0, k] >> 7, events[0, k] >> 1 & 63, events[0, k] & 1
+            if chain[choice] != head:
+                head, now, seen = chain[choice], pattern[0], pattern[0]
+                for j in range(players):
+                    failures[1, j] = failures[0, j]
+            failures[1, i] += 2 * fails - 1
+            now = now | 1 << i if failures[1, i] else now & ~(1 << i)
+            if now != seen and (k + 1 == found or events[0, k + 1] >> 7 != choice):
+                events[0, kept], events[1, kept], seen, kept = choice, now ^ pattern[0], now, kept + 1
+        return kept
+
+    def lay_cells(changes: int) -> tuple[int, int]:
+        """Each change copies the cells that were there before its column. Returns the counts of cells and of axes."""
+        cells, earlier, axes = 1, 1, 0
+        for k in range(changes):
+            choice, previous = events[0, k], events[0, max(k - 1, 0)]
+            if k == 0 or column[choice] != column[previous]:
+                earlier, axes = cells, axes + 1
+            for old in range(earlier):
+                if cells == _MOST_CELLS or edits[old] == most_edits or switches[old] + switched[choice] > most_switches:
+                    continue
+                edits[cells], switches[cells] = edits[old] + 1, switches[old] + switched[choice]
+                pattern[cells], term[cells] = pattern[old] ^ events[1, k], number(0, term[old] * len(bins) + choice)
+                for j in range(edits[old]):
+                    below[cells, 2 * j], below[cells, 2 * j + 1] = below[old, 2 * j], copy[below[old, 2 * j + 1]]
+                below[cells, 2 * edits[old]] = axes - 1
+                below[cells, 2 * edits[old] + 1] = copy[old] if k and chain[choice] == chain[previous] else old
+                copy[old], cells = cells, cells + 1
+        return cells, axes
+
+    def share_out(leaf: int, players: int, at: int) -> None:
+        """What each player gets of a leaf worth 1, in one cell. The formulas are those of `trees.shap`."""
+        failed, slot, order = pattern[at], first_slot[leaf], 0 if len(first_pattern) else (players + 1) // 2
         for i in range(players):
-            product *= share[slot + i] * (1 - t) + (1 - (failed >> i & 1)) * t
-        for i in range(players if product else 0):
-            gap = 1 - (failed >> i & 1) - share[slot + i]
-            grid[cell, i] += product * gap / (share[slot + i] + gap * t)
+            grid[at, i] = 0.0
+        for point in range(order):
+            t, product = points[order, point], weights[order, point]
+            for i in range(players):
+                product *= share[slot + i] * (1 - t) + (1 - (failed >> i & 1)) * t
+            for i in range(players if product else 0):
+                gap = 1 - (failed >> i & 1) - share[slot + i]
+                grid[at, i] += product * gap / (share[slot + i] + gap * t)
+        if len(first_pattern):
+            for each in range(first_pattern[leaf], first_pattern[leaf + 1]):
+                other, a, b = other_pattern[each], 0, 0
+                if other & failed == 0:
+                    for i in range(players):
+                        a, b = a + (other >> i & 1), b + (failed >> i & 1)
+                    gain, loss = other_share[each] * orders[a, b], other_share[each] * orders[b, a]
+                    for i in range(players):
+                        grid[at, i] += (other >> i & 1) * gain - (failed >> i & 1) * loss
 
-
-@njit(cache=True, inline="always")
-def _place(table: tuple, key: int) -> int:
-    """The number, from 1, that a hash table has given to `key`, or gives it now. `keys[0]` counts them."""
-    places, keys = table
-    at = key * -7046029254386353131 >> 36 & len(places) - 1
-    while places[at] and keys[places[at]] != key:
-        at = at + 1 & len(places) - 1
-    if not places[at]:
-        keys[0] += 1
-        places[at], keys[keys[0]] = keys[0], key
-    return places[at]
+    visited, channels = 1, len(constant)
+    for leaf in range(len(payoff)):
+        slot, players, found = first_slot[leaf], first_slot[leaf + 1] - first_slot[leaf], list_crossings(leaf)
+        cells, axes = lay_cells(keep_changes(found, players))
+        visited, players = visited + cells, players if payoff[leaf] else 0
+        if max(found, cells) == _MOST_CELLS or visited > 8 * leaf + _SPARE_CELLS:
+            return -1
+        if max(keys[0, 0] + _MOST_CELLS, keys[1, 0] + cells * (players + value.shape[1])) >= len(coefficient):
+            return 0
+        for at in range(cells):
+            share_out(leaf, players, at)
+            grid[at, players] = pattern[at] == 0
+        for axis in range(axes):
+            for at in range(cells - 1, 0, -1):
+                for j in range(edits[at]):
+                    for i in range(players + 1 if below[at, 2 * j] == axis else 0):
+                        grid[at, i] -= grid[below[at, 2 * j + 1], i]
+        for i in range(players):
+            channel = reason[player[slot + i]]
+            constant[channel] += payoff[leaf] * grid[0, i]
+            for at in range(1, cells):
+                coefficient[number(1, term[at] * channels + channel)] += payoff[leaf] * grid[at, i]
+        for at in range(1, cells):
+            for k in range(value.shape[1] if grid[at, players] else 0):
+                coefficient[number(1, term[at] * channels + output[leaf] + k)] += value[leaf, k] * grid[at, players]
+    return visited
