@@ -65,7 +65,7 @@ class Game:
     def expand(self, choices: Choices) -> Polynomials | None:
         """None where the polynomials are too large. They are exact wherever the limits on edits and switches hold."""
         leaves, channels = self.leaves, self.reasons + len(self.weights)
-        sides, rules = crossings(leaves.ensemble, choices), (*quadrature(MOST_PLAYERS // 2), _ORDERS)
+        sides, rules = crossings(leaves.ensemble, choices), (quadrature(MOST_PLAYERS // 2), _ORDERS)
         for room in (each for each in _ROOMS if each >= min(4 * len(leaves.nodes), _ROOMS[-1])):
             # One hash table numbers the terms, and one the pairs of a term and a channel.
             places, keys = np.zeros((2, 2 * room), np.int32), np.zeros((2, room + 1), np.int64)
@@ -111,7 +111,7 @@ def _expand(
     first_pattern, other_pattern, other_share = background
     starts_left, first_crossing, crossing, to_left = sides
     _, column, bins, _, chain, switched, most_switches, most_edits = choices
-    (points, weights, orders), (payoff, reason, value, output) = rules, payoffs
+    (rule, orders), (payoff, reason, value, output) = rules, payoffs
     places, keys, constant, coefficient = tables
     failures, events = np.zeros((2, 64), np.int64), np.zeros((2, _MOST_CELLS), np.int64)
     # For each cell of a leaf: the slots that it fails, its term, its edits and switches, and its latest copy. `below`
@@ -186,7 +186,7 @@ def _expand(
         for i in range(players):
             grid[at, i] = 0.0
         for point in range(order):
-            t, product = points[order, point], weights[order, point]
+            t, product = rule[order, point, 0], rule[order, point, 1]
             for i in range(players):
                 product *= share[slot + i] * (1 - t) + (1 - (failed >> i & 1)) * t
             for i in range(players if product else 0):

@@ -184,6 +184,23 @@ def evaluate(problem: Problem, taken: np.ndarray) -> np.ndarray:
     return values
 
 
+def tabulate(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """Every row, as [rows, columns] choices, and the channels' values there, as [rows, channels]."""
+    sizes, places = np.diff(problem.first), np.arange(len(problem.parent))
+    strides, column = sizes.cumprod() // sizes, np.repeat(np.arange(len(sizes)), sizes)
+    cell = np.append((places - problem.first[column]) * strides[column], 0)
+    values = np.zeros((sizes.prod(), len(problem.constant)))
+    values[cell[:-1]], values[cell[problem.factors].sum(1)] = problem.unary, problem.coefficients
+    values[0] = problem.constant
+    for i in places[problem.parent >= 0].tolist():
+        c = column[i]
+        along = values.reshape(-1, sizes[c], strides[c] * values.shape[1])
+        along[:, i - problem.first[c]] += along[:, problem.parent[i] - problem.first[c]]
+    taken = problem.first[:-1] + np.arange(len(values))[:, None] // strides % sizes
+    kept = ~problem.barred[taken].any(1)
+    return taken[kept], values[kept]
+
+
 def evaluate_all(choices: Choices, polynomials: Polynomials, taken: np.ndarray) -> np.ndarray:
     """The same of the polynomials themselves."""
     places, end = np.arange(len(choices.bin)), taken[choices.column]

@@ -1,6 +1,6 @@
 """The proof: branch and bound over the bins, which excludes the goal or comes upon a row that meets it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from nullsight.trees.search.bounds import tighten
 from nullsight.trees.search.forging import SWEEPS, better, pursue
-from nullsight.trees.search.problems import Problem, evaluate, restrict, spans
+from nullsight.trees.search.problems import Problem, evaluate, restrict, spans, tabulate
 from nullsight.trees.search.questions import ENOUGH, Plan, Point, Question
 
 # Work is counted in visits to a term or a choice, at about 15 ns each, and a node's fixed cost in as many. A row gets
@@ -26,6 +26,10 @@ _STEEPEST = 1e30
 _STRETCHES = np.geomspace(1.02, 8, 24)
 # A node of the branching on ranges asks the goal itself, which costs as much as this many nodes do otherwise.
 _ASKING = 5
+# Values in a part that is listed row by row where there are only ranges to go by, and rows where the bound is at work.
+_LISTED, _LISTED_EARLY = 2**17, 1000
+# Digits in the number of rows up to which branching on ranges gets all the work. It seldom ends where there are more.
+_FEW_ROWS = 8
 
 
 class Outcome(NamedTuple):
@@ -121,8 +125,7 @@ class _Proof:
         question, reasons = self.question, self.question.game.reasons
         whole = question.problem(np.eye(reasons), np.zeros(reasons), question.full_window)
         nodes = [(whole, ~whole.barred)]
-        # Ranges are loose until nearly every column is fixed, so this ends only where there are few rows.
-        self.work /= max(1.0, np.log10(np.diff(whole.first)).sum() - 7) ** 2
+        self.work /= max(1.0, np.log10(_rows(whole)) - _FEW_ROWS) ** 2
         while nodes and not self.over:
             if (problem := self._enter(*nodes.pop())) is None:
                 continue
@@ -131,8 +134,8 @@ class _Proof:
             box = lower[None, :reasons] - question.error, upper[None, :reasons] + question.error
             if (upper[reasons:] < 0).any() or question.aim.ceiling(*box)[0] < 1:
                 continue
-            if len(problem.parent) == len(problem.first) - 1:
-                self._consider(problem.source)
+            if _rows(problem) * len(lower) <= _LISTED:
+                self._list(problem, reasons, lambda a: question.aim.ceiling(a - question.error, a + question.error) - 1)
                 continue
             mass = abs(problem.unary).sum(1) + 1e-300
             np.add.at(mass, problem.factors, abs(problem.coefficients).sum(1, keepdims=True) * (problem.factors >= 0))
@@ -153,6 +156,10 @@ class _Proof:
     def _exclude(self, branches: _Branches, work: float, *, ends: bool = False) -> bool:
         """Whether no part is left, after at most this much work. It `ends` at the first row that reaches the goal."""
         floor, nodes, slope = self.work - work, branches.nodes, branches.allowed[1, 1 : 1 + branches.bent]
+
+        def lead(values: np.ndarray) -> np.ndarray:
+            return values[..., 0] - abs(values[..., 1 : 1 + len(slope)]) @ slope - branches.goal
+
         while nodes and not self.over and self.work > floor:
             whole, alive, weights = nodes.pop()
             if (problem := self._enter(whole, alive)) is None:
@@ -161,12 +168,14 @@ class _Proof:
             value, alive, taken, split = tighten(problem, weights, branches.allowed, branches.goal, _SWEEPS)
             if value < branches.goal:
                 continue
-            values = evaluate(problem, taken).tolist()
-            bent, room = values[1 : 1 + len(slope)], values[1 + len(slope) :]
-            if min(room, default=0) >= 0 and values[0] - slope @ np.abs(bent) >= branches.goal:
+            values = evaluate(problem, taken)
+            if (values[1 + len(slope) :] >= 0).all() and lead(values) >= 0:
                 if ends:
                     return False
                 self._consider(problem.source[taken])
+            elif not ends and _rows(problem) <= _LISTED_EARLY:
+                self._list(problem, 1 + len(slope), lead)
+                continue
             if split >= 0 and alive.sum() < (1 - _WORTH_REPEATING) * len(alive):
                 nodes.append((problem, alive, weights))
             elif split >= 0:
@@ -187,6 +196,18 @@ class _Proof:
                     alive = alive & (~counted | forced[choices.column[problem.source]])
         return restrict(problem, alive)
 
+    def _list(self, problem: Problem, scored: int, lead: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Try every row. The first `scored` channels give its `lead` over the goal, and the rest are constraints."""
+        taken, values = tabulate(problem)
+        self.work -= _ASKING * _NODE + values.size + taken.size
+        kept = (values[:, scored:] >= 0).all(1)
+        leads = lead(values[kept, :scored])
+        for row in taken[kept][np.argsort(-leads)[: (~(leads < 0)).sum()]]:
+            if self.over:
+                self.doubted = True
+                return
+            self._consider(problem.source[row])
+
     def _consider(self, taken: np.ndarray) -> None:
         """Weigh a row that may meet the goal within rounding."""
         self.work -= _ASKING * _NODE
@@ -205,6 +226,10 @@ class _Proof:
             return -np.inf
         self.best = found if self.best is not None and not self.best.held else better(self.best, found)
         return plan.ceiling(found.attributions, found.attributions)
+
+
+def _rows(problem: Problem) -> float:
+    return 2 ** min(np.log2(np.diff(problem.first)).sum(), 1000)
 
 
 def _halves(problem: Problem, alive: np.ndarray, split: int) -> Iterator[np.ndarray]:
