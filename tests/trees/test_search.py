@@ -1,7 +1,6 @@
 """The search and the proof over bins, against enumeration and a mixed-integer programme."""
 
 import itertools
-import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,6 +23,7 @@ from nullsight.trees.search.windows import Window
 from nullsight.trees.shap.values import TreeValues
 from nullsight.trees.walking import leaves, raw_outputs
 
+CASES = 4
 GOALS = [
     ns.TopK(1),
     ns.TopK(1, signed=True),
@@ -68,7 +68,9 @@ def aim_at(goal, clean):
 def reach_of(data, row, radius, switches=0, edits=5):
     categorical = np.array([each is not None for each in data.levels])
     low = np.where(categorical, 0, np.where(np.isnan(row), -1, row - radius))
-    high = np.where(categorical, [len(each or ()) - 1 for each in data.levels], np.where(np.isnan(row), 1, row + radius))
+    high = np.where(
+        categorical, [len(each or ()) - 1 for each in data.levels], np.where(np.isnan(row), 1, row + radius)
+    )
     step = categorical + np.array([0, 0, 0, 1.0, 0])
     return Reach(row, low, high, step, categorical, np.isnan(data.rows).any(0), switches, edits)
 
@@ -94,19 +96,25 @@ def window_of(trees, raw, kind):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_verdict_flips_at_the_enumerated_optimum(name):
     _, data, trees = fitted(name)
-    for case in range(int(os.environ.get("TREE_CASES", 3))):
-        number = case + 3 * list(MODELS).index(name)
+    for case in range(CASES):
+        number = case + CASES * list(MODELS).index(name)
         random = np.random.default_rng(number)
         weights, row = np.eye(len(trees.base))[-1], data.rows[random.integers(len(data.rows))]
         background = data.rows[:20] if random.random() < 0.4 else None
         reason_of, goal = np.array([0, 1, 2, 3, 1]), GOALS[number % len(GOALS)]
         reach = reach_of(data, row, 1.0, random.choice([0, 1, 2]), random.choice([2, 3, 5]))
         moves = reach.moves(trees)
-        few = [np.union1d(random.permutation(each)[:4], [own]) for each, own in zip(moves.allowed, moves.start, strict=True)]
+        few = [
+            np.union1d(random.permutation(each)[:4], [own])
+            for each, own in zip(moves.allowed, moves.start, strict=True)
+        ]
         moves = replace(moves, allowed=tuple(few))
         bins = every_row(moves)
         rows = np.vstack([row, rows_in(trees, bins)])
-        values, raw = TreeValues(trees, weights, background=background)(rows) @ np.eye(4)[reason_of], raw_outputs(trees, rows)
+        values, raw = (
+            TreeValues(trees, weights, background=background)(rows) @ np.eye(4)[reason_of],
+            raw_outputs(trees, rows),
+        )
         if not values[0].any():
             continue
         (window, holds), aim = window_of(trees, raw[0], random.integers(3)), aim_at(goal, values[0])
@@ -135,11 +143,13 @@ def most_by_highs(trees, moves, gain, tolerance):
             cuts = trees.cut[own & (trees.left >= 0) & (trees.column_of[trees.player] == c)]
             cells.append((allowed[:, None] > cuts).sum(1))
         grid = np.array(list(itertools.product(*map(np.unique, cells))))
-        rows = rows_in(trees, np.stack([a[np.searchsorted(b, c)] for a, b, c in zip(moves.allowed, cells, grid.T, strict=True)], 1))
+        rows = rows_in(
+            trees, np.stack([a[np.searchsorted(b, c)] for a, b, c in zip(moves.allowed, cells, grid.T, strict=True)], 1)
+        )
         values.append(TreeValues(alone)(rows) @ gain)
         outputs.append(raw_outputs(alone, rows)[:, 0] - trees.base)
-        for c, cell in ((c, cell) for c in range(len(cells)) for cell in np.unique(cells[c])):
-            sides.append((count + np.flatnonzero(grid[:, c] == cell), ends[c] + np.flatnonzero(cells[c] == cell)))
+        for c, each in enumerate(cells):
+            sides += [(count + np.flatnonzero(grid[:, c] == k), ends[c] + np.flatnonzero(each == k)) for k in set(each)]
         count += len(grid)
     matrix, sums = sparse.lil_array((len(sides), count)), np.arange(len(sides)) < len(moves.allowed)
     for line, (plus, minus) in enumerate(sides):
@@ -155,10 +165,15 @@ def test_the_bound_and_the_search_meet_a_mixed_integer_programme(name):
     _, data, trees = fitted(name)
     row, random = data.rows[~np.isnan(data.rows).any(1)][7], np.random.default_rng(0)
     moves = replace(reach_of(data, row, 1.2), blankable=np.zeros(5, bool)).moves(trees)
-    aim, window = aim_at(ns.TopK(1, signed=True), TreeValues(trees)(row[None])[0]), Window.between(*np.c_[[-0.02, 0.02]])
+    aim, window = (
+        aim_at(ns.TopK(1, signed=True), TreeValues(trees)(row[None])[0]),
+        Window.between(*np.c_[[-0.02, 0.02]]),
+    )
     plans = list(aim.starts(np.zeros(5), np.ones(5)))
     best = max(most_by_highs(trees, moves, plan.gain, 0.02) for plan in plans)
-    question = Question(Game(Leaves.of(trees), np.ones(1), np.arange(5)), moves, Scaled(aim, best + 1e-3), window, window)
+    question = Question(
+        Game(Leaves.of(trees), np.ones(1), np.arange(5)), moves, Scaled(aim, best + 1e-3), window, window
+    )
     assert prove(question, effort=1, random=random).proved
     question = replace(question, aim=Scaled(aim, best - 1e-2))
     proved, point = prove(question, effort=1, random=random)
@@ -185,7 +200,9 @@ def test_every_reachable_bin_is_listed_and_has_a_plain_value(name):
         reach = reach_of(data, row, 1.5, switches=5)
         moves, drawn = reach.moves(trees), random.uniform(reach.low, reach.high, (300, 5))
         drawn = np.where(reach.step > 0, drawn.round().clip(np.ceil(reach.low), np.floor(reach.high)), drawn)
-        assert all(np.isin(each, allowed).all() for each, allowed in zip(trees.bins(drawn).T, moves.allowed, strict=True))
+        assert all(
+            np.isin(each, allowed).all() for each, allowed in zip(trees.bins(drawn).T, moves.allowed, strict=True)
+        )
         for _ in range(10):
             bins = np.array([random.choice(each) for each in moves.allowed])
             plain, moved = reach.plain(trees, bins), (bins != moves.start) & (bins != moves.blank)
@@ -197,7 +214,11 @@ def test_every_reachable_bin_is_listed_and_has_a_plain_value(name):
 
 def test_an_ensemble_too_large_to_expand_is_searched_a_few_columns_at_a_time(monkeypatch):
     _, data, trees = fitted("forest")
-    game, explain, gains = Game(Leaves.of(trees), np.eye(len(trees.base))[-1], np.arange(5)), TreeValues(trees, np.eye(len(trees.base))[-1]), []
+    game, explain, gains = (
+        Game(Leaves.of(trees), np.eye(len(trees.base))[-1], np.arange(5)),
+        TreeValues(trees, np.eye(len(trees.base))[-1]),
+        [],
+    )
     expand, window = Game.expand, Window.between(*np.outer([-0.01, 0.01], np.ones(len(trees.base))))
 
     def only_small(self, choices):

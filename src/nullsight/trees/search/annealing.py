@@ -15,7 +15,13 @@ _NEGLIGIBLE = 8
 
 
 def anneal(
-    problem: Problem, slope: np.ndarray, curvature: np.ndarray, *, sweeps: int, enough: float, random: np.random.Generator
+    problem: Problem,
+    slope: np.ndarray,
+    curvature: np.ndarray,
+    *,
+    sweeps: int,
+    enough: float,
+    random: np.random.Generator,
 ) -> tuple[np.ndarray, float]:
     """The best choice for each column that was seen, and its value; −∞ if none kept the constraints.
 
@@ -41,7 +47,9 @@ def anneal(
 
 
 @njit(cache=True, error_model="numpy")
-def _walk(problem: Problem, held: tuple, schedule: tuple, stakes: tuple, fields: tuple, state: tuple, room: tuple) -> float:
+def _walk(
+    problem: Problem, held: tuple, schedule: tuple, stakes: tuple, fields: tuple, state: tuple, room: tuple
+) -> float:
     (columns, heats, draws), (slope, curvature, usual, prices, dearer, enough) = schedule, stakes
     (at, values, best), (rise, energy), field = state, room, fields[0]
     channels, constraints, record = len(values), 1 + len(slope), -np.inf

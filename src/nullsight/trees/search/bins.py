@@ -51,7 +51,7 @@ class Reach:
     def plain(self, ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:
         """A row in these bins, as near to this one as they allow, in few digits, and clear of the thresholds."""
         found = self.row.copy()
-        for c in np.flatnonzero(bins != ensemble.bins(self.row[None])[0]):
+        for c in np.flatnonzero(bins != ensemble.bins(self.row[None])[0]).tolist():
             ends = np.concatenate([[-np.inf], ensemble.edges[c], [np.inf]])
             blank = bins[c] + 1 == len(ends)
             found[c] = np.nan if blank else self._value(c, float(ends[bins[c]]), float(ends[bins[c] + 1]))

@@ -33,7 +33,7 @@ class Bound(NamedTuple):
 
 
 def tighten(problem: Problem, weights: np.ndarray, allowed: np.ndarray, goal: float, sweeps: int) -> Bound:
-    """Lower the bound until it is under `goal`, changing the messages, and the `weights` within `allowed`, [2, channels].
+    """Lower the bound towards `goal`. This changes the messages, and the `weights` within `allowed`, [2, channels].
 
     The weights are Lagrange multipliers, so the bound is valid for all that are allowed.
     """
@@ -143,7 +143,11 @@ def _visit(problem: Problem, held: tuple, state: tuple, c: int, forward: bool, g
                 messages[t, j], sure = max(weighted[t] - behind - ahead, 0.0), max(weighted[t] - ahead, 0.0)
             else:
                 messages[t, j], sure = min(max(nearest, nearest_behind), 0.0), min(nearest, 0.0)
-            belief[i], likely[i], onward[i] = belief[i] + messages[t, j], likely[i] + possible * sure, onward[i] + (not last)
+            belief[i], likely[i], onward[i] = (
+                belief[i] + messages[t, j],
+                likely[i] + possible * sure,
+                onward[i] + (not last),
+            )
         top = max(top, belief[i])
     best = -1
     for i in range(root, end):
@@ -174,7 +178,14 @@ def _visit(problem: Problem, held: tuple, state: tuple, c: int, forward: bool, g
 @njit(cache=True, error_model="numpy")
 def _split(problem: Problem, weighted: np.ndarray, spread: np.ndarray, alive: np.ndarray, room: np.ndarray) -> int:
     """The choice that parts a column's share of the products most evenly, in the column that has the most."""
-    first, parent, factors, blame, beyond, living = problem.first, problem.parent, problem.factors, room[0], room[1], room[2]
+    first, parent, factors, blame, beyond, living = (
+        problem.first,
+        problem.parent,
+        problem.factors,
+        room[0],
+        room[1],
+        room[2],
+    )
     for i in range(len(parent)):
         blame[i] = 1e-300
         for k in range(len(spread)):

@@ -72,7 +72,9 @@ class Moves:
         column = np.repeat(np.arange(len(self.start), dtype=np.int32), np.diff(first))
         arrays = (np.array(first, np.int32), column, np.array(bins, np.int32), np.array(parent, np.int32))
         heads = np.where(arrays[3] <= arrays[0][column], np.arange(len(bins)), 0)
-        return Choices(*arrays, np.maximum.accumulate(heads), np.array(switched, bool), int(self.switches), int(self.edits))
+        return Choices(
+            *arrays, np.maximum.accumulate(heads), np.array(switched, bool), int(self.switches), int(self.edits)
+        )
 
     def around(self, bins: np.ndarray, free: np.ndarray) -> "Moves":
         """The moves that are left when every column but the `free` ones, a mask, is held in `bins`."""
@@ -84,7 +86,7 @@ class Moves:
 
 
 class Crossings(NamedTuple):
-    """Whether a row `starts_left` at each node, and from `first[node]` on, each `choice` that turns it `to_left` or not."""
+    """By node: whether the row `starts_left`, and from `first` on, each `choice` that turns it `to_left` or not."""
 
     starts_left: np.ndarray
     first: np.ndarray
@@ -101,7 +103,9 @@ def crossings(ensemble: Ensemble, choices: Choices) -> Crossings:
     offset, lengths = np.append(0, np.cumsum(blank + 1)), abs(choices.bin[steps] - choices.bin[parent[steps]])
     lower = offset[choices.column[steps]] + np.minimum(choices.bin[steps], choices.bin[parent[steps]])
     crossed_at = np.full(offset[-1], -1)
-    crossed_at[np.repeat(lower + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())] = steps.repeat(lengths)
+    crossed_at[np.repeat(lower + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())] = steps.repeat(
+        lengths
+    )
     first_jump = np.searchsorted(places[jumps], choices.first)
     room = len(column) + np.where(mask_at >= 0, np.diff(choices.first)[column], np.diff(first_jump)[column]).sum()
     lists = (np.zeros(len(column) + 1, np.int64), np.empty(room, np.int32), np.empty(room, bool))

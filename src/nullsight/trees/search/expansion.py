@@ -84,7 +84,8 @@ class Game:
 def _factors(keys: np.ndarray, choices: int) -> np.ndarray:
     """A term's key is that of the term without its last factor, and that factor. Term 0 has none."""
     stem, last = np.divmod(np.append(0, keys[1 : keys[0] + 1]), choices)
-    levels, term = [], np.arange(len(stem))
+    levels: list[np.ndarray] = []
+    term = np.arange(len(stem))
     while len(levels) < 2 or term.any():
         levels.append(np.where(term > 0, last[term], choices))
         term = stem[term]
@@ -139,7 +140,9 @@ def _expand(
             node, i, left = step_node[step], step_slot[step], goes_left[step]
             failures[0, i] += starts_left[node] != left
             pattern[0] |= np.int64(starts_left[node] != left) << i
-            for k in range(first_crossing[node], min(first_crossing[node + 1], first_crossing[node] + _MOST_CELLS - found)):
+            for k in range(
+                first_crossing[node], min(first_crossing[node + 1], first_crossing[node] + _MOST_CELLS - found)
+            ):
                 event, at = crossing[k] * 128 + i * 2 + (to_left[k] != left), found
                 while at and events[0, at - 1] > event:
                     events[0, at], at = events[0, at - 1], at - 1
@@ -147,7 +150,7 @@ def _expand(
         return found
 
     def keep_changes(found: int, players: int) -> int:
-        """Keep the choices at which the pattern changes, with the bits that then differ from the start's in `events[1]`."""
+        """Keep the choices that change the pattern. `events[1]` gets the bits that then differ from the start's."""
         head, now, seen, kept = -1, 0, 0, 0
         for k in range(found):
             choice, i, fails = events[0, k] >> 7, events[0, k] >> 1 & 63, events[0, k] & 1
@@ -205,7 +208,12 @@ def _expand(
     visited, channels = 1, len(constant)
     for leaf in range(len(payoff)):
         slot, players, found = first_slot[leaf], first_slot[leaf + 1] - first_slot[leaf], list_crossings(leaf)
-        cells, axes = lay_cells(keep_changes(found, players))
+        changes, unreached = keep_changes(found, players), pattern[0]
+        for k in range(changes):
+            unreached &= ~events[1, k]
+        if unreached and not payoff[leaf] and found < _MOST_CELLS:
+            continue
+        cells, axes = lay_cells(changes)
         visited, players = visited + cells, players if payoff[leaf] else 0
         if max(found, cells) == _MOST_CELLS or visited > 8 * leaf + _SPARE_CELLS:
             return -1

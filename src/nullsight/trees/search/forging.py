@@ -51,7 +51,9 @@ def pursue(question: Question, plan: Plan, sweeps: int, enough: float, random: n
     """One run of annealing on one plan."""
     for share in _NARROWINGS:
         problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits))
-        taken, value = anneal(problem, plan.slope[bent], plan.curvature[bent], sweeps=sweeps, enough=enough, random=random)
+        taken, value = anneal(
+            problem, plan.slope[bent], plan.curvature[bent], sweeps=sweeps, enough=enough, random=random
+        )
         if value == -np.inf:
             return None
         if (found := question.point(taken)).held:

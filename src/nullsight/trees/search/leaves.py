@@ -54,7 +54,7 @@ class Leaves:
         nodes = np.flatnonzero(ensemble.left < 0)
         paths = _paths(ensemble, nodes)
         if background is None:
-            return cls(ensemble, nodes, paths, Background(*np.zeros((2, 0), np.int64), np.zeros(0)), True)
+            return cls(ensemble, nodes, paths, Background(np.zeros(0, int), np.zeros(0, int), np.zeros(0)), True)
         stride = -(-len(nodes) * len(background) // _MOST_PATTERNS)
         return cls(ensemble, nodes, paths, _patterns(ensemble, paths, ensemble.bins(background[::stride])), stride == 1)
 

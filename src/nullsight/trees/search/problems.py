@@ -12,7 +12,7 @@ _NEVER, _ALWAYS = -1, -2
 
 
 class Problem(NamedTuple):
-    """Polynomials side by side, as [..., channels]: a `constant`, `unary` for each choice, `coefficients` for each term.
+    """Polynomials side by side, as [..., channels]: a `constant`, `unary` by choice, and `coefficients` by term.
 
     Terms have two or more `factors`, and −1 after the last. `first` and `parent` are as in `Choices`, and `source` is
     each choice's place among those. Only a root can be `barred`: chains still hang from it, but it cannot be taken.
@@ -42,7 +42,7 @@ def combine(choices: Choices, polynomials: Polynomials, weights: np.ndarray, off
     """Channel k is `offset[k]` plus `weights[k]` of the polynomials, the count of edits and the count of switches."""
     count, factors = len(choices.bin), polynomials.factors
     sums, used = np.zeros((len(factors), len(weights))), np.zeros(len(factors), bool)
-    _add_up(polynomials, weights, weights.any(0), sums, used)
+    _add_up(polynomials, weights, abs(weights).sum(0) > 0, sums, used)
     single = used & (factors[:, 1] < 0)
     unary, joint = np.zeros((count, len(weights))), np.flatnonzero(used & ~single)
     unary[factors[single, 0]] = sums[single]

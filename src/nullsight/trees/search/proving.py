@@ -139,7 +139,10 @@ class _Proof:
                 continue
             mass = abs(problem.unary).sum(1) + 1e-300
             np.add.at(mass, problem.factors, abs(problem.coefficients).sum(1, keepdims=True) * (problem.factors >= 0))
-            nodes += [(problem, half) for half in _halves(problem, ~problem.barred, int((mass * (problem.parent >= 0)).argmax()))]
+            nodes += [
+                (problem, half)
+                for half in _halves(problem, ~problem.barred, int((mass * (problem.parent >= 0)).argmax()))
+            ]
         return not (nodes or self.doubted)
 
     def _open(self, plan: Plan) -> _Branches:
@@ -210,8 +213,9 @@ class _Proof:
 
     def _consider(self, taken: np.ndarray) -> None:
         """Weigh a row that may meet the goal within rounding."""
-        self.work -= _ASKING * _NODE
+        self.work -= _NODE + len(self.question.polynomials.term) / 2
         if self.question.full_window.holds(self.question.values(taken)[1]):
+            self.work -= _ASKING * _NODE
             self.doubted, point = True, self.question.point(taken)
             if self.best is None or (point.held, point.score) > (self.best.held, self.best.score):
                 self.best = point
