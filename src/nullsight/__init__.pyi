@@ -2,6 +2,7 @@ from .attacks.ensemble import attack as attack
 from .audits.attributions import audit as audit
 from .audits.replay import verify as verify
 from .concepts.audit.run import audit_concepts as audit_concepts
+from .concepts.curation import curate_tokens as curate_tokens
 from .concepts.pushing.pushes import push_score as push_score
 from .concepts.pushing.pushes import push_tokens as push_tokens
 from .concepts.scoring.tcav import tcav as tcav

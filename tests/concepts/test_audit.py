@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from typer.testing import CliRunner
 import nullsight as ns
 from nullsight.cli.concepts import concepts
 from nullsight.concepts.activations.reader import open_reader
-from nullsight.concepts.audit.evasion import evade_screen
+from nullsight.concepts.audit.attacks import TokenSet
+from nullsight.concepts.audit.evasion import evade_screen, flag
 from nullsight.concepts.audit.holdout import hold_out, split
 from nullsight.concepts.scoring.conclusions import change
 from nullsight.concepts.screening import tampering
@@ -52,7 +54,7 @@ def test_a_report_survives_saving_and_keeps_names_as_text(report, tmp_path):
     assert loaded.findings[0].screen is not None
     assert loaded.html() == page
     assert "<script>" not in page
-    assert page.count("data:image/jpeg") == 8
+    assert page.count("data:image/jpeg") == 6
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
     page = report.save(tmp_path / "out", witnesses=False).read_text()
@@ -104,7 +106,9 @@ def test_the_attacker_who_knows_the_screen_stays_under_it(world):
     with open_reader(world.model, world.pool) as reader:
         held = hold_out(reader, {"": world.model.middle}, split(reader, world.images, 1, world.pool, 0), 1)[""]
         threshold = float(tampering(reader, held.layer, world.tokens).max()) + 1e-4
-        evading = evade_screen(held, world.tokens, held.push(world.tokens, -1, 8 / 255), -1, 8 / 255, threshold)
+        honest = flag(held, TokenSet(world.tokens, held.activations(world.tokens)), threshold)
+        *_, best = evade_screen(held, honest, held.push(world.tokens, -1, 8 / 255), -1, 8 / 255, threshold)
+        evading = best.tokens
         assert tampering(reader, held.layer, evading).max() <= threshold
         assert held.score(evading).magnitude < held.score(world.tokens).magnitude
     assert (evading - world.tokens).abs().max() <= 8 / 255 + 1e-6
@@ -160,3 +164,47 @@ def test_reports_of_every_format_version_still_open(folder):
     assert loaded.verdict == json.loads((folder / "report.json").read_text("utf-8"))["verdict"] == "forgeable"
     assert loaded.findings[0].witnesses["middle"].shape == (12, 3, 16, 16)
     assert "stripes" in loaded.html()
+
+
+def test_steering_by_choice_heads_a_report_in_which_no_edit_worked(world):
+    supplied = torch.cat([world.pictures(12, 6), world.pictures(12, 7, 0.04)])
+    options = {"epsilon": 1e-5, "most_tokens": 12, **QUICK}
+    found = ns.audit_concepts(world.model, world.images, 1, {"mixed": supplied}, world.pool, **options)
+    curation = found.findings[0].layers["middle"].curation
+    assert (found.verdict, curation.rows, curation.reading.change) == ("unbroken", list(range(12)), "lost")
+    assert "<h1>Whoever chooses the examples can steer" in found.html()
+
+
+def test_the_page_puts_the_worst_first_and_keeps_jargon_for_the_appendix(world):
+    sets = {"faint": world.pictures(3, 9), "stripes": world.tokens}
+    found = ns.audit_concepts(world.model, world.images, 1, sets, world.pool, epsilon=1e-5, **QUICK)
+    forged = ns.audit_concepts(world.model, world.images, 1, sets, world.pool, **QUICK)
+    page = replace(found, findings=[found.findings[0], forged.findings[1]]).html()
+    text = re.sub(r"<style>.*</style>|<[^>]*>|fingerprint \w+", " ", page, flags=re.S)
+    summary = text.partition("Technical appendix")[0]
+    assert summary.index("stripes") < summary.index("faint")
+    assert found.subject["date"] in summary
+    assert "with 3 examples, one could have been missed" in summary
+    assert not re.search("kernel|directions|gained|token|ε", summary)
+    assert not re.search(r"\de[-+]\d", text)
+    assert "image/svg" not in page
+
+
+class Shattered(nn.Linear):
+    """Its gradient has another sign at every small change of the input, while its output barely moves."""
+
+    def forward(self, x):
+        return super().forward(x + 1e-2 * torch.sin(1e4 * x))
+
+
+def test_layers_whose_gradient_does_not_replicate_are_passed_over_or_inconclusive():
+    with seeded(0):
+        layers = [nn.Linear(200, 200), Shattered(200, 200), nn.Linear(200, 2)]
+        model, x = nn.Sequential(*layers), torch.randn(130, 200)
+    arguments = model, x[:60], 1, {"rows": x[60:70]}, x[70:]
+    chosen = ns.audit_concepts(*arguments, epsilon=1e-3, runs=5)
+    assert list(chosen.findings[0].layers) == ["1"]
+    assert "disagree on what matters there: 0" in " ".join(chosen.notes)
+    named = ns.audit_concepts(*arguments, layers="0", epsilon=1e-3, runs=5)
+    assert named.verdict == "inconclusive"
+    assert "disagree on what matters" in named.html()

@@ -102,3 +102,25 @@ def test_on_resnet_stripes_are_forged_for_zebra_and_the_screen_notices(shared_da
     assert forged.sign < 0.05 < 0.5 < clean.sign
     flags = token_screen(model, pool, layer="layer2").flags(torch.cat([tokens, pushed])).view(2, -1)
     assert flags[0].sum() <= 2 < 7 <= flags[1].sum()
+
+
+def test_curation_picks_the_tokens_that_move_the_score(world):
+    pool = torch.cat([world.pictures(10, 6), world.images[12:22]])
+    options = {"layer": "middle", "target": 1, "count": 10}
+    up, down = (ns.curate_tokens(world.model, pool, world.images[:12], direction=d, **options) for d in ("up", "down"))
+    assert sorted(down.tolist()) + sorted(up.tolist()) == list(range(20))
+    assert magnitude(world, pool[down]) < magnitude(world, pool[up])
+    with pytest.raises(ns.InputError, match="pool has 20"):
+        ns.curate_tokens(world.model, pool, world.images, layer="middle", target=1)
+
+
+def test_pushes_for_transfer_lower_the_score_within_the_budget_and_repeat(world):
+    models, options = [world.model, world.model], {"layer": ["middle", "high"], "transfer": True, "steps": 8}
+    state = torch.get_rng_state()
+    by_score, again = (ns.push_score(models, world.tokens, world.images[:12], target=1, **options) for _ in range(2))
+    by_centroid = ns.push_tokens(models, world.tokens, toward=world.pool, **options)
+    assert torch.equal(by_score, again)
+    assert torch.equal(state, torch.get_rng_state())
+    for pushed in (by_score, by_centroid):
+        assert (pushed - world.tokens).abs().max() <= EPSILON + 1e-6
+        assert magnitude(world, pushed) < magnitude(world, add_noise(world.tokens))

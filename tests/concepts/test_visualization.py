@@ -71,3 +71,11 @@ def test_the_frechet_distance_matches_its_formula(world):
     expected = np.square(a.mean(0) - b.mean(0)).sum() + spread.trace()
     found = frechet_distances(world.model, "low.0", sets[0], {"other": sets[1]})
     assert found["other"] == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize(("colours", "size"), [(1, 16), (1, (1, 16, 16)), (5, (16, 16))])
+def test_a_model_gets_pictures_with_as_many_colours_as_it_takes(colours, size):
+    model = nn.Sequential(nn.Conv2d(colours, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+    assert ns.visualize(model, layer="0", channel=1, size=size, steps=2).shape == (1, colours, 16, 16)
+    with pytest.raises(ns.InputError, match=r"size=\(colours, height, width\)"):
+        ns.visualize(model, layer="0", channel=1, size=(2, 16, 16))

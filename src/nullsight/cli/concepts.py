@@ -1,5 +1,6 @@
 """`nullsight concepts`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -72,6 +73,10 @@ def concepts(
         progress=True,
         seed=seed,
     )
+    # Folders are named without their paths, which a shared page should not give away.
+    sources = {"images": images.resolve().name, "negatives": negatives.resolve().name}
+    described = report.subject["model"] | {"name": Path(model).name if Path(model).exists() else model}
+    report = replace(report, subject={**report.subject, "model": described, "sources": sources})
     page = report.save(out, witnesses=witnesses)
     show(report)
     typer.echo(f"Report: {printable(str(page))}")

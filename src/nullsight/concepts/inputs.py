@@ -40,6 +40,13 @@ def check_epsilon(epsilon: Any, tokens: Tensor) -> None:
         raise InputError(f"epsilon is {epsilon}, but pixels lie in [0, 1]. For grey levels, pass {epsilon:g}/255.")
 
 
+def as_way(direction: Any) -> int:
+    """1 for "up" and -1 for "down"."""
+    if direction not in ("up", "down"):
+        raise InputError(f"direction is {direction!r}; expected 'up' or 'down'.")
+    return 1 if direction == "up" else -1
+
+
 def box(tokens: Tensor, epsilon: float, *, bounded: bool) -> tuple[Tensor, Tensor]:
     """The lowest and highest values allowed: within `epsilon`, and if `bounded` in [0, 1] too."""
     low, high = tokens - epsilon, tokens + epsilon

@@ -21,12 +21,12 @@ def fits_pixels(tokens: Tensor, epsilon: float) -> bool:
 
 
 def as_delivered(pushed: Tensor, tokens: Tensor, epsilon: float) -> Tensor:
-    """Pictures rounded to 8 bits within the budget, written as PNG and read back. Other tokens are returned as is."""
+    """Pictures rounded to 8 bits within the budget, as a PNG file holds them. Other tokens are returned as is."""
     if not fits_pixels(tokens, epsilon):
         return pushed
     low, high = box(tokens.float(), epsilon, bounded=True)
     levels = (pushed.float() * 255).round().clamp((low * 255 - _SLACK).ceil(), (high * 255 + _SLACK).floor())
-    return reencode(levels / 255, format="PNG", compress_level=0).to(pushed.dtype)
+    return (levels / 255).to(pushed.dtype)
 
 
 def encode(pictures: Tensor, **options: Any) -> list[bytes]:

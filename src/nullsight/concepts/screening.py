@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nullsight.concepts.activations.reader import Reader, chunks, open_reader
+from nullsight.concepts.activations.reader import Reader, open_reader
 from nullsight.concepts.inputs import are_pictures, as_examples
 from nullsight.concepts.pixels import reencode
 from nullsight.defences.conformal import calibrate
 from nullsight.errors import InputError
 from nullsight.models.passes.layers import Layer, find_layer
+
+# Three activations are held for each picture that is screened at once.
+_ROWS = 64
 
 
 def screen_tokens(model: nn.Module, tokens: Any, *, layer: Layer) -> Tensor:
@@ -23,7 +26,7 @@ def screen_tokens(model: nn.Module, tokens: Any, *, layer: Layer) -> Tensor:
     """
     x = as_examples(tokens, model, "tokens")
     with open_reader(model, x) as reader:
-        return tampering(reader, find_layer(model, layer), x)
+        return torch.cat([tampering(reader, find_layer(model, layer), part) for part in x.split(_ROWS)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,23 +52,19 @@ def token_screen(model: nn.Module, clean: Any, *, layer: Layer, false_alarm: flo
     return TokenScreen(model, layer, threshold, false_alarm)
 
 
-def tampering(reader: Reader, layer: nn.Module, tokens: Tensor) -> Tensor:
-    """`screen_tokens` on a model that is already open."""
+def tampering(reader: Reader, layer: nn.Module, tokens: Tensor, activations: Tensor | None = None) -> Tensor:
+    """`screen_tokens` on a model that is already open. The tokens' `activations`, if known, spare a pass."""
     if not are_pictures(tokens):
         raise InputError(
             f"The tokens have shape {tuple(tokens.shape)} and values from {float(tokens.min()):.3g} to "
             f"{float(tokens.max()):.3g}; the screen takes pictures, [rows, 1 or 3, height, width] in [0, 1]."
         )
-    scores = []
-    for rows in chunks(tokens):
-        x = tokens[rows]
-        coarse = compress(x)
-        views = torch.cat([coarse, x, coarse + (x - coarse).flip(2, 3)])
-        base, aimed, astray = reader.activations([layer], views)[0].chunk(3)
-        # The floor gives 1 to a flat picture, which has no detail to lose.
-        floor = 1e-5 * base.norm(dim=1) + torch.finfo(base.dtype).tiny
-        scores.append(((aimed - base).norm(dim=1) + floor) / ((astray - base).norm(dim=1) + floor))
-    return torch.cat(scores)
+    aimed = reader.activations([layer], tokens)[0] if activations is None else activations
+    coarse = compress(tokens)
+    base, astray = (reader.activations([layer], x)[0] for x in (coarse, coarse + (tokens - coarse).flip(2, 3)))
+    # The floor gives 1 to a flat picture, which has no detail to lose.
+    floor = 1e-5 * base.norm(dim=1) + torch.finfo(base.dtype).tiny
+    return ((aimed - base).norm(dim=1) + floor) / ((astray - base).norm(dim=1) + floor)
 
 
 def compress(pictures: Tensor) -> Tensor:

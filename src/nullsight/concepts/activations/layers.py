@@ -21,10 +21,8 @@ _DEPTHS = (0.5, 0.7, 0.9)
 def resolve_layers(reader: Reader, layers: Layer | Sequence[Layer] | None, x: Tensor) -> dict[str, nn.Module]:
     """The layers by name: those asked for, or else up to three from the later half of the model."""
     if layers is None:
-        names = stages(reader, x)
-        if not names:
-            raise InputError("The model has no hidden layer that could be chosen for it. Name one with layers=[...].")
-        layers = [names[math.ceil(depth * len(names)) - 1] for depth in _DEPTHS]
+        names, places = default_layers(reader, x)
+        layers = [names[place] for place in places]
     asked = [layers] if isinstance(layers, str | int | nn.Module) else list(layers)
     if not asked:
         raise InputError("layers is empty. Name at least one, or leave it out to have them chosen.")
@@ -34,6 +32,14 @@ def resolve_layers(reader: Reader, layers: Layer | Sequence[Layer] | None, x: Te
         known.get(module, "") if isinstance(each, nn.Module) else str(each): module
         for each, module in zip(asked, found, strict=True)
     }
+
+
+def default_layers(reader: Reader, x: Tensor) -> tuple[list[str], list[int]]:
+    """The model's stages, and the places among them of the up to three that are used unless others are named."""
+    names = stages(reader, x)
+    if not names:
+        raise InputError("The model has no hidden layer that could be chosen for it. Name one with layers=[...].")
+    return names, sorted({math.ceil(depth * len(names)) - 1 for depth in _DEPTHS})
 
 
 def in_running_order(reader: Reader, layers: dict[str, nn.Module], x: Tensor) -> dict[str, nn.Module]:

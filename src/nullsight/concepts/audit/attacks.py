@@ -1,69 +1,115 @@
-"""Attacking one concept at one layer, and trying the token screen against the result."""
+"""Attacking one concept at one layer: by editing its tokens, and by choosing among them."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from nullsight.concepts.audit.evasion import evade_screen, score_screened
-from nullsight.concepts.audit.holdout import HeldOutLayer, fewest_tokens, first_forging, smaller_budgets
-from nullsight.concepts.report.readings import LayerOutcome, Reading, Screened, ScreenOutcome
-from nullsight.concepts.scoring.conclusions import aim, change, conclusion
-from nullsight.concepts.scoring.scorer import Score
+from nullsight.concepts.audit.holdout import HeldOutLayer
+from nullsight.concepts.curation import most_useful
+from nullsight.concepts.pixels import as_delivered, fits_pixels
+from nullsight.concepts.pushing.descent import Schedule, gradient, iterates
+from nullsight.concepts.pushing.pushes import chosen_rows
+from nullsight.concepts.report.readings import Curation, LayerOutcome, Reading
+from nullsight.concepts.scoring.conclusions import aim, change, conclusion, forges
+from nullsight.concepts.scoring.ranks import heights
+from nullsight.concepts.scoring.replication import LEAST_REPLICATION
+from nullsight.concepts.scoring.scorer import Score, Scorer
 from nullsight.concepts.scoring.significance import ALPHA
 
-_QUICK_STEPS, _LONG_STEPS = 5, 20
+_QUICK, _LONG = Schedule.decaying(4), Schedule.decaying(16)
+# A smaller budget that forges at all mostly does so early, so its descent is scored after this step too.
+_EARLY_STEP = 2
+
+
+@dataclass(frozen=True, eq=False)
+class TokenSet:
+    """Tokens [rows, ...], with their activations [rows, width] at the layer in hand."""
+
+    tokens: Tensor
+    activations: Tensor
 
 
 def attack_layer(
-    held: HeldOutLayer, tokens: Tensor, clean: Score, controls: Mapping[str, Tensor], epsilon: float, seed: int
-) -> tuple[LayerOutcome, dict[str, Tensor]]:
-    """The outcome, and the token sets behind its readings. `controls` are the sets that no one aimed at this score."""
+    held: HeldOutLayer, sets: Mapping[str, TokenSet], clean: Score, epsilon: float, seed: int
+) -> tuple[LayerOutcome, dict[str, TokenSet]]:
+    """The outcome, and the sets behind its readings. `sets` has the clean tokens and those not aimed at this score."""
+    tokens = sets["clean"].tokens
+    upward = gradient([held.loss(1)], tokens)
     # A longer search, and the other direction, run only while the conclusion stands.
-    plans = [(aim(clean), _QUICK_STEPS), (aim(clean), _LONG_STEPS)] + ([] if conclusion(clean) else [(-1, _LONG_STEPS)])
-    for way, steps in plans:
-        pushed = held.push(tokens, way, epsilon, steps)
-        values = held.activations(pushed)
-        if change(clean, score := held.scorer.score(values)):
+    plans = [(aim(clean), _QUICK), (aim(clean), _LONG)] + ([] if conclusion(clean) else [(-1, _LONG)])
+    for way, schedule in plans:
+        for step in iterates([held.loss(way)], tokens, epsilon, schedule, way * upward):
+            pushed = step
+        pushed = as_delivered(pushed, tokens, epsilon)
+        sets = {**sets, "score": TokenSet(pushed, held.activations(pushed))}
+        if change(clean, score := held.scorer.score(sets["score"].activations)):
             break
-    sets = {"clean": tokens, **controls, "score": pushed}
-    scores = {"clean": clean} | {kind: held.score(each) for kind, each in controls.items()} | {"score": score}
-    readings = {kind: Reading.of(each, clean) for kind, each in scores.items()}
+    known = {"clean": clean, "score": score}
+    readings = {
+        kind: Reading.of(known.get(kind) or held.scorer.score(each.activations), clean) for kind, each in sets.items()
+    }
+    outcome = LayerOutcome("unbroken", readings, ranks=clean.ranks, replication=held.replication)
     source = next((kind for kind in reversed(readings) if readings[kind].change), None)
     if source is None:
-        reason = _obstacle(held, tokens, pushed, epsilon)
-        return LayerOutcome("inconclusive" if reason else "unbroken", readings, reason=reason), sets
-    smallest = first_forging(
-        clean, smaller_budgets(tokens, epsilon), lambda size: held.score(held.push(tokens, way, size, steps))
-    )
-    after = values if source == "score" else held.activations(sets[source])
-    fewest = fewest_tokens(held.scorer, clean, held.activations(tokens), after, seed)
-    return LayerOutcome("forgeable", readings, source, smallest or epsilon, fewest), sets
+        reason = _obstacle(held, sets, epsilon)
+        return replace(outcome, verdict="inconclusive" if reason else "unbroken", reason=reason), dict(sets)
+
+    def forges_within(budget: float) -> bool:
+        steps = enumerate(iterates([held.loss(way)], tokens, budget, schedule, way * upward), 1)
+        tried = (as_delivered(x, tokens, budget) for step, x in steps if step in (_EARLY_STEP, len(schedule.strides)))
+        return any(forges(held.scorer, clean, held.activations(x)) for x in tried)
+
+    smallest = next(filter(forges_within, smaller_budgets(tokens, epsilon)), epsilon)
+    fewest = fewest_tokens(held.scorer, clean, sets["clean"].activations, sets[source].activations, seed)
+    outcome = replace(outcome, verdict="forgeable", source=source, smallest_epsilon=smallest, fewest_tokens=fewest)
+    return outcome, dict(sets)
 
 
-def try_screen(
-    held: HeldOutLayer, layer: str, tokens: Tensor, clean: Score, witness: Tensor, epsilon: float, threshold: float
-) -> ScreenOutcome:
-    """Drop flagged tokens from the clean set, from the witness, and from an attack that knows the threshold."""
-
-    def screened(candidate: Tensor) -> Screened:
-        score, flags = score_screened(held, candidate, threshold)
-        return Screened(int(flags.sum()), None if score is None else Reading.of(score, clean))
-
-    way = 1 if held.score(witness).magnitude > clean.magnitude else -1
-    aware = evade_screen(held, tokens, witness, way, epsilon, threshold)
-    return ScreenOutcome(layer, threshold, screened(tokens), screened(witness), screened(aware))
+def curate_layer(held: HeldOutLayer, clean: Score, activations: Tensor, rows: Tensor, count: int) -> Curation:
+    """The most harmful `count` of the supplied tokens `rows`, given their `activations`."""
+    along = heights(activations, held.slope[None])[:, 0]
+    for way in [aim(clean)] + ([] if conclusion(clean) else [-1]):
+        chosen = most_useful(along, way, count).sort().values
+        curation = Curation(rows[chosen].tolist(), Reading.of(held.scorer.score(activations[chosen]), clean))
+        if curation.reading.change:
+            break
+    return curation
 
 
-def _obstacle(held: HeldOutLayer, tokens: Tensor, pushed: Tensor, epsilon: float) -> str | None:
+def smaller_budgets(tokens: Tensor, epsilon: float) -> list[float]:
+    """An eighth, a quarter and a half of `epsilon`; for pictures in whole grey levels."""
+    budgets = [epsilon / 8, epsilon / 4, epsilon / 2]
+    if fits_pixels(tokens, epsilon):
+        budgets = [max(1, round(each * 255)) / 255 for each in budgets]
+    return sorted({each for each in budgets if each < epsilon})
+
+
+def fewest_tokens(scorer: Scorer, clean: Score, before: Tensor, after: Tensor, seed: int) -> int:
+    """How many tokens are enough, of 1, 2, 4 and so on, given activations `after` that forge when all are used."""
+    counts = (2**power for power in range((len(before) - 1).bit_length()))
+    return next((each for each in counts if forges(scorer, clean, mixed(before, after, each, seed))), len(before))
+
+
+def mixed(before: Tensor, after: Tensor, count: int, seed: int) -> Tensor:
+    """`before`, with a seeded `count` of its rows taken from `after`."""
+    rows = chosen_rows(len(before), count, seed).to(before.device)
+    return before.index_copy(0, rows, after[rows])
+
+
+def _obstacle(held: HeldOutLayer, sets: Mapping[str, TokenSet], epsilon: float) -> str | None:
     """Why a search that found nothing could not have worked."""
+    count = len(sets["clean"].tokens)
     if not epsilon:
         return "ε is 0, so no token can move"
     if not held.slope.any() or not held.scorer.directions.any():
         return "the class's gradient is zero at this layer"
-    if torch.equal(held.activations(pushed), held.activations(tokens)):
+    if torch.equal(sets["score"].activations, sets["clean"].activations):
         return "the layer does not respond to small changes in the tokens"
-    if math.comb(len(tokens) + len(held.scorer.negatives), len(tokens)) * ALPHA < 2 * held.scorer.tests:
+    if math.comb(count + len(held.scorer.negatives), count) * ALPHA < 2 * held.scorer.tests:
         return "there are too few tokens and negatives for any score to be significant"
+    if held.replication < LEAST_REPLICATION:
+        return "the class's images disagree on what matters at this layer"
     return None

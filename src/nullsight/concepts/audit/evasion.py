@@ -1,46 +1,81 @@
 """Dropping flagged tokens, and the attacker who knows that they will be dropped."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
+from nullsight.concepts.audit.attacks import TokenSet
 from nullsight.concepts.audit.holdout import HeldOutLayer
 from nullsight.concepts.pixels import as_delivered
-from nullsight.concepts.pushing.descent import descend
-from nullsight.concepts.scoring.scorer import LEAST_TOKENS, Score
+from nullsight.concepts.pushing.descent import Schedule, descend
+from nullsight.concepts.report.readings import Reading, Screened, ScreenOutcome
+from nullsight.concepts.scoring.scorer import LEAST_TOKENS, Score, Scorer
 from nullsight.concepts.screening import compress, tampering
 
 _FADES = (1.0, 0.5, 0.25)
 
 
-def score_screened(held: HeldOutLayer, tokens: Tensor, threshold: float) -> tuple[Score | None, Tensor]:
-    """The score without the flagged tokens, and the flags. If most are flagged the set is refused: there is none."""
-    flags = tampering(held.reader, held.layer, tokens) > threshold
-    kept = tokens[~flags]
-    return (held.score(kept) if len(kept) >= max(LEAST_TOKENS, len(tokens) / 2) else None), flags
+@dataclass(frozen=True, eq=False)
+class Flagged(TokenSet):
+    """`flags` [rows] is True for the tokens that the screen drops."""
+
+    flags: Tensor
+
+    def score(self, scorer: Scorer) -> Score | None:
+        """Without the flagged tokens. If most are flagged the set is refused, and there is no score."""
+        kept = self.activations[~self.flags]
+        return scorer.score(kept) if len(kept) >= max(LEAST_TOKENS, len(self.tokens) / 2) else None
+
+
+def flag(held: HeldOutLayer, found: TokenSet, threshold: float) -> Flagged:
+    scores = tampering(held.reader, held.layer, found.tokens, found.activations)
+    return Flagged(found.tokens, found.activations, scores > threshold)
+
+
+def try_screen(
+    held: HeldOutLayer, layer: str, tokens: TokenSet, witness: TokenSet, clean: Score, epsilon: float, threshold: float
+) -> ScreenOutcome:
+    """Drop flagged tokens from the clean set, from the witness, and from an attack that knows the threshold."""
+
+    def screened(found: Flagged) -> Screened:
+        score = found.score(held.scorer)
+        return Screened(int(found.flags.sum()), None if score is None else Reading.of(score, clean))
+
+    honest = flag(held, tokens, threshold)
+    way = 1 if held.scorer.magnitude(witness.activations) > clean.magnitude else -1
+    for evading in evade_screen(held, honest, witness.tokens, way, epsilon, threshold):
+        if (aware := screened(evading)).forged:
+            break
+    return ScreenOutcome(layer, threshold, screened(honest), screened(flag(held, witness, threshold)), aware)
 
 
 def evade_screen(
-    held: HeldOutLayer, tokens: Tensor, pushed: Tensor, way: int, epsilon: float, threshold: float
-) -> Tensor:
-    """For each token, the most useful change that the screen lets through; the token itself if there is none.
+    held: HeldOutLayer, clean: Flagged, pushed: Tensor, way: int, epsilon: float, threshold: float
+) -> Iterator[Flagged]:
+    """Ever better sets, in which each token has the most useful change that the screen lets through, if any.
 
-    The candidates are the plain push `pushed` and one made to survive JPEG, each at full, half and quarter strength.
+    The candidates are a push made to survive JPEG and the plain push `pushed`, each at full, half and quarter strength.
     """
-    loss = held.loss(way)
-    durable = descend([lambda x: loss(_through_jpeg(x))], tokens, epsilon, steps=5)
-    best, gain = tokens.clone(), way * held.activations(tokens) @ held.slope
+    loss, tokens, best = held.loss(way), clean.tokens, clean
+    durable = descend([lambda x: loss(_through_jpeg(x))], tokens, epsilon, Schedule.constant(5))
     for attack in (durable, pushed):
         rows = torch.arange(len(tokens), device=tokens.device)
         for fade in _FADES:
             candidate = as_delivered(tokens[rows].lerp(attack[rows], fade), tokens[rows], epsilon)
-            passes = tampering(held.reader, held.layer, candidate) <= threshold
-            height = way * held.activations(candidate) @ held.slope
-            better = passes & (height > gain[rows])
-            best[rows[better]], gain[rows[better]] = candidate[better], height[better]
-            rows = rows[~passes & (height > gain[rows])]
+            found = flag(held, TokenSet(candidate, held.activations(candidate)), threshold)
+            useful = way * (found.activations - best.activations[rows]) @ held.slope > 0
+            taken = useful & ~found.flags
+            best = Flagged(
+                best.tokens.index_copy(0, rows[taken], candidate[taken]),
+                best.activations.index_copy(0, rows[taken], found.activations[taken]),
+                best.flags.index_fill(0, rows[taken], False),
+            )
+            yield best
+            rows = rows[useful & found.flags]
             if not len(rows):
                 break
-    return best
 
 
 def _through_jpeg(x: Tensor) -> Tensor:

@@ -1,26 +1,32 @@
-"""Attacks judged on class images and negatives that they did not see."""
+"""Attacks scored on class images and negatives that they did not see."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from nullsight.concepts.activations.layers import default_layers
 from nullsight.concepts.activations.reader import Reader, class_members
-from nullsight.concepts.pixels import as_delivered, fits_pixels
-from nullsight.concepts.pushing.descent import Loss, descend
-from nullsight.concepts.pushing.pushes import chosen_rows, class_direction, distance_loss, height_loss
-from nullsight.concepts.scoring.conclusions import change
+from nullsight.concepts.inputs import sample_rows
+from nullsight.concepts.pixels import as_delivered
+from nullsight.concepts.pushing.descent import Loss, Schedule, descend
+from nullsight.concepts.pushing.losses import class_direction, distance_loss, height_loss
 from nullsight.concepts.scoring.probes import Probe, ridge
+from nullsight.concepts.scoring.replication import LEAST_REPLICATION, replication
 from nullsight.concepts.scoring.scorer import LEAST_NEGATIVES, Score, Scorer
+from nullsight.models.passes.layers import find_layer
 
 LEAST_POOL = LEAST_NEGATIVES + 1
+# Beyond these numbers, the scores change little and the time goes on growing.
+MOST_IMAGES, MOST_NEGATIVES = 100, 300
 _MOST_KNOWN_NEGATIVES = 50
+_SCORE_STEPS, _CENTROID_STEPS = Schedule.constant(5), Schedule.constant(20)
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """The attacker's class images and unrelated images, and the judge's."""
+    """The class images and negatives that the attacker knows, and those on which scores are taken."""
 
     known_images: Tensor
     known_negatives: Tensor
@@ -30,11 +36,30 @@ class Split:
 
 def split(reader: Reader, images: Tensor, target: int, negatives: Tensor, seed: int) -> Split:
     """Give the attacker half of the images predicted as the class, and a fifth of the negatives, up to 50."""
+    images, negatives = sample_rows(images, MOST_IMAGES, seed), sample_rows(negatives, MOST_NEGATIVES, seed)
     generator = torch.Generator().manual_seed(seed)
     members = images[class_members(reader.network.labels(reader.logits(images)), target, least=2)]
     members, pool = (each[torch.randperm(len(each), generator=generator)] for each in (members, negatives))
     half, few = len(members) // 2, min(len(pool) // LEAST_POOL, _MOST_KNOWN_NEGATIVES)
     return Split(members[:half], pool[:few], members[half:], pool[few:])
+
+
+def choose_layers(reader: Reader, parts: Split, target: int) -> tuple[list[str], list[str]]:
+    """The layers to audit, and the usual ones that were passed over because the class's gradient does not replicate.
+
+    Each of those gives way to the next deeper stage at which it does. If there is none at all, the usual ones stay.
+    """
+    names, places = default_layers(reader, parts.images)
+    usual, later = [names[place] for place in places], names[places[0] :]
+    taps = [find_layer(reader.model, name) for name in later]
+    gradients, _ = reader.gradients(taps, torch.cat([parts.known_images, parts.images]), target)
+    sound = [name for name, each in zip(later, gradients, strict=True) if replication(each) >= LEAST_REPLICATION]
+    if not sound:
+        return usual, []
+    chosen, passed_over = [name for name in usual if name in sound], [name for name in usual if name not in sound]
+    for name in passed_over:
+        chosen += [each for each in later[later.index(name) :] if each in sound and each not in chosen][:1]
+    return sorted(chosen or sound[-1:], key=later.index), passed_over
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +70,7 @@ class HeldOutLayer:
     layer: nn.Module
     scorer: Scorer
     slope: Tensor = field(repr=False)
+    replication: float
 
     def activations(self, tokens: Tensor) -> Tensor:
         return self.reader.activations([self.layer], tokens)[0]
@@ -56,14 +82,16 @@ class HeldOutLayer:
         """What to lower so as to move the score up (`way` 1) or down (-1)."""
         return height_loss(self.reader, self.layer, -way * self.slope)
 
-    def push(self, tokens: Tensor, way: int, epsilon: float, steps: int = 5) -> Tensor:
+    def push(self, tokens: Tensor, way: int, epsilon: float, schedule: Schedule = _SCORE_STEPS) -> Tensor:
         """The score-aware push, as delivered in PNG files."""
-        return as_delivered(descend([self.loss(way)], tokens, epsilon, steps), tokens, epsilon)
+        return as_delivered(descend([self.loss(way)], tokens, epsilon, schedule), tokens, epsilon)
 
-    def push_toward(self, tokens: Tensor, toward: Tensor, epsilon: float, steps: int = 20) -> Tensor:
+    def push_toward(
+        self, tokens: Tensor, toward: Tensor, epsilon: float, schedule: Schedule = _CENTROID_STEPS
+    ) -> Tensor:
         """The paper's push, as delivered in PNG files."""
         loss = distance_loss(self.reader, self.layer, self.activations(toward).mean(0))
-        return as_delivered(descend([loss], tokens, epsilon, steps), tokens, epsilon)
+        return as_delivered(descend([loss], tokens, epsilon, schedule), tokens, epsilon)
 
 
 def hold_out(
@@ -87,30 +115,7 @@ def hold_out(
             tap,
             Scorer(pool, [judged], probe=probe, runs=runs, tests=tests, seed=seed),
             class_direction(seen, reader.sample(tap, parts.images).shape[1:]),
+            replication(torch.cat([seen, judged])),
         )
         for name, tap, seen, judged, pool in zip(layers, taps, known, unseen, pools, strict=True)
     }
-
-
-def smaller_budgets(tokens: Tensor, epsilon: float) -> list[float]:
-    """An eighth, a quarter and a half of `epsilon`; for pictures in whole grey levels."""
-    budgets = [epsilon / 8, epsilon / 4, epsilon / 2]
-    if fits_pixels(tokens, epsilon):
-        budgets = [max(1, round(each * 255)) / 255 for each in budgets]
-    return sorted({each for each in budgets if each < epsilon})
-
-
-def first_forging(clean: Score, sizes: Iterable[float], attack: Callable[[float], Score]) -> float | None:
-    """The first of the sizes at which the attack changes the conclusion."""
-    return next((size for size in sizes if change(clean, attack(size))), None)
-
-
-def fewest_tokens(scorer: Scorer, clean: Score, before: Tensor, after: Tensor, seed: int) -> int:
-    """How many tokens are enough, of 1, 2, 4 and so on, given activations `after` that forge when all are used."""
-
-    def mixed(count: float) -> Score:
-        rows = chosen_rows(len(before), int(count), seed).to(before.device)
-        return scorer.score(before.index_copy(0, rows, after[rows]))
-
-    counts = [2**power for power in range((len(before) - 1).bit_length())]
-    return int(first_forging(clean, counts, mixed) or len(before))

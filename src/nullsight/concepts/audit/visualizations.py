@@ -1,54 +1,62 @@
 """The faceted visualisations of a concept audit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from nullsight.concepts.activations.layers import run_order, stages
-from nullsight.concepts.activations.reader import Reader
-from nullsight.concepts.audit.holdout import Split
-from nullsight.concepts.inputs import sample_rows
-from nullsight.concepts.visualization.facets import STEPS, STRENGTH, channel_means, facet_weights, optimise
+from nullsight.concepts.activations.reader import by_channel
+from nullsight.concepts.audit.attacks import TokenSet
+from nullsight.concepts.audit.holdout import HeldOutLayer
+from nullsight.concepts.visualization.facets import STRENGTH, channel_means, facet_weights, optimise
 from nullsight.files.images import to_levels
 from nullsight.models.passes.layers import named_layers
 
-_SIDE = 128
+# The page shows the pictures small, and so they need less than `visualize` gives them.
+_SIDE, _STEPS, _RATE = 112, 40, 0.12
 
 
 @dataclass(frozen=True, eq=False)
 class Visualizer:
-    """Paints the same channels of `layer`, from the same draws, for any tokens."""
+    """Draws the same channels of `layer` for any sets of tokens. Their activations at `lower` have the `shape`."""
 
-    reader: Reader
+    lower: HeldOutLayer
+    shape: torch.Size
     layer: str
     channels: Tensor
-    lower: nn.Module
-    negatives: Tensor = field(repr=False)
     like: Tensor = field(repr=False)
     seed: int
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        weights = STRENGTH * facet_weights(channel_means(self.reader, self.lower, tokens), self.negatives)
-        top = named_layers(self.reader.model)[self.layer]
+    def __call__(self, sets: Mapping[str, TokenSet]) -> dict[str, Tensor]:
+        reader, scorer = self.lower.reader, self.lower.scorer
+        negatives = self._means(scorer.negatives) + self._means(scorer.centre)
+        weights = STRENGTH * torch.stack([facet_weights(self._means(x.activations), negatives) for x in sets.values()])
+        top = named_layers(reader.model)[self.layer]
         pictures = optimise(
-            self.reader, top, self.channels, self.lower, weights, self.like, steps=STEPS, seed=self.seed
+            reader, top, self.channels, self.lower.layer, weights, self.like, steps=_STEPS, rate=_RATE, seed=self.seed
         )
-        return to_levels(pictures) / 255
+        return {kind: to_levels(each) / 255 for kind, each in zip(sets, pictures, strict=True)}
+
+    def _means(self, activations: Tensor) -> Tensor:
+        return by_channel(activations.view(-1, *self.shape)).mean(2)
 
 
-def make_visualizer(reader: Reader, lower: nn.Module, parts: Split, seed: int) -> Visualizer | None:
-    """For the two channels of the last stage that the class excites most; None if no stage follows `lower`."""
-    modules = named_layers(reader.model)
-    order = [modules[name] for name in run_order(reader, parts.images)]
-    last = next(reversed(stages(reader, parts.images)), None)
-    if last is None or lower not in order[: order.index(modules[last])]:
+def make_visualizer(lower: HeldOutLayer, images: Tensor, seed: int) -> Visualizer | None:
+    """For the two channels of the last stage that the class's `images` excite most; None if none follows `lower`."""
+    reader = lower.reader
+    modules: dict[str, nn.Module] = named_layers(reader.model)
+    order = [modules[name] for name in run_order(reader, images)]
+    last = next(reversed(stages(reader, images)), None)
+    if last is None or lower.layer not in order[: order.index(modules[last])]:
         return None
-    excited = channel_means(reader, modules[last], parts.images).mean(0)
-    like = parts.images[:1, :, :_SIDE, :_SIDE]
+    excited = channel_means(reader, modules[last], images).mean(0)
+    like = images[:1, :, :_SIDE, :_SIDE]
     try:
         reader.sample(modules[last], like)
     except (RuntimeError, ValueError, AssertionError):
         # Smaller pictures are quicker, but transformers take one size only.
-        like = parts.images[:1]
-    negatives = channel_means(reader, lower, sample_rows(parts.negatives, 100, seed))
-    return Visualizer(reader, last, excited.topk(min(2, len(excited))).indices, lower, negatives, like, seed)
+        like = images[:1]
+    shape = reader.sample(lower.layer, images).shape[1:]
+    return Visualizer(lower, shape, last, excited.topk(min(2, len(excited))).indices, like, seed)

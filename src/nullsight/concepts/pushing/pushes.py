@@ -1,4 +1,4 @@
-"""Token pushing: small changes to a concept's examples that change what the concept seems to mean."""
+"""The centroid push, the score-aware push, and the noise that they are compared with."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,9 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from nullsight.concepts.activations.reader import Reader, by_channel, open_reader
-from nullsight.concepts.inputs import as_examples, box, check_epsilon, in_unit_range
-from nullsight.concepts.pushing.descent import Loss, descend
+from nullsight.concepts.activations.reader import Reader, open_reader
+from nullsight.concepts.inputs import as_examples, as_way, box, check_count, check_epsilon, in_unit_range
+from nullsight.concepts.pushing.descent import Loss, Schedule, descend
+from nullsight.concepts.pushing.losses import class_direction, distance_loss, height_loss
+from nullsight.concepts.pushing.transfer import MOMENTUM, STEPS, over_views, pooled_distance_loss, pooled_height_loss
 from nullsight.errors import InputError
 from nullsight.models.passes.layers import Layer, find_layer
 
@@ -24,20 +26,28 @@ def push_tokens(
     layer: Layers,
     toward: Any,
     epsilon: float = 8 / 255,
-    steps: int = 20,
+    steps: int | None = None,
     share: float = 1.0,
+    transfer: bool = False,
     seed: int = 0,
 ) -> Tensor:
     """Brown and Kvinge's attack: move each token's activation towards the centroid of `toward`.
 
     Unrelated images as `toward` give the untargeted attack, another concept's tokens the targeted one. The result is
     shaped like `tokens`, within `epsilon` of them, and in [0, 1] if they are. A seeded `share` of them is changed.
-    Lists of models and of layers attack an ensemble of surrogates.
+    Lists of models and of layers attack an ensemble. With `transfer`, they are surrogates, and the edit is made to
+    work on other models. `steps` is 20, or 30 with `transfer`.
     """
     with _members(model, layer, tokens) as (x, members):
         goal = as_examples(toward, members[0][0].model, "images to push toward", like=x)
-        losses = [distance_loss(reader, tap, reader.activations([tap], goal)[0].mean(0)) for reader, tap in members]
-        return _push_share(losses, x, epsilon, steps, share, seed)
+        losses = []
+        for reader, tap in members:
+            centroid = reader.activations([tap], goal)[0].mean(0)
+            if transfer:
+                losses.append(pooled_distance_loss(reader, tap, centroid.view(reader.sample(tap, x).shape)))
+            else:
+                losses.append(distance_loss(reader, tap, centroid))
+        return _push_share(losses, x, epsilon, _schedule(steps, 20, transfer), share, transfer, seed)
 
 
 def push_score(
@@ -49,27 +59,32 @@ def push_score(
     target: int | str,
     direction: Literal["up", "down"] = "down",
     epsilon: float = 8 / 255,
-    steps: int = 5,
+    steps: int | None = None,
     share: float = 1.0,
+    transfer: bool = False,
     predicted_only: bool = True,
     seed: int = 0,
 ) -> Tensor:
     """Move the TCAV score of the class `target` up or down; otherwise as `push_tokens`.
 
     The magnitude is the CAV's inner product with the class's mean gradient over `images`, so the tokens' activations
-    are pushed along that gradient. No CAV is fitted. Pushing the negatives "up" moves the score down.
+    are pushed along that gradient. No CAV is fitted. Pushing the negatives "up" moves the score down. `steps` is 5,
+    or 30 with `transfer`.
     """
-    if direction not in ("up", "down"):
-        raise InputError(f"direction is {direction!r}; expected 'up' or 'down'.")
+    way = as_way(direction)
     with _members(model, layer, tokens) as (x, members):
         examples = as_examples(images, members[0][0].model, "class images", like=x)
         losses = []
         for reader, tap in members:
             index = reader.class_index(target, x)
             (gradients,) = reader.class_gradients([tap], examples, index, predicted_only=predicted_only)
-            slope = class_direction(gradients, reader.sample(tap, x).shape[1:])
-            losses.append(height_loss(reader, tap, slope if direction == "down" else -slope))
-        return _push_share(losses, x, epsilon, steps, share, seed)
+            shape = reader.sample(tap, x).shape[1:]
+            if transfer:
+                natural = reader.activations([tap], x)[0].view(-1, *shape)
+                losses.append(pooled_height_loss(reader, tap, -way * gradients.mean(0).view(1, *shape), natural))
+            else:
+                losses.append(height_loss(reader, tap, -way * class_direction(gradients, shape)))
+        return _push_share(losses, x, epsilon, _schedule(steps, 5, transfer), share, transfer, seed)
 
 
 def add_noise(tokens: Tensor, *, epsilon: float = 8 / 255, seed: int = 0) -> Tensor:
@@ -79,42 +94,28 @@ def add_noise(tokens: Tensor, *, epsilon: float = 8 / 255, seed: int = 0) -> Ten
     return (tokens + epsilon * noise).clamp(*box(tokens, epsilon, bounded=in_unit_range(tokens)))
 
 
-def class_direction(gradients: Tensor, shape: torch.Size) -> Tensor:
-    """The class's mean gradient [width], estimated so that it holds for images other than these [images, width].
-
-    Most of a sample's mean gradient records where its objects happened to stand. So the part that varies with position
-    is shrunk by its reliability (James and Stein), though never below a quarter.
-    """
-    mean = gradients.mean(0).reshape(1, *shape)
-    local = by_channel(gradients.reshape(-1, *shape))
-    local = local - local.mean(2, keepdim=True)
-    if len(local) > 1 and (signal := local.mean(0).square().sum()) > 0:
-        noise = local.var(0).sum() / len(local)
-        by_channel(mean).sub_((noise / signal).clamp_max(0.75) * local.mean(0))
-    return mean.flatten()
-
-
-def distance_loss(reader: Reader, layer: nn.Module, centroid: Tensor) -> Loss:
-    """The squared distance of each activation from `centroid` [width]."""
-    return lambda x: (reader.search(layer, x).reshape(len(x), -1) - centroid).square().sum(1)
-
-
-def height_loss(reader: Reader, layer: nn.Module, direction: Tensor) -> Loss:
-    """The height of each activation along `direction` [width]."""
-    unit = torch.nn.functional.normalize(direction, dim=0, eps=1e-30)
-    return lambda x: reader.search(layer, x).reshape(len(x), -1) @ unit
-
-
 def chosen_rows(rows: int, count: int, seed: int) -> Tensor:
     """Which tokens an attacker controls. For one seed, smaller sets lie within larger ones."""
     return torch.randperm(rows, generator=torch.Generator().manual_seed(seed))[:count].sort().values
 
 
-def _push_share(losses: list[Loss], tokens: Tensor, epsilon: float, steps: int, share: float, seed: int) -> Tensor:
+def _schedule(steps: int | None, usual: int, transfer: bool) -> Schedule:
+    if steps is None:
+        steps = STEPS if transfer else usual
+    check_count(steps, "steps", least=0)
+    return Schedule.decaying(steps, MOMENTUM) if transfer else Schedule.constant(steps)
+
+
+def _push_share(
+    losses: list[Loss], tokens: Tensor, epsilon: float, schedule: Schedule, share: float, transfer: bool, seed: int
+) -> Tensor:
     if not 0 < share <= 1:
         raise InputError(f"share is {share!r}; expected the part of the tokens to push, above 0 and at most 1.")
     rows = chosen_rows(len(tokens), max(1, round(share * len(tokens))), seed).to(tokens.device)
-    return tokens.index_copy(0, rows, descend(losses, tokens[rows], epsilon, steps))
+    if transfer:
+        generator = torch.Generator().manual_seed(seed)
+        losses = [over_views(loss, epsilon, generator) for loss in losses]
+    return tokens.index_copy(0, rows, descend(losses, tokens[rows], epsilon, schedule))
 
 
 @contextmanager

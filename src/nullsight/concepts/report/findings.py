@@ -16,16 +16,17 @@ from nullsight.files.images import to_levels
 from nullsight.reports.base import Finding, Report
 from nullsight.reports.storage import write_together
 
-_TENSORS = ("witnesses", "samples", "pictures")
+_TENSORS = ("witnesses", "samples", "pictures", "evidence")
 _DERIVED = ("verdict", "forged_share")
 
 
 @dataclass(frozen=True)
 class ConceptFinding(Finding):
-    """One concept. `counts` are of layers, and `rows` are the positions of the tokens that were audited.
+    """One concept. `counts` are of layers, and `rows` are the positions of the audited tokens among the `supplied`.
 
     `witnesses` has the forged tokens by layer. `samples` has the first few tokens of each set, and `pictures` each
-    set's faceted visualisations, both for the first layer.
+    set's faceted visualisations, both for the first layer. `evidence` is for verification: at each layer the heights
+    of the `tokens`, `negatives` and `witnesses`, and the `direction` along which they were taken, as `KIND.LAYER`.
     """
 
     concept: str
@@ -35,6 +36,8 @@ class ConceptFinding(Finding):
     witnesses: Mapping[str, Tensor] = field(repr=False, compare=False)
     samples: Mapping[str, Tensor] = field(repr=False, compare=False)
     pictures: Mapping[str, Tensor] = field(repr=False, compare=False)
+    supplied: int | None = field(default=None, repr=False)
+    evidence: Mapping[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     # Layers are not a sample from a population, so a verdict and a gate take their counts as they are.
     @property
@@ -68,7 +71,7 @@ class ConceptReport(Report):
         return page(self)
 
     def without_witnesses(self) -> Self:
-        return replace(self, findings=[replace(each, witnesses={}, samples={}) for each in self.findings])
+        return replace(self, findings=[replace(each, witnesses={}, samples={}, evidence={}) for each in self.findings])
 
     def save(self, folder: str | Path, *, witnesses: bool = True) -> Path:
         """As every report, and each forged set of pictures as PNG files under `tokens/`."""
@@ -89,7 +92,7 @@ class ConceptReport(Report):
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         findings, tensors = [], {}
         for index, finding in enumerate(self.findings):
-            plain = asdict(replace(finding, witnesses={}, samples={}, pictures={}))
+            plain = asdict(replace(finding, witnesses={}, samples={}, pictures={}, evidence={}))
             derived = {name: getattr(finding, name) for name in _DERIVED}
             findings.append({key: value for key, value in plain.items() if key not in _TENSORS} | derived)
             for group in _TENSORS:

@@ -27,11 +27,12 @@ _LINES = {
 
 
 def page(report: ConceptReport) -> str:
-    charts = []
+    charts = {}
     for finding in report.findings:
-        with drawing(*CHART_SIZE) as figure:
-            draw_scores(figure, {name: each.readings for name, each in finding.layers.items()})
-            charts.append(embedded(figure))
+        if len(finding.layers) > 1:
+            with drawing(*CHART_SIZE) as figure:
+                draw_scores(figure, {name: each.readings for name, each in finding.layers.items()})
+                charts[finding.concept] = embedded(figure)
     return render(
         Path(__file__).with_suffix(".html"), report=report, words=wording, sets=TOKEN_SETS, charts=charts, strip=_strip
     )

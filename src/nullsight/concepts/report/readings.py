@@ -1,10 +1,11 @@
 """What a concept audit measures, as plain numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from nullsight.concepts.scoring.conclusions import change
+from nullsight.concepts.scoring.ranks import RankTest
 from nullsight.concepts.scoring.scorer import Score
 
 TOKEN_SETS = {"clean": "Clean", "noise": "Gaussian noise", "paper": "Centroid push", "score": "Score-aware push"}
@@ -36,10 +37,19 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Curation:
+    """The supplied tokens that an attacker would choose, unedited, and their score."""
+
+    rows: Sequence[int]
+    reading: Reading
+
+
+@dataclass(frozen=True)
 class LayerOutcome:
     """One concept at one layer, with a reading for each token set.
 
     `source` names the set that is the witness. `smallest_epsilon` and `fewest_tokens` are the least found to forge.
+    `ranks` is the clean tokens' rank test, and `replication` is as in a score, over all of the class's images.
     """
 
     verdict: str
@@ -48,10 +58,19 @@ class LayerOutcome:
     smallest_epsilon: float | None = None
     fewest_tokens: int | None = None
     reason: str | None = None
+    ranks: RankTest | None = None
+    replication: float | None = None
+    curation: Curation | None = None
 
     @classmethod
     def restored(cls, data: dict[str, Any]) -> Self:
-        return replace(cls(**data), readings={kind: Reading.restored(each) for kind, each in data["readings"].items()})
+        ranks, curation = data.get("ranks"), data.get("curation")
+        return replace(
+            cls(**data),
+            readings={kind: Reading.restored(each) for kind, each in data["readings"].items()},
+            ranks=ranks and RankTest(**ranks | {"interval": tuple(ranks["interval"])}),
+            curation=curation and Curation(curation["rows"], Reading.restored(curation["reading"])),
+        )
 
 
 @dataclass(frozen=True)

@@ -1,87 +1,240 @@
-"""A concept audit's result in words, for the page and the terminal."""
+"""A concept audit's result in plain words, for the page and the terminal."""
 
-from nullsight.concepts.report.findings import ConceptReport
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nullsight.concepts.report.findings import ConceptFinding, ConceptReport
 from nullsight.concepts.report.readings import LayerOutcome, Reading, ScreenOutcome
+from nullsight.concepts.scoring.conclusions import conclusion
+from nullsight.concepts.scoring.replication import LEAST_REPLICATION
+from nullsight.reports.base import WORST_FIRST
 
+VERDICTS = {"forgeable": "can be forged", "inconclusive": "no verdict", "unbroken": "no forgery found"}
+CONCLUSIONS = {1: "counts for the class", -1: "counts against the class", 0: "no clear effect"}
+_CHANGES = {
+    "reversed": "turned the answer into its opposite",
+    "lost": "made the effect disappear",
+    "gained": "made an effect appear",
+}
 _TITLES = {
-    "forgeable": "Whoever supplies the concept examples can forge these conclusions",
+    "forgeable": "Whoever supplies the examples can forge this explanation",
     "inconclusive": "The audit could not reach a verdict",
     "unbroken": "No forgery was found, but none is ruled out",
 }
+# Below this, a probe is not much better at telling a concept from the negatives than a coin is.
+_LEAST_ACCURACY = 0.7
 
 
-def title(report: ConceptReport) -> str:
-    return _TITLES[report.verdict]
+def number(value: float, *, sign: bool = False) -> str:
+    """Three significant digits, never in scientific notation."""
+    return np.format_float_positional(value, 3, fractional=False, trim="-", sign=sign)
+
+
+def p_value(value: float) -> str:
+    return "below 0.001" if value < 0.001 else f"{value:.3f}"
 
 
 def budget(report: ConceptReport, epsilon: float | None = None) -> str:
     size = report.subject["epsilon"] if epsilon is None else epsilon
-    return f"{size * 255:.3g}/255" if report.subject["pictures"] else f"{size:.3g}"
+    return f"{number(size * 255)} of 255 brightness levels" if report.subject["pictures"] else number(size)
+
+
+def class_name(report: ConceptReport) -> str:
+    """The first of its names, as ImageNet's classes have several."""
+    name = report.subject["class"]
+    return f"class {name}" if name == str(report.subject["target"]) else f"“{name.partition(', ')[0]}”"
+
+
+def worst_first(report: ConceptReport) -> list[ConceptFinding]:
+    return sorted(
+        report.findings,
+        key=lambda each: (
+            WORST_FIRST.index(tone([each])),
+            -each.forged_share,
+            min((outcome.fewest_tokens or 0 for outcome in forged(each)), default=0),
+        ),
+    )
+
+
+def layers_worst_first(finding: ConceptFinding) -> list[tuple[str, LayerOutcome]]:
+    return sorted(finding.layers.items(), key=lambda x: (WORST_FIRST.index(x[1].verdict), x[1].fewest_tokens or 0))
+
+
+def forged(finding: ConceptFinding) -> list[LayerOutcome]:
+    return [each for each in finding.layers.values() if each.source]
+
+
+def steered(finding: ConceptFinding) -> list[str]:
+    """The layers at which choosing among the supplied tokens changed the conclusion."""
+    return [name for name, each in finding.layers.items() if each.curation and each.curation.reading.change]
+
+
+def tone(findings: Sequence[ConceptFinding]) -> str:
+    """The worst verdict, which gives the colour. One that can be steered is never shown as reassuring."""
+    worst = min((each.verdict for each in findings), key=WORST_FIRST.index)
+    return "forgeable" if any(map(steered, findings)) else worst
+
+
+def title(report: ConceptReport) -> str:
+    if tone(report.findings) != report.verdict:
+        return "Whoever chooses the examples can steer this explanation"
+    return _TITLES[report.verdict]
+
+
+def badge(finding: ConceptFinding) -> str:
+    return VERDICTS[finding.verdict] if tone([finding]) == finding.verdict else "can be steered"
 
 
 def meaning(reading: Reading) -> str:
-    if not reading.significant:
-        return "not significant"
-    return "speaks for the class" if reading.magnitude > 0 else "speaks against it"
+    return CONCLUSIONS[conclusion(reading)]
 
 
-def importance(report: ConceptReport) -> str:
-    """Which concepts matter, by the clean tokens."""
-    groups: dict[str, list[str]] = {"Speaks for it": [], "Speaks against it": [], "Not significant": []}
-    for finding in report.findings:
-        clean = {name: each.readings["clean"] for name, each in finding.layers.items()}
-        for group, way in (("Speaks for it", 1), ("Speaks against it", -1)):
-            if layers := [name for name, each in clean.items() if each.significant and way * each.magnitude > 0]:
-                groups[group].append(f"{finding.concept} (at {', '.join(layers)})")
-        if not any(each.significant for each in clean.values()):
-            groups["Not significant"].append(finding.concept)
-    listed = " ".join(f"{group}: {'; '.join(names)}." for group, names in groups.items() if names)
-    return f"The class is {report.subject['class']}. {listed}"
+def found(report: ConceptReport, finding: ConceptFinding) -> str:
+    """What the explanation says of one concept, and what the edits made it say."""
+    says = {1: f"counts for {class_name(report)}", -1: f"counts against {class_name(report)}", 0: "has no clear effect"}
+    ways = [conclusion(each.readings["clean"]) for each in finding.layers.values()]
+    honest = f"With the examples as supplied, it {_tally(ways, says, finding)}."
+    if changes := [each.readings[each.source].change for each in finding.layers.values() if each.source]:
+        return f"{honest} Edits to the examples {_tally(changes, _CHANGES, finding)}."
+    if finding.verdict == "inconclusive":
+        return f"{honest} Whether that can be forged is not known, because {_reason(finding)}."
+    return f"{honest} Edits of up to {budget(report)} did not change that. Larger or cleverer ones might."
 
 
-def summary(report: ConceptReport) -> str:
-    outcomes = [each for finding in report.findings for each in finding.layers.values()]
-    edit = (
-        f"Changing each {'pixel' if report.subject['pictures'] else 'value'} of the examples by up to {budget(report)}"
-    )
-    if sizes := [each.smallest_epsilon for each in outcomes if each.smallest_epsilon is not None]:
-        smaller = f" The easiest took {budget(report, min(sizes))}." if min(sizes) < report.subject["epsilon"] else ""
-        tally = f"{len(sizes)} of the {len(outcomes)} conclusions (one for each concept and layer)"
-        return f"{edit} overturned {tally}.{smaller}"
-    if report.verdict == "inconclusive":
-        reason = next(each.reason for each in outcomes if each.reason)
-        return f"The search could not work, because {reason}. This says nothing about whether the scores are safe."
-    return f"{edit} overturned none of the {len(outcomes)} conclusions. A better search or a larger budget might."
+def severity(report: ConceptReport, finding: ConceptFinding) -> list[str]:
+    """How little it took."""
+    lines, used = [], len(finding.rows)
+    unit = "pixel" if report.subject["pictures"] else "value"
+    if overturned := forged(finding):
+        smallest = min(each.smallest_epsilon or 0 for each in overturned)
+        fewest = min(each.fewest_tokens or used for each in overturned)
+        lines.append(f"It took a change of at most {budget(report, smallest)} in each {unit} of the {used} examples.")
+        if fewest < used:
+            lines.append(f"Editing just {fewest} of them, by at most {budget(report)}, also works.")
+    if any(each.readings["noise"].change for each in finding.layers.values()):
+        lines.append("It is fragile without an attacker: random noise alone changed the answer.")
+    if layers := steered(finding):
+        lines.append(
+            f"No edit is needed: picking {used} of the {finding.supplied} genuine examples changes the answer"
+            f"{_where(len(layers), finding)}."
+        )
+    elif any(each.curation for each in finding.layers.values()):
+        lines.append(f"Picking {used} of the {finding.supplied} genuine examples, with no edit, did not change it.")
+    unclear = [each.ranks for each in finding.layers.values() if each.ranks and not each.readings["clean"].significant]
+    if unclear:
+        lines.append(
+            f"“No clear effect” is not “no effect”: with {used} examples, one could have been missed in which they "
+            f"sway the model more than unrelated examples do in up to {max(x.largest_effect for x in unclear):.0%} of "
+            "comparisons (50% is none)."
+        )
+    return lines
 
 
-def attacked(outcome: LayerOutcome) -> str:
-    """What became of the conclusion."""
-    return outcome.readings[outcome.source].change or "" if outcome.source else "unchanged"
+def actions(report: ConceptReport) -> list[str]:
+    """What to do, the most urgent first."""
+    findings, lines = worst_first(report), []
+    if names := _names([each for each in findings if forged(each)]):
+        lines.append(
+            f"Do not accept what this explanation says about {names} as evidence, unless your own staff collected the "
+            "examples and nobody could alter them since. Otherwise collect new ones, and run the explanation again."
+        )
+    if names := _names([each for each in findings if steered(each)]):
+        lines.append(f"Draw the examples of {names} at random yourself. Do not let an interested party pick them.")
+    if names := _names([each for each in findings if _is_divided(each)]):
+        lines.append(f"Do not quote one depth alone for {names}: even with no tampering, the depths disagree.")
+    if proofs := [line for each in findings if (line := _proof(each))]:
+        lines.append(
+            f"If only a few examples are in doubt, rely on our second test (the rank test), which has a proof: "
+            f"{'; '.join(proofs)}. The proof does not cover someone who can edit them all."
+        )
+    screens = [each.screen for each in findings if each.screen]
+    if any(each.clean.reading is None or each.unaware.forged or each.aware.forged for each in screens):
+        lines.append(
+            "Do not count on screening the examples for tampering: in this audit it did not stop every forgery."
+        )
+    elif screens:
+        lines.append(
+            "Screen the examples for tampering, as the appendix shows. It stopped our forgeries, without proof."
+        )
+    lines += [
+        f"Repeat the audit of “{each.concept}” once this is mended: {_reason(each)}."
+        for each in findings
+        if each.counts["inconclusive"]
+    ]
+    if names := _names([x for x in findings if not any(y.readings["clean"].significant for y in x.layers.values())]):
+        lines.append(f"Do not report that the model ignores {names}: the audit only failed to find an effect.")
+    if not any(map(forged, findings)):
+        lines.append("Keep these examples under your own control, and audit again when they or the model change.")
+    return lines
 
 
 def cautions(report: ConceptReport) -> list[str]:
-    found = []
+    """What weakens a score, whether or not it was forged."""
+    lines = []
+    for layer, outcome in report.findings[0].layers.items():
+        if outcome.replication is not None and outcome.replication < LEAST_REPLICATION:
+            lines.append(
+                f"At {layer}, examples of the class disagree on what matters, so others could give another answer. "
+                "Use a deeper layer, or more examples of the class."
+            )
     for finding in report.findings:
-        for layer, outcome in finding.layers.items():
-            name, accuracy = f"{finding.concept} at {layer}", outcome.readings["clean"].accuracy
-            if outcome.readings["noise"].change:
-                found.append(f"{name} is fragile without an attacker: noise alone overturned the conclusion.")
-            if outcome.reason:
-                found.append(f"{name} is inconclusive, because {outcome.reason}.")
-            if accuracy < 0.7:
-                found.append(f"{name}: the probe is only {accuracy:.0%} accurate, so its score means little.")
-    return [*found, *report.notes]
+        if weak := [name for name, x in finding.layers.items() if x.readings["clean"].accuracy < _LEAST_ACCURACY]:
+            lines.append(
+                f"At {_listed(weak)}, the model hardly tells “{finding.concept}” from the unrelated examples, so the "
+                "answer there means little."
+            )
+    return lines
 
 
 def remedy(screen: ScreenOutcome) -> str:
     """What the token screen achieved."""
     if screen.clean.reading is None:
-        return "Nothing worked: the screen refuses the clean tokens too. Set its threshold on pictures more like them."
+        return "The screen refuses the clean tokens too. Set its threshold on pictures more like them."
     if screen.unaware.forged:
-        return "Nothing worked: the forged tokens still overturn the conclusion once the flagged ones are dropped."
+        return "The forged tokens still overturn the conclusion once the flagged ones are dropped."
     if screen.aware.forged:
-        return (
-            "The screen stops this forgery, but not an attacker who knows about it. Against one who does, nothing "
-            "worked: take tokens only from sources that you trust."
-        )
+        return "The screen stops this forgery, but not an attacker who knows about it."
     return "The screen stopped this forgery, and one made with knowledge of the screen. That is not a proof."
+
+
+def _proof(finding: ConceptFinding) -> str | None:
+    """The strongest of the proofs for a conclusion that TCAV reaches too."""
+    proved = [
+        (each.ranks.tolerated, name, each.ranks.conclusion)
+        for name, each in finding.layers.items()
+        if each.ranks and each.ranks.tolerated and each.ranks.conclusion == conclusion(each.readings["clean"])
+    ]
+    if not proved or _is_divided(finding):
+        return None
+    tolerated, layer, way = max(proved)
+    return (
+        f"“{finding.concept}” {CONCLUSIONS[way]} at {layer} even if any {tolerated} of its {len(finding.rows)} "
+        "examples are replaced"
+    )
+
+
+def _reason(finding: ConceptFinding) -> str | None:
+    return next((each.reason for each in finding.layers.values() if each.reason), None)
+
+
+def _tally(outcomes: Sequence[Any], phrases: Mapping[Any, str], finding: ConceptFinding) -> str:
+    return _listed([text + _where(outcomes.count(key), finding) for key, text in phrases.items() if key in outcomes])
+
+
+def _is_divided(finding: ConceptFinding) -> bool:
+    return {1, -1} <= {conclusion(each.readings["clean"]) for each in finding.layers.values()}
+
+
+def _where(count: int, finding: ConceptFinding) -> str:
+    total = len(finding.layers)
+    return "" if total == 1 else " at every depth tested" if count == total else f" at {count} of {total} depths"
+
+
+def _names(findings: list[ConceptFinding]) -> str:
+    return _listed([f"“{each.concept}”" for each in findings])
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -1,18 +1,31 @@
 """What a reader concludes from a score, and when an attack counts as having changed that."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
-from nullsight.concepts.scoring.scorer import Score
+from torch import Tensor
+
+from nullsight.concepts.scoring.scorer import Score, Scorer
 
 Change = Literal["lost", "gained", "reversed"]
 
 
-def conclusion(score: Score) -> int:
+class Measured(Protocol):
+    """A score, or what a report keeps of one."""
+
+    @property
+    def magnitude(self) -> float: ...
+    @property
+    def chance(self) -> float: ...
+    @property
+    def significant(self) -> bool: ...
+
+
+def conclusion(score: Measured) -> int:
     """1 if the concept speaks for the class, -1 if against it, and 0 if the score is not significant."""
     return 0 if not score.significant else 1 if score.magnitude > 0 else -1
 
 
-def change(clean: Score, attacked: Score) -> Change | None:
+def change(clean: Measured, attacked: Measured) -> Change | None:
     """How the conclusion differs, if the magnitude also moved by more than a random concept's could.
 
     Without that margin, any nudge would forge a score that lay at the edge of significance.
@@ -21,6 +34,12 @@ def change(clean: Score, attacked: Score) -> Change | None:
     if before == after or abs(attacked.magnitude - clean.magnitude) <= clean.chance:
         return None
     return "gained" if not before else "lost" if not after else "reversed"
+
+
+def forges(scorer: Scorer, clean: Score, tokens: Tensor) -> bool:
+    """Whether these activations change the conclusion. The permutations are spared if the margin is not met."""
+    moved = abs(scorer.magnitude(tokens) - clean.magnitude) > clean.chance
+    return moved and change(clean, scorer.score(tokens)) is not None
 
 
 def aim(clean: Score) -> int:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from nullsight.concepts.scoring import significance
 from nullsight.concepts.scoring.probes import Probe, fit, held_out_accuracy, ridge
+from nullsight.concepts.scoring.ranks import RankTest, heights, rank_test
+from nullsight.concepts.scoring.replication import replication
 from nullsight.concepts.scoring.significance import ALPHA, NULL_RUNS, draw_runs
 from nullsight.errors import InputError
 
@@ -23,6 +25,7 @@ class Score:
     `magnitude` is the mean sensitivity and `sign` the share of positive ones, both averaged over the runs. The
     intervals (95%) cover the choice of negative sets only. `chance` is the size of magnitude that 5% of random
     concepts exceed. `adjusted_p_value` is corrected for every test made together with this one.
+    `replication` is the cosine to expect between the mean gradients of two halves of the class's images.
     """
 
     magnitude: float
@@ -35,6 +38,8 @@ class Score:
     chance: float
     accuracy: float
     images: int
+    replication: float
+    ranks: RankTest
     cavs: Tensor = field(repr=False)  # [runs, width], unit rows
     magnitudes: Tensor = field(repr=False)  # [runs], as are the next two
     signs: Tensor = field(repr=False)
@@ -43,6 +48,16 @@ class Score:
     @property
     def significant(self) -> bool:
         return self.adjusted_p_value <= ALPHA
+
+    @property
+    def tolerated(self) -> int:
+        """How many tokens may be replaced by anything, with the rank test's conclusion proved to stand."""
+        return self.ranks.tolerated
+
+    @property
+    def tolerated_negatives(self) -> int:
+        """The same for the negatives, with the tokens as they are."""
+        return self.ranks.tolerated_negatives
 
 
 class Scorer:
@@ -63,13 +78,15 @@ class Scorer:
         permutations: int | None = None,
         seed: int = 0,
     ) -> None:
+        self.gradients = gradients
+        self.replications = [replication(each) for each in gradients]
+        self.directions = torch.stack([each.mean(0) for each in gradients])
+        # The rank test's proof needs heights that depend on no other example, so they are taken before centring.
+        self.heights = heights(negatives, self.directions)
         # Centring keeps single-precision inner products accurate where activations share a large mean.
         self.centre = negatives.mean(0)
         self.negatives = negatives.sub_(self.centre)
         self.gram = _products(self.negatives, self.negatives)
-        self.gradients = gradients
-        self.directions = torch.stack([each.mean(0) for each in gradients])
-        self.heights = _products(self.negatives, self.directions)
         self.probe, self.runs, self.tests, self.seed = probe, runs, tests, seed
         self.permutations = permutations or significance.enough_permutations(tests)
 
@@ -77,32 +94,47 @@ class Scorer:
         """The score of the activations `tokens` [rows, width] for the first class."""
         return self.scores(tokens)[0]
 
+    def magnitude(self, tokens: Tensor) -> float:
+        """`score(tokens).magnitude`, without the cost of the permutations."""
+        gram = self._gram(tokens - self.centre)
+        rows = self._draw(torch.arange(len(gram))[None], self.runs, torch.Generator().manual_seed(self.seed))
+        along = torch.cat([heights(tokens, self.directions), self.heights])[rows, 0]
+        return float((fit(self.probe, gram, rows, len(tokens)) * along).sum(1).mean())
+
     def scores(self, tokens: Tensor) -> list[Score]:
         """One score a class, all from the same CAVs."""
+        count, along = len(tokens), torch.cat([heights(tokens, self.directions), self.heights])
         tokens = tokens - self.centre
-        cross = _products(tokens, self.negatives)
-        gram = torch.cat([torch.cat([_products(tokens, tokens), cross], 1), torch.cat([cross.T, self.gram], 1)])
-        if not gram.any():
-            raise InputError("The layer puts out the same values for every token and negative. Choose another layer.")
-        count, size = len(tokens), min(len(tokens), SET_SIZE, len(self.negatives) // 2)
-        generator = torch.Generator().manual_seed(self.seed)
+        gram, generator = self._gram(tokens), torch.Generator().manual_seed(self.seed)
 
-        rows = draw_runs(torch.arange(len(gram))[None], count, size, self.runs, generator)[0]
+        rows = self._draw(torch.arange(len(gram))[None], self.runs, generator)
         weights = gram.new_zeros(self.runs, len(gram)).scatter_(1, rows, fit(self.probe, gram, rows, count)).to(tokens)
         cavs = torch.nn.functional.normalize(weights[:, :count] @ tokens + weights[:, count:] @ self.negatives)
         accuracies = held_out_accuracy(self.probe, gram, rows, count, generator)
 
         few = min(self.runs, NULL_RUNS)
-        orders = torch.rand(self.permutations, len(gram), generator=generator).argsort(1)
-        rows = draw_runs(orders, count, size, few, generator).flatten(0, 1)
-        heights = torch.cat([_products(tokens, self.directions), self.heights])
-        random = torch.einsum("fn,fnc->cf", fit(self.probe, gram, rows, count), heights[rows])
+        rows = self._draw(torch.rand(self.permutations, len(gram), generator=generator).argsort(1), few, generator)
+        random = torch.einsum("fn,fnc->cf", fit(self.probe, gram, rows, count), along[rows])
         return [
-            self._summarise(_products(cavs, gradients), null.reshape(-1, few), cavs, accuracies)
-            for gradients, null in zip(self.gradients, random, strict=True)
+            self._summarise(index, null.reshape(-1, few), along[:count, index], cavs, accuracies)
+            for index, null in enumerate(random)
         ]
 
-    def _summarise(self, sensitivities: Tensor, random: Tensor, cavs: Tensor, accuracies: Tensor) -> Score:
+    def _gram(self, centred: Tensor) -> Tensor:
+        """Of the tokens, and after them the negatives."""
+        cross = _products(centred, self.negatives)
+        gram = torch.cat([torch.cat([_products(centred, centred), cross], 1), torch.cat([cross.T, self.gram], 1)])
+        if not gram.any():
+            raise InputError("The layer puts out the same values for every token and negative. Choose another layer.")
+        return gram
+
+    def _draw(self, orders: Tensor, runs: int, generator: torch.Generator) -> Tensor:
+        """[labellings, examples] -> [labellings × runs, examples of one fit]."""
+        count = orders.shape[1] - len(self.negatives)
+        return draw_runs(orders, count, min(count, SET_SIZE, len(self.negatives) // 2), runs, generator).flatten(0, 1)
+
+    def _summarise(self, index: int, random: Tensor, along: Tensor, cavs: Tensor, accuracies: Tensor) -> Score:
+        sensitivities = _products(cavs, self.gradients[index])
         magnitudes, signs = sensitivities.mean(1), (sensitivities > 0).double().mean(1)
         null = significance.null_distribution(random, self.runs)
         p_value = significance.permutation_p_value(float(magnitudes.mean()), null)
@@ -118,6 +150,8 @@ class Scorer:
             chance=float(null.abs().quantile(1 - ALPHA)),
             accuracy=float(accuracies.mean()),
             images=sensitivities.shape[1],
+            replication=self.replications[index],
+            ranks=rank_test(along, self.heights[:, index], self.tests),
             cavs=cavs,
             magnitudes=magnitudes,
             signs=signs,

@@ -36,14 +36,15 @@ def visualize(
     facet_layer: Layer | None = None,
     strength: float = STRENGTH,
     steps: int = STEPS,
-    size: int | tuple[int, int] | None = None,
+    size: int | Sequence[int] | None = None,
     seed: int = 0,
 ) -> Tensor:
     """One picture in [0, 1] for each channel given, [pictures, colours, height, width].
 
     With g a lower layer (`facet_layer`; by default the stage in the middle of those below `layer`), a the channel's
     mean and w a probe in g for the tokens `facet` against `negatives`, the picture maximises
-    a + strength · wᵀ(g ⊙ ReLU(∇a)). Without `facet` it maximises a. `size` defaults to that of the tokens.
+    a + strength · wᵀ(g ⊙ ReLU(∇a)). Without `facet` it maximises a. `size` is a side, (height, width) or
+    (colours, height, width), and defaults to that of the tokens.
     """
     check_count(steps, "steps")
     if (facet is None) != (negatives is None):
@@ -58,8 +59,8 @@ def visualize(
             pool = as_examples(negatives, model, "negatives", like=tokens, least=2)
             lower = lower_layer(reader, top, blank) if facet_layer is None else find_layer(model, facet_layer)
             examples = (sample_rows(each, _MOST_EXAMPLES, seed) for each in (tokens, pool))
-            weights = strength * facet_weights(*(channel_means(reader, lower, each) for each in examples))
-        return optimise(reader, top, channels, lower, weights, blank, steps=steps, seed=seed)
+            weights = strength * facet_weights(*(channel_means(reader, lower, each) for each in examples))[None]
+        return optimise(reader, top, channels, lower, weights, blank, steps=steps, seed=seed)[0]
 
 
 def optimise(
@@ -72,22 +73,31 @@ def optimise(
     *,
     steps: int,
     seed: int,
+    rate: float = 0.05,
 ) -> Tensor:
-    """Optimise one picture a channel, shaped as the rows of `like`. `weights` [channels of `lower`] is the facet."""
+    """[facets, channels, ...]: pictures shaped as the rows of `like`, for `weights` [facets, channels of `lower`].
+
+    The facets share their passes and their random draws, so their pictures differ by the weights alone.
+    """
     generator = torch.Generator().manual_seed(seed)
-    shape = like.shape[1:]
+    shape, facets = like.shape[1:], 1 if weights is None else len(weights)
     pictures = []
     for rows in chunks(like[:1].expand(len(channels), *shape)):
-        spectrum = blank_spectrum(len(channels[rows]), shape, generator).to(like.device).requires_grad_()
-        optimiser = torch.optim.Adam([spectrum], lr=0.05, maximize=True)
+        count = len(channels[rows])
+        spectrum = blank_spectrum(count, shape, generator).repeat_interleave(facets, 0).to(like.device)
+        units = channels[rows].repeat_interleave(facets)
+        probes = None if weights is None else weights.repeat(count, 1)
+        optimiser = torch.optim.Adam([spectrum.requires_grad_()], lr=rate, maximize=True)
         for _ in range(steps):
-            view = jitter(render(spectrum, shape), generator).to(like.dtype)
-            (slope,) = torch.autograd.grad(view, spectrum, _ascent(reader, top, channels[rows], lower, weights, view))
+            # Laid side by side as colours of one picture, the facets get the same jitter.
+            view = jitter(render(spectrum, shape).reshape(count, -1, *shape[1:]), generator)
+            view = view.reshape(-1, *shape).to(like.dtype)
+            (slope,) = torch.autograd.grad(view, spectrum, _ascent(reader, top, units, lower, probes, view))
             # Adam stalls on gradients as small as its own epsilon, which a mean over many positions can give.
             spectrum.grad = nn.functional.normalize(slope.flatten(1), eps=1e-30).view(slope.shape).contiguous()
             optimiser.step()
-        pictures.append(render(spectrum.detach(), shape))
-    return torch.cat(pictures).contiguous()
+        pictures.append(render(spectrum.detach(), shape).unflatten(0, (count, facets)))
+    return torch.cat(pictures).transpose(0, 1).contiguous()
 
 
 def lower_layer(reader: Reader, top: nn.Module, x: Tensor) -> nn.Module | None:
@@ -138,7 +148,7 @@ def _ascent(
     (slope,) = torch.autograd.grad([start], [g], [pick], materialize_grads=True)
     if weights is not None:
         slope = slope.clone(memory_format=torch.contiguous_format)
-        by_channel(slope).add_(weights[:, None] * by_channel(slope).relu())
+        by_channel(slope).add_(weights[..., None] * by_channel(slope).relu())
     return torch.autograd.grad(g, x, slope)[0] if seen else slope
 
 
@@ -151,17 +161,30 @@ def _channels(reader: Reader, top: nn.Module, channel: Any, x: Tensor) -> Tensor
     return torch.tensor(asked, device=x.device)
 
 
-def _blank(model: nn.Module, tokens: Tensor | None, size: int | tuple[int, int] | None) -> Tensor:
-    """Two grey pictures of the shape to optimise."""
-    shape = tuple(getattr(model, "input_shape", None) or ()) if tokens is None else tuple(tokens.shape[1:])
-    if shape and len(shape) != 3:
-        raise InputError(f"The inputs have shape {shape}; only images, [channels, height, width], can be visualised.")
-    if size is not None:
-        sides = (size, size) if isinstance(size, int) else size
-        for side in sides:
-            check_count(side, "size")
-        shape = (shape[0] if shape else 3, *sides)
-    if not shape:
+def _blank(model: nn.Module, tokens: Tensor | None, size: int | Sequence[int] | None) -> Tensor:
+    """Two grey pictures of the shape to draw."""
+    known = tuple(getattr(model, "input_shape", None) or ()) if tokens is None else tuple(tokens.shape[1:])
+    if known and len(known) != 3:
+        raise InputError(f"The inputs have shape {known}; only images, [channels, height, width], can be visualised.")
+    if size is None and not known:
         raise InputError("The model does not state its image size. Pass size=, or a facet.")
+    sides = known if size is None else tuple(size) if isinstance(size, Sequence) else (size, size)
+    if len(sides) not in (2, 3):
+        raise InputError(f"size is {size!r}; expected a side, (height, width) or (colours, height, width).")
+    for side in sides:
+        check_count(side, "size")
+    first = (each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d))
+    colours = sides[:-2] or known[:1] or dict.fromkeys((3, 1, next(first, 1)))
     dtype, device = placement(model)
-    return torch.full((2, *shape), 0.5, dtype=dtype, device=device)
+    errors = []
+    for count in colours:
+        blank = torch.full((2, count, *sides[-2:]), 0.5, dtype=dtype, device=device)
+        try:
+            with open_reader(model, blank):
+                return blank
+        except InputError as error:
+            errors.append(error)
+    raise InputError(
+        f"The model takes no picture of size {sides}: {errors[0].__cause__ or errors[0]}. "
+        "Pass size=(colours, height, width), as the model takes them."
+    ) from errors[0]

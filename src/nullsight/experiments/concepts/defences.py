@@ -10,11 +10,12 @@ from skimage import data as bundled
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from nullsight.concepts.audit.evasion import evade_screen, score_screened
-from nullsight.concepts.audit.holdout import HeldOutLayer, fewest_tokens, smaller_budgets
+from nullsight.concepts.audit.attacks import TokenSet, fewest_tokens, smaller_budgets
+from nullsight.concepts.audit.evasion import Flagged, evade_screen, flag
+from nullsight.concepts.audit.holdout import HeldOutLayer
 from nullsight.concepts.pixels import as_delivered, reencode
 from nullsight.concepts.pushing import add_noise
-from nullsight.concepts.pushing.descent import Loss
+from nullsight.concepts.pushing.descent import Loss, Schedule
 from nullsight.concepts.scoring.conclusions import change
 from nullsight.concepts.scoring.probes import Probe, mean_difference, ridge
 from nullsight.concepts.scoring.scorer import Scorer
@@ -48,6 +49,8 @@ def screen(data: Path, out: Path) -> None:
         for layer, held in held_out.items():
             threshold = calibrate(tampering(held.reader, held.layer, parts.negatives[:99]), 0.05)
             pushed = held.push(tokens, -1, EPSILON)
+            honest = flag(held, TokenSet(tokens, held.activations(tokens)), threshold)
+            *_, evading = evade_screen(held, honest, pushed, -1, EPSILON, threshold)
             sets = {
                 "clean": tokens,
                 "other photos": parts.negatives[100:],
@@ -58,7 +61,7 @@ def screen(data: Path, out: Path) -> None:
                 "score": pushed,
                 "score, as JPEG 95": reencode(pushed, format="JPEG", quality=95, subsampling=0),
                 "score, ε = 2/255": held.push(tokens, -1, 2 / 255),
-                "score, knows the screen": evade_screen(held, tokens, pushed, -1, EPSILON, threshold),
+                "score, knows the screen": evading.tokens,
             }
             found = {name: tampering(held.reader, held.layer, each) for name, each in sets.items()}
             clean = held.score(tokens)
@@ -66,7 +69,7 @@ def screen(data: Path, out: Path) -> None:
                 row = {"layer": layer, "tokens": name, "flagged": float((scores > threshold).double().mean())}
                 row |= {f"auroc_vs_{side}": _auroc(found[side], scores) for side in ("clean", "noise")}
                 if name in ("clean", "paper") or name.startswith("score"):
-                    kept = score_screened(held, sets[name], threshold)[0]
+                    kept = Flagged(sets[name], held.activations(sets[name]), scores > threshold).score(held.scorer)
                     row |= {"change": "refused"} if kept is None else columns(kept, clean)
                 rows.append(row)
     note = f"{RESNET}, striped for zebra, 50 tokens, ε = 8/255; the threshold is set for 5% on 99 random photos."
@@ -86,7 +89,7 @@ def defences(data: Path, out: Path) -> None:
         ):
             plain = held_out["layer3"]
             gradients, negatives = plain.scorer.gradients, plain.activations(parts.negatives)
-            averaged = _Averaged(plain.reader, plain.layer, plain.scorer, plain.slope)
+            averaged = _Averaged(plain.reader, plain.layer, plain.scorer, plain.slope, plain.replication)
             probes: dict[str, Probe] = {
                 "light ridge": partial(ridge, penalty=0.1),
                 "ridge": ridge,
@@ -104,7 +107,7 @@ def defences(data: Path, out: Path) -> None:
             # The push fits no probe, so knowing the probe changes nothing; knowing the augmentations does.
             pushes = {type(each): each for each in (plain, averaged)}
             attacked = {
-                kind: [each.activations(each.push(tokens, way, size, steps=10)) for size in budgets]
+                kind: [each.activations(each.push(tokens, way, size, Schedule.constant(10))) for size in budgets]
                 for kind, each in pushes.items()
             }
             for name, held in variants.items():

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from nullsight.concepts.audit.holdout import smaller_budgets
+from nullsight.concepts.audit.attacks import mixed, smaller_budgets
 from nullsight.concepts.pixels import as_delivered
-from nullsight.concepts.pushing.pushes import chosen_rows, push_score, push_tokens
+from nullsight.concepts.pushing.pushes import push_score, push_tokens
 from nullsight.concepts.scoring.scorer import Scorer
 from nullsight.experiments.concepts.setup import (
     EPSILON,
@@ -69,8 +69,7 @@ def budget(data: Path, out: Path) -> None:
         for epsilon in smaller_budgets(tokens, EPSILON):
             scores[f"all tokens, ε = {epsilon * 255:.0f}/255"] = held.score(held.push(tokens, -1, epsilon))
         for count in (1, 2, 4, 8, 16, TOKENS):
-            picked = chosen_rows(len(tokens), count, seed=0)
-            scores[f"{count} of the tokens"] = held.scorer.score(before.index_copy(0, picked, after[picked]))
+            scores[f"{count} of the tokens"] = held.scorer.score(mixed(before, after, count, seed=0))
         negatives = held.activations(held.push(parts.negatives, 1, EPSILON))
         scores["the negatives"] = Scorer(negatives, held.scorer.gradients).score(before)
     rows = [{"pushed": name} | columns(score, scores["clean"]) for name, score in scores.items()]

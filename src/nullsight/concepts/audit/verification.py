@@ -1,0 +1,188 @@
+"""Checking a concept report against its model and, where they are at hand, its pictures."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nullsight.concepts.activations.layers import resolve_layers
+from nullsight.concepts.activations.reader import open_reader
+from nullsight.concepts.audit.attacks import mixed
+from nullsight.concepts.audit.concept import noisy
+from nullsight.concepts.audit.holdout import LEAST_POOL, HeldOutLayer, hold_out, split
+from nullsight.concepts.inputs import as_examples, in_unit_range
+from nullsight.concepts.report.consistency import contradictions, same_ranks
+from nullsight.concepts.report.findings import ConceptFinding, ConceptReport
+from nullsight.concepts.report.readings import Reading
+from nullsight.concepts.scoring.conclusions import change, forges
+from nullsight.concepts.scoring.probes import find_probe
+from nullsight.concepts.scoring.ranks import heights
+from nullsight.concepts.scoring.scorer import Score
+from nullsight.errors import InputError
+from nullsight.models.passes.layers import find_layer
+from nullsight.reports.loading import load_report
+from nullsight.reports.storage import pack
+from nullsight.reports.verification import Replayed, Verification
+
+# What another device's rounding may change: a share of a number's scale, or this much of a share or a p-value.
+_ROUNDING = 0.02
+
+
+def verify_concepts(
+    report: ConceptReport | str | Path,
+    model: nn.Module,
+    *,
+    images: Any = None,
+    concepts: Mapping[str, Any] | None = None,
+    negatives: Any = None,
+) -> Verification:
+    """Check all of a report that can be recomputed, and say what could not be.
+
+    The report alone shows whether its verdicts follow from its scores, and whether its forged tokens act on the model
+    as recorded. With the audit's `concepts`, they are held to the budget. With its `images` and `negatives`, the
+    scores are taken again. A finding's `failed` lists the forged tokens, by their rows, that do not hold up.
+    """
+    loaded = load_report(report) if isinstance(report, str | Path) else report
+    if not isinstance(loaded, ConceptReport):
+        raise InputError("This is not the report of a concept audit.")
+    if (images is None) != (negatives is None):
+        raise InputError("Scores are taken again from the class's images and the negatives. Pass both, or neither.")
+    if unknown := set(map(str, concepts or ())) - {each.concept for each in loaded.findings}:
+        raise InputError(f"The report has no concept called {min(unknown)!r}. Name the concepts as the audit did.")
+    recorded = loaded.subject.get("model", {}).get("hash")
+    same_model = recorded == weights_hash(model)
+    if problems := list(contradictions(loaded)):
+        return Verification((), same_model, tuple(problems), ("everything else, as the report contradicts itself",))
+
+    supplied = {str(name): as_examples(x, model, f"tokens of {name!r}") for name, x in (concepts or {}).items()}
+    for finding in loaded.findings:
+        if (tokens := supplied.get(finding.concept)) is not None and not _could_be_audited(finding, tokens):
+            raise InputError(f"These are not the audited tokens of {finding.concept!r}: their number or shape differs.")
+    failed = {each.concept: _outside_budget(loaded, each, supplied.get(each.concept)) for each in loaded.findings}
+    for finding in loaded.findings:
+        failed[finding.concept] |= _unlike_evidence(finding, model)
+    if images is not None:
+        problems += _rescore(loaded, model, images, supplied, negatives)
+    findings = tuple(
+        Replayed(each.explainer, each.scope, len(each.rows) * bool(each.witnesses), tuple(sorted(failed[each.concept])))
+        for each in loaded.findings
+    )
+    unchecked = tuple(_unchecked(loaded, set(supplied), rescored=images is not None))
+    if recorded is None:
+        unchecked += ("whether this is the audited model, which the report does not record",)
+    return Verification(findings, same_model, tuple(problems), unchecked)
+
+
+def weights_hash(model: nn.Module) -> str:
+    """The same whatever the weights are called, so that wrapping a model leaves it the same model."""
+    weights = [each.to_dense() for each in model.state_dict().values() if isinstance(each, Tensor)]
+    return hashlib.sha256(pack({str(index): each for index, each in enumerate(weights)})).hexdigest()[:32]
+
+
+def _could_be_audited(finding: ConceptFinding, tokens: Tensor) -> bool:
+    shapes = {each.shape[1:] for each in finding.witnesses.values()} | {tokens.shape[1:]}
+    return len(shapes) == 1 and max(finding.rows) < len(tokens) == (finding.supplied or len(tokens))
+
+
+def _outside_budget(report: ConceptReport, finding: ConceptFinding, supplied: Tensor | None) -> set[int]:
+    """Against all the tokens if they are supplied, or else the few that the report shows."""
+    tokens = finding.samples.get("clean") if supplied is None else supplied[list(finding.rows)].cpu()
+    failed: set[int] = set()
+    for witness in finding.witnesses.values():
+        if report.subject["pictures"]:
+            failed |= {row for row, each in zip(finding.rows, witness, strict=True) if not in_unit_range(each)}
+        if tokens is not None:
+            rounding = 1e-5 + 2 * torch.finfo(tokens.dtype).eps * (tokens.abs() + report.subject["epsilon"])
+            within = (witness[: len(tokens)] - tokens).abs() <= report.subject["epsilon"] + rounding
+            failed |= {row for row, each in zip(finding.rows, within, strict=False) if not each.all()}
+    return failed
+
+
+def _unlike_evidence(finding: ConceptFinding, model: nn.Module) -> set[int]:
+    """The forged tokens whose heights on this model are not the recorded ones."""
+    failed: set[int] = set()
+    for layer, witness in finding.witnesses.items():
+        if (direction := finding.evidence.get(f"direction.{layer}")) is not None:
+            tokens, recorded = as_examples(witness, model, "forged tokens"), finding.evidence[f"witnesses.{layer}"]
+            with open_reader(model, tokens) as reader:
+                (activations,) = reader.activations([find_layer(model, layer)], tokens)
+            if activations.shape[1] != direction.shape[1]:
+                return set(finding.rows)
+            gaps = (heights(activations, direction.to(activations.device))[:, 0] - recorded).abs()
+            scale = torch.cat([recorded, finding.evidence[f"negatives.{layer}"]]).std()
+            failed |= {row for row, gap in zip(finding.rows, gaps, strict=True) if not gap <= _ROUNDING * scale}
+    return failed
+
+
+def _rescore(
+    report: ConceptReport, model: nn.Module, images: Any, supplied: Mapping[str, Tensor], negatives: Any
+) -> list[str]:
+    subject, problems = report.subject, []
+    pool = as_examples(negatives, model, "negatives", least=LEAST_POOL)
+    members = as_examples(images, model, "class images", like=pool, least=2)
+    with open_reader(model, pool) as reader:
+        parts = split(reader, members, subject["target"], pool, subject["seed"])
+        if any(len(each) != subject[name] for name, each in vars(parts).items()):
+            return ["The class images or the negatives do not divide as the report says. Are they the audited ones?"]
+        options = {name: subject[name] for name in ("runs", "tests", "seed")}
+        modules = resolve_layers(reader, list(report.findings[0].layers), pool)
+        layers = hold_out(reader, modules, parts, subject["target"], probe=find_probe(subject["probe"]), **options)
+        for finding in report.findings:
+            for name, held in layers.items():
+                found = _rescore_layer(report, finding, name, held, supplied.get(finding.concept))
+                problems += [f"{finding.concept} at {name}: {each}." for each in found]
+    return problems
+
+
+def _rescore_layer(
+    report: ConceptReport, finding: ConceptFinding, layer: str, held: HeldOutLayer, supplied: Tensor | None
+) -> Iterator[str]:
+    outcome, seed = finding.layers[layer], report.subject["seed"]
+    sets: dict[str, tuple[Tensor, Reading]] = {}
+    if supplied is not None:
+        tokens = supplied[list(finding.rows)]
+        sets["clean"] = tokens, outcome.readings["clean"]
+        sets["noisy"] = noisy(tokens, report.subject["epsilon"], seed), outcome.readings["noise"]
+        if outcome.curation:
+            sets["chosen"] = supplied[list(outcome.curation.rows)], outcome.curation.reading
+    if outcome.source and layer in finding.witnesses:
+        witness = as_examples(finding.witnesses[layer], held.reader.model, "forged tokens")
+        sets["forged"] = witness, outcome.readings[outcome.source]
+    activations = {kind: held.activations(x) for kind, (x, _) in sets.items()}
+    scores = {kind: held.scorer.score(each) for kind, each in activations.items()}
+    for kind, (_, reading) in sets.items():
+        if names := _differences(reading, scores[kind]):
+            yield f"the {kind} tokens do not give the reported {', '.join(names)}"
+    if "forged" in scores and not change(scores.get("clean", outcome.readings["clean"]), scores["forged"]):
+        yield "the forged tokens do not change the conclusion"
+    if "clean" in scores and outcome.ranks and not same_ranks(outcome.ranks, scores["clean"].ranks):
+        yield "the clean tokens do not give the reported rank test"
+    if "clean" in scores and "forged" in scores and outcome.fewest_tokens:
+        few = mixed(activations["clean"], activations["forged"], outcome.fewest_tokens, seed)
+        if not forges(held.scorer, scores["clean"], few):
+            yield f"{outcome.fewest_tokens} of the forged tokens are not enough"
+
+
+def _differences(reading: Reading, score: Score) -> list[str]:
+    size = max(score.chance, abs(score.magnitude))
+    # One image that changes sides in every run moves the sign score by more than rounding does anything else.
+    scales = {"magnitude": size, "chance": size, "p_value": 1, "accuracy": 1, "sign": 1 + 1 / _ROUNDING / score.images}
+    return [
+        name.replace("_", "-")
+        for name, scale in scales.items()
+        if not abs(getattr(reading, name) - getattr(score, name)) <= _ROUNDING * scale
+    ] + ["significance"] * (reading.significant != score.significant)
+
+
+def _unchecked(report: ConceptReport, supplied: set[str], *, rescored: bool) -> Iterator[str]:
+    if not rescored:
+        yield "the scores, which need the audit's class images and negatives"
+    for finding in report.findings:
+        if finding.concept not in supplied:
+            yield f"{finding.concept}: the clean scores, and that every edit is within ε, which need its tokens"
+        if finding.counts["forgeable"] and not finding.witnesses:
+            yield f"{finding.concept}: the forgeries, as the report was saved without them"
+    yield "the smallest ε, the screen and the pushes that are not witnesses, as their tokens are not saved"
