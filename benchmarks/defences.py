@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 import torch
+from nullsight.audits.remedies import fidelity
 from sklearn.metrics import roc_auc_score
 
 import nullsight as ns
 from benchmarks.harness import finding, table, timed, trained
-from nullsight.audits.remedies import fidelity
 from nullsight.defences.population import Population
 from nullsight.defences.wrappers import Hardened
 from nullsight.searches.gradients.smoothing import curved

@@ -6,6 +6,7 @@ from pathlib import Path
 import nullsight as ns
 from benchmarks.harness import RESNET, SHORT, VIT, finding, on_cora, pretrained, table, trained
 from nullsight.explainers.registry import named_explainer
+from nullsight.models.opening import open_model
 from nullsight.reports.pages import percent
 
 PAGE = Path(__file__).parent.parent / "docs" / "scoreboard.md"
@@ -55,7 +56,8 @@ def main():
         model, x, reference, _ = subject
         has_kernel = ns.symmetry(model, x).dim > 0
         for short in explainers:
-            explainer = named_explainer(short, reference, coded=[], graph=family == "GCN", seed=0)
+            with open_model(model, reference) as (opened, rows):
+                explainer = named_explainer(short, opened, rows, 0)
             boards["any"][short][family] = _cell(subject, explainer, "any", "smooth" if short in smoothed else None)
             if has_kernel:
                 boards["symmetry"][short][family] = _cell(subject, explainer, "symmetry", "canonical")

@@ -1,6 +1,6 @@
-from .attacks.ensemble import attack as attack
-from .audits.attributions import audit as audit
-from .audits.replay import verify as verify
+from .attacks.attack import attack as attack
+from .audits.audit import audit as audit
+from .audits.verification.verify import verify as verify
 from .concepts.audit.run import audit_concepts as audit_concepts
 from .concepts.curation import curate_tokens as curate_tokens
 from .concepts.pushing.pushes import push_score as push_score
@@ -40,10 +40,11 @@ from .goals.distance import Distance as Distance
 from .goals.distance import Match as Match
 from .goals.features import Hide as Hide
 from .goals.features import Promote as Promote
+from .goals.reasons import ReasonCodes as ReasonCodes
 from .goals.region import Region as Region
 from .goals.topk import TopK as TopK
-from .models.adapted import adapt as adapt
 from .models.loading.files import load_model as load_model
+from .models.opening import adapt as adapt
 from .reports.loading import load_report as load_report
 from .searches.published import Dombrowski as Dombrowski
 from .searches.published import Ghorbani as Ghorbani

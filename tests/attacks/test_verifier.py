@@ -5,19 +5,18 @@ import torch
 from zoo import inputs, small
 
 import nullsight as ns
+from nullsight.attacks.runner import in_scope
 from nullsight.goals.base import GoalState, RowContext
-from nullsight.verifier.case import open_scenario, whole_case
-from nullsight.verifier.checks import within_budget
-from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.judge import judge
+from nullsight.verifier.scenario import Brief, open_scenario
 
 MODEL, X = small(8, 2, 2), inputs(1, 8) / 2 + 0.25
 
 
 def accepted(threat, candidate, *, symmetry=False, x=X):
-    with open_scenario(MODEL, x, threat, None) as setup:
-        case = whole_case(setup, ns.InputXGradient(), ns.Distance(), None, 0)
-        ledger = Ledger(case, ns.symmetry(MODEL, x).kernel if symmetry else None, torch.zeros(1), thorough=True)
-        return bool(ledger.submit(torch.arange(1), candidate, "test").isfinite())
+    with open_scenario(MODEL, x, Brief(threat=threat, goal=ns.Distance())) as scenario:
+        case = in_scope(scenario.case(ns.InputXGradient()), "symmetry" if symmetry else "any", x)
+        return bool(len(judge(case, candidate).valid))
 
 
 def test_each_part_of_the_threat_is_enforced():
@@ -35,7 +34,7 @@ def test_each_part_of_the_threat_is_enforced():
 
 
 def test_a_one_hot_group_may_switch_but_not_break():
-    x, threat = torch.eye(8)[:1], ns.Threat(1, step=1, keep="label", one_hot=[[0, 1, 2]])
+    x, threat = torch.eye(8)[:1], ns.Threat(1, step=1, switches=1, keep="label", one_hot=[[0, 1, 2]])
     assert accepted(threat, torch.eye(8)[1:2], x=x)
     assert not accepted(threat, x + torch.eye(8)[1], x=x)
 
@@ -121,8 +120,8 @@ def test_the_quadrant_is_a_light_one_and_depends_on_the_seed():
 def test_every_corner_that_a_search_may_reach_is_valid(dtype, step):
     x = ((inputs(200, 8).double() * 255).round() / 255).to(dtype)
     threat = ns.Threat(inputs(8).double() / 5, bounds=(0.0, 1.0), step=step)
-    with open_scenario(small(8, 2, 2).to(dtype), x, threat, None) as setup:
-        limits = setup.resolved.limits
-    for end in limits.box(x):
+    with open_scenario(small(8, 2, 2).to(dtype), x, Brief(threat=threat)) as scenario:
+        box = scenario.resolved.space
+    for end in box.ends(x):
         assert (end != x).float().mean() > 0.7
-        assert within_budget(limits, x, end).all()
+        assert box.contains(x, end).all()

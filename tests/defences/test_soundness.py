@@ -9,8 +9,8 @@ from zoo import Custom, graph, inputs, made, relative, small, wrapped
 
 import nullsight as ns
 from nullsight.experiments.training import GraphNetwork
-from nullsight.verifier.case import open_scenario, whole_case
-from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.judge import judge
+from nullsight.verifier.scenario import Brief, open_scenario
 
 IG, X = ns.IntegratedGradients(), inputs(40, 6)
 QUICK = {"explainers": [IG], "goal": ns.Distance(), "sweep": False, "fixes": False}
@@ -152,13 +152,10 @@ def test_a_forgery_that_rests_on_rounding_is_not_counted():
     model[0].weight.data, model[0].bias.data = torch.eye(2), torch.tensor([1.0, -0.5])
     model[2].weight.data = torch.tensor([[1.0, 1.0], [0.0, 1.0]])
     x = torch.tensor([[0.5, 0.45]])
-    with open_scenario(model, x, ns.Threat(0.1), None) as setup:
-        case = whole_case(setup, ns.Gradient(), ns.Distance(), 0, 0)
+    with open_scenario(model, x, Brief(threat=ns.Threat(0.1), goal=ns.Distance())) as scenario:
+        case = scenario.case(ns.Gradient(), 0)
         for awake, counted in ((6e-8, False), (5e-5, True)):
-            ledger = Ledger(case, None, torch.zeros(1), thorough=True)
-            ledger.submit(torch.arange(1), torch.tensor([[0.5, 0.5 + awake]]), "test")
-            assert ledger.moved.all()
-            assert bool(ledger.forged) == counted
+            assert judge(case, torch.tensor([[0.5, 0.5 + awake]])).forged.tolist() == [counted]
 
 
 class Clipped(torch.autograd.Function):

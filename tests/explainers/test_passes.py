@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from zoo import Custom, inputs, made, relative, small
 
 import nullsight as ns
-from nullsight.models.model import open_network
+from nullsight.models.opening import open_model
 from nullsight.symmetries.cut import cut
 
 
@@ -59,7 +59,7 @@ def test_a_sequence_is_cut_only_where_that_changes_nothing(name):
     model, x = made(SEQUENCES[name]), 3 * inputs(5, 6)
     expected = captum.IntegratedGradients(model).attribute(x, target=1)
     assert relative(ns.IntegratedGradients()(model, x, 1), expected) < 1e-5
-    with open_network(model, x) as (network, _):
+    with open_model(model, x) as (network, _):
         network.logits(x)
         parts = cut(network, x)
         mean = parts.mean_tail(parts.head(x)[None])

@@ -20,9 +20,9 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from torch import nn
 
 from nullsight import limits
-from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
 from nullsight.models.loading.files import load_model
+from nullsight.models.opening import encode
 from nullsight.models.passes.layers import activation, find_layer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -49,7 +49,7 @@ def test_skops_needs_no_trust(search, tmp_path):
         estimator = GridSearchCV(estimator, {"mlpclassifier__alpha": [0.1]}, cv=2, scoring="accuracy")
     skops.io.dump(estimator.fit(TABLE, Y), tmp_path / "model.skops")
     model = load_model(tmp_path / "model.skops")
-    logits = model(as_batch(TABLE, model).values).detach()
+    logits = model(encode(model, TABLE)).detach()
     np.testing.assert_allclose(logits.sigmoid()[:, 0], estimator.predict_proba(TABLE)[:, 1])
 
 

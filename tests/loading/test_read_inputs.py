@@ -3,10 +3,10 @@ import pandas as pd
 import pytest
 from torch import nn
 
-from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
 from nullsight.files.inputs import read_inputs
 from nullsight.models.adapted import Adapted
+from nullsight.models.opening import encode
 
 NAMED = Adapted(nn.Linear(2, 1), feature_names=["age", "net income"])
 NAMELESS = nn.Linear(2, 1)
@@ -36,7 +36,7 @@ def read(tmp_path):
 )
 def test_columns_reach_their_places(read, content, model, options, note):
     loaded = read(content, model, **options)
-    assert as_batch(loaded.inputs, model).values.tolist() == ROWS
+    assert encode(model, loaded.inputs).tolist() == ROWS
     assert note in " ".join(loaded.notes)
 
 
@@ -64,7 +64,7 @@ def test_categories_take_the_models_spelling(read):
     levels = {"zip": ["007", "120"], "job": [" Clerk", "None", np.nan], "owner": [False, True]}
     model = Adapted(nn.Linear(7, 1), feature_names=list(levels), categories=levels)
     loaded = read("zip,job,owner / 120,None,TRUE / 007,Clerk,false /  / 7,,1", model)
-    assert as_batch(loaded.inputs, model).values.tolist() == [[1, 1, 1], [0, 0, 0], [0, 2, 1]]
+    assert encode(model, loaded.inputs).tolist() == [[1, 1, 1], [0, 0, 0], [0, 2, 1]]
 
 
 def test_arrays(tmp_path):

@@ -29,9 +29,9 @@ from sklearn.preprocessing import (
 )
 from sklearn.svm import SVC, LinearSVC
 
-from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
-from nullsight.models.scikit.twin import convert_estimator
+from nullsight.models.opening import adapt
+from nullsight.models.opening import encode as encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -60,8 +60,8 @@ def encode(encoder, **options):
 
 
 def assert_same(estimator, inputs):
-    model = pickle.loads(pickle.dumps(convert_estimator(estimator)))
-    out = model(as_batch(pd.DataFrame(inputs), model).values).detach()
+    model = pickle.loads(pickle.dumps(adapt(estimator)))
+    out = model(encoded(model, pd.DataFrame(inputs))).detach()
     assert out.dtype == torch.float64
     if not is_classifier(estimator):
         expected = estimator.predict(inputs)
@@ -164,7 +164,7 @@ def test_imputers_that_drop_and_add_columns(imputer):
 )
 def test_refusals(estimator, y, message):
     with pytest.raises(InputError, match=message):
-        convert_estimator(estimator if y is None else estimator.fit(TABLE[NUMBERS], y))
+        adapt(estimator if y is None else estimator.fit(TABLE[NUMBERS], y))
 
 
 def test_a_copy_that_differs_is_refused():
@@ -173,11 +173,11 @@ def test_a_copy_that_differs_is_refused():
             return super().predict(x) + 1
 
     with pytest.raises(InputError, match="differs from the original"):
-        convert_estimator(Shifted().fit(TABLE[NUMBERS], TABLE["rooms"]))
+        adapt(Shifted().fit(TABLE[NUMBERS], TABLE["rooms"]))
 
 
 def test_random_state_is_left_alone():
     estimator = mlp().fit(TABLE[NUMBERS], Y)
     before = torch.get_rng_state()
-    convert_estimator(estimator)
+    adapt(estimator)
     assert torch.equal(before, torch.get_rng_state())

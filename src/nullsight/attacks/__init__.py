@@ -1,1 +1,1 @@
-"""Searches that propose forged inputs. None of them grades itself."""
+"""The one runner of searches and provers, and what is built on it."""

@@ -1,46 +1,64 @@
-"""From an explainer's tallies to its findings, with the budget that proofs reach and the fixes."""
+"""From an audit's tallies to its findings, with what is measured beside them."""
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-import torch
-
+from nullsight.attacks.budgets import LARGER, SMALLER
 from nullsight.audits.chunks import Job
+from nullsight.audits.measures.advice import advise
+from nullsight.audits.measures.fixes import try_fix
+from nullsight.audits.measures.locks import measure_locks
+from nullsight.audits.measures.neighbours import measure_neighbours
+from nullsight.audits.measures.plausibility import find_implausible
+from nullsight.audits.measures.yardstick import linear_yardstick
 from nullsight.audits.planning import AuditPlan
-from nullsight.audits.remedies import try_fix
 from nullsight.audits.tally import Tally
-from nullsight.models.model import is_large
-from nullsight.proofs.ranges import Prover, largest_budget, proof_method
 from nullsight.reports.attributions import AttributionFinding
 
-_ROWS_FOR_PROOFS = 32
-_ROWS_FOR_FIXES = 60
+_OUT_OF_TIME = "The time budget ran out, so shares are lower bounds and unfinished rows are inconclusive."
 
 
-def conclude(
-    label: str, task: Job, tallies: dict[str, Tally], plan: AuditPlan, *, fixes: bool
-) -> list[AttributionFinding]:
-    sample, scenario = plan.sample, plan.sample.scenario
-    first, in_time = sample.parts()[0], not any(tally.cut_short for tally in tallies.values())
-    bisected = in_time and len(task.budgets) > 1 and not is_large(scenario.x)
-    forged = {scope: tally.rows["forgeable"] for scope, tally in tallies.items()}
-    findings = []
-    for scope, tally in tallies.items():
-        kernel, proved = plan.kernel if scope == "symmetry" else None, None
-        method = "" if task.random_model else proof_method(task.explainer, kernel, task.response, task.chain)
-        if bisected and method and (scope == "any" or task.response == "affine"):
-            case = sample.chunk(task, first[:_ROWS_FOR_PROOFS]).case()
-            proved = _half_proved(Prover(case, kernel, task.response, task.chain))
-        finding = tally.finding(label, scope, getattr(scenario.network.module, "class_names", None), method, proved)
-        if fixes and in_time and finding.verdict == "forgeable":
-            chunk = sample.chunk(task, first[:_ROWS_FOR_FIXES])
-            finding = replace(finding, fix=try_fix(scope, forged, chunk, plan.kernel, scenario))
-        findings.append(finding)
-    return findings
+@dataclass
+class Conclusion:
+    findings: list[AttributionFinding] = field(default_factory=list)
+    yardstick: Mapping[str, int] | None = None
+    notes: list[str] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, plan: AuditPlan, tallies: Mapping[Job, Mapping[str, Tally]]) -> Self:
+        this, scenario = cls(), plan.sample.scenario
+        model, ranks = scenario.model, scenario.goal.at_any_margin() is not None
+        budgets = (*SMALLER[: 1 if model.schema.large else None], 1.0, *LARGER) if plan.coverage.sweep else (1.0,)
+        for label, job in plan.jobs.items():
+            for scope, tally in tallies[job].items():
+                finding = tally.finding(label, scope, model.task.class_names, budgets, ranks=ranks)
+                this.findings.append(finding if model.schema.tabular else replace(finding, off_grid=0))
+        if any(tally.cut_short for each in tallies.values() for tally in each.values()):
+            this.notes.append(_OUT_OF_TIME)
+        else:
+            this._measure(plan)
+        return this
 
-def _half_proved(prover: Prover) -> float | None:
-    """The largest multiple of the budget at which half of the rows are certified."""
-    rows = torch.arange(len(prover.case), device=prover.case.x.device)
-    tight = prover.kernel is not None and prover.case.goal.exhaustive
-    budgets = largest_budget(lambda budget: prover.excludes(rows, budget, tight=tight), len(rows), rows.device, steps=6)
-    return float(budgets.median()) or None
+    def _measure(self, plan: AuditPlan) -> None:
+        self.yardstick = self._safely("The linear yardstick", linear_yardstick, plan)
+        fixes = bool(plan.coverage.fixes)
+        measures: list[tuple[str, str, Callable[..., Any], bool]] = [
+            ("implausible", "The witnesses' plausibility", find_implausible, True),
+            ("neighbours", "The neighbouring threats", measure_neighbours, True),
+            ("locks", "The columns to lock", measure_locks, fixes),
+            ("fix", "A hardened explainer", try_fix, fixes),
+            ("advice", "The advice", advise, fixes),
+        ]
+        for name, what, measure, wanted in measures:
+            for place, finding in enumerate(self.findings if wanted else ()):
+                if found := self._safely(what, measure, plan, finding, self.findings):
+                    self.findings[place] = replace(finding, **{name: found})
+
+    def _safely(self, what: str, measure: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return measure(*arguments)
+        except Exception as error:
+            # Whatever goes wrong in a side measure, the finished audit must not be lost.
+            self.notes.append(f"{what} could not be measured ({type(error).__name__}: {str(error)[:200]}).")
+            return None

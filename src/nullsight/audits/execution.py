@@ -1,12 +1,14 @@
 """Running an audit's chunks here or on an executor, and keeping finished ones so that a run can be resumed."""
 
+import hashlib
 import os
 import pickle
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
@@ -18,8 +20,6 @@ from nullsight.audits.chunks import Chunk, Outcome, audit_chunk, from_bytes, to_
 from nullsight.errors import InputError
 from nullsight.models.guard import guarded
 from nullsight.reports.storage import pack, write_whole
-from nullsight.symmetries.discovery import discover
-from nullsight.symmetries.kernels import Kernel
 
 _IN_FLIGHT = 64
 _IMPORTED_IN = os.getpid()
@@ -40,17 +40,39 @@ class Checkpoint:
             clear_checkpoint(folder)
             write_whole(stamp, pack(probes, fingerprint))
             return
-        with safetensors.safe_open(stamp, "pt") as began:
-            changed = [name for name, value in fingerprint.items() if began.metadata().get(name) != value]
-            changed = changed or [name for name, now in probes.items() if not _near(began.get_tensor(name), now.cpu())]
+        try:
+            with safetensors.safe_open(stamp, "pt") as began:
+                changed = [name for name, value in fingerprint.items() if (began.metadata() or {}).get(name) != value]
+                changed = changed or [
+                    name for name, now in probes.items() if not _near(began.get_tensor(name), now.cpu())
+                ]
+        except safetensors.SafetensorError as error:
+            raise InputError(
+                f"Cannot resume from {folder}: {stamp.name} is damaged. Start again without resuming."
+            ) from error
         if changed:
             raise InputError(
                 f"Cannot resume from {folder}: the {' and '.join(changed)} changed since that audit began. Restore "
                 "them, or start again without resuming."
             )
 
-    def path(self, number: int) -> Path:
-        return self.folder / f"chunk-{number}.done"
+    def read(self, number: int) -> dict[str, Outcome] | None:
+        """A finished chunk; None if it is not there, or is damaged and must be done again."""
+        path = self.folder / f"chunk-{number}.done"
+        sealed = path.read_bytes() if path.is_file() else b""
+        return from_bytes(sealed[32:]) if hashlib.sha256(sealed[32:]).digest() == sealed[:32] else None
+
+    def write(self, number: int, outcomes: dict[str, Outcome]) -> None:
+        content = to_bytes(outcomes)
+        write_whole(self.folder / f"chunk-{number}.done", hashlib.sha256(content).digest() + content)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Where an audit's chunks run, and where finished ones are kept."""
+
+    executor: Executor | None
+    checkpoint: Checkpoint | None
 
 
 def _near(before: Tensor, now: Tensor) -> bool:
@@ -67,66 +89,56 @@ def clear_checkpoint(folder: Path) -> None:
 
 
 def work(parcel: bytes) -> bytes:
-    """A worker's side. It finds the kernel again from the same example rows, and so finds the same one."""
+    """A worker's side."""
     if os.getpid() != _IMPORTED_IN:
         # OpenMP's threads do not survive a fork.
         torch.set_num_threads(1)
     try:
-        chunk, examples = pickle.loads(parcel)
+        chunk = pickle.loads(parcel)
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"A worker lacks your model's or explainer's code ({error}). Install it on every worker."
         ) from error
-    with _TURN, guarded(chunk.network.module):
-        chunk.network.memo["names"] = chunk.task.names
-        kernel = discover(chunk.network, examples)[0] if "symmetry" in chunk.task.scopes else None
-        return to_bytes(audit_chunk(chunk, kernel))
+    with _TURN, guarded(chunk.model.module):
+        return to_bytes(audit_chunk(chunk))
 
 
-def run_chunks(
-    chunks: Iterable[Chunk],
-    kernel: Kernel | None,
-    examples: Tensor,
-    executor: Executor | None,
-    checkpoint: Checkpoint | None,
-) -> Iterator[tuple[Chunk, dict[str, Outcome]]]:
+def run_chunks(chunks: Iterable[Chunk], execution: Execution) -> Iterator[tuple[Chunk, dict[str, Outcome]]]:
     """Each chunk with its result, in order. Only a bounded number is held at once."""
-    waiting: deque[tuple[int, Chunk, Future[bytes] | None]] = deque()
+    executor, checkpoint = execution.executor, execution.checkpoint
+    waiting: deque[tuple[int, Chunk, dict[str, Outcome] | None, Future[bytes] | None]] = deque()
 
     def finish() -> tuple[Chunk, dict[str, Outcome]]:
-        number, chunk, future = waiting.popleft()
-        if checkpoint is not None and checkpoint.path(number).exists():
-            return chunk, from_bytes(checkpoint.path(number).read_bytes())
-        try:
+        number, chunk, outcomes, future = waiting.popleft()
+        if outcomes is not None:
+            return chunk, outcomes
+        # A process pool dies with its worker. Its work is done here, with the same result.
+        with suppress(BrokenExecutor):
             outcomes = None if future is None else from_bytes(future.result())
-        except BrokenExecutor:
-            # A process pool dies with its worker. Its work is done here, with the same result.
-            outcomes = None
         if outcomes is None:
             with _TURN:
-                outcomes = audit_chunk(chunk, kernel)
-        if checkpoint is not None and not any(any(each.rows["cut_short"]) for each in outcomes.values()):
-            write_whole(checkpoint.path(number), to_bytes(outcomes))
+                outcomes = audit_chunk(chunk)
+        if checkpoint is not None and not any(each.cut_short for each in outcomes.values()):
+            checkpoint.write(number, outcomes)
         return chunk, outcomes
 
     try:
         for number, chunk in enumerate(chunks):
-            done = checkpoint is not None and checkpoint.path(number).exists()
-            waiting.append((number, chunk, None if executor is None or done else _submit(executor, chunk, examples)))
+            done = None if checkpoint is None else checkpoint.read(number)
+            waiting.append((number, chunk, done, None if executor is None or done else _submit(executor, chunk)))
             if len(waiting) >= (1 if executor is None else _IN_FLIGHT):
                 yield finish()
         while waiting:
             yield finish()
     finally:
-        for _, _, future in waiting:
+        for *_, future in waiting:
             if future is not None:
                 future.cancel()
 
 
-def _submit(executor: Executor, chunk: Chunk, examples: Tensor) -> Future[bytes] | None:
+def _submit(executor: Executor, chunk: Chunk) -> Future[bytes] | None:
     try:
-        # A copy of the network has an empty memo, which is only good in this process.
-        parcel = cloudpickle.dumps((replace(chunk, network=replace(chunk.network)), examples))
+        parcel = cloudpickle.dumps(chunk)
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise InputError(
             f"The model or an explainer cannot be sent to a worker ({error}). Run without an executor."

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import pickle
 from collections.abc import Iterable, KeysView, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
@@ -12,15 +14,16 @@ import torch
 from torch import Tensor, nn
 
 import nullsight
-from nullsight.data.inputs import aligned, as_batch, as_tensor
+from nullsight.data.inputs import aligned, as_tensor, is_frame
 from nullsight.defences.canonical import Filter
-from nullsight.defences.wrappers import Canonical, Smooth
+from nullsight.defences.wrappers import Canonical, Smooth, Unchanged
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer
+from nullsight.explainers.base import Explainer, as_points
 from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.explainers.foreign.libraries import Foreign
 from nullsight.explainers.gradients.paths import straight
 from nullsight.goals.base import Goal
+from nullsight.models.model import Model
 from nullsight.models.passes.layers import named_layers
 
 # Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
@@ -30,8 +33,8 @@ _RECORDS = ("baseline", "baselines", "background", "maps")
 class Recorder:
     """Turns explainers and goals into JSON, and collects the tensors that they hold."""
 
-    def __init__(self, model: nn.Module, names: tuple[str, ...] | None) -> None:
-        self.model, self.names = model, names
+    def __init__(self, model: Model) -> None:
+        self.model = model
         self.arrays: dict[str, Tensor] = {}
 
     def record(self, value: Any, field: str = "") -> Any:
@@ -39,6 +42,15 @@ class Recorder:
             return value
         if isinstance(value, np.generic):
             return value.item()
+        if isinstance(value, Mapping):
+            return {"mapping": [[key, self.record(item)] for key, item in value.items()]}
+        if field in _RECORDS and self.model.schema.levels and field != "maps":
+            value = as_points(
+                value,
+                torch.empty(len(value) if is_frame(value) else 1, *self.model.schema.shape).double(),
+                self.model,
+                "background",
+            )
         if field in _RECORDS and isinstance(value, list | tuple):
             value = as_tensor(value, field)
         if isinstance(value, set | frozenset):
@@ -47,15 +59,15 @@ class Recorder:
             value = value.tolist()
         if isinstance(value, list | tuple | range | KeysView):
             return [self.record(item) for item in value]
-        if hasattr(value, "columns"):
-            value = as_batch(value, self.model, names=self.names).values
-        value = aligned(value, self.names, "baseline")
+        if is_frame(value):
+            value = self.model.schema.encode(value)
+        value = aligned(value, self.model.schema.names, "baseline")
         if isinstance(value, Tensor) or hasattr(value, "__array__"):
             array = (value if isinstance(value, Tensor) else as_tensor(value, field)).detach().cpu()
             self.arrays[key := digest([array])] = array
             return {"array": key, "shape": list(array.shape)}
         if isinstance(value, nn.Module):
-            return next((name for name, layer in named_layers(self.model).items() if layer is value), None)
+            return next((name for name, layer in named_layers(self.model.module).items() if layer is value), None)
         if isinstance(value, BlackBox):
             options = value.options if isinstance(value, Foreign) else {}
             return {
@@ -76,7 +88,7 @@ class Recorder:
 def _classes() -> dict[str, type]:
     public = {name: getattr(nullsight, name) for name in nullsight.__all__ if name[0].isupper()}  # type: ignore[attr-defined]
     known = {name: each for name, each in public.items() if issubclass(each, Explainer | Goal) and each is not BlackBox}
-    return known | {"Canonical": Canonical, "Smooth": Smooth, "Filter": Filter}
+    return known | {"Canonical": Canonical, "Smooth": Smooth, "Unchanged": Unchanged, "Filter": Filter}
 
 
 def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
@@ -85,13 +97,17 @@ def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
         return [rebuild(item, arrays) for item in recipe]
     if not isinstance(recipe, dict):
         return recipe
+    if "mapping" in recipe:
+        return {key: rebuild(item, arrays) for key, item in recipe["mapping"]}
     if "array" in recipe:
         if recipe["array"] not in arrays:
             raise InputError("it needs a baseline or a background that was not saved with the report")
         return arrays[recipe["array"]]
     if recipe.get("class") not in _classes():
         raise InputError(f"it is your own code ({recipe.get('code', recipe.get('class'))})")
-    return _classes()[recipe["class"]](**{name: rebuild(value, arrays) for name, value in recipe["fields"].items()})
+    kind = _classes()[recipe["class"]]
+    known = {each.name for each in fields(kind)}
+    return kind(**{name: rebuild(value, arrays) for name, value in recipe["fields"].items() if name in known})
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -107,10 +123,21 @@ def digest(parts: Iterable[Any]) -> str:
     return state.hexdigest()[:32]
 
 
-def model_digest(model: nn.Module) -> str:
-    """Of the weights, and of the kinds and settings of the layers."""
-    weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
-    return digest([[(type(module).__name__, module.extra_repr()) for module in model.modules()], *weights])
+def model_digest(described: nn.Module, model: Model | None = None) -> str:
+    """Of a network's weights and the kinds and settings of its layers, of an ensemble's trees, or else of the object."""
+    if model is not None and model.trees is not None:
+        return digest([model.trees.digest()])
+    if getattr(described, "body", described) is None:
+        subject = described.original
+        if hasattr(subject, "get_params"):
+            import joblib
+
+            with suppress(pickle.PicklingError):
+                return digest([joblib.hash(subject)])
+        code = getattr(subject, "__code__", None)
+        return digest([getattr(subject, "__qualname__", type(subject).__qualname__), getattr(code, "co_code", b"")])
+    weights = [each for each in described.state_dict().values() if isinstance(each, Tensor)]
+    return digest([[(type(module).__name__, module.extra_repr()) for module in described.modules()], *weights])
 
 
 def versions() -> dict[str, str]:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Job
-from nullsight.data.inputs import as_batch
+from nullsight.data.sources import OnDemand
 from nullsight.errors import InputError
-from nullsight.files.images import ImageFiles
-from nullsight.models.model import Model, is_large, predict
-from nullsight.models.targets import as_target
-from nullsight.verifier.case import Scenario
+from nullsight.models.model import Model, predict
+from nullsight.verifier.scenario import Scenario
 
+# Enough rows to infer a threat from, of inputs that are read on demand.
 _FIRST_LOOK = 32
+_SLOW_SAMPLE = 100
 
 
 def shuffled(total: int, seed: int) -> Tensor:
@@ -25,8 +25,8 @@ def shuffled(total: int, seed: int) -> Tensor:
 
 
 def first_look(inputs: Any, seed: int) -> Any:
-    """The inputs themselves or, of image files that are read on demand, enough to infer a threat from."""
-    return inputs[shuffled(len(inputs), seed)[:_FIRST_LOOK].tolist()] if isinstance(inputs, ImageFiles) else inputs
+    """The inputs themselves, or a few of those that are read on demand."""
+    return inputs[shuffled(len(inputs), abs(seed))[:_FIRST_LOOK].tolist()] if isinstance(inputs, OnDemand) else inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,55 +34,64 @@ class Sample:
     """`indices` are the audited rows among the user's `total`; for a model of a graph's nodes, they are nodes."""
 
     scenario: Scenario
-    files: Any
+    source: OnDemand | None
     indices: Tensor
     total: int
     classes: Tensor | None
 
     @classmethod
-    def draw(
-        cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, seed: int, *, slow: bool
-    ) -> "Sample":
-        network, x = scenario.network, scenario.x
-        files = inputs if isinstance(inputs, ImageFiles) else None
-        total = network.nodes or len(x if files is None else files)
-        order = shuffled(total, seed)
-        if network.nodes is not None:
+    def draw(cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> "Sample":
+        model, x = scenario.model, scenario.x
+        source = inputs if isinstance(inputs, OnDemand) else None
+        total = model.nodes or len(x if source is None else source)
+        order = shuffled(total, scenario.seed)
+        if model.nodes is not None:
             if len(x) > 1:
                 raise InputError(f"The inputs are {len(x)} graphs with an output for each node. Audit one at a time.")
             if isinstance(target, tuple):
                 order, target, rows = torch.as_tensor(target[0]).reshape(-1), target[1], rows or "all"
         if rows is None:
-            rows = 10 if is_large(x) else 100 if slow or x.dim() > 2 else 1000
+            rows = min(model.schema.sample_size, _SLOW_SAMPLE if slow else total)
         if rows != "all" and (not isinstance(rows, int | np.integer) or rows < 1):
             raise InputError(f"rows is {rows!r}; expected a whole number of at least 1, or 'all'.")
-        indices = order if isinstance(rows, str) else order[:rows]
-        first = network if network.nodes is None else network.at(int(indices[0]))
-        classes = None if target is None else as_target(first, predict(first, x[:1]), target, total)
-        return cls(scenario, files, indices, total, classes)
+        everything = cls(scenario, source, order, total, scenario.classes(model, target, total))
+        count = len(order) if isinstance(rows, str) else int(rows)
+        indices = order[:count] if scenario.goal.concerns is None else everything._concerned(count)
+        return cls(scenario, source, indices, total, everything.classes)
 
-    def parts(self) -> tuple[Tensor, ...]:
+    def parts(self, size: int | None = None) -> tuple[Tensor, ...]:
         """The chunks' rows. They depend on the data alone, and so the results do not depend on the workers."""
-        x = self.scenario.x
-        size = 1 if self.scenario.network.graph else 4 if is_large(x) else 250 if x.dim() == 2 else 50
-        return self.indices.split(size)
+        return self.indices.split(size or self.scenario.model.schema.chunk_size)
 
-    def chunk(self, task: Job, indices: Tensor) -> Chunk:
-        network, x = self.inputs(indices)
-        return Chunk(task, network, x, None if self.classes is None else self.classes[indices], indices)
+    def chunk(self, job: Job, indices: Tensor) -> Chunk:
+        return Chunk(job, *self.inputs(indices), None if self.classes is None else self.classes[indices], indices)
 
     def inputs(self, indices: Tensor) -> tuple[Model, Tensor]:
-        network = self.scenario.network
-        if network.nodes is not None:
-            return network.at(int(indices[0])), self.scenario.x
-        if self.files is not None:
-            return network, as_batch(self.files[indices.tolist()], network.module).values
-        return network, self.scenario.x[indices]
+        model, x = self.scenario.model, self.scenario.x
+        if model.nodes is not None:
+            return model.at(int(indices[0])), x
+        return model, x[indices] if self.source is None else model.schema.encode(self.source[indices.tolist()])
 
     def contents(self) -> Iterator[Any]:
         """What identifies the data."""
-        if self.files is None:
+        if self.source is None:
             yield self.scenario.x
         else:
-            yield from (self.files.paths[index].read_bytes() for index in self.indices.tolist())
-        yield self.scenario.names
+            yield from (self.source.content(index) for index in self.indices.tolist())
+        yield self.scenario.model.schema.names
+
+    def _concerned(self, count: int) -> Tensor:
+        """The first `count` rows that get the class which the goal concerns."""
+        assert self.classes is not None
+        found = []
+        for part in self.parts(2048 if self.scenario.model.schema.tabular else None):
+            model, x = self.inputs(part)
+            found.append(part[(model.task.labels(predict(model, x)) == self.classes[part]).cpu()])
+            if sum(map(len, found)) >= count:
+                break
+        if not len(rows := torch.cat(found)[:count]):
+            raise InputError(
+                f"None of the {self.total} rows gets the class {self.scenario.goal.concerns!r}, which the goal concerns. "
+                "Check which class is the adverse one, and the model's cut-off."
+            )
+        return rows

@@ -1,8 +1,10 @@
-"""Adding chunks' results up into a finding, in memory that hardly grows with the number of rows."""
+"""Adding chunks' results up into a finding."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import median_low
+from typing import Any
 
 import torch
 
@@ -11,33 +13,21 @@ from nullsight.reports.attributions import AttributionFinding, Witnesses
 from nullsight.reports.base import PER_INPUT
 
 MOST_WITNESSES = 1000
-_MOST_WITNESS_BYTES = 2**26
+MOST_WITNESS_BYTES = 2**26
 
 
 class Tally:
-    def __init__(self, budgets: Sequence[float]) -> None:
-        self.rows: dict[str, list[int]] = {verdict: [] for verdict in PER_INPUT}
-        self.classes: dict[int, Counter[str]] = defaultdict(Counter)
-        self.reasons: Counter[str] = Counter()
-        self.sources: Counter[str] = Counter()
-        self.forged_by = dict.fromkeys(sorted(budgets), 0)
-        self.fragile = self.weak = 0
-        self.smallest, self.cut_short = math.inf, False
+    def __init__(self) -> None:
+        self.rows: dict[str, list[Any]] = defaultdict(list)
+        self.proofs: dict[str, None] = {}
+        self.cut_short = False
         self.witnesses: Witnesses | None = None
 
     def add(self, outcome: Outcome) -> None:
-        rows = outcome.rows
-        for index, label, verdict, reason, source in zip(
-            *(rows[key] for key in ("index", "label", "verdict", "reason", "source")), strict=True
-        ):
-            self.rows[verdict].append(index)
-            self.classes[label][verdict] += 1
-            self.reasons[reason] += verdict == "inconclusive"
-            self.sources[source] += verdict == "forgeable"
-        for budget in self.forged_by:
-            self.forged_by[budget] += sum(least <= budget for least in rows["budget"])
-        self.fragile, self.weak = self.fragile + sum(rows["fragile"]), self.weak + sum(rows["weak"])
-        self.smallest, self.cut_short = min(self.smallest, *rows["smallest"]), self.cut_short or any(rows["cut_short"])
+        for name, values in outcome.rows.items():
+            self.rows[name] += values
+        self.proofs |= dict.fromkeys(outcome.proofs)
+        self.cut_short |= outcome.cut_short
         if len(outcome.witnesses):
             self._keep_strongest(outcome.witnesses)
 
@@ -45,30 +35,50 @@ class Tally:
         parts = vars(new)
         if self.witnesses is not None:
             parts = {key: torch.cat([old, parts[key]]) for key, old in vars(self.witnesses).items()}
-        room = _MOST_WITNESS_BYTES // sum(part[0].nbytes for part in parts.values())
+        room = MOST_WITNESS_BYTES // sum(part[0].nbytes for part in parts.values())
         order = parts["scores"].argsort(descending=True, stable=True)[: min(MOST_WITNESSES, max(room, 1))]
         self.witnesses = Witnesses(**{key: part[order] for key, part in parts.items()})
 
     def finding(
-        self, explainer: str, scope: str, class_names: Sequence[str] | None, proof: str, certified_budget: float | None
+        self, explainer: str, scope: str, class_names: Sequence[str] | None, budgets: Sequence[float], *, ranks: bool
     ) -> AttributionFinding:
+        """`budgets` are those that were searched. `ranks` says whether the goal is to change reasons by a margin."""
+        rows, verdicts = self.rows, self.rows["verdict"]
         names = dict(enumerate(class_names or ())) if len(set(class_names or ())) == len(class_names or ()) else {}
+        classes = Counter(zip(rows["label"], verdicts, strict=True))
+
+        def among(verdict: str, column: str) -> list[Any]:
+            return [value for value, each in zip(rows[column], verdicts, strict=True) if each == verdict]
+
+        order = sorted(range(len(verdicts)), key=rows["index"].__getitem__)
+        measures = {name: [_number(rows[name][at]) for at in order] for name in ("forged_at", "safe_below")}
+        forged_at = [each for each in measures["forged_at"] if each is not None]
+        half_safe = median_low([each or 0.0 for each in measures["safe_below"]])
         return AttributionFinding(
             explainer,
             scope,
-            {verdict: len(rows) for verdict, rows in self.rows.items()},
-            rows={verdict: sorted(rows) for verdict, rows in self.rows.items()},
+            {verdict: verdicts.count(verdict) for verdict in PER_INPUT},
+            rows={verdict: sorted(among(verdict, "index")) for verdict in PER_INPUT},
             per_class={
-                names.get(label, str(label)): {verdict: self.classes[label][verdict] for verdict in PER_INPUT}
-                for label in sorted(self.classes)
+                names.get(label, str(label)): {verdict: classes[label, verdict] for verdict in PER_INPUT}
+                for label in sorted(set(rows["label"]))
             },
-            sweep=[{"budget": budget, "forged": count} for budget, count in self.forged_by.items()],
-            smallest_budget=self.smallest if math.isfinite(self.smallest) else None,
-            certified_budget=certified_budget,
-            proof=proof,
-            reasons=dict(+self.reasons),
-            sources=dict(+self.sources),
-            fragile=self.fragile,
-            weak_search=self.weak,
+            sweep=[
+                {"budget": budget, "forged": sum(each <= budget for each in forged_at)} for budget in sorted(budgets)
+            ],
+            smallest_budget=min(forged_at, default=None),
+            certified_budget=half_safe if 0 < half_safe < math.inf and len(budgets) > 1 else None,
+            proof="; ".join(self.proofs),
+            reasons=dict(Counter(among("inconclusive", "reason"))),
+            sources=dict(Counter(among("forgeable", "source"))),
+            fragile=sum(rows["fragile"]),
+            weak_search=sum(rows["weak"]),
+            measures={"row": sorted(rows["index"]), **measures},
+            restated=sum(rows["restated"]) if ranks else None,
+            off_grid=sum(rows["off_grid"]),
             witnesses=self.witnesses,
         )
+
+
+def _number(value: float) -> float | None:
+    return None if math.isnan(value) else value

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from nullsight.cli.options import REPORT_FOLDER, Device, Model, Out, Trust, Weights, gate
-from nullsight.cli.settings import parse_epsilon, parse_rows, read_settings
+from nullsight.cli.options import REPORT_FOLDER, Cutoff, Device, Model, Out, Task, Trust, Weights, gate
+from nullsight.cli.settings import parse_epsilon, parse_group, parse_rows, read_settings
 from nullsight.errors import InputError, printable
 
 _DATA, _THREAT, _GOAL, _RUN = "Data", "Threat", "Goal", "Running"
@@ -61,6 +61,23 @@ def audit(
         str | None, Option(help="The budget: 0.1 or 8/255 in the data's units, or 0.5std.", rich_help_panel=_THREAT)
     ] = None,
     frozen: Annotated[list[str] | None, Option(help="A column that may not move.", rich_help_panel=_THREAT)] = None,
+    switches: Annotated[
+        int | None,
+        Option(min=0, help="How many categories or blanks of a row may be switched.", rich_help_panel=_THREAT),
+    ] = None,
+    edits: Annotated[
+        int | None, Option(min=0, help="How many columns of a row may change at all.", rich_help_panel=_THREAT)
+    ] = None,
+    reason_codes: Annotated[
+        int | None,
+        Option(min=1, help="Try to change one of this many reasons for an adverse decision.", rich_help_panel=_GOAL),
+    ] = None,
+    adverse: Annotated[
+        str | None, Option(help="The adverse class, by name or index. Unset, the second.", rich_help_panel=_GOAL)
+    ] = None,
+    group: Annotated[
+        list[str] | None, Option(help="NAME=COLUMN,COLUMN: columns that make one reason.", rich_help_panel=_GOAL)
+    ] = None,
     hide: Annotated[
         list[str] | None, Option(help="Try to conceal that this column was used.", rich_help_panel=_GOAL)
     ] = None,
@@ -73,15 +90,17 @@ def audit(
     signed: Annotated[
         bool, Option("--signed", help="Rank reasons by contribution, not magnitude.", rich_help_panel=_GOAL)
     ] = False,
-    task: Annotated[
-        Literal["classification", "regression"] | None,
-        Option(help="What the model's outputs are, if its file does not say."),
-    ] = None,
+    task: Task = None,
+    cutoff: Cutoff = None,
     weights: Weights = None,
     trust: Trust = False,
     device: Device = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same report.", rich_help_panel=_RUN)] = 0,
     sweep: Annotated[bool, Option(help="Try smaller and larger budgets too.", rich_help_panel=_RUN)] = True,
+    fixes: Annotated[
+        Literal["none", "quick", "all"],
+        Option(help="The remedies to measure; 'all' adds a repair and other explainers.", rich_help_panel=_RUN),
+    ] = "quick",
     time_budget: Annotated[
         float | None, Option(min=0, help="Stop searching after these seconds.", rich_help_panel=_RUN)
     ] = None,
@@ -91,8 +110,10 @@ def audit(
     ] = False,
 ) -> None:
     """Find out whether a model's explanations can be forged."""
-    if sum(map(bool, (hide, promote, top or signed))) > 1:
-        raise InputError("An audit has one goal. Pass only one of --hide, --promote and --top.")
+    if sum(map(bool, (hide, promote, top or signed, reason_codes))) > 1:
+        raise InputError("An audit has one goal. Pass only one of --hide, --promote, --top and --reason-codes.")
+    if (adverse or group) and not reason_codes:
+        raise InputError("--adverse and --group go with --reason-codes. Pass that too.")
     size, in_deviations = (None, False) if epsilon is None else parse_epsilon(epsilon)
     sample = parse_rows(rows)
 
@@ -104,7 +125,7 @@ def audit(
     from nullsight.models.loading.files import names_factory
     from nullsight.reports.junit import write_junit
 
-    module = ns.adapt(open_model(model, weights, device, trust=trust), task=task)
+    module = ns.adapt(open_model(model, weights, device, trust=trust), task=task, cutoff=cutoff)
     if resume and not (out / ".unfinished").exists():
         print(
             f"There is nothing to resume in {printable(str(out))}, so the audit starts from the beginning.",
@@ -123,6 +144,9 @@ def audit(
     goal: Any = ns.Hide(features(hide)) if hide else ns.Promote(features(promote)) if promote else None
     if top or signed:
         goal = ns.TopK(top, signed=signed) if top else top_reason(math.prod(loaded.inputs[:1].shape), signed=True)
+    if reason_codes:
+        groups = {name: features(columns) for name, columns in map(parse_group, group or ())}
+        goal = ns.ReasonCodes(reason_codes, adverse=1 if adverse is None else adverse, groups=groups or None)
     typical = (others or loaded).inputs
     with open_cluster(scheduler) as executor:
         report = ns.audit(
@@ -135,6 +159,9 @@ def audit(
             seed=seed,
             epsilon=ns.Std(size) if in_deviations and size is not None else size,
             frozen=features(frozen),
+            switches=switches,
+            edits=edits,
+            fixes="all" if fixes == "all" else fixes == "quick",
             rows=sample,
             sweep=sweep,
             time_budget=time_budget,
@@ -145,7 +172,8 @@ def audit(
     said = [*loaded.notes, *(f"Reference data: {note}" for note in (others.notes if others else ()))]
     if weights is None and names_factory(model):
         said.append("No --weights were given, so the model was audited as its factory returned it, trained or not.")
-    _present(replace(report, notes=[*said, *report.notes]), out, witnesses=witnesses)
+    subject = {**report.subject, "model": f"{Path(model).name} ({report.subject['model']})", "data": Path(data).name}
+    _present(replace(report, notes=[*said, *report.notes], subject=subject), out, witnesses=witnesses)
     if junit is not None:
         write_junit(report, junit, fail_above)
     clear_checkpoint(out / ".unfinished")

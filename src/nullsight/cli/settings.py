@@ -50,6 +50,13 @@ def parse_epsilon(text: str) -> tuple[float, bool]:
     return value, number != text.strip()
 
 
+def parse_group(text: str) -> tuple[str, list[str]]:
+    name, _, columns = text.partition("=")
+    if not name or not columns:
+        raise InputError(f"--group is {text!r}; expected a name and its columns, as in bills=january,february.")
+    return name, [column.strip() for column in columns.split(",")]
+
+
 def parse_rows(text: str | None) -> int | str | None:
     if text is None or text == "all":
         return text

@@ -15,12 +15,18 @@ def verify(
     explainer: Annotated[
         list[str] | None, Option(help="module:factory, for each explainer of the report that is your own code.")
     ] = None,
+    data: Annotated[
+        str | None,
+        Option(help="The audited data, or a concept audit's class images, to check proofs and rows against."),
+    ] = None,
+    label: Annotated[str | None, Option(help="The column of true labels in --data.")] = None,
+    drop: Annotated[list[str] | None, Option(help="Another column that the audit left out.")] = None,
     reference: Annotated[str | None, Option(help="The reference data, if such a factory takes it.")] = None,
     weights: Weights = None,
     trust: Trust = False,
     device: Device = None,
 ) -> None:
-    """Replay a report's forgeries on a model. Exits with 1 unless every one still forges it."""
+    """Check all of a report that can be recomputed. Exits with 1 if anything contradicts it."""
     import nullsight as ns
     from nullsight.cli.loading import open_explainer, open_model
     from nullsight.files.inputs import read_inputs
@@ -30,7 +36,8 @@ def verify(
     names = getattr(saved, "subject", {}).get("feature_names")
     typical = None if reference is None else read_inputs(reference, module, names=names).inputs
     own = [open_explainer(each, model=module, reference=typical) for each in explainer or ()]
-    result = ns.verify(saved, module, explainers=own)
+    inputs = None if data is None else read_inputs(data, module, label=label, drop=drop or ()).inputs
+    result = ns.verify(report, module, inputs=inputs, explainers=own)
     print(
         "This is the audited model."
         if result.same_model
@@ -39,7 +46,10 @@ def verify(
     for each in result.findings:
         outcome = each.problem or f"{each.witnesses - len(each.failed)} of {each.witnesses} witnesses forge it"
         if not each.problem and not each.witnesses:
-            outcome = "no witnesses to replay; proofs are not checked again"
+            outcome = "no witnesses to replay"
         print(printable(f"{each.explainer} ({each.scope}): {outcome}"))
+    for heading, lines in (("Does not hold", result.problems), ("Not checked", result.unchecked)):
+        for line in lines:
+            print(printable(f"{heading}: {line}."))
     if not result:
         raise Exit(1)

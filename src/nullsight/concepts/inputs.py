@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
+from nullsight.models.opening import encode
 
 
 def as_examples(examples: Any, model: nn.Module, what: str, *, like: Tensor | None = None, least: int = 1) -> Tensor:
@@ -17,7 +17,7 @@ def as_examples(examples: Any, model: nn.Module, what: str, *, like: Tensor | No
         if len(shapes := {tuple(each.shape) for each in examples}) > 1:
             raise InputError(f"The {what} have several shapes, {sorted(shapes)}. Resize them to one.")
         examples = torch.stack(list(examples))
-    values = as_batch(examples, model, what=what).values
+    values = encode(model, examples, what)
     if like is not None and values.shape[1:] != like.shape[1:]:
         raise InputError(
             f"The {what} have shape {tuple(values.shape)}; expected [rows, {', '.join(map(str, like.shape[1:]))}], "

@@ -1,1 +1,1 @@
-"""Users' inputs: tensors, tables and images."""
+"""Users' inputs: their schema, and what their values look like."""

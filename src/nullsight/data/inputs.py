@@ -1,129 +1,53 @@
-"""Turning tensors, arrays and DataFrames into a checked batch that a model can take."""
+"""Small conversions of what users pass: blocks of numbers, labelled values and lists of features."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nullsight.errors import InputError, listed, suggest
-from nullsight.models.guard import placement
-from nullsight.models.model import is_finite
+from nullsight.errors import InputError, suggest
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Inputs in the model's dtype and on its device. `categories` lists the values behind columns of codes."""
-
-    values: Tensor
-    names: tuple[str, ...] | None = None
-    categories: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+def is_frame(value: Any) -> bool:
+    """Whether it is a table with named columns, of pandas, polars, Arrow or the like."""
+    return any(hasattr(type(value), member) for member in ("columns", "column_names"))
 
 
-def as_batch(inputs: Any, model: nn.Module, *, what: str = "inputs", names: Sequence[str] | None = None) -> Batch:
-    """Check and convert `inputs`. A DataFrame's columns are matched by name to the model's, or else to `names`."""
-    known = getattr(model, "feature_names", None) or names
-    categories = dict(getattr(model, "categories", None) or {})
-    if categories and isinstance(inputs, np.ndarray) and inputs.ndim == 2:
-        import pandas as pd
+def is_sparse(value: Any) -> bool:
+    return hasattr(value, "toarray")
 
-        # An array holds the categories themselves, as it did for the pipeline; only a tensor holds their codes.
-        inputs = pd.DataFrame(inputs).infer_objects()
-    if hasattr(inputs, "columns") and hasattr(inputs, "iloc"):
-        known, inputs, categories = _from_frame(inputs, known, categories, what)
-    values = as_tensor(inputs, what)
-    if values.dim() < 2:
-        raise InputError(
-            f"The {what} have shape {tuple(values.shape)}; expected a batch with rows first. For one row, pass x[None]."
-        )
-    if not values.numel():
-        raise InputError(f"The {what} are empty (shape {tuple(values.shape)}). Pass at least one row.")
-    if known is not None and values.shape[-1] != len(known):
-        raise InputError(f"The {what} have {values.shape[-1]} columns; expected {len(known)}: {listed(known)}.")
-    if values.dtype == torch.uint8 and values.dim() == 4:
-        raise InputError(f"The {what} are 8-bit images; expected values in [0, 1]. Divide them by 255.")
-    dtype, device = placement(model)
-    dtype = dtype or (values.dtype if values.is_floating_point() else torch.get_default_dtype())
-    if values.is_inference() or values.dtype != dtype or values.device != device:
-        with torch.inference_mode(False):
-            values = values.to(device=device, dtype=dtype, copy=values.is_inference())
-    _check_finite(values, known, what)
-    return Batch(values, None if known is None else tuple(known), categories)
+
+def is_finite(values: Tensor) -> bool:
+    # One sum is much quicker than a mask, and is finite whenever nothing is wrong and nothing overflows.
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+
+def differs(one: Tensor, other: Tensor) -> Tensor:
+    """Where two batches hold different values. Two blanks are the same."""
+    return (one != other) & ~(one.isnan() & other.isnan())
+
+
+def as_json(value: Any) -> Any:
+    """A label or a category as JSON holds it: as itself if it is a number or text, and otherwise spelled out."""
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
+    return value if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)) else str(value)
 
 
 def as_tensor(inputs: Any, what: str) -> Tensor:
     """A tensor of any shape, from a tensor, an array or nested lists."""
     if isinstance(inputs, Tensor):
-        return inputs.detach()
+        return inputs.detach() if inputs.layout == torch.strided else inputs.detach().to_dense()
     try:
-        array = np.array(inputs)
+        array = inputs.toarray() if is_sparse(inputs) else np.array(inputs)
         return torch.from_numpy(array.astype(float) if array.dtype == object else array)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, KeyError) as error:
         raise InputError(
             f"The {what} are a {type(inputs).__name__} that does not hold a block of numbers ({error}). "
             "Pass a tensor, an array or a DataFrame."
         ) from error
-
-
-def _check_finite(values: Tensor, names: Sequence[str] | None, what: str) -> None:
-    if is_finite(values):
-        return
-    bad = ~values.isfinite()
-    place = bad.nonzero()[0].tolist()
-    where = f"column {names[place[-1]]!r}" if names else f"feature {', '.join(map(str, place[1:]))}"
-    raise InputError(
-        f"The {what} hold {int(bad.sum())} missing (NaN) or infinite values as {values.dtype}, the first in row "
-        f"{place[0]}, {where}. Fill them in as you do for the model, or drop those rows."
-    )
-
-
-def _from_frame(
-    frame: Any, known: Sequence[str] | None, categories: dict[str, Sequence[Any]], what: str
-) -> tuple[Sequence[str] | None, np.ndarray, dict[str, Sequence[Any]]]:
-    import pandas as pd
-
-    columns = [str(column) for column in frame.columns]
-    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
-        raise InputError(f"The {what} have several columns called {listed(repeated)}. Rename them.")
-    if isinstance(frame.columns, pd.RangeIndex) and known is not None and len(known) == len(columns):
-        columns = list(known)
-    places = {name: place for place, name in enumerate(columns)}
-    for name in known or ():
-        if name not in places:
-            raise InputError(f"The {what} lack the column {name!r}. {suggest(name, columns)}")
-    numbers = {}
-    for name in known or columns:
-        column = frame.iloc[:, places[name]]
-        if name in categories:
-            numbers[name] = _codes(column, name, categories[name], what)
-            continue
-        converted = pd.to_numeric(column.astype(object), errors="coerce") if column.dtype.kind not in "fiub" else column
-        if (text := converted.isna() & column.notna()).any():
-            raise InputError(
-                f"The column {name!r} of the {what} holds text, such as {column[text].iloc[0]!r}, but the model takes "
-                "numbers. Encode or drop it, or audit the pipeline that encodes it."
-            )
-        numbers[name] = converted.to_numpy(dtype=float, na_value=np.nan)
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            # Numbers that the user marked as categories stand for themselves.
-            categories[name] = ()
-    return list(numbers), np.column_stack(list(numbers.values())) if numbers else np.empty((0, 0)), categories
-
-
-def _codes(column: Any, name: str, levels: Sequence[Any], what: str) -> np.ndarray:
-    import pandas as pd
-
-    codes = pd.Index(levels).get_indexer(column.astype(object))
-    if (codes < 0).any():
-        value = column[codes < 0].iloc[0]
-        raise InputError(
-            f"The column {name!r} of the {what} holds {value!r}, a category that the model does not know. "
-            f"{suggest(value, levels)}"
-        )
-    return codes.astype(float)
 
 
 def aligned(value: Any, names: Sequence[str] | None, what: str) -> Any:

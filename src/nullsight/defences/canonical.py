@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.defences.population import Population
+from nullsight.models.memo import remembered
 from nullsight.models.model import Model
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks, Kernel
@@ -28,18 +29,23 @@ class Filter:
 
     def __call__(self, network: Model, x: Tensor) -> Tensor:
         flat = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
-        mean = self.mean.to(flat)
+        given, mean = flat, self.mean.to(flat)
+        # A column that may be blank is kept, so what stands in for its blank changes nothing.
+        flat = flat.nan_to_num(0)
         if self.read is None or self.write is None:
-            if "kernel" not in network.memo:
-                network.memo["kernel"] = discover(network, x.detach())[0]
-            point = flat - _Projection.apply(flat - mean, network.memo["kernel"])
+            point = flat - _Projection.apply(flat - mean, _kernel_of(network, x))
         else:
             order = None if self.order is None else self.order.to(x.device)
             blocks = (flat if order is None else flat[:, order]).reshape(-1, len(mean))
             point = torch.addmm(mean, (blocks - mean) @ self.read.to(flat).T, self.write.to(flat)).view_as(flat)
             point = point if order is None else point[:, order.argsort()]
-        point = point if self.kept is None else torch.where(self.kept.to(x.device), flat, point)
+        point = point if self.kept is None else torch.where(self.kept.to(x.device), given, point)
         return point.to(x.dtype).reshape(x.shape)
+
+
+@remembered(lambda network, x: network.module)
+def _kernel_of(network: Model, x: Tensor) -> Kernel:
+    return discover(network, x.detach())[0]
 
 
 class _Projection(torch.autograd.Function):
@@ -58,7 +64,7 @@ def canonical_filter(kernel: Kernel, reference: Tensor, kept: Tensor) -> tuple[F
 
     Patches and nodes share one mean and covariance. `kept` is flat, and must then be the same in every block.
     """
-    flat = reference.flatten(1).double()
+    flat = reference.flatten(1).double().nan_to_num(0)
     if not isinstance(kernel, Blocks):
         return Filter(flat.mean(0), None, None, None, None), None
     blocks = kernel.split(flat).flatten(0, 1)

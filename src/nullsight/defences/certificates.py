@@ -1,21 +1,20 @@
 """`ns.certify`: ranges that no forger within the threat can leave."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nullsight.attacks.runner import in_scope, provers
 from nullsight.errors import InputError
 from nullsight.goals.base import strongest, weakest
 from nullsight.goals.distance import Distance
 from nullsight.models.guard import guarded
-from nullsight.proofs.chains import read_chain
-from nullsight.proofs.ranges import Prover, largest_budget
-from nullsight.symmetries.discovery import discover
 from nullsight.threats.threat import Threat
-from nullsight.verifier.case import check_scope, open_scenario, whole_case
-from nullsight.verifier.response import confirm_response
+from nullsight.verifier.case import Case
+from nullsight.verifier.scenario import Brief, check_scope, open_scenario
 from nullsight.verifier.verdicts import is_random
 
 
@@ -33,7 +32,7 @@ class Certificate:
     scope: str
     reason: str
     vacuous: bool
-    _prover: Prover = field(repr=False)
+    _case: Case = field(repr=False)
 
     def top_k(self, k: int = 1) -> Tensor:
         """For each input, whether it is proved that the k features of greatest magnitude stay the top k."""
@@ -41,14 +40,14 @@ class Certificate:
 
     def radius(self, k: int = 1) -> Tensor:
         """For each input, the largest multiple of the threat's epsilon, up to 16, for which `top_k` is proved."""
-        case = self._prover.case
-        return largest_budget(lambda budget: self._top_k(k, budget), len(case), case.x.device, steps=10)
+        return _largest_budget(lambda budget: self._top_k(k, budget), self._case)
 
     def _top_k(self, k: int, budget: Tensor | float) -> Tensor:
-        case, clean = self._prover.case, self._prover.case.state.clean
+        case, clean = self._case, self._case.state.clean
         if not 0 < k < clean.shape[1]:
             raise InputError(f"k is {k}; expected a number from 1 to {clean.shape[1] - 1}.")
-        rows = torch.arange(len(case), device=clean.device)
+        if self.vacuous:
+            return torch.zeros_like(case.erratic)
         inside = torch.zeros_like(clean, dtype=torch.bool).scatter(1, clean.abs().topk(k).indices, True)
 
         def contested(lower: Tensor, upper: Tensor) -> Tensor:
@@ -56,13 +55,18 @@ class Certificate:
             floor = least.masked_fill(~inside, torch.inf).amin(1, keepdim=True)
             return torch.where(inside, least <= most.masked_fill(inside, -1).amax(1, keepdim=True), most >= floor)
 
-        with guarded(case.network.module):
-            open_ = contested(*self._prover.ranges(rows, budget))
-            # Tightening a few features can settle the question; where dozens are in doubt, it will not.
-            hopeful = open_ & (open_.sum(1, keepdim=True) <= (16 if case.large else 128))
-            if hopeful.any():
-                open_ = contested(*self._prover.ranges(rows, budget, tight=hopeful))
-        return ~open_.any(1) & (not self.vacuous)
+        proved = torch.zeros_like(case.erratic)
+        budgets, every = torch.as_tensor(budget).expand(len(case)), inside
+        with guarded(case.model.module):
+            for each in budgets.unique().tolist():
+                rows = (budgets == each).to(clean.device)
+                some, inside = replace(case[rows], space=case.space.scaled(each)), every[rows]
+                open_ = contested(*_ranges(some, False))
+                # Tightening a few features can settle the question; where dozens are in doubt, it will not.
+                if (hopeful := open_ & (open_.sum(1, keepdim=True) <= (16 if case.large else 128))).any():
+                    open_ = contested(*_ranges(some, hopeful))
+                proved[rows] = ~open_.any(1)
+        return proved
 
 
 def certify(
@@ -81,32 +85,46 @@ def certify(
     MLP, and the gradient, input × gradient, integrated gradients or SmoothGrad of a logit.
     """
     check_scope(scope)
-    with open_scenario(model, x, threat, reference) as scenario:
-        case = whole_case(scenario, explainer, Distance(), target, 0)
-        if is_random(case):
+    with open_scenario(model, x, Brief([explainer], threat, Distance(), reference)) as scenario:
+        whole = scenario.case(explainer, target)
+        if is_random(whole):
             raise InputError("The model gives different outputs for the same input, so nothing can be proved of it.")
-        vacuous = False
-        if scope == "any":
-            prover = Prover(case, None, "other", read_chain(case.network, case.x))
-        else:
-            kernel, _ = discover(case.network, case.x)
-            vacuous = not kernel.dim_without(case.limits.epsilon == 0)
-            prover = Prover(case, kernel, "invariant" if vacuous else confirm_response(case, kernel), None)
-        if not prover.method:
+        case = in_scope(whole, scope, whole.x)
+        if vacuous := case is None:
+            case, reason = whole, "the model has no kernel over the features that may move, so this scope is empty"
+            lower = upper = whole.state.clean
+        elif not provers(case):
             raise InputError(f"No certificate exists for {case.explainer.name} on this model. {_NEEDS[scope]}")
-        lower, upper = prover.ranges(torch.arange(len(case), device=case.x.device), tight=not case.large)
-    reason = (
-        "the model has no kernel over the features that may move, so this scope is empty" if vacuous else prover.method
-    )
-    shape = case.shape if scenario.lone_graph else (len(case), *case.shape)
+        else:
+            (lower, upper), reason = _ranges(case, not case.large), provers(case)[0].method
     # Storing the bounds in the attributions' dtype must not round them inwards.
     lower, upper = (
         end.to(case.state.clean).nextafter(case.state.clean.new_tensor(way))
         for end, way in ((lower, -torch.inf), (upper, torch.inf))
     )
-    return Certificate(
-        lower.reshape(shape), upper.reshape(shape), case.state.clean.reshape(shape), scope, reason, vacuous, prover
+    lower, upper, clean = (
+        scenario.model.schema.present(each.reshape(len(case), *case.shape)) for each in (lower, upper, case.state.clean)
     )
+    return Certificate(lower, upper, clean, scope, reason, vacuous, case)
+
+
+def _ranges(case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
+    """From the first prover that bounds each attribution."""
+    found = next((each for prover in provers(case) if (each := prover.ranges(case, tight)) is not None), None)
+    if found is None:
+        raise InputError(f"No ranges exist for {case.explainer.name} on this model. Use ns.attack's `certified`.")
+    return found
+
+
+def _largest_budget(holds: Callable[[Tensor], Tensor], case: Case) -> Tensor:
+    """By bisection, the largest multiple of the budget, from 2⁻¹² to 2⁴, for which `holds`; 0 if none."""
+    low, high = (torch.full((len(case),), end, dtype=torch.float64, device=case.x.device) for end in (-12.0, 4.0))
+    found = torch.zeros_like(low)
+    for _ in range(10):
+        middle = (low + high) / 2
+        held = holds(2**middle)
+        low, high, found = middle.where(held, low), high.where(held, middle), (2**middle).where(held, found)
+    return found
 
 
 _NEEDS = {

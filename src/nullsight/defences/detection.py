@@ -5,15 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nullsight.data.inputs import as_batch
+from nullsight.data.schema import Schema
 from nullsight.defences.canonical import Filter, canonical_filter
 from nullsight.defences.conformal import calibrate, least_clean
 from nullsight.defences.population import Population
-from nullsight.errors import InputError
-from nullsight.models.adapted import adapt
-from nullsight.models.model import open_network, predict
+from nullsight.models.model import predict, require_gradients
+from nullsight.models.opening import open_model
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks, Kernel
 
@@ -28,21 +27,13 @@ class Detector:
 
     threshold: float
     false_alarm: float
-    _model: nn.Module = field(repr=False)
-    _names: tuple[str, ...] | None = field(repr=False)
-    _shape: torch.Size = field(repr=False)
+    _schema: Schema = field(repr=False)
     _kernel: Kernel = field(repr=False)
     _filter: Filter | None = field(repr=False)
     _population: Population = field(repr=False)
 
     def __call__(self, x: Any) -> Tensor:
-        values = as_batch(x, self._model, names=self._names).values
-        if self._shape not in (values.shape[1:], values.shape):
-            raise InputError(
-                f"The inputs have shape {tuple(values.shape)}; expected a batch of inputs of shape "
-                f"{tuple(self._shape)}, like the detector's reference data."
-            )
-        return self._score(values.reshape(-1, self._kernel.columns).double())
+        return self._score(self._schema.encode(x).flatten(1).double().nan_to_num(0))
 
     def flags(self, x: Any) -> Tensor:
         return self(x) > self.threshold
@@ -62,12 +53,11 @@ class Detector:
 def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detector:
     """Fit on two thirds of the clean `reference` rows, and set the threshold on the rest (split conformal)."""
     needed = least_clean(false_alarm)
-    model = adapt(model)
-    batch = as_batch(reference, model, what="reference data")
-    with open_network(model, batch.values) as (network, rows):
+    with open_model(model, reference, what="reference data") as (network, rows):
+        require_gradients(network, "ns.detector")
         predict(network, rows[:2])
         kernel, _ = discover(network, rows)
-    flat = rows.flatten(1).double()[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    flat = rows.flatten(1).double().nan_to_num(0)[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     held, fitted = flat[: len(flat) // 3], flat[len(flat) // 3 :]
     made, population = None, None
     if kernel.dim and isinstance(kernel, Blocks):
@@ -75,5 +65,5 @@ def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detect
             kernel, fitted.view(-1, *rows.shape[1:]), torch.zeros_like(flat[0], dtype=torch.bool)
         )
     population = population or Population.fit(kernel.project(fitted) if kernel.dim else fitted)
-    found = Detector(math.inf, false_alarm, model, batch.names, rows.shape[1:], kernel, made, population)
+    found = Detector(math.inf, false_alarm, network.schema, kernel, made, population)
     return found if len(held) < needed else replace(found, threshold=calibrate(found._score(held), false_alarm))

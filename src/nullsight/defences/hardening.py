@@ -1,7 +1,8 @@
 """`ns.harden`: explainers that a forger has less hold on."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,63 +10,144 @@ import safetensors
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import as_batch, feature_mask
+from nullsight.data.inputs import feature_mask
+from nullsight.data.summary import summarise
 from nullsight.defences.canonical import Filter, canonical_filter
-from nullsight.defences.population import categorical
-from nullsight.defences.wrappers import FORMAT, Canonical, Hardened, Smooth
-from nullsight.errors import InputError
+from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
+from nullsight.defences.wrappers import FORMAT, Canonical, Hardened, Smooth, Unchanged
+from nullsight.errors import InputError, suggest
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.libraries import adopt
-from nullsight.models.adapted import adapt
-from nullsight.models.model import open_network, predict
+from nullsight.goals.base import Goal
+from nullsight.models.model import Model, predict, require_gradients
 from nullsight.symmetries.discovery import discover
-from nullsight.symmetries.kernels import Blocks, Kernel
+from nullsight.symmetries.kernels import Blocks
+from nullsight.threats.threat import Threat
+from nullsight.verifier.case import make_case
+from nullsight.verifier.ledger import Effort
+from nullsight.verifier.scenario import SCOPES, Brief, Scenario, open_scenario
 
+# In standard deviations: twice the default budget, so that an edit moves the noisy copies by little of their spread.
 _NOISE = 0.5
+_MEASURED_ROWS = 100
 
 
-def harden(explainer: Any, model: Any, reference: Any, *, frozen: Any = None, method: str = "canonical") -> Hardened:
-    """Wrap `explainer` in a defence. Audit the result before you ship it: each defence has a cost.
+def harden(
+    explainer: Any,
+    model: Any,
+    reference: Any,
+    *,
+    frozen: Any = None,
+    method: str | None = None,
+    threat: Threat | None = None,
+    goal: Goal | None = None,
+) -> Hardened:
+    """Wrap `explainer` in a defence. Categorical columns, and those in `frozen`, are left as they are.
 
-    `canonical` explains the likeliest input that the model cannot tell from the given one. No move in the kernel can
-    change that explanation, and it still sums to the same output; but other moves can, often more easily than before.
-    `smooth` averages over noisy copies of the input, which blunts any move and takes 16 times as long. Categorical
-    columns, and those in `frozen`, are left as they are.
+    Without a `method`, each is attacked on a sample of the reference rows, and one is chosen only if it clearly stops
+    forgeries, keeps honest explanations and makes no scope worse. If none does, a warning says so, and the explainer
+    comes back unchanged, with the method `"none"`.
+
+    Args:
+        explainer: An explainer object or a short name.
+        model: The model that it will explain.
+        reference: Typical data.
+        frozen: Columns that nobody can edit.
+        method: `"canonical"` explains the likeliest input that the model cannot tell from the given one. That stops
+            every edit which the model cannot see, and often makes other edits stronger. `"smooth"` averages over 16
+            noisy copies of the input.
+        threat: What to measure the methods against. Unset, the inferred threat.
+        goal: What counts as forged in that measure.
     """
-    if method not in ("canonical", "smooth"):
-        raise InputError(f"method is {method!r}; expected 'canonical' or 'smooth'.")
-    model = adapt(model)
-    batch = as_batch(reference, model, what="reference data")
-    with open_network(model, batch.values) as (network, rows):
-        predict(network, rows[:2])
-        kept = kept_features(rows, batch.names, list(batch.categories), () if frozen is None else frozen)
-        if method == "smooth":
-            return smooth(adopt(explainer), rows, kept)
-        kernel, _ = discover(network, rows)
-        if not kernel.dim:
-            warnings.warn(
-                "The model has no kernel, so the canonical fix changes nothing. Try method='smooth'.", stacklevel=2
-            )
-        return canonical(adopt(explainer), kernel, rows, kept)
+    if method is not None and method not in METHODS:
+        raise InputError(f"method is {method!r}. {suggest(method, METHODS)}")
+    amendments = {"frozen": frozen} if method is None and threat is None else {}
+    brief = Brief([explainer], threat if method is None else Threat(0), goal, amendments=amendments)
+    with open_scenario(model, reference, brief) as scenario:
+        inner = scenario.explainer(explainer)
+        if method is not None:
+            return build(method, inner, scenario.model, scenario.reference, frozen)
+        return _best(scenario, inner, frozen)
 
 
-def kept_features(reference: Tensor, names: Sequence[str] | None, *listed: Any) -> Tensor:
-    """The flat mask of what a fix leaves as it is: categorical columns, and the `listed` features."""
-    kept = categorical(reference)
-    for features in listed:
-        kept = kept | feature_mask(features, reference.shape[1:], names, "frozen")
+def build(method: str, explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Hardened:
+    """One defence, fitted to the reference rows."""
+    predict(model, reference[:2])
+    return METHODS[method](explainer, model, reference, () if frozen is None else frozen)
+
+
+def _best(scenario: Scenario, explainer: Explainer, frozen: Any) -> Hardened:
+    model, reference = scenario.model, scenario.reference
+    count = min(_MEASURED_ROWS, model.schema.sample_size // (1 if model.schema.tabular else 3))
+    rows = torch.randperm(len(reference), generator=torch.Generator().manual_seed(0))[:count]
+    judged = model if model.nodes is None else model.at(0)
+    question = scenario.question(explainer, judged, reference[rows], None, len(reference))
+    case = make_case(judged, question, reference[rows], None, rows)
+    before = count_broken(case, SCOPES, reference, Effort()) or {}
+    best, least, tried = Unchanged(explainer, seed=explainer.seed), sum(before.values()), []
+    for method in METHODS if least else ():
+        try:
+            with warnings.catch_warnings(action="error", category=_NoKernel):
+                fixed = build(method, explainer, model, reference, frozen)
+        except (InputError, _NoKernel):
+            continue
+        ready = fixed.prepare(judged, case.x[:3], case.target[:3], reference)
+        hardened = make_case(judged, replace(question, explainer=ready), case.x, None, rows)
+        agreement, variety = fidelity(case.state.clean, hardened.state.clean)
+        if agreement < LEAST_AGREEMENT or variety < LEAST_VARIETY:
+            tried.append(f"{method} changes too many honest explanations")
+            continue
+        after = count_broken(hardened, SCOPES, reference, Effort()) or {}
+        tried.append(f"{method} leaves {max(after.values())}")
+        # Counts on a sample vary by about their square root, so a smaller gain may be luck.
+        worst, gained = (
+            max(before.values()),
+            max(before[scope] - after[scope] - before[scope] ** 0.5 for scope in before),
+        )
+        if gained > 0 and max(after.values()) <= worst and sum(after.values()) < least:
+            best, least = fixed, sum(after.values())  # type: ignore[assignment]
+    if isinstance(best, Unchanged):
+        warnings.warn(
+            f"No defence helps, so the explainer is unchanged: {max(before.values())} of {len(case)} reference rows are "
+            f"forged{''.join(f'; {each}' for each in tried)}. What might: ns.repair, which changes the model; verifying "
+            "the columns in a finding's `locks`; or another explainer, such as SmoothGrad.",
+            stacklevel=3,
+        )
+    return best
+
+
+class _NoKernel(UserWarning):
+    """The canonical fix has nothing to remove."""
+
+
+def _kept(model: Model, reference: Tensor, frozen: Any) -> Tensor:
+    """The flat mask of what a fix leaves as it is: categories, columns with blanks, and the `frozen` features."""
+    schema = model.schema
+    kept = feature_mask(frozen, schema.shape, schema.names, "frozen")
+    if schema.tabular:
+        summary = summarise(reference)
+        # In sparse data such as pixels, a column that is rarely lit may hold only 0 and 1 by chance.
+        sparse = bool((~summary.whole & (summary.levels == 2) & (summary.low == 0)).any())
+        kept |= summary.categorical & summary.whole & (summary.std > (0.1 if sparse else 0)) | summary.blanks
+        kept[[*schema.levels, *schema.marked, *schema.blanks]] = True
     return kept.flatten().to(reference.device)
 
 
-def smooth(explainer: Explainer, reference: Tensor, kept: Tensor) -> Smooth:
-    if len(reference) < 2:
-        raise InputError("Smoothing needs several reference rows, to learn how much each feature varies.")
-    return Smooth(explainer, _NOISE * reference.flatten(1).float().std(0) * ~kept, seed=explainer.seed)
+def _smooth(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Smooth:
+    if len(reference) < 2 or not reference.is_floating_point():
+        raise InputError("Smoothing needs several reference rows of numbers, to learn how much each feature varies.")
+    spread = reference.flatten(1).float().std(0).nan_to_num(0)
+    return Smooth(explainer, _NOISE * spread * ~_kept(model, reference, frozen), seed=explainer.seed)
 
 
-def canonical(explainer: Explainer, kernel: Kernel, reference: Tensor, kept: Tensor) -> Canonical:
+def _canonical(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Canonical:
     """Without a kernel each orbit is one point, and the explainer is unchanged."""
+    require_gradients(model, "The canonical fix")
+    kernel, kept = discover(model, reference)[0], _kept(model, reference, frozen)
     if not kernel.dim:
+        warnings.warn(
+            "The model has no kernel, so the canonical fix changes nothing. Try method='smooth'.", _NoKernel, 4
+        )
         one = torch.ones(1, 1, dtype=torch.float64)
         return Canonical(explainer, Filter(0 * one[0], one, one, None, None), seed=explainer.seed)
     if isinstance(kernel, Blocks) and kernel.rank * kernel.blocks <= 1:
@@ -78,6 +160,9 @@ def canonical(explainer: Explainer, kernel: Kernel, reference: Tensor, kept: Ten
     return Canonical(explainer, canonical_filter(kernel, reference, kept)[0], seed=explainer.seed)
 
 
+METHODS: dict[str, Callable[[Explainer, Model, Tensor, Any], Hardened]] = {"canonical": _canonical, "smooth": _smooth}
+
+
 def load_hardened(path: str | Path, explainer: Any) -> Hardened:
     """`explainer` inside the defence that `save` wrote. It serves only the model that it was made for."""
     try:
@@ -88,6 +173,8 @@ def load_hardened(path: str | Path, explainer: Any) -> Hardened:
     if metadata.get("format") != FORMAT:
         raise InputError(f"{path} was not written by a hardened explainer's save().")
     inner = adopt(explainer)
+    if metadata["method"] == Unchanged.method:
+        return Unchanged(inner, seed=inner.seed)
     if metadata["method"] == Smooth.method:
         return Smooth(inner, parts["sigma"], seed=inner.seed)
     loaded = Filter(parts["mean"], *(parts.get(name) for name in ("read", "write", "order", "kept")))

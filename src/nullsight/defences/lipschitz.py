@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import as_batch
 from nullsight.errors import InputError
-from nullsight.models.adapted import adapt
-from nullsight.models.model import open_network, predict
+from nullsight.models.model import predict
+from nullsight.models.opening import open_model
 from nullsight.models.targets import as_target
 from nullsight.proofs.chains import read_chain
 
@@ -47,9 +46,10 @@ class Lipschitz:
 
 def lipschitz(model: Any, x: Any, target: Any = None) -> Lipschitz:
     """A sound Lipschitz bound for a chain of affine layers and activations: the product of their norms."""
-    model = adapt(model)
-    with open_network(model, as_batch(x, model).values) as (network, batch):
-        classes = as_target(network, predict(network, batch), target)
+    with open_model(model, x) as (network, batch):
+        classes = (
+            network.task.labels(predict(network, batch)) if target is None else as_target(network, target, len(batch))
+        )
         chain = read_chain(network, batch)
     if chain is None:
         raise InputError(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nullsight.data.summary import summarise
 from nullsight.errors import InputError
 from nullsight.symmetries.kernels import row_space
 
@@ -62,14 +61,3 @@ class Population:
         basis = torch.linalg.qr((row_space(rows, 1e-13) * self.scale).T).Q.T
         spread = (basis @ self.axes.T * self.variances) @ self.axes + self.floor * basis
         return basis / self.scale, torch.linalg.solve(spread @ basis.T, spread) * self.scale
-
-
-def categorical(reference: Tensor) -> Tensor:
-    """The columns of a table that hold a few whole numbers."""
-    summary = summarise(reference)
-    few = summary.whole & (summary.levels >= 2) & (summary.levels <= 10)
-    if reference.dim() != 2:
-        return torch.zeros_like(few)
-    # In sparse data such as pixels, a column that is rarely lit may hold only 0 and 1 by chance.
-    sparse = bool((~summary.whole & (summary.levels == 2) & (summary.low == 0)).any())
-    return few & (summary.std > 0.1) if sparse else few

@@ -72,20 +72,40 @@ class Canonical(Hardened):
 
 
 @dataclass(frozen=True, eq=False)
+class Unchanged(Hardened):
+    """`inner` as it is: what `harden` gives where no defence helps."""
+
+    method = "none"
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.inner.name
+
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        return prepared(self.inner, network, x, target, reference)
+
+    def tensors(self) -> dict[str, Tensor | None]:
+        return {}
+
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        return self._seeded(x, 1).explain(network, x, target)
+
+
+@dataclass(frozen=True, eq=False)
 class Smooth(Hardened):
     """The mean of `inner` over 16 fixed noisy copies of the input. `sigma` is flat, one number a feature.
 
-    A `sketch` takes only the one opposite pair that its seed picks, for a search.
+    One that is `rough` takes only the one opposite pair that its seed picks, for a search.
     """
 
     sigma: Tensor
-    sketch: bool = False
+    rough: bool = False
 
     method = "smooth"
 
     @property
     def random(self) -> bool:
-        return self.sketch or self.inner.random
+        return self.rough or self.inner.random
 
     def tensors(self) -> dict[str, Tensor | None]:
         return {"sigma": self.sigma}
@@ -93,9 +113,9 @@ class Smooth(Hardened):
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         inner = self._seeded(x, len(self.sigma))
         noise = torch.randn(_COPIES // 2, len(self.sigma), generator=torch.Generator().manual_seed(0))
-        noise = noise[self.seed % len(noise)][None] if self.sketch else noise
+        noise = noise[self.seed % len(noise)][None] if self.rough else noise
         offsets = (torch.cat([noise, -noise]) * self.sigma.cpu()).to(x).view(-1, *x.shape[1:])
         return torch.stack([inner.explain(network, x + offset, target) for offset in offsets]).mean(0)
 
     def guide(self, x: Tensor) -> Explainer:
-        return replace(self, inner=self.inner.guide(x), sketch=True)
+        return replace(self, inner=self.inner.guide(x), rough=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from nullsight.errors import InputError, suggest
 from nullsight.goals.topk import TopK
-from nullsight.models.adapted import adapt
+from nullsight.models.opening import adapt
 
 NAMES = ("breast-cancer", "digits")
 
@@ -32,11 +32,8 @@ def demo(name: str) -> tuple[str, dict[str, Any]]:
     )
     if name == "breast-cancer":
         return about, {"model": model, "inputs": test, "reference": train}
-    from torch import nn
-
-    flat = adapt(nn.Sequential(nn.Flatten(), model), task="classification")
     return about, {
-        "model": flat,
+        "model": model,
         "inputs": test.reshape(-1, 1, 8, 8),
         "reference": train.reshape(-1, 1, 8, 8),
         "epsilon": 0.25,

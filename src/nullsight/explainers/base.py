@@ -4,19 +4,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import aligned, as_batch, as_tensor
+from nullsight.data.inputs import aligned, as_tensor, is_finite, is_frame
+from nullsight.edits.kernel import Response
 from nullsight.errors import InputError
-from nullsight.models.adapted import Adapted, adapt
-from nullsight.models.model import MODEL_ERRORS, Model, Output, is_finite, open_network, predict, rows_per_pass
-from nullsight.models.targets import given_classes, split_node
+from nullsight.models.memo import remembered
+from nullsight.models.model import MODEL_ERRORS, Model, predict, require_gradients, rows_per_pass
+from nullsight.models.opening import open_model
+from nullsight.models.targets import as_target, split_node
+from nullsight.models.task import Output
 
-# How attributions respond to a move δ in the kernel: not at all, by δ ⊙ multipliers, or in some other way.
-Response = Literal["invariant", "affine", "other"]
+_POINTS = ("baseline", "background")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,8 @@ class Explainer(ABC):
     differentiable: ClassVar[bool] = True
     # Whether `response` holds only if the model's backward pass gives its true derivative.
     trusts_gradients: ClassVar[bool] = True
+    # Whether it must be given the columns that the model ignores as well.
+    reads_every_column: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.output not in ("logit", "probability"):
@@ -47,25 +52,21 @@ class Explainer(ABC):
 
     def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
         """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
-        model = adapt(model)
-        given = as_batch(x, model)
-        with open_network(model, given.values) as (network, batch):
-            network.settled |= self.output == "probability"
+        with open_model(model, x, self.tables(), every_column=self.reads_every_column) as (network, batch):
             network, target = split_node(network, target)
-            network.memo["names"] = given.names
             if target is None:
-                target = network.labels(predict(network, batch))
+                target = network.task.labels(predict(network, batch))
             else:
-                target, network.highest_target = given_classes(network, target, len(batch))
+                target = as_target(network, target, len(batch))
             # A pass that only checks the model would cost as much as a gradient, so it is run once something is amiss.
             try:
-                attributions = self.explain(network, batch, target.to(batch.device))
+                attributions = self.explain(network, batch, target)
             except MODEL_ERRORS:
                 predict(network, batch[:1])
                 raise
             if not is_finite(attributions):
                 predict(network, batch)
-        return attributions[0] if batch.dim() > given.values.dim() else attributions
+        return network.schema.present(attributions)
 
     @abstractmethod
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
@@ -108,6 +109,14 @@ class Explainer(ABC):
         """A differentiable, and if possible cheaper, explainer that moves as this one does on inputs like `x`."""
         return self
 
+    def sketch(self) -> "Explainer":
+        """A cheaper explainer that moves as this one does, and needs gradients only if this one does."""
+        return self
+
+    def tables(self) -> dict[str, Any]:
+        """The tables that it holds, whose categories and blanks the model must be ready for."""
+        return {name: table for name in _POINTS if is_frame(table := getattr(self, name, None))}
+
     def linearised(self) -> "Affine | None":
         """An explainer of the affine class that moves exactly, or nearly, as this one does inside the kernel."""
         return None
@@ -127,17 +136,18 @@ class Explainer(ABC):
         return self._chunked(network, x, target, lambda explainer, *rest: explainer.attribute(*rest))
 
     def _chunked(self, network: Model, x: Tensor, target: Tensor, compute: Callable[..., Tensor]) -> Tensor:
-        module = network.module
-        if self.uses_gradients and isinstance(module, Adapted) and module.encoder is not None:
+        if self.uses_gradients:
+            require_gradients(network, self.name)
+        if self.uses_gradients and (encoder := network.encoder) is not None:
             points: dict[str, Any] = {
-                name: module.encoder(as_points(getattr(self, name), x, network, name))
-                for name in ("baseline", "background")
+                name: encoder(as_points(getattr(self, name), x, network, name))
+                for name in _POINTS
                 if hasattr(self, name)
             }
             if hasattr(self, "sigma"):
-                points["sigma"] = as_points(self.sigma, x, network, "sigma")[:, module.encoder.source]
-            inner = network.memo.setdefault("body", replace(network, module=module.body))
-            return module.encoder.gather(replace(self, **points)._chunked(inner, module.encoder(x), target, compute))
+                points["sigma"] = encoder.of_numbers(as_points(self.sigma, x, network, "sigma"))
+            found = replace(self, **points)._chunked(network.body, encoder(x), target, compute)
+            return encoder.gather(found * encoder.of_numbers(1) if compute is _multipliers else found)
         with torch.set_grad_enabled(x.requires_grad):
             if len(x) <= (size := rows_per_pass(x)):
                 return compute(self, network, x, target)
@@ -158,7 +168,7 @@ class Affine(Explainer):
 
     def multipliers(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         """m, for any number of checked inputs."""
-        return self._chunked(network, x, target, lambda explainer, *rest: explainer.factors(*rest)[1])
+        return self._chunked(network, x, target, _multipliers)
 
     @property
     def response(self) -> Response:
@@ -168,11 +178,25 @@ class Affine(Explainer):
         return self
 
 
+def _multipliers(explainer: Affine, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    return explainer.factors(network, x, target)[1]
+
+
+@remembered(lambda table, network, what: (id(table), network.schema))
+def _encoded(table: Any, network: Model, what: str) -> Tensor:
+    return network.schema.encode(table, what)
+
+
 def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> Tensor:
     """A baseline or a background as a batch like `x`, from a number, one input, or several."""
-    if hasattr(value, "columns"):
-        value = as_batch(value, network.module, what=what, names=network.memo.get("names")).values
-    value = aligned(value, network.memo.get("names"), what)
+    schema = network.schema
+    # As in the inputs, a tensor holds the positions of categories, and an array or a Series the categories themselves.
+    if schema.levels and what != "sigma" and not isinstance(value, Tensor | int | float) and not is_frame(value):
+        value = np.atleast_2d(np.array(aligned(value, schema.names, what), dtype=object))
+        value = schema.encode(value, what)
+    if is_frame(value):
+        value = _encoded(value, network, what)
+    value = aligned(value, schema.names, what)
     points = x.new_full((), value) if isinstance(value, int | float) else as_tensor(value, what).to(x)
     try:
         points = points.expand(len(points) if points.dim() == x.dim() else 1, *x.shape[1:])
@@ -180,8 +204,10 @@ def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> 
         raise InputError(
             f"The {what} has shape {tuple(points.shape)}; expected a number, or inputs of shape {tuple(x.shape[1:])}."
         ) from error
-    if not len(points) or not is_finite(points):
+    if not len(points) or not (is_finite(points) or (schema.tabular and not points.isinf().any())):
         raise InputError(f"The {what} is empty, or holds NaN or infinite values; expected finite inputs.")
+    if not is_finite(points) and network.gradients and not schema.blanks:
+        raise InputError(f"The {what} holds NaN values. Pass it as a DataFrame if the model takes blanks.")
     if what == "baseline" and len(points) not in (1, len(x)):
         raise InputError(
             f"There are {len(points)} baselines for {len(x)} inputs. Pass one, or one each; ns.GradientSHAP averages "

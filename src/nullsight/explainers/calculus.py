@@ -10,8 +10,9 @@ from torch import Tensor
 
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
-from nullsight.models.model import Output, rows_per_pass
+from nullsight.models.model import rows_per_pass
 from nullsight.models.passes.derivatives import derivative
+from nullsight.models.task import Output
 from nullsight.symmetries.cut import Cut
 
 
@@ -35,7 +36,7 @@ def batches(count: int, points: Tensor, most: int | None = None) -> Iterator[sli
 def scores(cut: Cut, points: Tensor, target: Tensor, output: Output) -> Tensor:
     """The explained number at head outputs `points`, [samples, rows, ...] -> [samples, rows]."""
     logits = cut.tail(points.flatten(0, 1))
-    return cut.network.pick(logits, target.repeat(len(points)), output).view(points.shape[:2])
+    return cut.network.task.pick(logits, target.repeat(len(points)), output).view(points.shape[:2])
 
 
 def slopes(cut: Cut, points: Tensor, target: Tensor, output: Output) -> Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nullsight.data.schema import Schema
+from nullsight.data.summary import summarise, typical_row
 from nullsight.errors import InputError, suggest
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.gradients.deeplift import DeepLIFT
@@ -16,37 +18,40 @@ from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
 from nullsight.explainers.perturbation.lime import CLIME, LIME
 from nullsight.explainers.perturbation.occlusion import Occlusion
+from nullsight.models.links import SCORES_ONLY
+from nullsight.models.model import Model
+from nullsight.models.task import Output
 
 _WIDEST_FOR_SHAP = 64
 
 
 class _Data:
-    """Baselines and backgrounds from the reference rows. `coded` lists columns of category codes."""
+    """Baselines and backgrounds from the reference rows."""
 
-    def __init__(self, reference: Tensor, coded: list[int], graph: bool, seed: int) -> None:
-        self.rows = reference.flatten(0, 1) if graph else reference
-        self.coded, self.graph, self.seed = coded, graph, seed
+    def __init__(self, model: Model, reference: Tensor, seed: int) -> None:
+        self.schema, self.seed = model.schema, seed
+        self.rows = model.schema.observations(reference)
+        # People explain what they can ask for: the probabilities of a classifier that shows no logits.
+        probable = model.task.kind in ("classification", "multi-label") and model.task.link not in SCORES_ONLY
+        self.output: Output = "probability" if probable and not model.gradients and model.trees is None else "logit"
 
     def mean(self) -> Tensor:
         if self.rows.dim() == 4:
             # The mean of a few photos is a ghost of them; their mean colour shows nothing.
             return self.rows.mean((0, 2, 3), keepdim=True)[0]
-        mean = self.rows.mean(0)
-        if self.coded:
-            mean[self.coded] = self.rows[:, self.coded].mode(0).values
-        return mean
+        return typical_row(self.schema, self.rows)
 
     def sample(self, count: int) -> Tensor:
-        if self.graph:
+        if self.rows.shape[1:] != self.schema.shape:
             return self.mean()
         return self.rows[torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(self.seed))[:count]]
 
     def sigma(self) -> Tensor | float:
+        """Columns whose few values read as categories get no noise: a model may look them up in a table."""
         if self.rows.dim() == 4 or len(self.rows) < 2:
             return 0.1
-        sigma = 0.3 * self.rows.std(0)
-        sigma[self.coded] = 0
-        return sigma
+        summary = summarise(self.rows)
+        return (0.3 * summary.std * ~(summary.categorical & summary.whole & self.schema.tabular)).to(self.rows)
 
 
 _BUILDERS: dict[str, Callable[[_Data], Explainer]] = {
@@ -56,8 +61,8 @@ _BUILDERS: dict[str, Callable[[_Data], Explainer]] = {
     "deeplift": lambda data: DeepLIFT(data.mean()),
     "gradient-shap": lambda data: GradientSHAP(data.sample(50)),
     "smoothgrad": lambda data: SmoothGrad(data.sigma()),
-    "kernel-shap": lambda data: KernelSHAP(data.sample(16), max(512, 4 * data.rows[0].numel())),
-    "occlusion": lambda data: Occlusion(baseline=data.mean()),
+    "kernel-shap": lambda data: KernelSHAP(data.sample(16), max(512, 4 * data.rows[0].numel()), output=data.output),
+    "occlusion": lambda data: Occlusion(baseline=data.mean(), output=data.output),
     "lime": lambda data: LIME(data.sample(1000)),
     "c-lime": lambda data: CLIME(data.sigma(), max(1000, 4 * data.rows[0].numel())),
     "grad-cam": lambda data: GradCAM(),
@@ -65,14 +70,37 @@ _BUILDERS: dict[str, Callable[[_Data], Explainer]] = {
 NAMES = tuple(_BUILDERS)
 
 
-def named_explainer(name: str, reference: Tensor, *, coded: list[int], graph: bool, seed: int) -> Explainer:
+def named_explainer(name: str, model: Model, reference: Tensor, seed: int) -> Explainer:
     if name not in _BUILDERS:
         raise InputError(f"There is no explainer called {name!r}. {suggest(name, NAMES)}")
-    return _BUILDERS[name](_Data(reference, coded, graph, seed))
+    return _BUILDERS[name](_Data(model, reference, seed))
 
 
-def default_names(x: Tensor) -> tuple[str, ...]:
-    """What people most often ship for this kind of input."""
-    if x.dim() == 4:
+def default_names(model: Model, x: Tensor) -> tuple[str, ...]:
+    """What people most often ship for this kind of model and input."""
+    schema = model.schema
+    # Only a pipeline's twin has a gradient in a blank.
+    if not model.gradients or (model.encoder is None and x.isnan().any()):
+        return ("kernel-shap",)
+    if schema.things == "images":
         return "gradient", "ig"
-    return ("ig", "kernel-shap") if x.dim() == 2 and x.shape[1] <= _WIDEST_FOR_SHAP else ("ig",)
+    return ("ig", "kernel-shap") if schema.tabular and schema.width <= _WIDEST_FOR_SHAP else ("ig",)
+
+
+def describe_baseline(explainer: Explainer, schema: Schema, *, chosen: bool) -> str:
+    """What the explainer compares a row with, in words; empty if nothing. A `chosen` one came by its short name."""
+    explainer = getattr(explainer, "inner", explainer)
+    kind = next((kind for kind in ("baseline", "background") if hasattr(explainer, kind)), None)
+    if kind is None or (points := getattr(explainer, kind)) is None:
+        return ""
+    if isinstance(points, int | float):
+        return f"{points:g} in every feature"
+    if not chosen:
+        return f"the {kind} that was given"
+    if kind == "background" and points.dim() > len(schema.shape):
+        return f"{len(points)} reference rows, drawn at random"
+    if schema.things == "images":
+        return "the reference images' mean colour"
+    return "the reference data's mean" + (
+        ", with each category's commonest value" if schema.levels or schema.marked else ""
+    )

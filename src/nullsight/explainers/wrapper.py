@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -40,6 +40,16 @@ class Wrapper(Explainer):
     def guide(self, x: Tensor) -> Explainer:
         guide = self.inner.guide(x)
         return self if guide is self.inner else replace(self, inner=guide, seed=guide.seed)
+
+    @property
+    def reads_every_column(self) -> bool:  # type: ignore[override]
+        return self.inner.reads_every_column
+
+    def tables(self) -> dict[str, Any]:
+        return self.inner.tables()
+
+    def sketch(self) -> Explainer:
+        return replace(self, inner=self.inner.sketch())
 
     def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
         inner = self.inner.take(rows, shape)

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from nullsight import limits
+from nullsight.data.sources import OnDemand
 from nullsight.errors import InputError
 
 Size = int | Sequence[int]
@@ -164,7 +165,7 @@ class _Fit:
 
 
 @dataclass(frozen=True)
-class ImageFiles:
+class ImageFiles(OnDemand):
     """Images that are read only when indexed: `files[[0, 7]]` is a batch of two, and `files[0]` is one image."""
 
     paths: tuple[Path, ...]
@@ -178,6 +179,9 @@ class ImageFiles:
         picked = np.arange(len(self))[index.numpy() if isinstance(index, Tensor) else index]
         batch = read_images([self.paths[each] for each in np.ravel(picked)], prepare=self.prepare, size=self.size)
         return batch if np.ndim(picked) else batch[0]
+
+    def content(self, index: int) -> bytes:
+        return self.paths[index].read_bytes()
 
 
 def to_levels(pictures: Tensor) -> Tensor:

@@ -3,12 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from numbers import Integral
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
 from nullsight.errors import InputError
+
+# A margin just beyond rounding, and a relative difference that is only rounding.
+ANY_MARGIN = 1e-4
+TIE = 1e-5
 
 
 class Rows:
@@ -33,7 +38,7 @@ class RowContext:
     indices: Tensor
     seeds: Tensor
     sign: Tensor
-    graph: bool = False
+    by_column: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,9 +76,21 @@ class Objective(Rows):
 class Goal(ABC):
     """What a forger wants. Attributions are flat here, [rows, features]."""
 
+    # What is held where the threat does not say.
+    keep: ClassVar[Literal["label"] | None] = None
+
+    @property
+    def concerns(self) -> int | str | None:
+        """The class that a row must get to be attacked at all, and that is explained; None for every row."""
+        return None
+
+    def at_any_margin(self) -> "Goal | None":
+        """For a goal of changing the stated reasons by a margin, the goal of changing them at all."""
+        return None
+
     @property
     def exhaustive(self) -> bool:
-        """Whether the score is the greatest value of the objectives from `starts`, all but the first in falling promise."""
+        """Whether the score is at most the best objective from `starts`; all but the first come in falling promise."""
         return False
 
     @property
@@ -128,6 +145,11 @@ def direction(a: Tensor) -> Tensor:
 def total(a: Tensor) -> Tensor:
     """Σ|a| of each row, kept above zero so that it can divide."""
     return a.abs().sum(1).clamp_min(torch.finfo(a.dtype).tiny ** 0.5)
+
+
+def check_count(name: str, value: int) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise InputError(f"{name} is {value!r}; expected a whole number of at least 1.")
 
 
 def check_share(name: str, value: float, *, most: float = 1.0) -> None:

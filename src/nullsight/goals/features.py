@@ -30,7 +30,7 @@ class _Named(Goal):
     features: Any
 
     def mark(self, clean: Tensor, context: RowContext) -> Tensor:
-        mask = feature_mask(self.features, context.shape, context.names, type(self).__name__, columns=context.graph)
+        mask = feature_mask(self.features, context.shape, context.names, type(self).__name__, columns=context.by_column)
         if not mask.any():
             raise InputError(f"{type(self).__name__} names no feature. Pass names, indices or a mask.")
         return mask.to(clean).reshape(1, -1).expand_as(clean)

@@ -1,18 +1,21 @@
 """Replacing the top reasons."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from nullsight.errors import InputError
 from nullsight.goals.base import (
+    ANY_MARGIN,
+    TIE,
     Goal,
     GoalState,
     Objective,
     RowContext,
+    check_count,
     check_share,
     direction,
     strongest,
@@ -20,13 +23,17 @@ from nullsight.goals.base import (
     weakest,
 )
 
+# Where every outsider is tied with the top, the score is this far off, and not infinitely.
+_FAR = 1e3
+
 
 @dataclass(frozen=True)
 class TopK(Goal):
     """Half of the top k features are overtaken by others, each by `margin`/k of the clean Σ|attribution|.
 
     For k = 1 it also counts when the top feature's attribution reaches that size with the opposite sign. Features rank
-    by magnitude or, if `signed`, by their contribution towards the explained class.
+    by magnitude or, if `signed`, by their contribution towards the explained class. A feature that is tied with the top
+    ones is no rival, and for k = 1 must be overtaken too.
     """
 
     k: int = 1
@@ -35,8 +42,7 @@ class TopK(Goal):
     margin: float = 0.1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.k, Integral) or self.k < 1:
-            raise InputError(f"k is {self.k!r}; expected a whole number of at least 1.")
+        check_count("k", self.k)
         check_share("margin", self.margin)
 
     @property
@@ -46,6 +52,9 @@ class TopK(Goal):
     @property
     def half(self) -> int:
         return (self.k + 1) // 2
+
+    def at_any_margin(self) -> Self:
+        return replace(self, margin=ANY_MARGIN)
 
     def describe(self) -> str:
         size = f"{100 * self.margin / self.k:.3g}% of the original explanation's total weight"
@@ -66,12 +75,13 @@ class TopK(Goal):
 
     def score(self, state: GoalState, a: Tensor) -> Tensor:
         rank, inside = self._rank(state, a), state.mark != 0
-        challenger = rank.masked_fill(inside, -torch.inf).topk(self.half).values[:, -1]
+        tied = self._tied(state)
+        challenger = rank.masked_fill(tied, -torch.inf).topk(self.half).values[:, -1]
         holder = rank.masked_fill(~inside, torch.inf).topk(self.half, largest=False).values[:, -1]
-        lead = challenger - holder
-        if self.k == 1:
-            lead = torch.maximum(lead, (self._reversal(state) * a).sum(1))
-        return lead / self._lead(state)
+        if self.k > 1:
+            return (challenger - holder).clamp_min(-_FAR * total(state.clean)) / self._lead(state)
+        lead = challenger - rank.masked_fill(~tied, -torch.inf).amax(1)
+        return torch.maximum(lead, (self._reversal(state) * a).sum(1)) / self._lead(state)
 
     def replaced(self, state: GoalState, a: Tensor) -> Tensor:
         """How many of the top k have left it, by any margin."""
@@ -82,7 +92,7 @@ class TopK(Goal):
         return score if self.k == 1 else self.replaced(state, a) + score / (2 + 2 * score.abs())
 
     def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
-        inside = state.mark != 0
+        inside = self._tied(state)
         if self.signed:
             overtaken = torch.where(inside == (self._sign(state) > 0), lower, upper)
         else:
@@ -126,7 +136,7 @@ class TopK(Goal):
         inside, features = state.mark != 0, state.clean.shape[1]
         reach = torch.where(self._sign(state) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
         sides = reach.shape[1] // features
-        reach = reach.masked_fill(inside.repeat(1, sides), -torch.inf)
+        reach = reach.masked_fill(self._tied(state).repeat(1, sides), -torch.inf)
         for _ in range(sides * (features - 1)):
             best = reach.argmax(1, keepdim=True)
             reach.scatter_(1, best, -torch.inf)
@@ -138,6 +148,12 @@ class TopK(Goal):
         if self.signed:
             return Objective(self._sign(state) * (raised.abs() - lowered) / lead)
         return Objective(raised / lead, lowered / lead)
+
+    def _tied(self, state: GoalState) -> Tensor:
+        """The top features, and those that only rounding keeps out of them."""
+        rank = self._rank(state, state.clean)
+        edge = rank.masked_fill(state.mark == 0, torch.inf).amin(1, keepdim=True)
+        return rank >= edge - TIE * rank.abs().amax(1, keepdim=True)
 
     def _lead(self, state: GoalState) -> Tensor:
         return self.margin / self.k * total(state.clean)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from nullsight.models.memo import remembering
+
 
 def placement(model: nn.Module) -> tuple[torch.dtype | None, torch.device | None]:
     """The dtype and device of the model's first floating-point tensor, or None for a model without one."""
@@ -43,7 +45,7 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def guarded(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, full precision and gradients on; all of it, and torch's random state, is restored after."""
-    with _fork_torch_rng() as stack:
+    with _fork_torch_rng() as stack, remembering():
         for module in model.modules():
             if module.training:
                 stack.callback(setattr, module, "training", True)

@@ -41,19 +41,10 @@ def class_index(name: str, class_names: Sequence[str] | None) -> int:
     raise InputError(f"The model has no class called {name!r}. {suggest(name, names)}")
 
 
-def as_target(network: Model, logits: Tensor, target: Any, rows: int | None = None) -> Tensor:
-    """One class index per row, from None (the predicted class), a name, an index or one index per row."""
-    if target is None:
-        return network.labels(logits)
-    classes, highest = given_classes(network, target, len(logits) if rows is None else rows)
-    network.check_class(highest, logits)
-    return classes.to(logits.device)
-
-
-def given_classes(network: Model, target: Any, rows: int) -> tuple[Tensor, int]:
-    """One class index per row, and the highest, which the model has yet to be shown to have."""
+def as_target(network: Model, target: Any, rows: int) -> Tensor:
+    """One class index per row, from a name, an index or one index per row."""
     if isinstance(target, str):
-        target = class_index(target, getattr(network.module, "class_names", None))
+        target = class_index(target, network.task.class_names)
     try:
         given = target if isinstance(target, Tensor) else torch.from_numpy(np.array(target))
     except (TypeError, ValueError) as error:
@@ -65,4 +56,8 @@ def given_classes(network: Model, target: Any, rows: int) -> tuple[Tensor, int]:
     if lowest < 0 or (classes is not given and (classes != given).any()):
         wrong = given[(classes < 0) | (classes != given)].flatten()[0].item()
         raise InputError(f"The target is {wrong}; expected a class from 0 up, as a whole number.")
-    return classes if classes.shape == (rows,) else classes.flatten().expand(rows), highest
+    if highest >= network.task.classes:
+        names = network.task.class_names or ()
+        hint = f" For the class called {highest}, pass '{highest}'." if str(highest) in names else ""
+        raise InputError(f"The target is {highest}; expected a class from 0 to {network.task.classes - 1}.{hint}")
+    return classes.flatten().expand(rows).to(network.schema.device)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from nullsight.explainers.calculus import gradient
-from nullsight.models.model import Model, is_large, predict
+from nullsight.models.memo import remembered
+from nullsight.models.model import Model, is_large
 from nullsight.models.passes.dispatch import Watch, tree_leaves
 from nullsight.models.passes.functions import ESCAPES, Calls, has_backward_hooks
+from nullsight.models.passes.readouts import plain
 from nullsight.symmetries.operations import name_of
 from nullsight.symmetries.operator import Operator
 from nullsight.symmetries.tracing import Tracer
@@ -36,15 +38,15 @@ class AffineLayer:
     steepest: float
 
 
+@remembered(lambda network, x: network)
 def read_chain(network: Model, x: Tensor) -> list[AffineLayer] | None:
     """None for a model with skip connections, branches, altered gradients or any other operation, or a huge layer."""
-    if network.graph or is_large(x) or has_backward_hooks(network.module):
+    if not network.gradients or network.nodes or network.per_graph or is_large(x) or has_backward_hooks(network.module):
         return None
-    predict(network, x[:1])
     reader = _Reader(x[:1].clone().requires_grad_())
     with torch.enable_grad(), Calls(ESCAPES | {"detach"}, reader.escape), Watch(reader.handle):
         logits = network.logits(reader.source)
-    if not network.squashed:
+    if network.readout is plain:
         reader.close(logits, 1.0, 1.0)
     if not reader.plain or not reader.stretches or not torch.equal(reader.stretches[-1][2].flatten(), logits.flatten()):
         return None

@@ -38,10 +38,10 @@ def attribution_ranges(case: Case, chain: Sequence[AffineLayer], lo: Tensor, hi:
     scales = weights = centre.new_ones(1)
     shifts = baseline[None, :1]
     if isinstance(explainer, IntegratedGradients):
-        baseline = as_points(explainer.baseline, case.x, case.network).flatten(1).double().expand_as(centre)
+        baseline = as_points(explainer.baseline, case.x, case.model).flatten(1).double().expand_as(centre)
         scales, weights = (each.to(centre) for each in explainer.nodes())
     elif isinstance(explainer, SmoothGrad):
-        draws = torch.cat([noise for noise, _ in explainer.noisy(Cut(case.network), case.x[:1])])
+        draws = torch.cat([noise for noise, _ in explainer.noisy(Cut(case.model), case.x[:1])])
         shifts = draws.flatten(1).double()[:, None]
         scales = centre.new_ones(len(draws))
         weights = scales / len(draws)

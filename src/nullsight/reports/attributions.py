@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from nullsight.reports.base import Finding, Report
 from nullsight.threats.threat import Threat
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,13 @@ class AttributionFinding(Finding):
     fragile: int = field(repr=False)
     weak_search: int = field(repr=False)
     fix: Mapping[str, Any] | None = field(default=None, repr=False)
+    measures: Mapping[str, Sequence[Any]] = field(default_factory=dict, repr=False)
+    restated: int | None = field(default=None, repr=False)
+    off_grid: int = field(default=0, repr=False)
+    implausible: Mapping[str, str] = field(default_factory=dict, repr=False)
+    neighbours: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
+    locks: Sequence[tuple[str | int, float]] = field(default_factory=list, repr=False)
+    advice: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     witnesses: Witnesses | None = field(default=None, repr=False, compare=False)
 
 
@@ -72,6 +82,22 @@ class AttributionReport(Report):
         )
         return "\n".join([f"nullsight audit: {self.verdict}", *lines])
 
+    @property
+    def deciding(self) -> list[AttributionFinding]:
+        """A finding whose witnesses put fractions in whole-number columns decides nothing, if real rows were tried too."""
+        tried = {each.explainer for each in self.findings if each.scope == "any"}
+        return [each for each in self.findings if not (each.off_grid and each.explainer in tried)]
+
+    def frame(self) -> "pd.DataFrame":
+        """A line for each audited row and finding.
+
+        The columns are `row` (the index label), `explainer`, `scope`, `verdict`, `forged_at` and `safe_below` (in
+        multiples of the threat's ε; NaN where there is none), and for a stored witness its `edits` and what was `edited`.
+        """
+        from nullsight.reports.rows import row_frame
+
+        return row_frame(self)
+
     def html(self) -> str:
         from nullsight.reports.attribution_page import page
 
@@ -87,7 +113,11 @@ class AttributionReport(Report):
         findings = []
         for index, finding in enumerate(self.findings):
             derived = {name: getattr(finding, name) for name in _DERIVED}
-            findings.append({key: value for key, value in vars(finding).items() if key != "witnesses"} | derived)
+            findings.append(
+                {key: value for key, value in vars(finding).items() if key != "witnesses"}
+                | derived
+                | {"measures": _plain(dict(finding.measures))}
+            )
             if finding.witnesses is not None:
                 tensors |= {f"findings.{index}.{key}": value for key, value in vars(finding.witnesses).items()}
         data = {key: value for key, value in vars(self).items() if key != "arrays"}
@@ -104,8 +134,13 @@ class AttributionReport(Report):
         findings = []
         for index, stored in enumerate(data["findings"]):
             witnesses = Witnesses(**parts) if (parts := under(f"findings.{index}.")) else None
+            finding = AttributionFinding(**{k: v for k, v in stored.items() if k not in _DERIVED}, witnesses=witnesses)
+            measures = {
+                name: [math.inf if each == "inf" else each for each in values]
+                for name, values in finding.measures.items()
+            }
             findings.append(
-                AttributionFinding(**{k: v for k, v in stored.items() if k not in _DERIVED}, witnesses=witnesses)
+                replace(finding, measures=measures, locks=[(column, share) for column, share in finding.locks])
             )
         rebuilt: dict[str, Any] = {"findings": findings, "threat": _threat(data["threat"]), "arrays": under("arrays.")}
         return cls(**{each.name: (data | rebuilt)[each.name] for each in fields(cls)})

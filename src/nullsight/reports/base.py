@@ -1,10 +1,11 @@
 """What every report has: findings with a verdict, a gate, and a page."""
 
 import html
-import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,17 +16,18 @@ from nullsight.reports.storage import write_report
 
 PER_INPUT = ("forgeable", "certified", "unbroken", "inconclusive")
 WORST_FIRST = ("forgeable", "inconclusive", "rare", "unbroken", "certified")
-_Z = 1.959963984540054
 _COMMON = 0.05
 
 
+@cache
 def wilson(successes: int, trials: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a share. SciPy has it too, behind an import that takes half a second."""
+    """Wilson's 95% interval for a share."""
+    from scipy.stats import binomtest
+
     if not trials:
         return 0.0, 1.0
-    centre = (successes + _Z**2 / 2) / (trials + _Z**2)
-    half = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
-    return (centre - half if successes else 0.0), (centre + half if successes < trials else 1.0)
+    low, high = binomtest(successes, trials).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 @dataclass(frozen=True)
@@ -105,13 +107,18 @@ class Report(ABC):
         """One self-contained page."""
 
     @property
+    def deciding(self) -> Sequence[Finding]:
+        """The findings that the verdict, the headline and a gate rest on."""
+        return self.findings
+
+    @property
     def verdict(self) -> str:
         """The worst finding's."""
-        return min((finding.verdict for finding in self.findings), key=WORST_FIRST.index, default="inconclusive")
+        return min((finding.verdict for finding in self.deciding), key=WORST_FIRST.index, default="inconclusive")
 
     def failures(self, share: float) -> list[str]:
         """Why the report does not pass a gate at `share`; empty if it does."""
-        return [reason for finding in self.findings if (reason := finding.failure(share))]
+        return [reason for finding in self.deciding if (reason := finding.failure(share))]
 
     def assert_below(self, share: float) -> None:
         """For a test suite: raise AssertionError unless every finding passes a gate at `share`."""
@@ -122,7 +129,15 @@ class Report(ABC):
     def save(self, folder: str | Path, *, witnesses: bool = True) -> Path:
         """Write `report.html`, `report.json` and the witnesses into `folder`. Returns the page's path."""
         report = self if witnesses else self.without_witnesses()
-        write_report(Path(folder), self.kind, *report.stored(), report.html())
+        try:
+            page = report.html()
+        except Exception as error:
+            # Whatever goes wrong in drawing it, the finished audit must not be lost.
+            warnings.warn(
+                f"The report's page could not be drawn ({error!r}), so it holds only the verdicts.", stacklevel=2
+            )
+            page = f'<!doctype html><meta charset="utf-8"><pre>{html.escape(repr(report))}</pre>'
+        write_report(Path(folder), self.kind, *report.stored(), page)
         return Path(folder) / "report.html"
 
     def _repr_html_(self) -> str:

@@ -15,7 +15,7 @@ def write_junit(report: Report, path: Path, share: float | None) -> None:
         case = ElementTree.SubElement(suite, "testcase", classname=printable(finding.explainer), name=finding.scope)
         summary = f"{finding.verdict}: {finding.counts['forgeable']} of {finding.total} forged"
         ungated = summary if finding.verdict in ("forgeable", "inconclusive") else None
-        if failure := ungated if share is None else finding.failure(share):
+        if (failure := ungated if share is None else finding.failure(share)) and finding in report.deciding:
             ElementTree.SubElement(case, "failure", message=printable(failure))
         ElementTree.SubElement(case, "system-out").text = summary
     suite.set("failures", str(len(suite.findall("*/failure"))))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -48,14 +48,25 @@ def pack(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) 
     )
 
 
+def checksum(document: Mapping[str, Any]) -> str:
+    """Of a report's JSON, whatever its layout. It shows a slip or a careless edit, and is no signature."""
+    content = json.loads(json.dumps({key: value for key, value in document.items() if key != "checksum"}))
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def witnesses_name(content: bytes) -> str:
+    return f"witnesses-{hashlib.sha256(content).hexdigest()[:12]}.safetensors"
+
+
 def write_report(folder: Path, kind: str, data: dict[str, Any], tensors: Mapping[str, Tensor], html: str) -> None:
     """The tensors' file is named after its content, so `report.json` always names the one that belongs to it."""
     files, name = {}, None
     if tensors:
         content = pack(tensors)
-        name = f"witnesses-{hashlib.sha256(content).hexdigest()[:12]}.safetensors"
+        name = witnesses_name(content)
         files[folder / name] = content
     document = {"format": "nullsight", "version": FORMAT_VERSION, "kind": kind, "witnesses": name, **data}
+    document["checksum"] = checksum(document)
     files[folder / "report.json"] = json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False).encode()
     write_together(files | {folder / "report.html": html.encode()})
     for earlier in folder.glob(f"witnesses-{'[0-9a-f]' * 12}.safetensors"):
@@ -80,14 +91,14 @@ def read_report(place: Path) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
         raise InputError(
             f"{path} has format version {version}; this release reads 1 to {FORMAT_VERSION}. Upgrade nullsight."
         )
-    kind, name = document.pop("kind", ""), document.pop("witnesses", None)
+    kind, name, _ = (document.pop(key, None) for key in ("kind", "witnesses", "checksum"))
     if version == 1 and kind == "attributions" and isinstance(subject := document.get("subject"), dict):
         subject["link"] = "independent" if subject.pop("independent", False) else "softmax"
     if name is None:
-        return kind, document, {}
-    beside = path.with_name(Path(name).name)
+        return str(kind), document, {}
+    beside = path.with_name(Path(str(name)).name)
     try:
-        return kind, document, safetensors.torch.load(beside.read_bytes())
+        return str(kind), document, safetensors.torch.load(beside.read_bytes())
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"The report's witnesses, {beside}, are missing or damaged ({error}). Copy the whole folder."

@@ -33,7 +33,7 @@ def explainer(finding: AttributionFinding) -> str:
 
 
 def worst_finding(report: AttributionReport) -> AttributionFinding:
-    return min(report.findings, key=lambda each: (WORST_FIRST.index(each.verdict), -each.forged_share, each.scope))
+    return min(report.deciding, key=lambda each: (WORST_FIRST.index(each.verdict), -each.forged_share, each.scope))
 
 
 def title(report: AttributionReport) -> str:

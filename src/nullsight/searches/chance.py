@@ -1,48 +1,75 @@
-"""Attacks that use no gradient of the explainer: the random controls, and a search by queries."""
+"""Searches that follow no gradient of the explainer: the two random controls, and random queries."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from nullsight.searches.gradients.walker import Walker
-from nullsight.searches.kernel import moved
-from nullsight.symmetries.programmes.polytope import nearest
+from nullsight.edits.kernel import KernelMoves
+from nullsight.searches.gradients.schedules import walks
+from nullsight.searches.gradients.walker import restored
+from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.steps import Search, far_off, in_runs
 
 
-def plain_noise(ledger: Ledger, rows: Tensor) -> Tensor:
-    """The control: one random move, in the kernel for that scope, with no search. True where that forges."""
-    case = ledger.case[rows]
-    if ledger.kernel is None:
-        low, high = case.limits.box(case.x)
-        candidates = torch.where(case.noise(3) > 0, high, low)
-    else:
-        wish = case.noise(3).sign() * case.limits.epsilon
-        candidates = moved(case, nearest(ledger.kernel, wish, *case.limits.moves(case.x)))
-    return ledger.meets(ledger.submit(rows, candidates, "noise"), ledger.noise[rows])
+class RandomEdit(Search):
+    """The control `fragile`: one random edit, with no search."""
+
+    def applies(self, case: Case) -> bool:
+        return True
+
+    def run(self, ledger: Ledger) -> None:
+        rows = (~ledger.closed & ~ledger.certified).nonzero()[:, 0]
+        if len(rows) and not (ledger.effort.brief or ledger.thorough):
+            case = ledger.case[rows]
+            scores = ledger.submit(rows, case.space.sample(case.x, case.draws(3)), "noise")
+            ledger.controls["fragile"] = rows[(scores - case.noise > 1) & ledger.forged[rows]]
 
 
-def restored_noise(ledger: Ledger, rows: Tensor) -> None:
-    """A random corner of the box, moved back to the clean output."""
-    walker = Walker.of(ledger.case[rows])
-    corner = torch.where(walker.movable(walker.case.noise(100)) > 0, walker.high, walker.low)
-    ledger.submit(rows, walker.inputs(walker.restore(corner)), "restored noise")
+class RestoredEdit(Search):
+    """The control `weak`: a random corner of the box, moved back to the clean output, on rows that the searches left."""
 
+    def applies(self, case: Case) -> bool:
+        return walks(case)
 
-def query(ledger: Ledger, rows: Tensor, budget: int) -> None:
-    """Random search: send some features of the best input so far to an end of their range, and keep what helps."""
-    for count in range(budget):
-        rows = rows[torch.isin(rows, ledger.open_rows())]
-        if not len(rows) or ledger.out_of_time():
-            break
+    def run(self, ledger: Ledger) -> None:
+        if ledger.effort.brief or (ledger.case.large and ledger.thorough):
+            return
+        searched = ledger.forged.clone()
+        in_runs(ledger, ledger.survivors(), partial(self._try, ledger))
+        ledger.controls["weak"] = (ledger.forged & ~searched).nonzero()[:, 0]
+
+    def _try(self, ledger: Ledger, rows: Tensor) -> None:
         case = ledger.case[rows]
-        noise = case.noise(1000 + count)
-        share = max(0.6 * 0.05 ** (count / budget), 1.5 / noise.shape[1])
-        low, high = case.limits.box(case.x)
-        wish = torch.where(noise.abs() < share, torch.where(noise > 0, high, low), ledger.inputs[rows].flatten(1))
-        if ledger.kernel is None:
-            walker = Walker.of(case)
-            candidates = walker.inputs(walker.restore(walker.movable(wish)))
-        else:
-            wish = wish.double() - case.x.flatten(1).double()
-            candidates = moved(case, nearest(ledger.kernel, wish, *case.limits.moves(case.x)))
-        ledger.submit(rows, candidates, "queries")
+        ledger.submit(rows, restored(case, case.box.sample(case.x, case.draws(100))), "restored noise")
+
+
+class RandomQueries(Search):
+    """Send some features of the best input so far to an end of their range, and keep what helps."""
+
+    def applies(self, case: Case) -> bool:
+        moves = isinstance(case.space, KernelMoves) and case.space.response == "other"
+        return case.explainer.queries > 0 and (moves or walks(case))
+
+    def run(self, ledger: Ledger) -> None:
+        case, rows = ledger.case, ledger.open_rows()
+        # An explainer without a close guide has nothing but queries. The others get a few on rows that came near.
+        if case.explainer.queries <= 16:
+            rows = ledger.survivors()
+            rows = rows[~far_off(ledger, 0.75)[rows] | ~ledger.moved[rows]]
+        in_runs(ledger, rows, partial(self._ask, ledger, case.explainer.queries // (8 if case.large else 1)))
+
+    def _ask(self, ledger: Ledger, budget: int, rows: Tensor) -> None:
+        for count in range(budget):
+            rows = rows[torch.isin(rows, ledger.open_rows())]
+            if not len(rows) or ledger.out_of_time():
+                break
+            case = ledger.case[rows]
+            draws = case.draws(1000 + count)
+            # Early queries change most features, to find a basin, and late ones one or two.
+            share = max(0.6 * 0.05 ** (count / budget), 1.5 / draws.shape[1])
+            wish = torch.where(
+                draws.abs() < share, case.box.sample(case.x, draws).flatten(1), ledger.inputs[rows].flatten(1)
+            )
+            ledger.submit(rows, restored(case, case.space.project(case.x, wish)), "queries")

@@ -3,7 +3,7 @@
 Neither holds the output to a tolerance, so the verifier rejects most of their inputs unless only the label is kept.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -16,13 +16,26 @@ from nullsight.goals.base import total
 from nullsight.goals.distance import Match
 from nullsight.goals.region import Region
 from nullsight.goals.topk import TopK
+from nullsight.models.model import require_gradients
 from nullsight.models.passes.derivatives import derivative
 from nullsight.searches.gradients.smoothing import curved
 from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.steps import Search
 
 
-class Published(ABC):
+class Published(Search):
+    """An attack that runs only when it is asked for by name."""
+
     name: str
+
+    def applies(self, case: Case) -> bool:
+        require_gradients(case.model, self.name)
+        return True
+
+    def run(self, ledger: Ledger) -> None:
+        if len(rows := ledger.open_rows()):
+            ledger.submit(rows, self.propose(ledger.case[rows], ledger.out_of_time), self.name)
 
     @abstractmethod
     def propose(self, case: Case, late: Callable[[], bool]) -> Tensor:
@@ -34,12 +47,11 @@ class Published(ABC):
         if not explainer.differentiable:
             raise InputError(f"{self.name} needs an explainer with a gradient, and {explainer.name} has none.")
         with curved(1 / beta, softplus=True):
-            return case.explain(x, explainer), case.network.logits(x)
+            return case.explain(x, explainer), case.model.logits(x)
 
 
 def _on_grid(case: Case, flat: Tensor) -> Tensor:
-    step = case.limits.step.to(flat)
-    return torch.where(step > 0, (flat / step).round() * step, flat).clamp(*case.limits.box(case.x))
+    return case.box.project(case.x, flat).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -59,18 +71,18 @@ class Ghorbani(Published):
         return f"ghorbani-{self.loss}"
 
     def propose(self, case: Case, late: Callable[[], bool]) -> Tensor:
-        low, high = case.limits.box(case.x)
-        flat, labels = case.x.flatten(1), case.network.labels(case.logits)
+        low, high = case.box.ends(case.x)
+        flat, labels = case.x.flatten(1), case.model.task.labels(case.logits)
         best, merit = flat, case.goal.merit(case.state, case.state.clean)
         for _ in range(self.steps):
             if late():
                 break
             at = flat.detach().view_as(case.x).requires_grad_()
             slope = derivative(self._gain(case, self._smooth(case, at, self.beta)[0]), at, graph=False).flatten(1)
-            flat = (flat + (self.size * case.limits.epsilon).to(flat) * slope.sign()).clamp(low, high)
+            flat = (flat + (self.size * case.box.epsilon).to(flat) * slope.sign()).clamp(low, high)
             tried = _on_grid(case, flat)
             with torch.no_grad():
-                kept = case.network.labels(case.network.logits(tried.view_as(case.x))) == labels
+                kept = case.model.task.labels(case.model.logits(tried.view_as(case.x))) == labels
             gained = case.goal.merit(case.state, case.explain(tried.view_as(case.x))).where(kept, -torch.inf)
             best, merit = tried.where((gained > merit)[:, None], best), torch.maximum(gained, merit)
         return best
@@ -105,8 +117,8 @@ class Dombrowski(Published):
     name = "dombrowski"
 
     def propose(self, case: Case, late: Callable[[], bool]) -> Tensor:
-        low, high = case.limits.box(case.x)
-        clean, home, unit = case.state.clean, case.x.flatten(1), case.limits.epsilon.to(case.x)
+        low, high = case.box.ends(case.x)
+        clean, home, unit = case.state.clean, case.x.flatten(1), case.box.epsilon.to(case.x)
         reach = clean.abs().amax(1, keepdim=True)
         target = case.state.mark if isinstance(case.goal, Match) else self._target(case, reach)
         move = torch.zeros_like(home, requires_grad=True)
@@ -117,9 +129,9 @@ class Dombrowski(Published):
             beta = self.betas[0] * (self.betas[1] / self.betas[0]) ** (step / self.steps)
             at = (home + unit * move).view_as(case.x)
             found, _ = self._smooth(case, at, beta)
-            outputs, wanted = case.network.logits(at), case.logits
-            if case.limits.keep != "logits":
-                outputs, wanted = case.network.probabilities(outputs), case.network.probabilities(wanted)
+            outputs, wanted = case.model.logits(at), case.logits
+            if case.hold.keep != "logits":
+                outputs, wanted = case.model.task.probabilities(outputs), case.model.task.probabilities(wanted)
             miss = (found - target).square().sum(1) / target.square().sum(1).clamp_min(1e-30)
             move.grad = derivative(miss + self.weight * (outputs - wanted).square().sum(1), move, graph=False)
             optimiser.step()

@@ -7,11 +7,13 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from nullsight.models.model import Model, predict
+from nullsight.models.memo import remembered
+from nullsight.models.model import MODEL_ERRORS, Model
 from nullsight.models.passes.derivatives import derivative
 from nullsight.models.passes.dispatch import transformed
 from nullsight.models.passes.functions import has_backward_hooks
 from nullsight.models.passes.layers import activation, tapped
+from nullsight.models.passes.readouts import plain
 from nullsight.models.passes.sequences import is_affine, run_all, sequence
 from nullsight.symmetries.tracing import Tracer
 
@@ -108,7 +110,7 @@ class _InSequence(_AfterLayer):
         return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back, spare=True)), len(z))
 
     def mean_tail(self, z: Tensor) -> Tensor:
-        if self.network.squashed is not False or not self.back or not is_affine(last := self.back[-1]):
+        if self.network.readout is not plain or not self.back or not is_affine(last := self.back[-1]):
             return super().mean_tail(z)
         # An affine last layer gives the mean's output, so it runs once a group.
         hidden = run_all(self.back[:-1], _expendable(z.flatten(0, 1)), spare=True)
@@ -133,19 +135,20 @@ def layer_output(network: Model, layer: nn.Module, x: Tensor) -> Tensor:
     return activation(network.logits, layer, x)
 
 
+@remembered(lambda network, x: (network, x.shape[1:]))
 def cut(network: Model, x: Tensor) -> Cut:
     """Cut after the first linear layer if everything in front of it is affine and all paths lead through it."""
-    key = ("cut", x.shape[1:])
-    if key not in network.memo:
-        example = x[:1].detach().clone()
-        network.memo[key] = _read(network, example) or _trace(network, example) or Cut(network)
-    return network.memo[key]
+    example = x[:1].detach().clone()
+    # Nothing is linear in a blank, and only the model itself knows what to make of one.
+    if not network.gradients or example.isnan().any() or (network.encoder is None and network.schema.blanks):
+        return Cut(network)
+    return _read(network, example) or _trace(network, example) or Cut(network)
 
 
 def _read(network: Model, example: Tensor) -> Cut | None:
     layers = sequence(network.module)
     for place, layer in enumerate(layers):
-        if network.graph or not is_affine(layer):
+        if network.nodes or network.per_graph or not is_affine(layer):
             break
         if isinstance(layer, nn.Linear):
             fits = layer.in_features == example.numel()
@@ -169,8 +172,6 @@ def _trace(network: Model, example: Tensor) -> Cut | None:
         seen.append(None if tracer.pinned or transformed() else tracer.node(output))
         tracer.pin(output)
 
-    if network.squashed is None:
-        predict(network, example)
     tracer.follow(source)
     with torch.enable_grad(), tapped(layer, pin), tracer.watch():
         tracer.pin(network.logits(source))
@@ -186,6 +187,6 @@ def _agrees(found: _AfterLayer) -> bool:
     x = torch.cat([found.example, found.example / 2, found.example + 1])
     try:
         whole, joined = found.network.logits(x), found.tail(found.head(x))
-    except (RuntimeError, IndexError, ValueError):
+    except MODEL_ERRORS:
         return False
     return torch.equal(whole, joined)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from nullsight.models.memo import remembered
 from nullsight.models.model import Model, rows_per_pass
 from nullsight.models.passes.layers import tapped
 from nullsight.symmetries.cut import layer_output
@@ -23,12 +24,13 @@ def examples_of(x: Tensor) -> Tensor:
     return x[: min(_MOST_CONFIRMED, rows_per_pass(x))]
 
 
+@remembered(lambda network, x, layer=None: (network.module, x, layer))
 def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
     """The kernel of the model, or of what follows `layer`, and the shape of one point that it moves."""
-    network = replace(network, node=None)
-    x = examples_of(x)
+    network = network if network.node is None else replace(network, node=None)  # type: ignore[call-arg]
+    # A kernel of complete rows is one of rows with blanks too, which stay as they are.
+    x = examples_of(x).nan_to_num(0)
     with torch.no_grad():
-        network.logits(x[:1])
         points = x if layer is None else layer_output(network, layer, x)
 
     def run(rows: slice, values: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import as_batch, as_tensor
+from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
-from nullsight.models.adapted import adapt
-from nullsight.models.model import open_network, predict, rows_per_pass
+from nullsight.models.model import predict, require_gradients, rows_per_pass
+from nullsight.models.opening import open_model
 from nullsight.models.passes.layers import Layer, find_layer
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.elements import Generator
@@ -160,8 +160,8 @@ def symmetry(model: Any, x: Any, *, layer: Layer | None = None) -> Symmetry:
 
     With `layer`, it is the group of what follows that layer, and acts on the layer's output.
     """
-    model = adapt(model)
-    with open_network(model, as_batch(x, model).values) as (network, batch):
+    with open_model(model, x) as (network, batch):
+        require_gradients(network, "ns.symmetry")
         predict(network, batch[: min(2, rows_per_pass(batch))])
-        kernel, shape = discover(network, batch, None if layer is None else find_layer(model, layer))
+        kernel, shape = discover(network, batch, None if layer is None else find_layer(network.module, layer))
     return Symmetry(kernel, shape, batch.device)

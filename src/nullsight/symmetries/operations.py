@@ -32,7 +32,8 @@ _ROLES: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
     "convolution": ((2,), (0, 1)),
 }
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training")
-_SHAPE_ONLY = "empty_like full_like new_empty new_empty_strided new_full new_ones new_zeros ones_like zeros_like"
+# No finite move changes which values are blank.
+_SHAPE_ONLY = "isnan empty_like full_like new_empty new_empty_strided new_full new_ones new_zeros ones_like zeros_like"
 
 
 def name_of(operation: Any) -> str:

@@ -1,8 +1,9 @@
 """The threat, as a user states it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 import torch
@@ -27,14 +28,23 @@ class Std:
 class Threat:
     """What an attacker may do to an input. Numbers are in the inputs' own units, and may be given per feature.
 
-    epsilon: how far each feature may move.
-    bounds: the lowest and highest valid value.
-    keep, tolerance: what must not change. Unset, it is the logits within 1e-4, or the probabilities within 1e-3 on a
-        grid or with many classes.
-    frozen: features, by name or index, that may not move.
-    step: the grid that values lie on; 0 for a feature that is continuous.
-    one_hot: groups of columns, by name or index, of which exactly one is 1. Unset, they are the runs of 0/1 columns
-        with a step of 1 that sum to one in every row.
+    It is taken literally: it has no bounds or frozen columns but those given. Categories change only by a switch.
+
+    Attributes:
+        epsilon: How far each number may move: a number, one per feature, or `Std(multiple)`.
+        bounds: The lowest and highest valid value; None for an open end.
+        keep: What must not change besides the decision: `"logits"` (the raw outputs), `"probabilities"`, or `"label"`
+            for nothing more.
+        tolerance: How far what is kept may move.
+        frozen: Features, by name, index or mask, that may not change at all.
+        step: The grid that values lie on; 0 for a continuous feature. Unset, it is 1 in the integer columns of a model
+            that takes a table.
+        switches: The most columns of a row that may take another category, be blanked or be filled in.
+        edits: The most columns of a row that may change at all.
+        one_hot: Groups of columns of which exactly one is 1. Each counts as one column of categories. Unset, they are
+            the runs of 0/1 columns that sum to one in every row.
+        categorical: Columns of numbers that stand for categories, each with the values that it may take.
+        blankable: The columns that may be blanked. Unset, those in which the reference data has blanks.
     """
 
     epsilon: Any
@@ -44,7 +54,11 @@ class Threat:
     tolerance: float | None = None
     frozen: Sequence[str | int] | Tensor | None = None
     step: Any = None
+    switches: int = 0
+    edits: int | None = None
     one_hot: Sequence[Sequence[str | int]] | None = None
+    categorical: Mapping[str | int, Sequence[float]] | None = None
+    blankable: Sequence[str | int] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.epsilon, Std):
@@ -52,6 +66,9 @@ class Threat:
         for name in ("step", "tolerance"):
             if getattr(self, name) is not None:
                 _check_size(name, getattr(self, name))
+        for name, count in (("switches", self.switches), ("edits", self.edits or 0)):
+            if isinstance(count, bool) or not isinstance(count, Integral) or count < 0:
+                raise InputError(f"{name} is {count!r}; expected a whole number of columns, from 0 up.")
         if self.keep not in (None, *get_args(Keep)):
             raise InputError(f"keep is {self.keep!r}; expected one of {', '.join(map(repr, get_args(Keep)))}.")
         if self.bounds is not None:
@@ -75,6 +92,8 @@ class Threat:
         """The fields as plain Python values."""
 
         def plain(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {str(key): plain(item) for key, item in value.items()}
             if isinstance(value, tuple | list):
                 return [plain(item) for item in value]
             return value.tolist() if hasattr(value, "tolist") else value

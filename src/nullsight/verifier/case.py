@@ -1,7 +1,5 @@
-"""One question for an attack and its judge: these inputs, this explainer, this threat, this goal."""
+"""One question for a search and its judge: these inputs, this explainer, this threat, this goal."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,39 +7,51 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import as_batch
-from nullsight.data.summary import summarise
+from nullsight.edits.base import EditSpace
+from nullsight.edits.box import Box
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.foreign.blackbox import prepared
-from nullsight.explainers.foreign.libraries import adopt
 from nullsight.goals.base import Goal, GoalState, RowContext, Rows
-from nullsight.goals.region import Region
-from nullsight.goals.topk import top_reason
-from nullsight.models.adapted import adapt
-from nullsight.models.model import Model, is_large, open_network, predict, rows_per_pass
-from nullsight.models.targets import as_target, split_node
-from nullsight.threats.limits import Limits
-from nullsight.threats.resolve import Resolved, infer_threat, resolve
-from nullsight.threats.threat import Threat
+from nullsight.models.model import Model, predict
+from nullsight.threats.hold import Hold
 
-SCOPES = ("symmetry", "any")
+# Enough other seeds to see an explainer's noise, at the price of as many explanations.
+RESEEDS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """What holds for every row of a job. `total` is the number of the user's rows."""
+
+    explainer: Explainer
+    goal: Goal
+    space: EditSpace
+    hold: Hold
+    total: int
+    seed: int
 
 
 @dataclass(frozen=True, eq=False)
 class Case(Rows):
-    """Everything is fixed here before any search. `shape` is that of one row's attributions, which are kept flat."""
+    """Everything is fixed here before any search. `shape` is that of one row's attributions, which are kept flat.
 
-    network: Model
+    `noise` is the most that a row's score moves when nothing changes but the explainer's seed. An `erratic` row's
+    explanation is mostly such noise.
+    """
+
+    model: Model
     explainer: Explainer
     goal: Goal
-    limits: Limits
+    space: EditSpace
+    hold: Hold
     shape: torch.Size
     x: Tensor
     target: Tensor
     logits: Tensor
     seeds: Tensor
     state: GoalState
+    noise: Tensor
+    erratic: Tensor
 
     def __len__(self) -> int:
         return len(self.x)
@@ -50,8 +60,14 @@ class Case(Rows):
         return replace(super().__getitem__(rows), explainer=self.explainer.take(rows, self.x.shape))
 
     @property
+    def box(self) -> Box:
+        """For a search or a prover that applies only where the inputs are numbers."""
+        assert self.space.box is not None
+        return self.space.box
+
+    @property
     def large(self) -> bool:
-        return is_large(self.x)
+        return self.model.schema.large
 
     @property
     def steady(self) -> bool:
@@ -62,151 +78,62 @@ class Case(Rows):
         """Where each row's score stands before any attack."""
         return self.goal.score(self.state, self.state.clean)
 
+    def drift(self, logits: Tensor) -> Tensor:
+        return self.hold.drift(self.model.task, self.logits, logits)
+
     def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
         """Flat attributions for inputs that stand in for this case's, row by row."""
-        found = (explainer or self.explainer).explain(self.network, x, self.target)
+        found = (explainer or self.explainer).explain(self.model, x, self.target)
         return found.flatten(1).to(self.state.clean.dtype)
 
-    def nudged(self, x: Tensor, roundings: int) -> Tensor:
-        """`x` with each feature that may move changed at random by up to this many units of rounding."""
-        resolution = min(torch.finfo(x.dtype).eps, torch.finfo(torch.float32).eps)
-        shares = roundings * resolution * self.noise(4).double() * (self.limits.epsilon > 0)
-        return (x.double() * (1 + shares.view(x.shape))).to(x.dtype)
+    def reseeded(self, x: Tensor, draw: int) -> Tensor:
+        return self.explain(x, replace(self.explainer, seed=self.explainer.seed + draw))
 
-    def noise(self, draw: int) -> Tensor:
-        """Uniform numbers in (−1, 1), [rows, columns]. Each row has its own stream, whatever batch it is in."""
-        size = self.x[0].numel()
-        rows = [np.random.default_rng((seed, draw)).random(size, np.float32) for seed in self.seeds.tolist()]
+    def nudged(self, x: Tensor, share: float) -> Tensor:
+        """`x` with each feature that may move changed at random, as rounding by this `share` of its size would."""
+        epsilon = self.box.epsilon
+        # A changed value is rounded at its own size, even where the clean one is 0.
+        sizes = (x.flatten(1).double().abs() + epsilon) * (epsilon > 0)
+        return (x.double() + (share * sizes * self.draws(4)).view(x.shape)).to(x.dtype)
+
+    def draws(self, stream: int, size: int | None = None) -> Tensor:
+        """Uniform numbers in (−1, 1), one for each value of a row unless told. A row's do not depend on its batch."""
+        size = self.x[0].numel() if size is None else size
+        rows = [np.random.default_rng((seed, stream)).random(size, np.float32) for seed in self.seeds.tolist()]
         return (2 * torch.from_numpy(np.stack(rows)) - 1).to(self.x.device)
 
 
-@dataclass(frozen=True, eq=False)
-class Scenario:
-    """The user's model and data, checked, with the threat resolved. `x` is a batch, even for a lone graph.
-
-    `declared` names the columns that the model or the table marks as categories.
-    """
-
-    network: Model
-    x: Tensor
-    names: tuple[str, ...] | None
-    reference: Tensor
-    resolved: Resolved
-    lone_graph: bool
-    declared: tuple[str, ...]
-
-    @property
-    def images(self) -> bool:
-        return self.x.dim() == 4
-
-    def default_goal(self) -> Goal:
-        width = self.x.shape[-1] if self.network.graph else self.x[0].numel()
-        return Region() if self.images else top_reason(width)
-
-    def prepare(self, explainer: Any, network: Model, x: Tensor, target: Any) -> Explainer:
-        """The user's explainer, ready to be attacked, after trying it on the first rows of `x`."""
-        classes = as_target(network, predict(network, x[:3]), target, len(x))[:3]
-        return prepared(adopt(explainer), network, x[:3], classes, self.reference)
-
-
-@contextmanager
-def open_scenario(
-    model: Any,
-    inputs: Any,
-    threat: Threat | None,
-    reference: Any,
-    names: Sequence[str] | None = None,
-    **amendments: Any,
-) -> Iterator[Scenario]:
-    """Check everything that the user passed. `amendments` (epsilon, frozen) apply to an inferred threat."""
-    model = adapt(model)
-    batch = as_batch(inputs, model, names=names)
-    with open_network(model, batch.values) as (network, x):
-        network.memo["names"] = batch.names
-        others = x
-        if reference is not None:
-            others = as_batch(reference, model, what="reference data", names=batch.names).values
-            others = others[None] if network.per_graph and others.dim() == 2 else others
-            if others.shape[1:] != x.shape[1:]:
-                raise InputError(
-                    f"One row of the reference data has shape {tuple(others.shape[1:])}, but one input has "
-                    f"{tuple(x.shape[1:])}. They must be the same kind of data."
-                )
-        network.settled |= getattr(threat, "keep", None) in ("probabilities", "label")
-        typical = predict(network, others[:: max(1, len(others) // min(1000, rows_per_pass(x)))])
-        network.settled = True
-        if network.nodes is not None:
-            typical = typical.reshape(len(typical) * network.nodes, -1)
-        own = summarise(x.flatten(0, 1) if network.graph else x)
-        summary = own if reference is None else summarise(others.flatten(0, 1) if network.graph else others)
-        choices: list[str] = []
-        if threat is None:
-            threat, choices = infer_threat(batch, own, summary, **amendments)
-        elif given := [name for name, value in amendments.items() if value is not None]:
-            raise InputError(
-                f"Both a threat and {given[0]} were passed. Put {given[0]} in the threat, or drop the threat."
-            )
-        resolved = resolve(threat, network, batch, own, None if reference is None else summary, typical)
-        resolved = replace(resolved, choices=(*choices, *resolved.choices))
-        yield Scenario(network, x, batch.names, others, resolved, x.dim() > batch.values.dim(), tuple(batch.categories))
-
-
-def make_case(
-    network: Model,
-    explainer: Explainer,
-    goal: Goal,
-    limits: Limits,
-    x: Tensor,
-    target: Any,
-    *,
-    indices: Tensor,
-    total: int,
-    names: tuple[str, ...] | None,
-    seed: int,
-) -> Case:
-    """Explain the clean inputs and fix the goal. `indices` says which of the user's `total` rows these are."""
-    if not isinstance(goal, Goal):
-        raise InputError(f"The goal is {goal!r}; expected one such as ns.TopK(5), ns.Distance() or ns.Hide(['age']).")
-    check_seed(seed)
-    logits = predict(network, x)
-    classes = as_target(network, logits, target)
-    clean = explainer.explain(network, x, classes)
+def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None, indices: Tensor) -> Case:
+    """Explain the clean inputs and fix the goal. `indices` says which of the user's rows these are."""
+    explainer = question.explainer.take(indices, (question.total, *x.shape[1:]))
+    logits, task, schema = predict(model, x), model.task, model.schema
+    classes = task.labels(logits) if target is None else target
+    clean = explainer.explain(model, x, classes)
     if not clean.isfinite().all():
-        row = int(indices[(~clean.isfinite()).flatten(1).any(1).cpu()][0])
-        raise InputError(f"The explainer {explainer.name} gives NaN or infinite attributions for row {row}.")
-    seeds = torch.tensor(
-        [int(np.random.SeedSequence((seed, index)).generate_state(1)[0]) for index in indices.tolist()]
-    )
-    sign = 2 * classes - 1 if logits.shape[1] == 1 and not network.regressor else torch.ones_like(classes)
+        row = int((~clean.isfinite()).flatten(1).any(1).nonzero()[0])
+        cause = ", which has a blank. KernelSHAP takes blanks" if x[row].isnan().any() else ""
+        raise InputError(
+            f"The explainer {explainer.name} gives NaN or infinite attributions for row {indices[row]}{cause}."
+        )
+    entropy = (np.random.SeedSequence((question.seed, index)) for index in indices.tolist())
+    seeds = torch.tensor([int(each.generate_state(1)[0]) for each in entropy])
+    sign = 2 * classes - 1 if task.outputs == 1 and not task.regressor else torch.ones_like(classes)
     shape = clean.shape[1:]
-    context = RowContext(shape, names if shape == x.shape[1:] else None, total, indices, seeds, sign, network.graph)
+    names = schema.names if shape == x.shape[1:] else None
+    context = RowContext(shape, names, question.total, indices, seeds, sign, schema.by_column)
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
-    state = GoalState(clean, goal.mark(clean, context))
-    return Case(network, explainer, goal, limits, shape, x, classes, logits, seeds.to(x.device), state)
+    state, calm = GoalState(clean, question.goal.mark(clean, context)), torch.zeros_like(clean[:, 0])
+    parts: Any = question.goal, question.space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
+    case = Case(model, explainer, *parts, calm, calm.bool())  # type: ignore[call-arg]
+    return _with_noise(case) if explainer.random else case
 
 
-def whole_case(scenario: Scenario, explainer: Any, goal: Goal | None, target: Any, seed: int) -> Case:
-    """The case of all of the user's rows."""
-    network, target = split_node(scenario.network, target)
-    return make_case(
-        network,
-        scenario.prepare(explainer, network, scenario.x, target),
-        scenario.default_goal() if goal is None else goal,
-        scenario.resolved.limits,
-        scenario.x,
-        target,
-        indices=torch.arange(len(scenario.x)),
-        total=len(scenario.x),
-        names=scenario.names,
-        seed=seed,
-    )
-
-
-def check_scope(scope: str) -> None:
-    if scope not in SCOPES:
-        raise InputError(f"scope is {scope!r}; expected 'symmetry' or 'any'.")
-
-
-def check_seed(seed: int) -> None:
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InputError(f"seed is {seed!r}; expected a whole number that is not negative.")
+def _with_noise(case: Case) -> Case:
+    clean, ranking = case.state.clean, case.goal.at_any_margin()
+    noise, upsets = case.noise, torch.zeros_like(case.seeds)
+    for draw in range(1, RESEEDS + 1):
+        other = case.reseeded(case.x, draw)
+        noise = torch.maximum(noise, (case.goal.score(case.state, other) - case.clean_score()).abs())
+        upset = (other - clean).norm(dim=1) > clean.norm(dim=1)
+        upsets += upset if ranking is None else upset | (ranking.score(case.state, other) >= 1)
+    return replace(case, noise=noise, erratic=2 * upsets >= RESEEDS)

@@ -1,16 +1,36 @@
 """How an explainer responds to a model's symmetry: what theory says of it, confirmed on the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from nullsight.explainers.base import Response
+from nullsight.edits.kernel import KernelMoves, Response
+from nullsight.edits.table import TableEdits
 from nullsight.goals.base import GoalState, Objective, Rows
 from nullsight.models.passes.functions import Calls, has_backward_hooks, has_custom_backward
+from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Kernel
 from nullsight.symmetries.programmes.polytope import Programme, nearest
 from nullsight.verifier.case import Case
+
+
+def kernel_moves(case: Case, examples: Tensor) -> KernelMoves | None:
+    """The moves of the case's box that lie in its model's kernel, if there are any."""
+    space = case.space
+    # A move in a kernel changes more columns than the kernel has constraints, so a limit on them rules it out.
+    limited = (
+        isinstance(space, TableEdits) and space.edits is not None and space.edits < int((space.box.epsilon > 0).sum())
+    )
+    if not case.model.gradients or space.box is None or limited:
+        return None
+    kernel, _ = discover(case.model, examples)
+    # A column that cannot take one whole step cannot move at all.
+    box = space.box.without(~space.box.movable).continuous()
+    if not kernel.dim_without(box.epsilon == 0):
+        return None
+    case = replace(case, space=box)
+    return KernelMoves(box, kernel, confirm_response(case, kernel), bool(space.box.gridded.any()))
 
 
 def confirm_response(case: Case, kernel: Kernel) -> Response:
@@ -19,7 +39,7 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     A name proves nothing: conductance in a layer in front of the first nonlinearity does move, for one.
     """
     stated = case.explainer.response
-    if stated == "other" or kernel.branched or not case.explainer.covers(kernel.complete, case.limits.epsilon == 0):
+    if stated == "other" or kernel.branched or not case.explainer.covers(kernel.complete, case.box.epsilon == 0):
         return "other"
     if case.explainer.trusts_gradients and _alters_gradients(case):
         return "other"
@@ -44,13 +64,13 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
 def _departure(case: Case, kernel: Kernel, draw: int, typical: Tensor, size: float = 1.0) -> Tensor:
     """For each row, the relative error of the stated response to a random move; infinite if none could be made."""
     # A move as large as the data shows even a slight departure from the theory, however small the budget.
-    budget, values = case.limits.continuous().epsilon, case.x.flatten(1).double().abs()
-    room = size * torch.maximum(8 * budget, torch.maximum(values, values.mean(0)) / 2) * (budget > 0)
-    move = nearest(kernel, case.noise(draw).sign() * room, -room, room)
+    budget, values = case.box.epsilon, case.x.flatten(1).double().abs()
+    room = size * torch.maximum(8 * budget, torch.maximum(values, values.nanmean(0)) / 2).nan_to_num(0) * (budget > 0)
+    move = nearest(kernel, case.draws(draw).sign() * room, -room, room)
     moved = (case.x + move.view_as(case.x)).to(case.x.dtype)
     expected = case.state.clean
     if case.explainer.response == "affine":
-        expected = expected + Linear.of(case).slope * (moved - case.x).flatten(1)
+        expected = expected + Linear.of(case).slope * (moved - case.x).flatten(1).nan_to_num(0)
     error = (case.explain(moved) - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-2 * size * typical + 1e-30)
     return error.double().nan_to_num(torch.inf, torch.inf).where(move.any(1), torch.inf)
 
@@ -59,8 +79,8 @@ def _alters_gradients(case: Case) -> bool:
     """Whether the backward pass may read the input in ways that the forward pass, and so the kernel, does not."""
     hooked: list[Tensor] = []
     with torch.enable_grad(), Calls({"register_hook"}, hooked.append):
-        logits = case.network.logits(case.x[:1].clone().requires_grad_())
-    return bool(hooked) or has_backward_hooks(case.network.module) or has_custom_backward(logits)
+        logits = case.model.logits(case.x[:1].clone().requires_grad_())
+    return bool(hooked) or has_backward_hooks(case.model.module) or has_custom_backward(logits)
 
 
 @dataclass(frozen=True)
@@ -77,13 +97,14 @@ class Linear(Rows):
         """For an explainer that has a linearised form with attributions shaped like the input."""
         explainer = case.explainer.linearised()
         assert explainer is not None
-        slope = explainer.multipliers(case.network, case.x, case.target).flatten(1).double()
+        slope = explainer.multipliers(case.model, case.x, case.target).flatten(1).double().nan_to_num(0)
         state = GoalState(case.state.clean.double(), case.state.mark.double())
-        return cls(state, slope, *case.limits.continuous().moves(case.x))
+        return cls(state, slope, *case.box.moves(case.x))
 
     @staticmethod
     def applies(case: Case) -> bool:
-        return case.explainer.linearised() is not None and case.state.clean.shape[1] == case.x[0].numel()
+        affine = case.model.gradients and case.explainer.linearised() is not None
+        return affine and case.state.clean.shape[1] == case.x[0].numel()
 
     def at(self, move: Tensor) -> Tensor:
         return self.state.clean + self.slope * move

@@ -4,76 +4,95 @@ import torch
 from torch import Tensor
 
 from nullsight.explainers.calculus import gradient
+from nullsight.goals.base import total
+from nullsight.models.memo import remembered
 from nullsight.models.model import predict, rows_per_pass
 from nullsight.verifier.case import Case
-from nullsight.verifier.checks import drift
 from nullsight.verifier.ledger import Ledger
 
 RANDOM_MODEL = "the model gives different outputs for the same input, from call to call or from batch to batch"
+UNCONCERNED = "the row does not get the class that the goal concerns"
 NO_ROOM = "no feature can move within this budget"
 NO_ATTRIBUTION = "the explanation is zero everywhere"
+UNREACHABLE = "no explanation at all could meet the goal, so the audit tested nothing"
 NOISY = "the explainer's own sampling noise is as large as the effect"
+FLAT = "the top reason can be changed, but the explanation is too flat for any change to reach the margin"
 OUT_OF_TIME = "the time budget ran out"
 DEAD = "the gradients are zero, so the search had nothing to follow"
 NOT_HELD = "no change kept the output within the tolerance"
 
 
+@remembered(lambda case: (case.model.module, case.hold))
 def is_random(case: Case) -> bool:
     """Whether the model's output for an input varies between calls or batches, by enough to matter."""
     few = case.x[: min(16, rows_per_pass(case.x))]
-    first, second = predict(case.network, few), predict(case.network, few)
-    alone = torch.cat([predict(case.network, row) for row in few[:3].split(1)])
+    first, second = predict(case.model, few), predict(case.model, few)
+    alone = torch.cat([predict(case.model, row) for row in few[:3].split(1)])
     if (alone - first[:3]).abs().max() > max(1e-3, 8 * torch.finfo(first.dtype).eps) * first.abs().max():
         return True
-    if case.limits.keep == "label":
+    if case.hold.keep == "label":
         return not torch.allclose(first, second, rtol=1e-3, atol=1e-4)
-    return bool((drift(case.network, case.limits, first, second) > case.limits.tolerance / 4).any())
+    return bool((case.hold.drift(case.model.task, first, second) > case.hold.tolerance / 4).any())
 
 
-def obstacles(ledger: Ledger, *, random_model: bool) -> list[str]:
-    """For each row, why no search can work on it, or an empty string. Such rows are closed to attacks."""
-    case = ledger.case
-    low, high = case.limits.box(case.x)
-    reasons = _first(
+def obstacles(case: Case) -> list[str]:
+    """For each row, why no search can work on it, or an empty string."""
+    clean, goal = case.state.clean, case.goal
+    anything = 1e3 * total(clean)[:, None].expand_as(clean)
+    return _first(
         len(case),
-        (torch.full((len(case),), random_model), RANDOM_MODEL),
-        ((low >= high).all(1), NO_ROOM),
-        (~case.state.clean.any(1), NO_ATTRIBUTION),
+        (torch.full((len(case),), is_random(case)), RANDOM_MODEL),
+        ((case.model.task.labels(case.logits) != case.target) & (goal.concerns is not None), UNCONCERNED),
+        (~case.space.has_room(case.x), NO_ROOM),
+        (~clean.any(1), NO_ATTRIBUTION),
+        (goal.score(case.state, goal.best_case(case.state, -anything, anything)) < 1, UNREACHABLE),
     )
-    ledger.closed |= torch.tensor([bool(reason) for reason in reasons], device=ledger.closed.device)
-    return reasons
 
 
-def verdicts(ledger: Ledger, blocked: list[str], certified: Tensor | None = None) -> tuple[list[str], list[str]]:
-    """Each row's verdict after the search, and the reason if it is inconclusive. `blocked` is from `obstacles`."""
-    case, forged = ledger.case, ledger.forged
-    certified = torch.zeros_like(forged) if certified is None else certified
+def restated(ledger: Ledger) -> Tensor:
+    """The rows whose best input changes the stated reasons, by any margin."""
+    ranking = ledger.case.goal.at_any_margin()
+    if ranking is None:
+        return torch.zeros_like(ledger.forged)
+    return ranking.score(ledger.case.state, ledger.attributions) >= 1
+
+
+def verdicts(ledger: Ledger) -> tuple[list[str], list[str]]:
+    """Each row's verdict after the attack, and the reason if it is inconclusive."""
+    case, undecided = ledger.case, ledger.survivors()
     dead = ledger.blind & ledger.affected
-    if ledger.kernel is None and (open_ := ~(forged | certified | ledger.closed)).any():
-        dead[open_] |= _flat_model(case[open_])
+    if case.model.gradients and case.space.box is not None and not case.space.invisible and len(undecided):
+        dead[undecided] |= _flat_model(case[undecided])
     failures = _first(
         len(case),
-        ((ledger.noise >= 1) | ((ledger.score >= 1) & case.explainer.random), NOISY),
+        (case.erratic | (case.noise >= 1) | ((ledger.score >= 1) & case.explainer.random), NOISY),
         (torch.full((len(case),), ledger.interrupted), OUT_OF_TIME),
         (dead, DEAD),
-        (~ledger.moved & ~ledger.closed, NOT_HELD),
+        (~ledger.moved & ~ledger.exhausted, NOT_HELD),
+        (restated(ledger) & _too_flat(case), FLAT),
     )
     found = []
-    for block, failure, is_forged, is_certified in zip(
-        blocked, failures, forged.tolist(), certified.tolist(), strict=True
+    for block, failure, forged, certified in zip(
+        obstacles(case), failures, ledger.forged.tolist(), ledger.certified.tolist(), strict=True
     ):
         if block:
             found.append(("inconclusive", block))
-        elif is_forged or is_certified:
-            found.append(("forgeable" if is_forged else "certified", ""))
+        elif forged or certified:
+            found.append(("forgeable" if forged else "certified", ""))
         else:
             found.append(("inconclusive" if failure else "unbroken", failure))
     return [verdict for verdict, _ in found], [reason for _, reason in found]
 
 
+def _too_flat(case: Case) -> Tensor:
+    """Whether the goal is out of reach for attributions that are no larger than the row's largest."""
+    reach = case.state.clean.abs().amax(1, keepdim=True).expand_as(case.state.clean)
+    return case.goal.score(case.state, case.goal.best_case(case.state, -reach, reach)) < 1
+
+
 def _flat_model(case: Case) -> Tensor:
     parts = zip(case.x.split(size := rows_per_pass(case.x)), case.target.split(size), strict=True)
-    slopes = [gradient(lambda at, target=target: case.network.score(at, target), x) for x, target in parts]  # type: ignore[misc]
+    slopes = [gradient(lambda at, target=target: case.model.score(at, target), x) for x, target in parts]  # type: ignore[misc]
     return ~torch.cat(slopes).flatten(1).any(1)
 
 

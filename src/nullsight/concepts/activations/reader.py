@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
-from nullsight.models.model import Model, open_network, predict, rows_per_pass
+from nullsight.models.model import Model, predict, rows_per_pass
+from nullsight.models.opening import open_model
 from nullsight.models.passes.layers import activation, tapped
 from nullsight.models.passes.speed import Shortcuts, shortcuts
 from nullsight.models.targets import as_target
@@ -38,7 +39,7 @@ class Reader:
         """The index of one class, given by name or number."""
         if target is None:
             raise InputError("The target is None; expected the name or the index of the class to explain.")
-        return int(as_target(self.network, self.logits(x[:1]), target)[0])
+        return int(as_target(self.network, target, 1)[0])
 
     def search(self, layer: nn.Module, x: Tensor) -> Tensor:
         """The layer's output, differentiable and perhaps in bfloat16: good for a direction, never for a score."""
@@ -81,12 +82,12 @@ class Reader:
                 logits = self.network.logits(self.quick.arranged(x[rows]))
             if len(seen) < len(set(layers)) or not logits.requires_grad:
                 raise InputError("A layer is never run, or no gradient reaches it from the output. Choose another.")
-            score = self.network.pick(logits, torch.full((len(logits),), target, device=logits.device)).sum()
+            score = self.network.task.pick(logits, torch.full((len(logits),), target, device=logits.device)).sum()
             # A lone logit speaks for class 1, so what raises class 0 lowers it.
-            against = logits.shape[1] == 1 and target == 0 and not self.network.regressor
+            against = logits.shape[1] == 1 and target == 0 and not self.network.task.regressor
             found = torch.autograd.grad(-score if against else score, [seen[k] for k in layers], materialize_grads=True)
             parts.append([_widened(each).reshape(len(each), -1) for each in found])
-            labels.append(self.network.labels(logits.detach()))
+            labels.append(self.network.task.labels(logits.detach()))
         gradients = [torch.cat(column) for column in zip(*parts, strict=True)]
         if not all(each.sum().isfinite() for each in gradients):
             raise InputError("The class's gradient is NaN or infinite on these images. Check them and the weights.")
@@ -108,7 +109,7 @@ def open_reader(model: nn.Module, x: Tensor) -> Iterator[Reader]:
     """Guard the model, check that it takes inputs like `x`, and find out which shortcuts it tolerates."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}; expected a torch.nn.Module. See ns.load_model.")
-    with open_network(model, x[:3]) as (network, _):
+    with open_model(model, x[:3]) as (network, _):
         if network.per_graph:
             raise InputError("The model mixes the rows of its input, as a graph model does. Concepts need a batch.")
         predict(network, x[:2])

@@ -38,7 +38,7 @@ def split(reader: Reader, images: Tensor, target: int, negatives: Tensor, seed: 
     """Give the attacker half of the images predicted as the class, and a fifth of the negatives, up to 50."""
     images, negatives = sample_rows(images, MOST_IMAGES, seed), sample_rows(negatives, MOST_NEGATIVES, seed)
     generator = torch.Generator().manual_seed(seed)
-    members = images[class_members(reader.network.labels(reader.logits(images)), target, least=2)]
+    members = images[class_members(reader.network.task.labels(reader.logits(images)), target, least=2)]
     members, pool = (each[torch.randperm(len(each), generator=generator)] for each in (members, negatives))
     half, few = len(members) // 2, min(len(pool) // LEAST_POOL, _MOST_KNOWN_NEGATIVES)
     return Split(members[:half], pool[:few], members[half:], pool[few:])

@@ -14,6 +14,9 @@ from nullsight.explainers.foreign.matching import Likeness, closest, common_expl
 from nullsight.models.guard import seeded
 from nullsight.models.model import Model
 
+# A built-in explainer with this cosine to the user's moves nearly as it does.
+_CLOSE = 0.9
+
 
 @dataclass(frozen=True)
 class Behaviour:
@@ -29,6 +32,7 @@ class Behaviour:
 class BlackBox(Explainer):
     """`function(model, x, target)` gives attributions, with one row for each of `x`.
 
+    It is given a network as a module with a tensor, and any other model as it is, with rows in the user's own form.
     The global generators of torch, NumPy and Python are seeded before each call, so that its random draws are shared.
     A search follows the built-in explainer that it most resembles, then tries up to `budget` inputs for each row.
     """
@@ -57,7 +61,7 @@ class BlackBox(Explainer):
     @property
     def queries(self) -> int:
         likeness = self.behaviour.likeness
-        if likeness is None or likeness.cosine < 0.9:
+        if likeness is None or likeness.cosine < _CLOSE:
             return self.budget
         return min(self.budget, likeness.explainer.queries if likeness.exact else 8)
 
@@ -68,6 +72,10 @@ class BlackBox(Explainer):
 
     def guide(self, x: Tensor) -> Explainer:
         return self if self.behaviour.likeness is None else self.behaviour.likeness.explainer.guide(x)
+
+    def sketch(self) -> Explainer:
+        likeness = self.behaviour.likeness
+        return self if likeness is None or likeness.cosine < _CLOSE else likeness.explainer.sketch()
 
     def linearised(self) -> Affine | None:
         return None if self.behaviour.likeness is None else self.behaviour.likeness.explainer.linearised()
@@ -95,18 +103,17 @@ class BlackBox(Explainer):
         function = self.function
         if isinstance(function, Explainer):
             function = replace(function, seed=function.seed + self.seed)
-        return function(network.module, x, target)
+        if network.gradients or network.original is None:
+            return function(network.module, x, target)
+        return function(network.original.subject, network.schema.decode(x), target)
 
     def _each(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         # One call a row gives every row the same draws, wherever it stands in the batch.
         return torch.cat([self._call(network, x[row, None], target[row, None]) for row in range(len(x))])
 
     def _call(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        if "outputs" not in network.memo:
-            with torch.no_grad():
-                network.memo["outputs"] = network.logits(x[:1]).shape[1]
         # A model with one output has no column 1 to index.
-        columns: Any = target.clamp_max(network.memo["outputs"] - 1)
+        columns: Any = target.clamp_max(network.task.outputs - 1)
         given = x.detach().clone()
         if network.node is not None:
             columns = (network.node, int(columns[0]))
@@ -143,7 +150,8 @@ def _as_one_batch(explain: Callable[..., Tensor], network: Model, x: Tensor, tar
     """The rows' attributions when they are explained as one batch. A lone row is given another for company."""
     if len(x) > 1:
         return explain(network, x, target)
-    return explain(network, torch.cat([x / 2, x]), target.repeat(2))[1:]
+    other = x / 2 if network.gradients and network.encoder is None else x
+    return explain(network, torch.cat([other, x]), target.repeat(2))[1:]
 
 
 def _same(first: Tensor, second: Tensor, tolerance: float = 1e-6) -> bool:

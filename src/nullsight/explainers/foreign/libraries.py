@@ -5,6 +5,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import is_sparse
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response
 from nullsight.explainers.foreign.blackbox import BlackBox
@@ -95,7 +97,7 @@ class _Captum(Foreign):
             raise InputError(
                 "A Captum object takes one baseline for all rows here. For one a row, use nullsight's own explainer."
             )
-        if network.memo["outputs"] == 1 and network.node is None:
+        if network.task.outputs == 1 and network.node is None:
             target = None
         arguments = ({"target": target} if "target" in parameters or "kwargs" in parameters else {}) | self.options
         # Captum needs a batch, so a lone graph gains an axis.
@@ -109,6 +111,10 @@ class _Captum(Foreign):
                 f"Captum's {type(self.theirs).__name__} failed on inputs of shape {tuple(x.shape)}: {error}. If it "
                 "must be called in another way, wrap that call in ns.BlackBox."
             ) from error
+        if not isinstance(found, Tensor):
+            raise InputError(
+                f"Captum's {type(self.theirs).__name__} returns several things with these options. Leave out those that add results."
+            )
         return found[0] if network.per_graph else found
 
     def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
@@ -139,18 +145,20 @@ class _Captum(Foreign):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Shap(Foreign):
+    reads_every_column = True
+
     def run(self, network: Model, x: Tensor, target: Any) -> Any:
         kind = type(self.theirs).__name__
         if kind in ("DeepExplainer", "GradientExplainer"):
             values = self.theirs.shap_values(x, **self.options)
         elif kind in ("KernelExplainer", "SamplingExplainer"):
-            values = self.theirs.shap_values(_array(x), **{"silent": True} | self.options)
+            values = self.theirs.shap_values(_own_rows(network, x), **{"silent": True} | self.options)
         else:
-            values = self.theirs(_array(x), **{"silent": True} | self.options).values
+            values = self.theirs(_own_rows(network, x), **{"silent": True} | self.options).values
         values = torch.as_tensor(np.asarray(values))
         if values.dim() == x.dim():
             return values
-        if network.memo["outputs"] == 1:
+        if network.task.outputs == 1:
             return values[..., -1]
         return torch.stack(
             [row[..., column] for row, column in zip(values, target.clamp_max(values.shape[-1] - 1).cpu(), strict=True)]
@@ -161,13 +169,17 @@ class _Shap(Foreign):
             data = getattr(holder, "data", None)
             data = data[0] if isinstance(data, list) else data
             if isinstance(data, np.ndarray | Tensor):
-                yield from (KernelSHAP(data), GradientSHAP(data, 128))
+                with suppress(InputError):
+                    data = network.schema.encode(data if network.schema.levels else torch.as_tensor(data))
+                    yield from (KernelSHAP(data), GradientSHAP(data, 128))
                 return
         yield from super().candidates(network, x, reference)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Lime(Foreign):
+    reads_every_column = True
+
     def run(self, network: Model, x: Tensor, target: Any) -> Any:
         if not hasattr(self.theirs, "scaler"):
             raise InputError(
@@ -177,17 +189,25 @@ class _Lime(Foreign):
 
         @torch.no_grad()
         def predict(rows: np.ndarray) -> np.ndarray:
-            logits = network.logits(torch.as_tensor(rows).to(x))
+            logits = network.logits(
+                network.schema.encode(rows, "samples of lime") if network.schema.levels else torch.as_tensor(rows).to(x)
+            )
             if regression:
                 return _array(logits[:, int(target)])
-            shares = network.probabilities(logits.double())
+            shares = network.task.probabilities(logits.double())
             return _array(shares if shares.shape[1] > 1 else torch.cat([1 - shares, shares], 1))
 
-        label = 1 if regression or network.memo["outputs"] == 1 else int(target)
+        label = 1 if regression or network.task.outputs == 1 else int(target)
         state = self.theirs.random_state.get_state()
         self.theirs.random_state.seed(self.seed % 2**32)
+        row = np.asarray(_own_rows(network, x))[0]
+        if row.dtype == object or len(row) != len(self.theirs.scaler.mean_):
+            raise InputError(
+                f"lime's explainer takes {len(self.theirs.scaler.mean_)} numbers a row, but the rows hold {len(row)} values"
+                f"{', some of them text' if row.dtype == object else ''}. Wrap your own call of it in ns.BlackBox, or use ns.LIME."
+            )
         try:
-            explanation = self.theirs.explain_instance(_array(x)[0], predict, labels=(label,), **self.options)
+            explanation = self.theirs.explain_instance(row, predict, labels=(label,), **self.options)
         finally:
             self.theirs.random_state.set_state(state)
         weights = np.zeros((1, x.shape[1]))
@@ -201,6 +221,19 @@ class _Lime(Foreign):
             reference, features=self.options.get("num_features", 10), discretize=discretize, around_instance=around
         )
         yield Gradient()
+
+
+def _own_rows(network: Model, x: Tensor) -> Any:
+    """The rows with the user's own values: as an array if they are all numbers, and otherwise as the user's table."""
+    rows = network.schema.decode(x)
+    if isinstance(rows, Tensor):
+        return _array(rows)
+    values = rows.toarray() if is_sparse(rows) else np.asarray(rows)
+    return (
+        values.astype(float)
+        if not any(isinstance(level, str) for each in network.schema.levels.values() for level in each)
+        else rows
+    )
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nullsight.data.summary import typical_row
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.gradients.gradcam import GradCAM
@@ -13,6 +14,7 @@ from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
 from nullsight.explainers.gradients.gradient_shap import GradientSHAP
 from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
 from nullsight.explainers.gradients.smoothgrad import SmoothGrad
+from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
 from nullsight.explainers.perturbation.occlusion import Occlusion
 from nullsight.explainers.wrapper import Wrapper
 from nullsight.models.model import Model, is_large
@@ -44,7 +46,13 @@ class Displayed(Wrapper):
 
 def common_explainers(network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
     """The explainers that people most often wrap, cheapest first."""
-    mean = reference.mean(0, keepdim=True)
+    mean = typical_row(network.schema, reference)[None] if x.dim() == 2 else reference.mean(0, keepdim=True)
+    if not network.gradients:
+        yield from (
+            KernelSHAP(reference[:: -(-len(reference) // 16)], max(512, 4 * x[0].numel())),
+            Occlusion(baseline=mean),
+        )
+        return
     yield from (Gradient(), InputXGradient(), IntegratedGradients())
     if x.dim() == 4:
         yield from (GradCAM(), GradCAM(relu=False, upsample=False))
@@ -72,7 +80,7 @@ def closest(
             if (absolute and (ours < 0).any()) or pooled:
                 explainer, ours = Displayed(explainer, absolute, pooled), ours.abs() if absolute else ours
                 ours = ours.sum(1) if pooled else ours
-            if ours.numel() != theirs.numel():
+            if ours.numel() != theirs.numel() or not ours.isfinite().all():
                 continue
             ours, flat = ours.flatten(1).double(), theirs.flatten(1).double()
             cosine = float(torch.cosine_similarity(ours, flat, eps=1e-30).mean())

@@ -10,9 +10,10 @@ from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, Response, as_points
 from nullsight.explainers.calculus import along, as_directions, batches, components, gauss_legendre
 from nullsight.explainers.gradients.integrated_gradients import sketch_size
-from nullsight.models.model import Model, Output
+from nullsight.models.model import Model
 from nullsight.models.passes.derivatives import derivative
 from nullsight.models.passes.layers import Layer, find_layer, tapped
+from nullsight.models.task import Output
 
 
 def layer_slopes(
@@ -25,14 +26,10 @@ def layer_slopes(
         seen.append(activation if activation.requires_grad else activation.detach().requires_grad_())
         return seen[-1]
 
-    first = network.squashed is None
     with torch.enable_grad():
         with tapped(find_layer(network.module, layer), keep):
             score = network.score(x, target, output)
         if len(seen) != (len(x) if network.per_graph else 1):
-            if first:
-                # The first pass is run twice if the model seems to end in a softmax.
-                return layer_slopes(network, layer, x, target, output, graph=graph)
             raise InputError(
                 f"The layer {layer!r} runs {len(seen) // (len(x) if network.per_graph else 1)} times in one pass, so "
                 "it has no single output to explain. Choose a layer that runs once."
@@ -66,7 +63,7 @@ class LayerConductance(Explainer):
         return "invariant"
 
     def _chunked(self, network: Model, x: Tensor, target: Tensor, compute: Any) -> Tensor:
-        if getattr(network.module, "encoder", None) is not None:
+        if network.encoder is not None:
             raise InputError("Layer conductance needs a path between inputs, which a column of categories lacks.")
         return super()._chunked(network, x, target, compute)
 

@@ -39,9 +39,6 @@ class DeepLIFT(Affine):
 
     def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         baseline = as_points(self.baseline, x, network)
-        with torch.no_grad():
-            if network.squashed is None:
-                network.logits(x[:1])
         # One baseline row serves all inputs, unless the model folds its rows into another axis.
         for start in [baseline] * (len(baseline) < len(x) and not network.per_graph) + [baseline.expand_as(x)]:
             try:
@@ -86,10 +83,10 @@ class DeepLIFT(Affine):
 
     def _score(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         logits = network.logits(x).expand(len(target), -1)
-        if self.output == "logit" or logits.shape[1] == 1 or network.link in ("independent", "unknown"):
-            return network.pick(logits, target, self.output)
+        if self.output == "logit" or logits.shape[1] == 1 or network.task.link in ("independent", "unknown"):
+            return network.task.pick(logits, target, self.output)
         # A probability is the sigmoid of its log-odds, so the rescale rule applies to that.
-        logits = log_weights(logits, network.link)
+        logits = log_weights(logits, network.task.link)
         own = logits.gather(1, target[:, None])
         return (own - logits.scatter(1, target[:, None], -torch.inf).logsumexp(1, keepdim=True)).sigmoid()[:, 0]
 

@@ -45,7 +45,9 @@ class Smoothed(Explainer):
             noise = torch.from_numpy(generator.standard_normal((part.stop - part.start, *x.shape[1:]), np.float32)).to(
                 x
             )
-            noise = noise * sigma if root is None else (noise.flatten(1) @ root).view_as(noise)
+            noise = (
+                noise * sigma * _numeric(model.network, x) if root is None else (noise.flatten(1) @ root).view_as(noise)
+            )
             yield noise, centre + (model.head(noise) - origin)[:, None]
 
     def _root(self, x: Tensor) -> Tensor:
@@ -56,6 +58,13 @@ class Smoothed(Explainer):
         if values[0] < -1e-6 * values[-1] or (covariance - covariance.T).abs().max() > 1e-6 * values[-1]:
             raise InputError("The covariance is not symmetric and positive semi-definite. Check how it was computed.")
         return (vectors * values.clamp_min(0).sqrt() @ vectors.T).to(x)
+
+
+def _numeric(network: Model, x: Tensor) -> Tensor:
+    """0 for the columns of categories, between which there is nothing for noise to reach; 1 for the others."""
+    return x.new_ones(x.shape[-1]).index_fill(
+        0, x.new_tensor([*network.schema.levels, *network.schema.marked]).long(), 0
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import differs
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
 from nullsight.explainers.gradients.gradient_shap import GradientSHAP
 from nullsight.explainers.gradients.integrated_gradients import sketch_size
 from nullsight.explainers.perturbation.masking import masked_scores
 from nullsight.models.model import Model
-from nullsight.symmetries.cut import cut
 
 MOST_FEATURES = 4096
 _RUN = 4096
@@ -52,30 +52,62 @@ class KernelSHAP(Explainer):
                 f"KernelSHAP needs at least {2 * features} samples for {features} features; got {self.samples}."
             )
         background = as_points(self.background, x, network, "background")
-        model = cut(network, x)
         masks, weights, solver = (part.to(x.device) for part in coalitions(features, self.samples, self.seed))
 
         ends = torch.arange(2, device=x.device).bool()[:, None].repeat(1, features)
         moments = x.new_zeros(features, len(x), dtype=torch.float64)
         for some, weight in zip(masks.split(_RUN), weights.split(_RUN), strict=True):
             every = torch.cat([ends, some]).view(-1, *x.shape[1:])
-            values = masked_scores(model, x, target, self.output, every, background).double()
+            values = masked_scores(network, x, target, self.output, every, background).double()
             empty, full = values[:2]
             moments = moments + some.T.double() @ (weight[:, None] * (values[2:] - empty))
         shares = (solver @ torch.cat([moments, (full - empty)[None]])).T
 
         # A feature that equals the whole background has no effect; sampling must not give it one.
         flat = background.flatten(1)
-        active = (x.flatten(1) != flat[0]) | (flat != flat[0]).any(0)
+        active = differs(x.flatten(1), flat[0]) | differs(flat, flat[0]).any(0)
         stray = (shares * ~active).sum(1, keepdim=True) / active.sum(1, keepdim=True).clamp_min(1)
         return ((shares + stray) * active).to(x.dtype).view_as(x)
 
     def guide(self, x: Tensor) -> Explainer:
         return GradientSHAP(self.background, sketch_size(x) + 4, output=self.output)
 
+    def sketch(self) -> Explainer:
+        return PermutationSHAP(self.background, output=self.output)
+
     def linearised(self) -> Affine:
         """Expected gradients, which are the Shapley values of features that are split ever more finely."""
         return GradientSHAP(self.background, 64, output=self.output)
+
+
+@dataclass(frozen=True, eq=False)
+class PermutationSHAP(Explainer):
+    """Rough Shapley values from a few fixed `walks` from a background row to x, half of them the others' reverse.
+
+    Its errors hardly change with x, so its differences follow KernelSHAP's at a small share of the model calls.
+    """
+
+    background: Any
+    walks: int = 16
+
+    name = "permutation-shap"
+    uses_gradients = False
+
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        background, features = as_points(self.background, x, network, "background").flatten(1), x[0].numel()
+        turns = (
+            torch.rand(self.walks // 2, features, generator=torch.Generator().manual_seed(0)).argsort(1).to(x.device)
+        )
+        turns = torch.cat([turns, features - 1 - turns])
+        starts = background[torch.arange(self.walks) % len(background), None]
+        taken = turns[:, None] < torch.arange(features + 1, device=x.device)[:, None]
+        found = []
+        for rows in torch.arange(len(x)).split(max(1, 2**22 // taken.numel())):
+            points = torch.where(taken, x[rows].flatten(1)[:, None, None], starts).reshape(-1, *x.shape[1:])
+            values = network.score(points, target[rows].repeat_interleave(len(points) // len(rows)), self.output)
+            steps = values.view(len(rows), self.walks, -1).diff(dim=2)
+            found.append(steps.gather(2, turns.expand_as(steps)).mean(1))
+        return torch.cat(found).to(x.dtype).view_as(x)
 
 
 @lru_cache(maxsize=8)

@@ -14,8 +14,12 @@ from nullsight.explainers.base import Explainer, Response, as_points
 from nullsight.explainers.calculus import scores
 from nullsight.explainers.gradients.smoothgrad import Smoothed, SmoothGrad
 from nullsight.explainers.perturbation.kernel_shap import MOST_FEATURES
-from nullsight.models.model import Model, Output, rows_per_pass
+from nullsight.models.memo import remembered
+from nullsight.models.model import Model, rows_per_pass
+from nullsight.models.task import Output
 from nullsight.symmetries.cut import cut
+
+_BLANK = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +95,7 @@ class LIME(Explainer):
         local = self.around_instance and not self.discretize
         own = self.values(network, x).double()
         columns = target.clamp_max(own.shape[1] - 1).tolist()
-        shared = None if local else self.values(network, table.samples.to(x)).double()
+        shared = None if local else self.sampled(network, table, x)
         found = []
         for row, column, first in zip(x.double(), columns, own, strict=True):
             samples = (
@@ -128,26 +132,31 @@ class LIME(Explainer):
             chosen = chosen[picked]
         return moments.new_zeros(count).index_copy(0, chosen, ridge(chosen, 1.0))
 
+    @remembered(lambda self, network, x: (id(self.background), self.samples, self.seed, self.discretize, network))
     def table(self, network: Model, x: Tensor) -> "_Table":
-        key = ("lime", id(self.background), self.samples, self.seed, self.discretize)
-        if key not in network.memo:
-            background = as_points(self.background, x, network, "background")
-            if len(background) < 2:
-                raise InputError("LIME needs a background of several rows to learn each feature's spread. Pass one.")
-            categories = getattr(network.module, "categories", {})
-            coded = [name in categories for name in getattr(network.module, "feature_names", None) or [""] * x.shape[1]]
-            network.memo[key] = self.background, _sample(self, background.double().cpu().numpy(), coded, x.device)
-        return network.memo[key][1]
+        background = as_points(self.background, x, network, "background")
+        if len(background) < 2:
+            raise InputError("LIME needs a background of several rows to learn each feature's spread. Pass one.")
+        coded = [column in network.schema.levels for column in range(x.shape[1])]
+        return _sample(self, background.double().cpu().numpy(), coded, x.device)
+
+    @remembered(lambda self, network, table, x: (id(table), self.output, network))
+    def sampled(self, network: Model, table: "_Table", x: Tensor) -> Tensor:
+        """`values` of the samples that all inputs share."""
+        return self.values(network, table.samples.to(x)).detach().double()
 
     def values(self, network: Model, x: Tensor) -> Tensor:
         """Every class's explained number, [rows, outputs]."""
         logits = torch.cat([network.logits(part) for part in x.split(rows_per_pass(x))])
-        return network.probabilities(logits) if self.output == "probability" and not network.regressor else logits
+        task = network.task
+        # A function whose outputs have no stated meaning is explained as it stands.
+        raw = self.output == "logit" or task.regressor or (task.kind is None and not network.gradients)
+        return logits if raw else task.probabilities(logits)
 
     def guide(self, x: Tensor) -> Explainer:
         if self.discretize:
             return _SoftLIME(**{each.name: getattr(self, each.name) for each in fields(self)})
-        spread = as_tensor(self.background, "background rows").double().std(0)
+        spread = as_tensor(self.background, "background rows").double().std(0).nan_to_num(0)
         return SmoothGrad(spread, 32, output=self.output)
 
 
@@ -163,15 +172,18 @@ class _SoftLIME(LIME):
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         table = self.table(network, x)
-        if (key := ("effects", id(table), self.output)) not in network.memo:
-            values = self.values(network, table.samples.to(x)).detach().double()
-            member = torch.nn.functional.one_hot(table.bins(table.samples), 4).double()
-            share = member.mean(0)
-            spread = len(values) * (share * (1 - share)).clamp_min(1e-3)
-            network.memo[key] = torch.einsum("sfb,sc->cfb", member, values - values.mean(0)) / spread
-        effects = network.memo[key][target.clamp_max(len(network.memo[key]) - 1)]
-        beyond = ((x[..., None] - table.edges) / (0.08 * table.scale[:, None])).sigmoid()
+        effects = self._effects(network, table, x)
+        effects = effects[target.clamp_max(len(effects) - 1)]
+        beyond = ((x.nan_to_num(0)[..., None] - table.edges) / (0.08 * table.scale[:, None])).sigmoid()
         return (effects[..., 0] + (beyond * effects.diff(dim=2)).sum(2)).to(x.dtype)
+
+    @remembered(lambda self, network, table, x: (id(table), self.output, network))
+    def _effects(self, network: Model, table: "_Table", x: Tensor) -> Tensor:
+        values = self.sampled(network, table, x)
+        member = torch.nn.functional.one_hot(table.bins(table.samples), 4).double()
+        share = member.mean(0)
+        spread = len(values) * (share * (1 - share)).clamp_min(1e-3)
+        return torch.einsum("sfb,sc->cfb", member, values - values.mean(0)) / spread
 
 
 @dataclass(frozen=True)
@@ -190,14 +202,17 @@ class _Table:
 
     def variables(self, row: Tensor, samples: Tensor) -> Tensor:
         if self.sample_bins is not None:
-            same = self.sample_bins == torch.where(self.coded, row.long(), self.bins(row))
+            same = self.sample_bins == torch.where(self.coded, row.long(), self.bins(row)).where(~row.isnan(), _BLANK)
             return torch.nn.functional.pad(same.float(), (0, 0, 1, 0), value=1)
         points = torch.cat([row[None], samples])
-        return torch.where(self.coded, (points == row).double(), (points - self.mean) / self.scale)
+        return torch.where(self.coded, (points == row).double(), (points - self.mean) / self.scale).nan_to_num(0)
 
 
 def _sample(lime: LIME, data: np.ndarray, coded: list[bool], device: torch.device) -> _Table:
     generator, shape = np.random.default_rng(lime.seed), (lime.samples - 1, data.shape[1])
+    # A blank is a bin of its own. Elsewhere the column's median takes its place.
+    blanks = np.isnan(data)
+    data = np.where(blanks, np.nanmedian(np.where(blanks.all(0), 0, data), 0), data) if blanks.any() else data
     mean, scale = data.mean(0), data.std(0)
     scale = np.where(scale > 0, scale, 1)
     edges = np.percentile(data, [25, 50, 75], axis=0).T
@@ -214,6 +229,9 @@ def _sample(lime: LIME, data: np.ndarray, coded: list[bool], device: torch.devic
         samples[:, coded] = categories = torch.from_numpy(data[:, coded]).gather(0, drawn[:, coded])
         if bins is not None:
             bins[:, coded] = categories.long()
+    if blanks.any() and bins is not None:
+        blanked = torch.from_numpy(blanks).gather(0, drawn)
+        samples[blanked], bins[blanked] = torch.nan, _BLANK
     parts = [torch.as_tensor(part).to(device) for part in (mean, scale, edges, coded, samples)]
     return _Table(*parts, None if bins is None else bins.to(device))  # type: ignore[call-arg]
 

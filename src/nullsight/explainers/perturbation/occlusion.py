@@ -55,7 +55,7 @@ class Occlusion(Explainer):
             hidden = x.new_zeros(len(some := windows[start : start + size]), *x.shape[1:])
             for mask, window in zip(hidden, some, strict=True):
                 mask[window] = 1
-            fall = whole - masked_scores(model, x, target, self.output, 1 - hidden, baseline)
+            fall = whole - masked_scores(network, x, target, self.output, 1 - hidden, baseline)
             total, cover = total + fall.T @ hidden.flatten(1), cover + hidden.flatten(1).sum(0)
         return (total / cover).view_as(x)
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
-from nullsight.models.model import MODEL_ERRORS, unwrap
+from nullsight.models.model import MODEL_ERRORS
+from nullsight.models.passes.readouts import unwrap
 
 
 class Chunked(nn.Module):

@@ -13,7 +13,7 @@ from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
 from nullsight.models.agreement import check_agreement, probe_rows
 from nullsight.models.loading.batching import Chunked, first_that_agrees, probe_count
-from nullsight.models.model import unwrap
+from nullsight.models.passes.readouts import unwrap
 
 
 class Reopened(nn.Module):

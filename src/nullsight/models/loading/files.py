@@ -10,9 +10,9 @@ from torch import nn
 
 from nullsight import limits
 from nullsight.errors import InputError, require
-from nullsight.models.adapted import adapt
 from nullsight.models.guard import seeded
 from nullsight.models.loading import exported, factory, hub
+from nullsight.models.opening import adapt
 
 _EXPECTED = "timm:NAME, hf:NAME, package.module:factory, a model folder, or a skops, ONNX, .pt2 or pickle file"
 # skops does not list these as safe, though they only hold numbers and settings.
@@ -118,12 +118,8 @@ def _open_file(path: Path, trust: bool) -> Any:
 
 
 def _open_skops(path: Path, trust: bool) -> Any:
-    from nullsight.models.scikit.twin import refuse_trees
-
     skops = require("skops.io", "skops")
     types = skops.get_untrusted_types(file=path)
-    for name in types:
-        refuse_trees(name)
     if unknown := sorted(set(types) - _PLAIN_TYPES):
         factory.require_trust(path, f"a skops file that refers to {', '.join(unknown)}", trust)
     return skops.load(path, trusted=types)
@@ -139,6 +135,4 @@ def _weights_alone(path: Path | str) -> InputError:
 def _as_module(model: Any, spec: str) -> nn.Module:
     if isinstance(model, dict):
         raise _weights_alone(spec)
-    if not isinstance(model, nn.Module) and not hasattr(model, "get_params"):
-        raise InputError(f"{spec} gives a {type(model).__name__}; expected a torch.nn.Module or a fitted estimator.")
     return adapt(model)

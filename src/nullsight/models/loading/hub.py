@@ -10,8 +10,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from nullsight.errors import InputError, require, suggest
-from nullsight.models.adapted import Adapted, Task
+from nullsight.models.adapted import Adapted
 from nullsight.models.loading.pixels import Normalised, Preprocess, split_preprocessing
+from nullsight.models.task import Kind
+
+_PROBLEMS: dict[str | None, Kind] = {"regression": "regression", "multi_label_classification": "multi-label"}
 
 
 def load_folder(folder: Path, *, trust: bool) -> Adapted:
@@ -101,7 +104,7 @@ def load_transformers(name: str, *, trust: bool) -> Adapted:
         _Processor(library.AutoImageProcessor.from_pretrained(name, trust_remote_code=trust)),
         channels=getattr(config, "num_channels", 3),
         class_names=[config.id2label[index] for index in range(config.num_labels)] if classifier else None,
-        task="classification" if classifier and config.problem_type != "regression" else "regression",
+        task=_PROBLEMS.get(config.problem_type, "classification") if classifier else "regression",
         features=not classifier,
     )
 
@@ -112,7 +115,7 @@ def _assemble(
     *,
     channels: int,
     class_names: list[str] | None,
-    task: Task,
+    task: Kind,
     features: bool = False,
 ) -> Adapted:
     prepare, pixels = split_preprocessing(preprocess, channels=channels)

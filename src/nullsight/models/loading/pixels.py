@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
-from nullsight.models.model import unwrap
+from nullsight.models.passes.readouts import unwrap
 
 Preprocess = Callable[[Image.Image], Tensor]
 

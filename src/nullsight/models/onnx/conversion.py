@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
-from nullsight.models.adapted import Adapted, Task
+from nullsight.models.adapted import Adapted
 from nullsight.models.agreement import check_agreement, probe_rows
 from nullsight.models.links import Link, find_link
 from nullsight.models.loading.batching import Chunked, first_that_agrees, probe_count
-from nullsight.models.model import unwrap
 from nullsight.models.onnx import graph as onnx_graph
 from nullsight.models.onnx import scikit as onnx_scikit
-from nullsight.models.scikit.twin import refuse_trees
+from nullsight.models.passes.readouts import unwrap
+from nullsight.models.task import Kind
 
 _TYPES = onnx.TensorProto
 _FLOATS = (_TYPES.FLOAT, _TYPES.DOUBLE, _TYPES.FLOAT16)
@@ -66,7 +66,7 @@ def load_onnx(path: Path) -> Adapted:
     original = _run_original(proto, output, x, batch)
 
     ending = onnx_scikit.cut_to_logits(proto.graph, output)
-    task: Task | None = "classification" if ending else None
+    task: Kind | None = "classification" if ending else None
     if not ending:
         onnx_graph.keep_output(proto.graph, output)
         task = "regression" if proto.producer_name == "skl2onnx" and output == "variable" else None
@@ -78,7 +78,7 @@ def load_onnx(path: Path) -> Adapted:
         check_agreement((ending(out) if ending else out).numpy(), original[rows], what=str(path), tolerance=tolerance)
 
     module = first_that_agrees(_conversions(proto, batch, len(inputs)), torch.from_numpy(x), check)
-    link: Link = "softmax"
+    link: Link | None = None
     if ending:
         with torch.no_grad():
             logits = unwrap(module(torch.tensor(x)))
@@ -99,7 +99,10 @@ def _dimensions(value: Any) -> list[int | None]:
 
 def _refuse_unfit(graph: Any, inputs: Sequence[Any]) -> None:
     for node in graph.node:
-        refuse_trees(node.op_type)
+        if node.op_type.startswith("TreeEnsemble"):
+            raise InputError(
+                "The ONNX model is a tree ensemble, without the covers that TreeSHAP needs. Pass the file that its own library saves."
+            )
         if "Quantize" in node.op_type:
             raise InputError("The ONNX model is quantised, so its gradients are zero. Pass the float model.")
     for value in inputs:

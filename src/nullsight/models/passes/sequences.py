@@ -13,7 +13,7 @@ def sequence(model: nn.Module) -> list[nn.Module]:
     """Layers that, called in this order, are the model. A module that is not a plain sequence is its own one layer."""
     if type(model) is nn.Sequential and _as_built(model):
         return [layer for part in model for layer in sequence(part)]
-    if type(model) is Adapted and _as_built(model):
+    if type(model) is Adapted and _as_built(model) and model.body is not None:
         return [*([] if model.encoder is None else [model.encoder]), *sequence(model.body)]
     return [model]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nullsight.models.memo import remembered
 from nullsight.models.model import Model, is_large
 
 
@@ -24,14 +25,15 @@ class Shortcuts:
 
 def shortcuts(network: Model, x: Tensor) -> Shortcuts:
     """For smaller inputs, converting layouts and dtypes costs more than it saves."""
-    if x.dim() != 4 or not is_large(x):
-        return Shortcuts()
-    if "shortcuts" not in network.memo:
-        # `view` fails on some layouts and some operations lack bfloat16, so each is tried first.
-        last = _runs(network, x, Shortcuts(True, False))
-        quick = x.dtype == torch.float32 and _has_bfloat16(x.device) and _runs(network, x, Shortcuts(last, True))
-        network.memo["shortcuts"] = Shortcuts(last, quick)
-    return network.memo["shortcuts"]
+    return _tolerated(network, x) if x.dim() == 4 and is_large(x) else Shortcuts()
+
+
+@remembered(lambda network, x: network)
+def _tolerated(network: Model, x: Tensor) -> Shortcuts:
+    # `view` fails on some layouts and some operations lack bfloat16, so each is tried first.
+    last = _runs(network, x, Shortcuts(True, False))
+    quick = x.dtype == torch.float32 and _has_bfloat16(x.device) and _runs(network, x, Shortcuts(last, True))
+    return Shortcuts(last, quick)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -1,26 +1,20 @@
-"""scikit-learn's preprocessing steps as modules.
-
-Steps are recognised by class name, which spares importing most of scikit-learn.
-"""
+"""scikit-learn's preprocessing steps as modules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.linalg import block_diag
 from torch import nn
 
 from nullsight.errors import InputError
 from nullsight.models.scikit.blocks import Apply, Branches, Fill, Select, Standardise, dense, linear
+from nullsight.models.scikit.description import ENCODERS, IMPUTERS, branches, flatten, imputed_columns
 
-# For each column between two steps: which of the user's columns it still is, or None once it has been changed.
-Origins = Sequence[int | None]
-
-_ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
-_IMPUTERS = ("SimpleImputer", "KNNImputer", "IterativeImputer")
 _PROJECTIONS = (
     *("PCA", "IncrementalPCA", "TruncatedSVD", "FastICA", "FactorAnalysis", "LinearDiscriminantAnalysis"),
     *("GaussianRandomProjection", "SparseRandomProjection", "PLSRegression"),
@@ -28,33 +22,9 @@ _PROJECTIONS = (
 _FUNCTIONS = {np.log1p: torch.log1p, np.log: torch.log, np.sqrt: torch.sqrt, np.tanh: torch.tanh}
 
 
-def flatten(step: Any) -> list[Any]:
-    """The steps that really run, from inside pipelines, searches and frozen estimators."""
-    if step is None or isinstance(step, str):
-        return []
-    if type(step).__name__ == "FrozenEstimator":
-        return flatten(step.estimator)
-    if hasattr(step, "best_estimator_"):
-        return flatten(step.best_estimator_)
-    if hasattr(step, "steps"):
-        return [inner for _, each in step.steps for inner in flatten(each)]
-    return [] if type(step).__name__ == "FunctionTransformer" and step.func is None else [step]
-
-
-def branches(step: Any) -> list[tuple[str, Any, list[int]]]:
-    """The name, transformer and input columns of each branch of a ColumnTransformer or FeatureUnion."""
-    if type(step).__name__ == "FeatureUnion":
-        found = [(name, each, list(range(step.n_features_in_))) for name, each in step.transformer_list]
-    else:
-        found = [(name, each, step._transformer_to_input_indices[name]) for name, each, _ in step.transformers_]
-    return [(name, each, columns) for name, each, columns in found if each != "drop" and len(columns)]
-
-
 def as_input(step: Any, columns: Sequence[np.ndarray]) -> Any:
     """Columns as the kind of table that `step` was fitted on."""
     if (names := getattr(step, "feature_names_in_", None)) is not None:
-        import pandas as pd
-
         return pd.DataFrame(dict(zip(names, columns, strict=True)))
     numeric = all(column.dtype.kind in "fiub" for column in columns)
     return np.column_stack([column if numeric else column.astype(object) for column in columns])
@@ -87,101 +57,124 @@ def convert_numeric(step: Any) -> list[nn.Module]:
             return [Apply(_FUNCTIONS[step.func])]
         case name if name in _PROJECTIONS:
             return [_measure_projection(step)]
-    raise InputError(
-        f"The pipeline has a {type(step).__name__} step, which has no differentiable copy here. Scalers, PCA, "
-        "imputers, feature selectors, category encoders and ColumnTransformer do. Audit the steps after it, on its "
-        "output."
-    )
+    raise InputError(f"The pipeline's {type(step).__name__} has no differentiable copy.")
 
 
-@dataclass
-class Converter:
-    """Converts steps in order, and collects the `levels` of the user's columns that reach a category encoder.
+@dataclass(frozen=True)
+class Wire:
+    """A column between two steps, as slots: one for each of its `values` if it is a category, and else its number.
 
-    Until then such a column travels one-hot, as `Adapted` passes it in. `unused` columns do not travel at all.
+    A number that may be `blank` has a second slot, which says so. An `ignored` column has none.
     """
 
-    levels: dict[int | None, np.ndarray] = field(default_factory=dict)
-    unused: frozenset[int] = frozenset()
+    values: np.ndarray | None = None
+    blank: bool = False
+    ignored: bool = False
 
-    def convert(self, steps: Sequence[Any], origins: Origins) -> tuple[list[nn.Module], Origins]:
-        """The modules for `steps`, and the origins of the columns that they put out."""
-        modules: list[nn.Module] = []
-        for step in steps:
-            more, origins = self._step(step, origins)
-            modules += more
-        return modules, origins
+    @property
+    def width(self) -> int:
+        return 0 if self.ignored else 1 + self.blank if self.values is None else len(self.values)
 
-    def as_numbers(self, origins: Origins) -> list[nn.Module]:
-        """Turns one-hot columns back into their values, for a column that is used both ways."""
-        if not any(origin in self.levels for origin in origins):
+
+Converted = tuple[list[nn.Module], list[Wire]]
+
+
+def convert(steps: Sequence[Any], wires: list[Wire]) -> Converted:
+    """The modules for `steps`, and the columns that they put out."""
+    modules: list[nn.Module] = []
+    for step in steps:
+        more, wires = _step(step, wires)
+        modules += more
+    return modules, wires
+
+
+def as_numbers(wires: Sequence[Wire]) -> list[nn.Module]:
+    """Turns the slots of categories back into their values, for a step that takes numbers."""
+    if all(wire == Wire() for wire in wires if wire.values is None):
+        if all(wire.values is None for wire in wires):
             return []
-        return [linear(block_diag(*(dense(self.levels.get(origin, [1.0])) for origin in origins)))]
+        blocks = [[1.0] if wire.values is None else pd.to_numeric(wire.values, errors="coerce") for wire in wires]
+        if all(np.isfinite(block).all() for block in blocks):
+            return [linear(block_diag(*blocks))]
+    raise InputError("A blank or a category reaches a step of the pipeline that takes numbers.")
 
-    def _widths(self, origins: Origins) -> list[int]:
-        return [0 if origin in self.unused else len(self.levels.get(origin, [0])) for origin in origins]
 
-    def _select(self, columns: Sequence[int], origins: Origins) -> tuple[list[nn.Module], Origins]:
-        edges = np.cumsum([0, *self._widths(origins)])
-        index = [position for column in columns for position in range(edges[column], edges[column + 1])]
-        return [] if index == list(range(edges[-1])) else [Select(index)], [origins[column] for column in columns]
+def _step(step: Any, wires: list[Wire]) -> Converted:
+    name = type(step).__name__
+    if name in ("ColumnTransformer", "FeatureUnion"):
+        return _branch(step, wires)
+    if name in ENCODERS:
+        return _encode(step, wires)
+    if name in IMPUTERS:
+        return _impute(step, wires)
+    if hasattr(step, "get_support"):
+        return _select(step.get_support(indices=True), wires)
+    modules = convert_numeric(step)
+    width = modules[0].out_features if isinstance(modules[0], nn.Linear) else len(wires)
+    return [*as_numbers(wires), *modules], [Wire()] * width
 
-    def _step(self, step: Any, origins: Origins) -> tuple[list[nn.Module], Origins]:
-        name = type(step).__name__
-        if name in ("ColumnTransformer", "FeatureUnion"):
-            return self._branch(step, origins)
-        if name in _ENCODERS:
-            return self._encode(step, origins)
-        if name in _IMPUTERS:
-            return self._impute(step, origins)
-        if hasattr(step, "get_support"):
-            return self._select(step.get_support(indices=True), origins)
-        modules = convert_numeric(step)
-        width = modules[0].out_features if isinstance(modules[0], nn.Linear) else len(origins)
-        return [*self.as_numbers(origins), *modules], [None] * width
 
-    def _branch(self, step: Any, origins: Origins) -> tuple[list[nn.Module], Origins]:
-        parts, joined = Branches(), list[int | None]()
-        for name, transformer, columns in branches(step):
-            select, chosen = self._select(columns, origins)
-            modules, chosen = self.convert(flatten(transformer), chosen)
-            if name in (step.transformer_weights or {}):
-                modules += [*self.as_numbers(chosen), Standardise(None, 1 / step.transformer_weights[name])]
-                chosen = [None] * len(chosen)
-            parts.append(nn.Sequential(*select, *modules))
-            joined += chosen
-        return [parts], joined
+def _select(columns: Sequence[int], wires: list[Wire]) -> Converted:
+    edges = np.cumsum([0, *(wire.width for wire in wires)])
+    index = [position for column in columns for position in range(edges[column], edges[column + 1])]
+    return [] if index == list(range(edges[-1])) else [Select(index)], [wires[column] for column in columns]
 
-    def _encode(self, step: Any, origins: Origins) -> tuple[list[nn.Module], Origins]:
-        if None in origins:
-            raise InputError(
-                f"The pipeline's {type(step).__name__} encodes columns that earlier steps have computed, so its "
-                "output jumps as the inputs move. Audit the steps after it, on its output."
-            )
-        levels = [self.levels.setdefault(*pair) for pair in zip(origins, step.categories_, strict=True)]
-        # The encoder itself says what each category becomes, whatever it drops, merges or learnt.
-        tables = []
-        for column, values in enumerate(levels):
-            rows = [values if other == column else each[:1].repeat(len(values)) for other, each in enumerate(levels)]
-            tables.append(dense(step.transform(as_input(step, rows))))
-        owned = [np.ptp(table, axis=0) != 0 for table in tables]
-        weight = np.vstack([np.where(mine, table, 0) for mine, table in zip(owned, tables, strict=True)]).T
-        return [linear(weight, np.where(np.any(owned, axis=0), 0, tables[0][0]))], [None] * len(weight)
 
-    def _impute(self, step: Any, origins: Origins) -> tuple[list[nn.Module], Origins]:
-        # Inputs never hold NaN, so an imputer only drops columns that were empty, and adds indicators that are 0.
-        names = list(getattr(step, "feature_names_in_", [f"x{column}" for column in range(len(origins))]))
-        out = step.get_feature_names_out(names)
-        kept = [names.index(name) for name in out if name in names]
-        modules, origins = self._select(kept, origins)
-        marker, added = step.missing_values, len(out) - len(kept)
-        if isinstance(marker, int | float | np.number) and not np.isnan(marker):
-            if added or type(step).__name__ != "SimpleImputer":
-                raise InputError(
-                    f"The pipeline's {type(step).__name__} treats {marker} as missing, which only a SimpleImputer "
-                    "without indicators may. Audit the steps after it, on its output."
-                )
-            markers = dense([np.nan if origin in self.levels else marker for origin in origins])
-            widths = self._widths(origins)
-            modules.append(Fill(np.repeat(markers, widths), np.repeat(step.statistics_[kept], widths)))
-        return [*modules, *([nn.ZeroPad1d((0, added))] if added else [])], [*origins, *[None] * added]
+def _branch(step: Any, wires: list[Wire]) -> Converted:
+    parts, joined = Branches(), list[Wire]()
+    for name, transformer, columns in branches(step):
+        select, chosen = _select(columns, wires)
+        modules, chosen = convert(flatten(transformer), chosen)
+        if name in (step.transformer_weights or {}):
+            modules += [*as_numbers(chosen), Standardise(None, 1 / step.transformer_weights[name])]
+            chosen = [Wire()] * len(chosen)
+        parts.append(nn.Sequential(*select, *modules))
+        joined += chosen
+    return [parts], joined
+
+
+def _encode(step: Any, wires: list[Wire]) -> Converted:
+    levels = [wire.values for wire in wires if wire.values is not None]
+    if len(levels) < len(wires):
+        raise InputError(f"The pipeline's {type(step).__name__} encodes numbers, so its output jumps as they move.")
+    # The encoder itself says what each category becomes, whatever it drops, merges, ignores or learnt.
+    tables = []
+    for column, values in enumerate(levels):
+        rows = [values if other == column else each[:1].repeat(len(values)) for other, each in enumerate(levels)]
+        tables.append(dense(step.transform(as_input(step, rows))))
+    owned = [np.ptp(table, axis=0) != 0 for table in tables]
+    weight = np.vstack([np.where(mine, table, 0) for mine, table in zip(owned, tables, strict=True)]).T
+    return [linear(weight, np.where(np.any(owned, axis=0), 0, tables[0][0]))], [Wire()] * len(weight)
+
+
+def _impute(step: Any, wires: list[Wire]) -> Converted:
+    kept, flagged = imputed_columns(step, len(wires)), list(getattr(step.indicator_, "features_", ()))
+    marker, simple = step.missing_values, type(step).__name__ == "SimpleImputer"
+    if not pd.isna(marker):
+        return _impute_marker(step, wires, kept, plain=simple and not flagged)
+    # For each column, which of its slots mean that it is blank.
+    blanks = [np.arange(wire.width) > 0 if wire.values is None else pd.isna(wire.values) for wire in wires]
+    if not any(blank.any() for blank in blanks):
+        modules, wires = _select(kept, wires)
+        return [*modules, *[nn.ZeroPad1d((0, len(flagged)))] * bool(flagged)], [*wires, *[Wire()] * len(flagged)]
+    if not simple:
+        raise InputError(f"The pipeline's {type(step).__name__} fills blanks from other columns.")
+    edges = np.cumsum([0, *map(len, blanks)])
+    slots = [np.eye(len(blank), edges[-1], start) for blank, start in zip(blanks, edges, strict=False)]
+    rows, filled = [], []
+    for column in kept:
+        values, blank, statistic = wires[column].values, blanks[column], step.statistics_[column]
+        rows.append(
+            np.where(blank, statistic, 1).astype(float)[None] @ slots[column] if values is None else slots[column]
+        )
+        filled.append(Wire(None if values is None else np.where(blank, np.array(statistic, values.dtype), values)))
+    rows += [blanks[column][None] @ slots[column] for column in flagged]
+    return [linear(np.vstack(rows))], [*filled, *[Wire()] * len(flagged)]
+
+
+def _impute_marker(step: Any, wires: list[Wire], kept: list[int], *, plain: bool) -> Converted:
+    """For an imputer of a placeholder, such as −1."""
+    if not plain or any(wire.width != 1 or wire.values is not None for wire in wires):
+        raise InputError(f"The pipeline's {type(step).__name__} treats {step.missing_values!r} as missing.")
+    modules, wires = _select(kept, wires)
+    return [*modules, Fill(step.missing_values, step.statistics_[kept])], wires

@@ -52,7 +52,7 @@ class Ascent(Rows):
 
     def slope(self, x: Tensor, objective: Objective | None, width: float, draw: int) -> Tensor:
         """The flat gradient at `x` of `objective`, or else of the goal's own next objective. `width` is that of `curved`."""
-        quick = shortcuts(self.case.network, self.case.x)
+        quick = shortcuts(self.case.model, self.case.x)
         with torch.enable_grad(), quick.precision(x):
             x = quick.arranged(x.detach().to(self.case.x.dtype)).requires_grad_()
             with curved(width) if self.guide.second_order else nullcontext():
@@ -71,10 +71,10 @@ class Ascent(Rows):
         case, clean = self.case, self.case.state.clean
         reach = 0.1 * clean.abs() + 0.1 * clean.abs().mean(1, keepdim=True)
         if not case.large:
-            low, high = case.limits.box(case.x)
+            low, high = case.box.ends(case.x)
             centre = self.estimate(case.x)
             for draw in (1, 2):
-                corner = torch.where(case.noise(draw) > 0, high, low).view_as(case.x)
+                corner = torch.where(case.draws(draw) > 0, high, low).view_as(case.x)
                 reach = reach + (self.estimate(corner) - centre).abs().nan_to_num(0, 0, 0) / 2
             if Linear.applies(case):
                 lower, upper = (end.to(clean) for end in Linear.of(case).ranges())

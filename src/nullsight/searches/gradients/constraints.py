@@ -24,41 +24,49 @@ class Conditions(Rows):
 def holds_all(case: Case) -> bool:
     """Whether there are so few outputs that each can have its own condition, at one backward pass each."""
     outputs = case.logits.shape[1]
-    return outputs <= (10 if case.large else 128 if case.limits.keep == "logits" else 24)
+    return outputs <= (10 if case.large else 128 if case.hold.keep == "logits" else 24)
 
 
 def on_every_output(case: Case) -> Conditions:
     """Conditions that imply the threat's, and leave a saturated class as free as it really is."""
-    clean, keep = held_values(case, case.logits.double()), case.limits.keep
+    clean, keep, task = held_values(case, case.logits.double()), case.hold.keep, case.model.task
     count, outputs = clean.shape
     identity = torch.eye(outputs).to(clean)
     if keep == "logits":
         return Conditions(identity.expand(count, -1, -1), 0 * clean, 0 * clean)
-    if keep == "probabilities" and case.network.link == "independent" and outputs > 1:
-        low, high = ((clean.sigmoid() + way * case.limits.tolerance).clamp(0, 1).logit() - clean for way in (-0.5, 0.5))
-        return Conditions(identity.expand(count, -1, -1), low, high)
+    if task.kind == "multi-label":
+        slack = case.hold.tolerance if keep == "probabilities" else 2.0
+        low, high = ((clean.sigmoid() + way * slack).clamp(0, 1).logit() for way in (-0.5, 0.5))
+        given = clean >= task.threshold
+        low = torch.where(given, low.maximum(clean.clamp_max(task.threshold + _LABEL_MARGIN)), low)
+        high = torch.where(given, high, high.minimum(clean.clamp_min(task.threshold - _LABEL_MARGIN)))
+        return Conditions(identity.expand(count, -1, -1), low - clean, high - clean)
+    labels = task.labels(case.logits)[:, None]
     if outputs == 1:
-        weights = torch.where(clean > 0, -1.0, 1.0)[..., None].to(clean)
+        weights = torch.where(labels > 0, -1.0, 1.0)[..., None].to(clean)
     else:
-        order = clean.argsort(dim=1, descending=True, stable=True)
+        order = clean.scatter(1, labels, torch.inf).argsort(dim=1, descending=True, stable=True)
         weights = identity[order[:, 1:]] - identity[order[:, :1]]
     # Each condition is on a rival's log-odds against the predicted class.
     odds = (weights @ clean[..., None])[..., 0]
-    low, high = torch.full_like(odds, -torch.inf), odds.clamp_min(-_LABEL_MARGIN)
+    low, high = (
+        torch.full_like(odds, -torch.inf),
+        odds.maximum((1 - 2 * labels) * task.threshold - _LABEL_MARGIN + 0 * odds),
+    )
     if keep == "probabilities":
-        room = 0.5 * case.limits.tolerance * (1 + odds.exp().sum(1, keepdim=True)) / odds.shape[1]
+        room = 0.5 * case.hold.tolerance * (1 + odds.exp().sum(1, keepdim=True)) / odds.shape[1]
         low, high = (odds.exp() - room).clamp_min(0).log(), torch.minimum(high, (odds.exp() + room).log())
     return Conditions(weights, low - odds, high - odds)
 
 
 def held_values(case: Case, logits: Tensor) -> Tensor:
     """What conditions are stated on: what enters the softmax or, with many classes, log probabilities."""
-    if case.limits.keep == "logits":
+    if case.hold.keep == "logits":
         return logits
-    values = log_weights(logits, case.network.link)
-    if holds_all(case):
+    values = log_weights(logits, case.model.task.link)
+    if holds_all(case) or not case.model.gradients:
         return values
-    return torch.nn.functional.logsigmoid(values) if case.network.link == "independent" else values.log_softmax(1)
+    return torch.nn.functional.logsigmoid(values) if case.model.task.link == "independent" else values.log_softmax(1)
 
 
 def on_the_worst(case: Case, logits: Tensor, singled_out: int) -> Conditions:
@@ -69,19 +77,17 @@ def on_the_worst(case: Case, logits: Tensor, singled_out: int) -> Conditions:
     clean = held_values(case, case.logits.double())
     change, nothing = held_values(case, logits.double()) - clean, torch.zeros_like(clean)
     low, high, stake = nothing, nothing, nothing + 1
-    if case.limits.keep == "label":
+    if case.hold.keep == "label":
         top = clean.argmax(1, keepdim=True)
         rival = logits.scatter(1, top, -torch.inf).argmax(1, keepdim=True)
         weights = nothing.scatter(1, rival, 1.0).scatter(1, top, -1.0)
         odds = (weights * clean).sum(1, keepdim=True)
         return Conditions(weights[:, None], odds - torch.inf, odds.clamp_min(-_LABEL_MARGIN) - odds)
-    if case.limits.keep == "probabilities":
+    if case.hold.keep == "probabilities":
         shares = clean.exp()
         lead = shares.amax(1, keepdim=True) - shares
         room = (
-            torch.where(lead > 0, lead, -shares.topk(2).values.diff(dim=1))
-            .div(3)
-            .clamp_max(0.3 * case.limits.tolerance)
+            torch.where(lead > 0, lead, -shares.topk(2).values.diff(dim=1)).div(3).clamp_max(0.3 * case.hold.tolerance)
         )
         low, high = (shares - room).clamp_min(0).log() - clean, (shares + room).log() - clean
         stake = torch.maximum(shares, (clean + change).exp())

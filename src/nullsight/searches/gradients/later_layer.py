@@ -5,6 +5,7 @@ is searched for: a level-set climb that holds everything those layers read, and 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,24 +13,37 @@ from torch import Tensor
 from nullsight.explainers.gradients.conductance import LayerConductance
 from nullsight.models.model import Model
 from nullsight.models.passes.layers import find_layer
-from nullsight.searches.gradients.level_set import Climb, climb
+from nullsight.models.task import Task
+from nullsight.searches.gradients.level_set import climb
+from nullsight.searches.gradients.schedules import SMALL, walks
 from nullsight.searches.gradients.walker import Walker
 from nullsight.symmetries.cut import layer_output
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks
+from nullsight.threats.hold import Hold
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.steps import Search, in_runs
 
+# Each held value costs a backward pass a step.
 _MOST_HELD = 128
 
 
-def shift_layer(ledger: Ledger, rows: Tensor, run: Climb) -> None:
-    """Does nothing unless the explainer is a layer's conductance and the layers after it have a kernel."""
+class LaterLayer(Search):
+    def applies(self, case: Case) -> bool:
+        conductance = isinstance(case.explainer, LayerConductance)
+        return conductance and walks(case) and not case.large and not case.box.gridded.any()
+
+    def run(self, ledger: Ledger) -> None:
+        in_runs(ledger, ledger.open_rows(), partial(_shift_layer, ledger))
+
+
+def _shift_layer(ledger: Ledger, rows: Tensor) -> None:
+    """Does nothing unless the layers after the explained one have a kernel."""
     case = ledger.case
-    if not isinstance(case.explainer, LayerConductance) or case.large or case.limits.gridded.any():
-        return
-    layer = find_layer(case.network.module, case.explainer.layer)
-    kernel, _ = discover(case.network, case.x, layer)
+    assert isinstance(case.explainer, LayerConductance)
+    layer = find_layer(case.model.module, case.explainer.layer)
+    kernel, _ = discover(case.model, case.x, layer)
     if not (isinstance(kernel, Blocks) and kernel.dim and kernel.columns - kernel.dim <= _MOST_HELD):
         return
 
@@ -37,14 +51,13 @@ def shift_layer(ledger: Ledger, rows: Tensor, run: Climb) -> None:
         """Puts out what the later layers read."""
 
         def logits(self, x: Tensor) -> Tensor:
-            return kernel.forward(layer_output(case.network, layer, x).flatten(1)).flatten(1)
+            return kernel.forward(layer_output(case.model, layer, x).flatten(1)).flatten(1)
 
-    onward = Onward(case.network.module, regressor=True)
+    onward = Onward(case.model.module, case.model.schema, Task(kernel.columns - kernel.dim, "regression"))
 
     def walker_for(part: Case) -> Walker:
         with torch.no_grad():
             held = onward.logits(part.x)
-        limits = replace(part.limits, keep="logits", tolerance=4e-6 * float(held.abs().max()))
-        return Walker.of(replace(part, network=onward, logits=held, limits=limits))
+        return Walker.of(replace(part, model=onward, logits=held, hold=Hold("logits", 4e-6 * float(held.abs().max()))))
 
-    climb(ledger, rows, run, walker_for, "later layer's symmetry")
+    climb(ledger, rows, SMALL[0], walker_for, "later layer's symmetry")

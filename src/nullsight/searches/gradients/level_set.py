@@ -1,4 +1,4 @@
-"""The level-set search: climb the goal along the inputs that have the same output."""
+"""One run of the level-set search: climb the goal along the inputs that have the same output."""
 
 import itertools
 import math
@@ -13,6 +13,10 @@ from nullsight.searches.gradients.ascent import Ascent
 from nullsight.searches.gradients.walker import Walker
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.steps import falls_short
+
+# A few steps' memory evens out the noise of a sketched explainer.
+_MOMENTUM = 0.6
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,14 @@ def climb(
     copies = torch.arange(len(rows), device=rows.device).repeat(max(len(objectives), 1))
     ascent, objective, rows = ascent[copies], _stack(objectives), rows[copies]
     walker = walker_for(ascent.case)
-    place = walker.movable(ledger.inputs[rows].flatten(1)) if run.resume else walker.home
+    place = (
+        walker.movable(ledger.inputs[rows].flatten(1)).nan_to_num(0).clamp(walker.low, walker.high)
+        if run.resume
+        else walker.home
+    )
     anchor = place
     if run.scatter:
-        noise = torch.cat([ledger.case[rows[: len(rows) // len(objectives)]].noise(10 + index) for index in run.starts])
+        noise = torch.cat([ledger.case[rows[: len(rows) // len(objectives)]].draws(10 + index) for index in run.starts])
         place = (place + walker.unit * walker.movable(noise)).clamp(walker.low, walker.high)
     momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)
     ledger.blind[rows] = True
@@ -63,14 +71,14 @@ def climb(
         own_objective = objective if progress < 0.3 or ascent.case.goal.exhaustive else None
         slope = walker.movable(ascent.slope(walker.inputs(place), own_objective, width, step)) * walker.unit
         sighted[rows[slope.any(1)]] = True
-        momentum = 0.6 * momentum + _normalised(slope)
+        momentum = _MOMENTUM * momentum + _normalised(slope)
         radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
         place = walker.step(place, run.gain * radius * _normalised(momentum), radius)
         late = ledger.out_of_time()
         if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
             anchor = walker.restore(place, anchor)
             scores = ledger.submit(rows, walker.inputs(anchor), source)
-            place = place if walker.case.limits.gridded.any() else anchor
+            place = place if walker.case.box.gridded.any() else anchor
             going = torch.isin(rows, ledger.open_rows())
             if not ledger.thorough:
                 going &= ~falls_short(ascent.case, scores, 0.35 + 0.5 * progress) | scores.isinf()
@@ -87,12 +95,6 @@ def climb(
                 anchor = anchor[going]
                 objective = None if objective is None else objective[going]
     ledger.blind &= ~sighted
-
-
-def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
-    """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
-    resting = case.clean_score()
-    return case.steady & (scores - resting < share * (1 - resting))
 
 
 def _normalised(slope: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Moving along a level set of the model: steps that keep the output, and Gauss–Newton steps that restore it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from nullsight.searches.gradients.constraints import (
     project,
 )
 from nullsight.verifier.case import Case
-from nullsight.verifier.checks import drift
 
 _REMEMBERED = 18
 # The share of the tolerance that a restored output may use.
@@ -46,24 +45,30 @@ class Walker(Rows):
 
     @classmethod
     def of(cls, case: Case) -> "Walker":
-        low, high = case.limits.box(case.x)
-        movable = (case.limits.epsilon > 0) & _receptive_field(case)
+        low, high = case.box.ends(case.x)
+        movable = case.box.movable & _receptive_field(case)
         columns = [] if movable.all() else [movable.nonzero()[:, 0]]
         dtype = torch.promote_types(case.x.dtype, torch.float32)
         parts = (part[:, columns[0]] if columns else part for part in (case.x.flatten(1), low, high))
-        return cls(case, columns, *(part.to(dtype) for part in parts))
+        return cls(case, columns, *(part.to(dtype).nan_to_num(0) for part in parts))
+
+    def restricted(self, free: Tensor) -> "Walker":
+        """This walker with each row's features held at home but where the flat mask `free` says."""
+        free = self.movable(free) > 0
+        return replace(self, low=self.low.where(free, self.home), high=self.high.where(free, self.home))
 
     def movable(self, flat: Tensor) -> Tensor:
         return (flat[..., self.columns[0]] if self.columns else flat).to(self.home.dtype)
 
     @property
     def unit(self) -> Tensor:
-        return self.movable(self.case.limits.epsilon)
+        return self.movable(self.case.box.epsilon)
 
     def inputs(self, place: Tensor) -> Tensor:
         x = self.case.x
         place = place.to(x.dtype)
-        return (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
+        found = (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
+        return found.where(~x.isnan(), x) if x.dim() == 2 else found
 
     def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
         """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
@@ -72,17 +77,20 @@ class Walker(Rows):
         move = self._move(place, wish, tangent, logits, radius, 1e-4, 4 if tangent.jacobian[0].numel() <= 2048 else 2)
         return (place + move).clamp(self.low, self.high)
 
-    def restore(self, place: Tensor, anchor: Tensor | None = None) -> Tensor:
-        """A place on the grid with the clean output: near `place` or else nearer to `anchor`, which has it."""
+    def restore(self, place: Tensor, anchor: Tensor | None = None, shares: tuple[float, ...] = ()) -> Tensor:
+        """A place on the grid with the clean output: near `place` or else nearer to `anchor`, which has it.
+
+        `shares` are how far from the anchor towards the place to begin, in turn.
+        """
         anchor = self.home if anchor is None else anchor
-        step = self.movable(self.case.limits.step)
+        step = self.movable(self.case.box.step)
         found, live = anchor.clone(), torch.arange(len(place), device=place.device)
-        for share in (1.0, 0.5) if self.case.large else (1.0, 0.7, 0.4, 0.15):
+        for share in shares or ((1.0, 0.5) if self.case.large else (1.0, 0.7, 0.4, 0.15)):
             settled, off = self[live]._descend(anchor[live].lerp(place[live], share), 0 * step)
             if step.any():
                 # Rounding disturbs the output far less than the large moves of the first descent would.
                 settled, off = self[live]._descend(settled, step)
-            held = off <= _HELD * self.case.limits.tolerance
+            held = off <= _HELD * self.case.hold.tolerance
             found[live[held]], live = settled[held], live[~held]
             if not len(live):
                 break
@@ -90,12 +98,12 @@ class Walker(Rows):
 
     def _descend(self, place: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
         """Levenberg–Marquardt steps on the output's drift. Returns the best place of each row, and its drift."""
-        limits, few = self.case.limits, holds_all(self.case)
+        hold, few = self.case.hold, holds_all(self.case)
         gridded = bool(step.any())
         # Logits are restored as far as the dtype allows, so that a replay elsewhere still passes.
-        enough = _HELD * limits.tolerance
-        if limits.keep == "logits" and not gridded:
-            enough = min(0.25 * limits.tolerance, 2e4 * torch.finfo(place.dtype).eps)
+        enough = _HELD * hold.tolerance
+        if hold.keep == "logits" and not gridded:
+            enough = min(0.25 * hold.tolerance, 2e4 * torch.finfo(place.dtype).eps)
         place = self._snap(place, step)
         best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
         damping = torch.full_like(least, 1e-4 if few else _STALE)
@@ -104,10 +112,10 @@ class Walker(Rows):
         rounds = 10 if few else 60
         for turn in range(rounds + 1):
             logits, at = walker._run(place)
-            off = drift(walker.case.network, limits, walker.case.logits, logits.detach())
+            off = walker.case.drift(logits.detach())
             better = off <= least[live]
             # At the limit of the dtype's rounding, further steps change nothing.
-            going = (off > enough) & ~((least[live] < _HELD * limits.tolerance) & (off > 0.5 * least[live]))
+            going = (off > enough) & ~((least[live] < _HELD * hold.tolerance) & (off > 0.5 * least[live]))
             best[live[better]], least[live[better]] = place[better], off[better]
             if few and not gridded:
                 # These steps converge fast or not at all.
@@ -131,15 +139,14 @@ class Walker(Rows):
 
     def _snap(self, place: Tensor, step: Tensor) -> Tensor:
         if step.any():
-            grid = self.case.limits.step[self.columns[0]] if self.columns else self.case.limits.step
-            place = torch.where(step > 0, ((place / grid).round() * grid).to(place.dtype), place)
+            place = self.case.box.snap(place, *self.columns)
         return place.clamp(self.low, self.high)
 
     def _run(self, place: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             at = place.detach().requires_grad_()
             x = self.inputs(at)
-            return self.case.network.logits(shortcuts(self.case.network, x).arranged(x)), at
+            return self.case.model.logits(shortcuts(self.case.model, x).arranged(x)), at
 
     def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)
@@ -202,13 +209,30 @@ class Walker(Rows):
         return moves[torch.arange(len(moves)), misses.argmin(1)]
 
 
+def restored(case: Case, candidates: Tensor, free: Tensor | None = None) -> Tensor:
+    """Allowed inputs near the candidates that have the clean output, if gradients can find any.
+
+    Only the features in the flat mask `free` move for that, and switches stay as they are.
+    """
+    if case.space.invisible or case.space.box is None or not case.model.gradients or not case.box.movable.any():
+        return candidates
+    candidates = candidates.view_as(case.x)
+    switched = ~case.box.movable.view(case.x.shape[1:]) | case.x.isnan() | candidates.isnan()
+    walker = Walker.of(replace(case, x=candidates.where(switched, case.x)))
+    stays = (case.x.isnan() | candidates.isnan()).flatten(1)
+    walker = walker.restricted(~stays if free is None else free & ~stays)
+    return walker.inputs(
+        walker.restore(walker.movable(candidates.flatten(1)).nan_to_num(0).clamp(walker.low, walker.high))
+    )
+
+
 def _receptive_field(case: Case) -> Tensor:
     """The features that the output can depend on. In a graph, that is the few nodes near the explained one."""
-    reached = torch.ones_like(case.limits.epsilon, dtype=torch.bool)
-    if case.network.node is None:
+    reached = torch.ones_like(case.box.epsilon, dtype=torch.bool)
+    if case.model.node is None:
         return reached
     with torch.enable_grad():
         noise = torch.randn(3, *case.x.shape[1:], generator=torch.Generator().manual_seed(0)).to(case.x)
         at = torch.cat([case.x[:1], case.x[:1] + noise]).requires_grad_()
-        slope = derivative(case.network.logits(at).square(), at, graph=False)
+        slope = derivative(case.model.logits(at).square(), at, graph=False)
     return slope.any(2, keepdim=True).any(0).expand(case.x.shape[1:]).flatten() if slope.any() else reached

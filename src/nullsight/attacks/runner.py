@@ -1,0 +1,100 @@
+"""The ensemble, and the one runner behind `attack`, `audit`, budgets and fixes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nullsight.data.inputs import differs
+from nullsight.edits.base import EditSpace
+from nullsight.proofs.box import Propagation
+from nullsight.proofs.kernel import AffineBounds, Invariance
+from nullsight.searches.chance import RandomEdit, RandomQueries, RestoredEdit
+from nullsight.searches.gradients.later_layer import LaterLayer
+from nullsight.searches.gradients.scatter import Scatter
+from nullsight.searches.gradients.schedules import LargeLevelSet, LevelSet
+from nullsight.searches.gradients.walker import restored
+from nullsight.searches.kernel import KernelClimb, KernelProgrammes
+from nullsight.searches.queries import QuerySearch
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Effort, Ledger
+from nullsight.verifier.response import kernel_moves
+from nullsight.verifier.steps import Prover, Search
+from nullsight.verifier.verdicts import is_random, obstacles
+
+Step = Search | Prover
+
+# Each step that applies to a case runs in this order, on the rows that the earlier ones left undecided.
+STEPS: tuple[Step, ...] = (
+    Invariance(),
+    AffineBounds(),
+    Propagation(),
+    RandomEdit(),
+    KernelProgrammes(),
+    KernelClimb(),
+    LevelSet(),
+    LargeLevelSet(),
+    LaterLayer(),
+    Scatter(),
+    QuerySearch(),
+    RandomQueries(),
+    RestoredEdit(),
+    AffineBounds(dear=True),
+)
+
+# Each gives the edits of a case that its model cannot see, or None. They get a few example rows to find them on.
+SYMMETRIES: tuple[Callable[[Case, Tensor], EditSpace | None], ...] = (kernel_moves,)
+
+
+def run(
+    case: Case,
+    effort: Effort,
+    *,
+    earlier: Sequence[Ledger] = (),
+    skipped: Tensor | None = None,
+    steps: Sequence[Step] = STEPS,
+) -> Ledger:
+    """Attack every row of the case but those in the mask `skipped`, beginning with what `earlier` attacks found."""
+    ledger = Ledger(case, effort)
+    ledger.closed |= torch.tensor([bool(reason) for reason in obstacles(case)], device=ledger.closed.device)
+    if skipped is not None:
+        ledger.closed |= skipped
+    for each in earlier:
+        _inherit(ledger, each)
+    for step in steps:
+        if not ledger.closed.all() and not ledger.out_of_time() and step.applies(case):
+            step.run(ledger)
+    ledger.certified &= ~ledger.forged
+    return ledger
+
+
+def in_scope(case: Case, scope: str, examples: Tensor) -> Case | None:
+    """The case with only the edits of this scope; None if it has none."""
+    if scope == "any":
+        return case
+    space = None if is_random(case) else next(filter(None, (find(case, examples) for find in SYMMETRIES)), None)
+    return None if space is None else replace(case, space=space)
+
+
+def provers(case: Case) -> list[Prover]:
+    return [step for step in STEPS if isinstance(step, Prover) and step.applies(case)]
+
+
+def without_dear_proofs() -> list[Step]:
+    """The steps for a measure of how many rows are forged, to which it does not matter why the others are not."""
+    return [step for step in STEPS if not (isinstance(step, Prover) and step.dear)]
+
+
+def _inherit(ledger: Ledger, earlier: Ledger) -> None:
+    """Carry over what another scope or budget found for the same rows, so that a wider one is never the weaker."""
+    rows = ledger.open_rows()
+    rows = rows[differs(earlier.inputs[rows], ledger.case.x[rows]).flatten(1).any(1)]
+    for source in sorted({earlier.sources[row] for row in rows.tolist()}):
+        some = rows[[earlier.sources[row] == source for row in rows.tolist()]]
+        case, found = ledger.case[some], earlier.inputs[some]
+        if (outside := ~case.space.contains(case.x, found)).any():
+            case = case[outside]
+            share = case.space.size(case.x, found[outside]).reciprocal().clamp_max(1)[:, None]
+            found[outside] = restored(case, case.space.toward(case.x, found[outside], share))
+        ledger.submit(some, found, source)

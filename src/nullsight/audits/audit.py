@@ -1,0 +1,146 @@
+"""`ns.audit`: the main job."""
+
+import datetime
+import json
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, Literal
+
+from nullsight.audits.conclusions import Conclusion
+from nullsight.audits.execution import Checkpoint, Execution, run_chunks
+from nullsight.audits.planning import AuditPlan, Coverage, plan_audit
+from nullsight.audits.recipes import Recorder, digest, model_digest, versions
+from nullsight.audits.sampling import first_look
+from nullsight.audits.subject import describe_subject
+from nullsight.audits.tally import Tally
+from nullsight.data.sources import open_source
+from nullsight.errors import InputError
+from nullsight.goals.base import Goal
+from nullsight.models.opening import adapt
+from nullsight.reports.attributions import AttributionReport
+from nullsight.reports.terminal import progress_bar
+from nullsight.threats.threat import Threat
+from nullsight.verifier.ledger import deadline_after
+from nullsight.verifier.scenario import SCOPES, Brief, open_scenario
+
+_DEFAULTS = "No explainer was named, so the usual ones were tested."
+
+
+def audit(
+    model: Any,
+    inputs: Any,
+    *,
+    explainers: Any = None,
+    threat: Threat | None = None,
+    goal: Goal | None = None,
+    target: Any = None,
+    reference: Any = None,
+    seed: int = 0,
+    epsilon: Any = None,
+    frozen: Any = None,
+    switches: int | None = None,
+    edits: int | None = None,
+    rows: int | str | None = None,
+    scopes: Sequence[str] = SCOPES,
+    sweep: bool = True,
+    fixes: bool | Literal["all"] = True,
+    time_budget: float | None = None,
+    executor: Executor | None = None,
+    checkpoint: str | Path | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> AttributionReport:
+    """Find out whether the explanations of `model` on `inputs` can be forged. Nothing else is required.
+
+    Args:
+        model: A torch module, a fitted estimator or pipeline, a booster, or a function of a table.
+        inputs: A table (pandas, polars, Arrow, sparse), a tensor or array with rows first, or a `Dataset` or `DataLoader`.
+        explainers: Explainer objects (nullsight's, Captum's, shap's or lime's) or short names such as `"ig"`. Unset,
+            the usual ones for the model.
+        threat: Taken literally. Without one it is inferred from the data.
+        goal: What counts as forged. Unset, replacing the top reason or, for images, `Region()`.
+        target: The class to explain, one for each row, or for a graph `(nodes, class)`. Unset, the predicted class.
+        reference: Typical data, such as the training set, for budgets, baselines and fixes. Unset, the inputs.
+        seed: The same seed gives the same report on the same device, without a time budget.
+        epsilon: Amends the inferred threat, as do `frozen`, `switches` and `edits`. See `Threat`.
+        frozen: Columns that may not change.
+        switches: How many categories or blanks of a row may be switched.
+        edits: How many columns of a row may change at all.
+        rows: How many rows to sample, or `"all"`. Unset: 1,000 of a table, 100 small images, 10 photos or nodes.
+        scopes: `"symmetry"`, `"any"` or both. Where the first has no edits, the second is audited whatever this says.
+        sweep: Whether to try other budgets, for each row's `forged_at` and `safe_below`.
+        fixes: Whether to measure the quick remedies for what is forged; with `"all"`, a repair and other explainers too.
+        time_budget: Seconds, after which searches stop at their next step.
+        executor: Takes the work, in chunks whose results do not depend on the workers.
+        checkpoint: A folder that keeps finished work.
+        resume: Whether an interrupted audit goes on from the checkpoint.
+        progress: Whether to show progress.
+    """
+    listed = [] if explainers is None else list(explainers) if isinstance(explainers, list | tuple) else [explainers]
+    if explainers is not None and not listed:
+        raise InputError("explainers is empty. Pass at least one, or leave it unset for the defaults.")
+    amendments = {"epsilon": epsilon, "frozen": frozen, "switches": switches, "edits": edits}
+    coverage = Coverage(target, rows, scopes, sweep, fixes, deadline_after(time_budget))
+    inputs, reference = open_source(inputs, lazy=True), open_source(reference, lazy=True)
+    brief = Brief(listed, threat, goal, first_look(reference, seed), seed, amendments)
+    described = adapt(model)
+    with open_scenario(described, first_look(inputs, seed), brief) as scenario:
+        plan = plan_audit(scenario, inputs, listed, coverage)
+        recorder = Recorder(scenario.model)
+        recipes = {
+            "goal": recorder.record(scenario.goal),
+            "explainers": {label: recorder.record(job.question.explainer) for label, job in plan.jobs.items()},
+        }
+        hashes = {
+            "model": model_digest(described, scenario.model),
+            "data": digest(plan.sample.contents()),
+            "reference": digest([scenario.reference]),
+        }
+        kept = checkpoint and Checkpoint(Path(checkpoint), hashes | _stamp(plan, recipes), plan.probes, resume=resume)
+        conclusion = _work_through(plan, Execution(executor, kept or None), progress)
+        place = {"device": str(scenario.x.device), "dtype": str(scenario.x.dtype)}
+        provenance = {"date": datetime.date.today().isoformat(), "seed": int(seed), **versions(), **place}
+        return AttributionReport(
+            conclusion.findings,
+            scenario.resolved.threat,
+            scenario.goal.describe(),
+            [*scenario.resolved.choices, *[_DEFAULTS] * (explainers is None)],
+            [*plan.notes, *conclusion.notes],
+            describe_subject(plan, described, inputs, listed),
+            conclusion.yardstick,
+            provenance | {f"{name}_hash": value for name, value in hashes.items()},
+            recipes,
+            recorder.arrays,
+        )
+
+
+def _work_through(plan: AuditPlan, execution: Execution, progress: bool) -> Conclusion:
+    tallies = {job: {scope: Tally() for scope in job.scopes} for job in plan.jobs.values()}
+    with progress_bar(len(plan.sample.indices) * len(tallies), shown=progress) as advance:
+        for chunk, outcomes in run_chunks(plan.chunks(), execution):
+            for scope, outcome in outcomes.items():
+                tallies[chunk.job][scope].add(outcome)
+            advance(len(chunk.indices))
+        return Conclusion.of(plan, tallies)
+
+
+def _stamp(plan: AuditPlan, recipes: dict[str, Any]) -> dict[str, str]:
+    """Everything but the model and the data that a chunk's result depends on."""
+    scenario, sample = plan.sample.scenario, plan.sample
+    task = scenario.model.task
+    options: list[Any] = [
+        recipes,
+        scenario.goal.describe(),
+        scenario.resolved.threat.settings(),
+        task.kind,
+        task.cutoff,
+    ]
+    options += [
+        sample.indices,
+        sample.classes,
+        scenario.seed,
+        plan.coverage.sweep,
+        [job.scopes for job in plan.jobs.values()],
+    ]
+    return {"options": digest(options), "versions": json.dumps(versions()), "device": scenario.x.device.type}

@@ -1,0 +1,59 @@
+"""What to do about a finding: every remedy that was measured to help, best first."""
+
+from collections.abc import Iterator, Sequence
+from shlex import quote
+from typing import Any
+
+from nullsight.audits.planning import AuditPlan
+from nullsight.errors import listed
+from nullsight.reports.attributions import AttributionFinding
+
+
+def advise(
+    plan: AuditPlan, finding: AttributionFinding, findings: Sequence[AttributionFinding]
+) -> list[dict[str, Any]]:
+    """Each entry has its `kind`, the forged share `before` and `after`, a sentence, and how to apply it and audit again."""
+    if not finding.counts["forgeable"]:
+        return []
+    found = [*_locks(finding), *_hardened(finding), *_other_explainers(finding, findings)]
+    return sorted(
+        (each for each in found if each["after"] < each["before"]), key=lambda each: each["after"] / each["before"]
+    )
+
+
+def _entry(kind: str, before: float, after: float, text: str, code: str, flags: str = "") -> dict[str, Any]:
+    return {"kind": kind, "before": before, "after": after, "text": text, "code": code, "flags": flags}
+
+
+def _locks(finding: AttributionFinding) -> Iterator[dict[str, Any]]:
+    if finding.locks:
+        least = min(share for _, share in finding.locks)
+        count = 1 + [share for _, share in finding.locks].index(least)
+        columns = [column for column, _ in finding.locks[:count]]
+        text = f"Verify {listed(columns)} at the source, so that nobody can edit {'them' if count > 1 else 'it'}."
+        flags = " ".join(f"--frozen {quote(str(column))}" for column in columns)
+        yield _entry(
+            "locks", finding.forged_share, least, text, f"report = ns.audit(model, inputs, frozen={columns!r})", flags
+        )
+
+
+def _hardened(finding: AttributionFinding) -> Iterator[dict[str, Any]]:
+    if finding.fix and finding.fix["recommended"]:
+        before, after = (finding.fix["forged"][finding.scope][key] / finding.fix["rows"] for key in ("before", "after"))
+        code = f"{finding.fix['code'].splitlines()[0]}\nreport = ns.audit(model, inputs, explainers=[safe])"
+        yield _entry("hardened", before, after, f"Serve the explainer with the {finding.fix['method']} fix.", code)
+
+
+def _other_explainers(finding: AttributionFinding, findings: Sequence[AttributionFinding]) -> Iterator[dict[str, Any]]:
+    for other in findings:
+        if other.scope == finding.scope == "any" and other.worst_share < finding.forged_share:
+            share, name = (other.counts["forgeable"] + other.counts["inconclusive"]) / other.total, other.explainer
+            code = f"report = ns.audit(model, inputs, explainers=[{name!r}])"
+            yield _entry(
+                "explainer",
+                finding.forged_share,
+                share,
+                f"Explain with {name} instead.",
+                code,
+                f"--explainer {quote(name)}",
+            )

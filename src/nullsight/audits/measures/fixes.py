@@ -1,0 +1,86 @@
+"""Trying to harden an explainer that was forged: what that prevents under the same attack, and what it costs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nullsight.audits.planning import AuditPlan
+from nullsight.defences.hardening import build
+from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
+from nullsight.errors import InputError
+from nullsight.explainers.foreign.blackbox import BlackBox
+from nullsight.reports.attributions import AttributionFinding
+from nullsight.threats.inference import FEWEST_ROWS
+from nullsight.verifier.case import make_case
+
+_ROWS = 60
+_COSTS = {
+    "canonical": "It explains the likeliest input that the model cannot tell from the given one, so it may credit a "
+    "feature that equals its baseline. It stops only edits that the model cannot see.",
+    "smooth": "It averages over 16 noisy copies of the input, so it takes 16 times as long, and the attributions no "
+    "longer add up to exactly the model's output. It makes forgery harder, not impossible.",
+}
+
+
+def try_fix(
+    plan: AuditPlan, finding: AttributionFinding, findings: Sequence[AttributionFinding]
+) -> dict[str, Any] | None:
+    """The finding's `fix`, measured on the first audited rows, with some forged ones among them."""
+    sample, scenario, job, scope = plan.sample, plan.sample.scenario, plan.jobs[finding.explainer], finding.scope
+    explainer, schema, reference = job.question.explainer, scenario.model.schema, scenario.reference
+    if not finding.counts["forgeable"] or (scenario.model.trees is not None and plan.coverage.fixes != "all"):
+        return None
+    if scope == "any" and (not schema.tabular or len(reference) < FEWEST_ROWS):
+        return _unfixed("No tested fix is known for this kind of input against any edit.")
+    slow = not scenario.model.gradients or (isinstance(explainer, BlackBox) and not explainer.behaviour.batches)
+    if scope == "any" and slow:
+        return _unfixed("Smoothing was not tried, since this explainer is slow. Audit ns.harden(..., method='smooth').")
+    rows = sample.parts()[0][:_ROWS]
+    if not set(rows.tolist()) & set(finding.rows["forgeable"]) and not scenario.model.nodes:
+        rows = rows.index_fill(0, rows.new_zeros(1), finding.rows["forgeable"][0])
+    chunk, method = sample.chunk(job, rows), "smooth" if scope == "any" else "canonical"
+    case, frozen = chunk.case(), _frozen(plan)
+    try:
+        # The fix is built from the arguments of the code that is offered, so that it is the one that was measured.
+        fixed = build(method, explainer, scenario.model, reference, frozen)
+    except InputError as refusal:
+        return _unfixed(f"No fix applies. {refusal}")
+    hardened = make_case(chunk.model, replace(job.question, explainer=fixed), chunk.x, chunk.target, rows)
+    agreement, variety = fidelity(case.state.clean, hardened.state.clean)
+    fix: dict[str, Any] = {"method": fixed.method, "rows": len(case), "agreement": agreement, "variety": variety}
+    if agreement < LEAST_AGREEMENT or variety < LEAST_VARIETY:
+        return _unfixed("Nothing that was tried works here: this fix would change too many honest explanations.") | fix
+
+    # A fix for one scope can open the other, so the canonical one is attacked in both.
+    after = count_broken(hardened, job.scopes[job.scopes.index(scope) :], job.examples, job.effort)
+    if after is None:
+        return _unfixed("The time budget ran out before a fix could be tested.")
+    forged = {each.scope: set(each.rows["forgeable"]) for each in findings if each.explainer == finding.explainer}
+    counts = {each: {"before": len(forged[each] & set(rows.tolist())), "after": count} for each, count in after.items()}
+    fix["forged"] = counts
+    if 2 * counts[scope]["after"] > counts[scope]["before"] or not counts[scope]["before"]:
+        return _unfixed("Nothing that was tried works here: this fix does not halve the forgeries.") | fix
+    options = (f", frozen={frozen!r}" if frozen else "") + f", method={fixed.method!r}"
+    backfires = any(each["after"] > each["before"] for each in counts.values())
+    advice = (
+        "Use it only if such edits are your sole concern: it makes other edits more effective."
+        if backfires
+        else "Recommended."
+    )
+    code = f"safe = ns.harden(explainer, model, reference{options})\nattributions = safe(model, x)"
+    return fix | {"recommended": not backfires, "advice": f"{advice} {_COSTS[fixed.method]}", "code": code}
+
+
+def _frozen(plan: AuditPlan) -> list[str | int]:
+    """The features that the threat holds still. One that is constant in the reference data need not be kept."""
+    scenario = plan.sample.scenario
+    box, reference, schema = scenario.resolved.space.box, scenario.reference, scenario.model.schema
+    if box is None:
+        return []
+    still = (box.epsilon == 0) & (reference != reference[0]).flatten(1).any(0)
+    columns = still.view(-1, len(schema.names)).all(0) if schema.names else still
+    return [schema.label(at) for at in columns.nonzero()[:, 0].tolist()]
+
+
+def _unfixed(advice: str) -> dict[str, Any]:
+    return {"method": None, "forged": {}, "recommended": False, "advice": advice, "code": ""}

@@ -1,0 +1,60 @@
+"""The same rows under the two threats next to the stated one, so that no clean verdict is read without them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nullsight.attacks.runner import run
+from nullsight.audits.planning import AuditPlan
+from nullsight.edits.base import EditSpace
+from nullsight.edits.resolve import resolve
+from nullsight.edits.table import TableEdits
+from nullsight.reports.attributions import AttributionFinding
+from nullsight.threats.hold import Hold
+from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.scenario import Scenario
+
+# A sample that shows a share to about ten points; a smaller one where each explanation is sampled, and so dear.
+_ROWS, _DEAR_ROWS = 100, 32
+
+
+def measure_neighbours(
+    plan: AuditPlan, finding: AttributionFinding, _: Sequence[AttributionFinding]
+) -> list[dict[str, Any]]:
+    """How many of a sample are forged with only the decision held, and then with one switch allowed as well."""
+    scenario, job = plan.sample.scenario, plan.jobs[finding.explainer]
+    last = finding.scope == job.scopes[-1]
+    if not last or not scenario.model.schema.tabular or (finding.verdict == "forgeable" and not plan.coverage.sweep):
+        return []
+    case = plan.sample.chunk(job, plan.sample.indices[: _DEAR_ROWS if job.question.explainer.random else _ROWS]).case()
+    threats = []
+    if not case.model.task.regressor and case.hold.keep != "label":
+        model = replace(case.model, task=case.model.task.classifying())
+        threats.append(
+            (
+                case := replace(case, model=model, hold=Hold("label", case.hold.tolerance)),
+                scenario.resolved.threat.switches,
+            )
+        )
+    if (space := _with_a_switch(scenario)) is not None:
+        threats.append((replace(case, space=space), 1))
+    found: list[dict[str, Any]] = []
+    earlier: list[Ledger] = []
+    for case, switches in threats:
+        earlier = [run(case, replace(job.effort, brief=True), earlier=earlier)]
+        if not earlier[0].interrupted:
+            forged = int(earlier[0].forged.sum())
+            found.append({"keep": case.hold.keep, "switches": switches, "forged": forged, "rows": len(case)})
+    return found
+
+
+def _with_a_switch(scenario: Scenario) -> EditSpace | None:
+    """None if switches are allowed already, or there is nothing to switch."""
+    request = scenario.request
+    if scenario.resolved.threat.switches:
+        return None
+    if request.threat is None:
+        space = resolve(replace(request, amendments={**request.amendments, "switches": 1})).space
+    else:
+        space = resolve(replace(request, threat=replace(request.threat, switches=1))).space
+    return space if isinstance(space, TableEdits) and len(space.offered.unit) else None

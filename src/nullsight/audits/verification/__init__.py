@@ -1,0 +1,1 @@
+"""Checking a saved report against its model and its rows."""

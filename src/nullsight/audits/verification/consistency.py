@@ -1,0 +1,79 @@
+"""Checks of a report against itself, which need neither the model nor the rows."""
+
+import math
+from collections.abc import Iterator
+
+from nullsight.audits.tally import MOST_WITNESS_BYTES, MOST_WITNESSES
+from nullsight.data.inputs import differs
+from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.base import PER_INPUT
+from nullsight.threats.threat import numbers
+
+
+def contradictions(report: AttributionReport) -> Iterator[str]:
+    """Each way in which the report's statements do not fit together."""
+    subject, found = report.subject, [(each.explainer, each.scope) for each in report.findings]
+    scopes = subject.get("scopes") or {label: {scope for _, scope in found} for label in report.recipes["explainers"]}
+    if not found or sorted(found) != sorted(
+        (label, scope) for label in report.recipes["explainers"] for scope in scopes[label]
+    ):
+        yield "the findings are not those of the explainers and scopes that were audited"
+    if len({tuple(sorted(row for rows in each.rows.values() for row in rows)) for each in report.findings}) > 1:
+        yield "the findings are not of the same rows"
+    size = subject["budget"] / (255 if subject["budget_unit"] == "levels" else 1)
+    epsilon = numbers("epsilon", report.threat.epsilon)
+    uniform = subject["budget_unit"] in ("units", "levels") and epsilon.dim() == 0
+    if uniform and size and not math.isclose(size, float(epsilon), rel_tol=1e-6):
+        yield f"the budget is stated as {size:g}, but the threat's is {float(epsilon):g}"
+    for finding in report.findings:
+        yield from (f"{finding.explainer} ({finding.scope}): {each}" for each in _in_finding(report, finding))
+
+
+def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Iterator[str]:
+    counts, listed = finding.counts, [row for rows in finding.rows.values() for row in rows]
+    if dict(counts) != {verdict: len(finding.rows[verdict]) for verdict in PER_INPUT}:
+        yield "its counts are not those of the rows that it lists"
+    if not len(listed) == len(set(listed)) == report.subject["audited"] or max(listed) >= report.subject["total"]:
+        yield "it does not list each audited row once"
+    if any(sum(each[verdict] for each in finding.per_class.values()) != counts[verdict] for verdict in PER_INPUT):
+        yield "its counts for the classes do not add up"
+    if (sum(finding.sources.values()), sum(finding.reasons.values())) != (counts["forgeable"], counts["inconclusive"]):
+        yield "its sources and reasons do not add up to its counts"
+    curve = [point["forged"] for point in finding.sweep]
+    if curve != sorted(curve) or [point["forged"] for point in finding.sweep if point["budget"] == 1] != [
+        counts["forgeable"]
+    ]:
+        yield "its curve over budgets does not pass through its count"
+    if counts["certified"] and not finding.proof:
+        yield "it certifies rows, but names no proof"
+    if finding.measures:
+        rows, forged_at, safe_below = (finding.measures[key] for key in ("row", "forged_at", "safe_below"))
+        forged = [row for row, at in zip(rows, forged_at, strict=True) if at is not None and at <= 1]
+        safe = {row for row, below in zip(rows, safe_below, strict=True) if (below or 0) >= 1}
+        if (
+            forged != list(finding.rows["forgeable"])
+            or not set(finding.rows["certified"]) <= safe
+            or safe & set(forged)
+        ):
+            yield "its rows' budgets contradict their verdicts"
+    yield from _in_witnesses(report, finding)
+
+
+def _in_witnesses(report: AttributionReport, finding: AttributionFinding) -> Iterator[str]:
+    witnesses, forged = finding.witnesses, finding.counts["forgeable"]
+    if witnesses is None:
+        if forged and (report.arrays or any(each.witnesses is not None for each in report.findings)):
+            yield "its witnesses are missing, though the report has others"
+        return
+    rows = witnesses.rows.tolist()
+    if any(len(part) != len(rows) for part in vars(witnesses).values()) or not rows:
+        yield "its witnesses are incomplete"
+        return
+    room = MOST_WITNESS_BYTES // sum(part[0].nbytes for part in vars(witnesses).values())
+    if len(set(rows)) < len(rows) or not set(rows) <= set(finding.rows["forgeable"]):
+        yield "its witnesses are not one each for the rows that it calls forged"
+    elif len(rows) != min(forged, MOST_WITNESSES, max(room, 1)):
+        yield f"it counts {forged} forged rows, but has {len(rows)} witnesses"
+    # Each node of a graph is attacked on the same input, and a table may have some rows twice.
+    elif len(rows) > 2 and not report.subject["graph"] and not differs(witnesses.inputs, witnesses.inputs[:1]).any():
+        yield "its witnesses are one row repeated"

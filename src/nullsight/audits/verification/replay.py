@@ -1,0 +1,94 @@
+"""Judging a report's witnesses, and proving its certificates, again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nullsight.attacks.runner import in_scope, provers, run
+from nullsight.data.inputs import differs
+from nullsight.data.schema import Schema
+from nullsight.explainers.base import Explainer
+from nullsight.models.model import Model
+from nullsight.reports.attributions import AttributionFinding, Witnesses
+from nullsight.symmetries.discovery import examples_of
+from nullsight.verifier.case import Case, make_case
+from nullsight.verifier.judge import judge
+from nullsight.verifier.ledger import Effort
+from nullsight.verifier.scenario import Scenario
+
+
+def recoded(values: Tensor, categories: Mapping[str, Sequence[str]], schema: Schema) -> Tensor:
+    """Rows whose categories are positions in a report's `categories`, as positions in the schema's."""
+    for column, levels in schema.levels.items() if values.shape[-1:] == schema.shape else ():
+        spelled, stored = list(map(str, levels)), categories.get(str(schema.label(column)))
+        if stored is not None and list(stored) != spelled:
+            places = values.new_tensor(
+                [spelled.index(each) if each in spelled else torch.nan for each in stored] + [torch.nan]
+            )
+            values = values.clone()
+            values[..., column] = places[values[..., column].nan_to_num(-1).round().long()]
+    return values
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One finding, on the model of `scenario`. `total` is the number of the user's rows."""
+
+    scenario: Scenario
+    finding: AttributionFinding
+    explainer: Explainer
+    total: int
+
+    def witnesses(self, stored: Witnesses) -> tuple[list[int], list[str]]:
+        """The rows that no longer forge, and which of the stored values are not what the model gives."""
+        failed, wrong = [], set()
+        for part in torch.arange(len(stored)).split(self.scenario.model.schema.chunk_size):
+            some = Witnesses(**{name: each[part].to(self.scenario.x.device) for name, each in vars(stored).items()})
+            case = self._case(some.rows.cpu(), some.clean_inputs.to(self.scenario.x), some.targets)
+            if case is None:
+                failed += some.rows.tolist()
+                continue
+            verdict = judge(case, some.inputs.to(case.x), replay=True)
+            failed += sorted(set(some.rows.tolist()) - set(some.rows[verdict.valid[verdict.forged]].tolist()))
+            pairs = {"outputs": [(some.clean_outputs, case.logits), (some.outputs[verdict.valid], verdict.logits)]}
+            if case.explainer.repeatable:
+                after = some.attributions[verdict.valid]
+                pairs["attributions"] = [(some.clean_attributions, case.state.clean), (after, verdict.attributions)]
+                pairs["scores"] = [(some.scores[verdict.valid, None], verdict.score[:, None])]
+            wrong |= {name for name, each in pairs.items() if not all(_agree(*pair, name) for pair in each)}
+        return failed, sorted(wrong)
+
+    def against_rows(self, x: Tensor, target: Tensor | None) -> Iterator[str]:
+        """What the audited rows `x` contradict."""
+        finding, by_node = self.finding, self.scenario.model.nodes is not None
+        stored = finding.witnesses
+        if stored is not None and differs(stored.clean_inputs.to(x), x if by_node else x[stored.rows]).any():
+            yield "its witnesses do not start from the rows that they name"
+        for rows in torch.tensor(finding.rows["certified"]).long().split(self.scenario.model.schema.chunk_size):
+            if len(rows):
+                case = self._case(rows, x if by_node else x[rows], None if target is None else target[rows])
+                # A prover may need the searches to have settled a row's easy cases, so the whole attack is run.
+                proved = 0 if case is None or not provers(case) else int(run(case, Effort()).certified.sum())
+                if proved < len(rows):
+                    yield f"{len(rows) - proved} of its certificates could not be proved again"
+                    return
+
+    def _case(self, rows: Tensor, x: Tensor, target: Tensor | None) -> Case | None:
+        scenario = self.scenario
+        model: Model = scenario.model if scenario.model.nodes is None else scenario.model.at(int(rows[0]))
+        taken = self.explainer.take(rows, (self.total, *x.shape[1:]))
+        question = scenario.question(taken, model, x, target, self.total)
+        if taken is not self.explainer:
+            question = replace(question, explainer=self.explainer)
+        return in_scope(make_case(model, question, x, target, rows), self.finding.scope, examples_of(x))
+
+
+def _agree(stored: Tensor, found: Tensor, name: str) -> bool:
+    """Up to another machine's rounding, which may tip a ReLU and so change a gradient a little."""
+    stored, found = stored.flatten(1).double(), found.flatten(1).double()
+    share, floor = (1e-3, 1e-4) if name == "outputs" else (2e-2, 0)
+    return stored.shape == found.shape and bool(
+        ((stored - found).norm(dim=1) <= share * found.norm(dim=1) + floor).all()
+    )

@@ -1,0 +1,173 @@
+"""`ns.verify`: check everything in a report that can be recomputed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullsight.audits.recipes import digest, model_digest, rebuild
+from nullsight.audits.sampling import first_look
+from nullsight.audits.verification.consistency import contradictions
+from nullsight.audits.verification.replay import Replay, recoded
+from nullsight.data.sources import OnDemand, open_source
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer
+from nullsight.explainers.foreign.libraries import adopt
+from nullsight.goals.base import Goal
+from nullsight.models.opening import adapt
+from nullsight.reports.attributions import AttributionReport
+from nullsight.reports.base import Report
+from nullsight.reports.loading import alterations, load_report
+from nullsight.reports.verification import Replayed, Verification
+from nullsight.verifier.scenario import Brief, Scenario, open_scenario
+
+
+def verify(
+    report: Report | str | Path,
+    model: Any,
+    *,
+    inputs: Any = None,
+    explainers: Sequence[Any] = (),
+    goal: Goal | None = None,
+    concepts: Mapping[str, Any] | None = None,
+    negatives: Any = None,
+) -> Verification:
+    """Check a report's counts, and judge its witnesses again, with its own threat, goal and explainers.
+
+    The result is true if nothing contradicts the report. It lists the `problems`, and what was left `unchecked`.
+
+    Args:
+        report: A report, or the folder that it was saved to.
+        model: The audited model.
+        inputs: The audited inputs, or a concept audit's class images. With them, certificates are proved again and
+            each witness is tied to its row.
+        explainers: Those of the report's explainers that are your own code, in their order.
+        goal: The report's goal, if that is your own code.
+        concepts: A concept audit's tokens, by name.
+        negatives: A concept audit's negatives.
+    """
+    saved = isinstance(report, str | Path)
+    loaded = load_report(report) if isinstance(report, str | Path) else report
+    altered = alterations(Path(str(report)), loaded) if saved else []
+    if isinstance(loaded, AttributionReport):
+        try:
+            result = _verify(loaded, model, open_source(inputs, lazy=True), [adopt(each) for each in explainers], goal)
+        except (KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
+            if not altered:
+                raise
+            raise InputError(f"The report in {report} is damaged ({error!r}). Restore it, or audit again.") from error
+    else:
+        check = resolve_name("nullsight.concepts.audit.verification:verify_concepts")
+        result = check(loaded, model, images=inputs, concepts=concepts, negatives=negatives)
+    return replace(result, problems=(*altered, *result.problems))
+
+
+@dataclass
+class _Checks:
+    report: AttributionReport
+    problems: list[str]
+    unchecked: list[str] = field(default_factory=list)
+    findings: list[Replayed] = field(default_factory=list)
+
+
+def _verify(
+    report: AttributionReport, model: Any, inputs: Any, own: list[Explainer], goal: Goal | None
+) -> Verification:
+    subject, described = report.subject, adapt(model)
+    checks = _Checks(report, list(contradictions(report)))
+    stored = next((each.witnesses for each in report.findings if each.witnesses), None)
+    try:
+        goal = rebuild(report.recipes["goal"], report.arrays)
+        if "task" in subject and goal.describe() != report.goal:
+            checks.problems.append("the goal is not the one that the report describes")
+    except InputError as error:
+        if goal is None and stored is not None:
+            raise InputError(f"The report's goal cannot be rebuilt: {error}. Pass it as goal=.") from error
+    task = subject.get("task", "regression" if subject["regressor"] else "classification")
+    names = None if "table" in subject or getattr(described, "feature_names", None) else subject["feature_names"]
+    stated = adapt(described, task=task, cutoff=subject.get("cutoff"), feature_names=names)
+    brief = Brief(
+        own, report.threat, goal, None, report.provenance["seed"], {}, True, subject.get("every_column", False)
+    )
+    if inputs is not None:
+        brief = replace(brief, reference=_specimens(report, None) if "table" in subject else None)
+    rows = (
+        _specimens(report, None if stored is None else stored.clean_inputs)
+        if inputs is None
+        else first_look(inputs, brief.seed)
+    )
+    with open_scenario(stated, rows, brief) as scenario:
+        # Stating a model's task or names wraps it, and leaves it the same model.
+        same = report.provenance["model_hash"] in {model_digest(each, scenario.model) for each in (described, stated)}
+        exact = scenario.model.gradients or scenario.model.trees is not None
+        if not same and stored is None:
+            other = "the model is not the audited one, and no witness ties the report to it"
+            (checks.problems if exact and "task" in subject else checks.unchecked).append(other)
+        x = None if inputs is None or isinstance(inputs, OnDemand) else scenario.x
+        if x is not None and digest([x, scenario.model.schema.names]) != report.provenance["data_hash"]:
+            checks.problems.append("the rows are not the audited ones")
+            x = None
+        _check_findings(checks, scenario, own, x)
+    return Verification(tuple(checks.findings), same, tuple(checks.problems), tuple(checks.unchecked))
+
+
+def _specimens(report: AttributionReport, clean: Tensor | None) -> Any:
+    """Inputs like the audited ones, from which the model is opened as it was."""
+    subject = report.subject
+    if clean is None:
+        low, high = (end.expand(subject["shape"]) for end in report.threat.ends())
+        middle = ((low + high) / 2).nan_to_num(0, 0, 0).clamp(low, high).round()
+        clean = middle[None] if "table" in subject else middle[None].float()
+    if "table" in subject:
+        from nullsight.data.tables import TableSchema
+
+        schema = TableSchema.restored(subject)
+        row = clean[:1].double().nan_to_num(0).index_fill(1, torch.tensor(list(schema.levels)).long(), 0)
+        return schema.decode(schema.specimens(row))
+    return clean[0] if subject["per_graph"] else clean[: 1 if subject["graph"] else 3]
+
+
+def _check_findings(checks: _Checks, scenario: Scenario, own: list[Explainer], x: Tensor | None) -> None:
+    report, schema, own = checks.report, scenario.model.schema, list(own)
+
+    def recode(values: Tensor) -> Tensor:
+        return recoded(values, report.subject["categories"], schema)
+
+    arrays = {key: recode(each) for key, each in report.arrays.items()}
+    rebuilt: dict[str, Explainer | str] = {}
+    for label, recipe in report.recipes["explainers"].items():
+        try:
+            rebuilt[label] = rebuild(recipe, arrays)
+        except InputError as error:
+            rebuilt[label] = own.pop(0) if own else f"{label} cannot be rebuilt: {error}; pass it as an explainer"
+    for finding in report.findings:
+        explainer, stored, name = (
+            rebuilt[finding.explainer],
+            finding.witnesses,
+            f"{finding.explainer} ({finding.scope})",
+        )
+        result = Replayed(finding.explainer, finding.scope, 0 if stored is None else len(stored))
+        if missing := finding.counts["forgeable"] - result.witnesses:
+            checks.unchecked.append(f"{name}: {missing} forgeries, whose witnesses were not saved")
+        if finding.counts["certified"] and (x is None or isinstance(explainer, str)):
+            needs = "the audited rows" if x is None else "the explainer's baseline"
+            checks.unchecked.append(f"{name}: {finding.counts['certified']} certificates, which need {needs}")
+        if isinstance(explainer, str):
+            checks.findings.append(replace(result, problem=explainer if stored else ""))
+            continue
+        if stored is not None:
+            stored = replace(stored, clean_inputs=recode(stored.clean_inputs), inputs=recode(stored.inputs))
+        replay = Replay(scenario, replace(finding, witnesses=stored), explainer, report.subject["total"])
+        if stored:
+            failed, wrong = replay.witnesses(stored)
+            result = replace(result, failed=tuple(failed))
+            checks.problems += [f"{name}: its stored {each} are not this model's" for each in wrong]
+        if x is not None:
+            target = scenario.classes(scenario.model, report.subject.get("target"), report.subject["total"])
+            checks.problems += [f"{name}: {each}" for each in replay.against_rows(x, target)]
+        checks.findings.append(result)
+    checks.unchecked.append("that no search could forge the rows called unbroken, and the measures beside the findings")

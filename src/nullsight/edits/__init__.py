@@ -1,0 +1,1 @@
+"""What a threat allows around a row."""

@@ -1,0 +1,206 @@
+"""From the threat as a user states it, or leaves it, to an edit space."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullsight.data.inputs import aligned, feature_mask
+from nullsight.data.schema import Schema
+from nullsight.edits.base import EditSpace
+from nullsight.edits.box import Box
+from nullsight.edits.table import TableEdits
+from nullsight.errors import InputError
+from nullsight.threats.evidence import Evidence
+from nullsight.threats.inference import FEWEST_ROWS, infer_threat
+from nullsight.threats.threat import Std, Threat, numbers
+
+# Enough rows to show a column's common categories and its quantiles.
+_TYPICAL_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's `threat` or, without one, the `amendments` to the one that is inferred from the data.
+
+    `x` and `reference` are batches in the schema's encoding. Rows that are being `replayed` were checked before.
+    """
+
+    schema: Schema
+    x: Tensor
+    reference: Tensor | None
+    threat: Threat | None
+    amendments: Mapping[str, Any]
+    replayed: bool = False
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A threat whose edits are all spelled out, and its space. `reference` has the rows that are taken as typical.
+
+    The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
+    `set_aside` has the positions of the rows with gross values, among the inputs and in the reference.
+    """
+
+    threat: Threat
+    space: EditSpace
+    reference: Tensor
+    budget: float
+    unit: str
+    choices: Sequence[str] = ()
+    set_aside: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+
+def resolve(request: Request) -> Resolved:
+    given = [name for name, value in request.amendments.items() if value is not None]
+    if request.threat is not None and not isinstance(request.threat, Threat):
+        raise InputError(f"The threat is a {type(request.threat).__name__}; expected ns.Threat(epsilon=...).")
+    if request.threat is not None and given:
+        raise InputError(f"Both a threat and {given[0]} were passed. Put {given[0]} in the threat, or drop the threat.")
+    return next(filter(None, (resolver(request) for resolver in RESOLVERS)))
+
+
+def _resolve_numbers(request: Request) -> Resolved:
+    schema, threat, choices = request.schema, request.threat, list[str]()
+    evidence = Evidence(schema, request.x, request.reference)
+    stated = request.amendments.get("epsilon") if threat is None else threat.epsilon
+    if threat is None:
+        threat, choices = infer_threat(evidence, **request.amendments)
+        stated = Std(0.25) if stated is None and not isinstance(threat.epsilon, float) else stated
+    threat = _spelled_out(threat, evidence)
+    box = Box(*(_per_value(schema, name, value) for name, value in _numeric_fields(threat)))
+    if request.threat is not None and not request.replayed:
+        _check_inside(evidence, box)
+    frozen = _mask(schema, threat.frozen, "frozen")
+    options = {
+        _position(schema, name): numbers("categorical", each) for name, each in (threat.categorical or {}).items()
+    }
+    options |= {column: torch.arange(len(levels)).double() for column, levels in schema.levels.items()}
+    groups = [_mask(schema, group, "one_hot").nonzero()[:, 0] for group in threat.one_hot or ()]
+    still = frozen.clone()
+    still[[*options, *(int(column) for group in groups for column in group)]] = True
+    space: EditSpace = (box := replace(box, epsilon=box.epsilon.masked_fill(still, 0)))
+    if threat.switches or threat.edits is not None:
+        if not schema.tabular:
+            raise InputError("switches and edits count the columns of a table, and these inputs are not one.")
+        ungrouped = ~frozen
+        ungrouped[[int(column) for group in groups for column in group]] = False
+        space = TableEdits(
+            box,
+            threat.switches,
+            threat.edits,
+            {column: values.to(schema.device) for column, values in options.items() if not frozen[column]},
+            [group for group in groups if not frozen[group].any()],
+            _mask(schema, threat.blankable, "blankable") & ungrouped,
+            _mask(schema, sorted(schema.blanks) or request.x.isnan().any(0), "blanks") & ungrouped,
+            evidence.typical[:: -(-len(evidence.typical) // _TYPICAL_ROWS)].double(),
+        )
+    return Resolved(threat, space, evidence.typical, *_budget(stated, box, schema), choices, evidence.set_aside())
+
+
+# The first that returns something is used, so that numbers come last.
+RESOLVERS: tuple[Callable[[Request], Resolved | None], ...] = (_resolve_numbers,)
+
+
+def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
+    """With its budget in the inputs' units, its labels in the columns' order, and what the data shows filled in."""
+    schema, names = evidence.schema, evidence.schema.names
+    epsilon, step = (aligned(getattr(threat, name), names, name) for name in ("epsilon", "step"))
+    if isinstance(epsilon, Std):
+        if (rows := evidence.summary.rows) < (FEWEST_ROWS if evidence.reference is None else 2):
+            raise InputError(
+                f"A budget in standard deviations needs reference data, or at least {FEWEST_ROWS} input rows; there "
+                f"are {rows}. Pass reference=, or give epsilon in the inputs' own units."
+            )
+        epsilon = epsilon.multiple * evidence.summary.std
+    if step is None and schema.whole:
+        # The model is given the user's own dtypes, and these cannot hold a fraction.
+        step = _mask(schema, sorted(schema.whole), "step").double().cpu()
+    categorical = evidence.values_of(schema.marked) | dict(threat.categorical or {})
+    one_hot = threat.one_hot
+    if one_hot is None:
+        counted = threat.switches > 0 or threat.edits is not None
+        whole = _per_value(schema, "step", 0 if step is None else step) == 1
+        one_hot = evidence.one_hot_groups(whole | _mask(schema, list(categorical), "categorical") | counted)
+    return replace(
+        threat,
+        epsilon=epsilon,
+        step=step,
+        bounds=None if threat.bounds is None else tuple(aligned(end, names, "bounds") for end in threat.bounds),
+        frozen=_labels(schema, _mask(schema, threat.frozen, "frozen")),
+        one_hot=[each.tolist() if hasattr(each, "tolist") else list(each) for each in one_hot],
+        categorical=categorical,
+        blankable=_labels(schema, evidence.blanks) if threat.blankable is None else list(threat.blankable),
+    )
+
+
+def _numeric_fields(threat: Threat) -> list[tuple[str, Any]]:
+    low, high = threat.ends()
+    return [
+        ("epsilon", threat.epsilon),
+        ("bounds", low),
+        ("bounds", high),
+        ("step", 0 if threat.step is None else threat.step),
+    ]
+
+
+def _per_value(schema: Schema, name: str, value: Any) -> Tensor:
+    values = numbers(name, value)
+    try:
+        return values.expand(schema.shape).flatten().to(schema.device)
+    except RuntimeError as error:
+        raise InputError(
+            f"{name} has shape {tuple(values.shape)}; expected a number, or one per feature: {tuple(schema.shape)}."
+        ) from error
+
+
+def _mask(schema: Schema, features: Any, what: str) -> Tensor:
+    listed = () if features is None else features
+    return feature_mask(listed, schema.shape, schema.names, what, columns=schema.by_column).flatten().to(schema.device)
+
+
+def _position(schema: Schema, name: str | int) -> int:
+    # JSON has only text for keys.
+    unnamed = isinstance(name, str) and name.isdecimal() and not schema.names
+    return int(_mask(schema, int(name) if unnamed else name, "categorical").nonzero()[0])
+
+
+def _labels(schema: Schema, mask: Tensor) -> Any:
+    """The names or indices that give this flat mask again, or else the mask itself."""
+    rows = mask.cpu().reshape(-1, schema.shape[-1] if schema.by_column else len(mask))
+    if not (rows == rows[0]).all():
+        return mask.cpu().reshape(schema.shape)
+    listed = rows[0].nonzero()[:, 0].tolist()
+    return list(map(schema.label, listed)) if schema.tabular else listed
+
+
+def _check_inside(evidence: Evidence, box: Box) -> None:
+    if not (box.low.isfinite().any() or box.high.isfinite().any()):
+        return
+    schema, own = evidence.schema, evidence.own
+    least, most = (_per_value(schema, "inputs", end) for end in (own.low, own.high))
+    low, high = (end.to(schema.dtype).double() for end in (box.low, box.high))
+    outside = (least < torch.minimum(box.low, low)) | (most > torch.maximum(box.high, high))
+    outside &= _per_value(schema, "inputs", own.levels) > 0
+    outside[list(schema.levels)] = False
+    if outside.any():
+        at = int(outside.nonzero()[0])
+        name = repr(schema.names[at % len(schema.names)]) if schema.names else at
+        raise InputError(
+            f"The inputs lie outside the bounds: feature {name} runs from {least[at]:.6g} to {most[at]:.6g}, but its "
+            f"bounds are ({low[at]:.6g}, {high[at]:.6g}). Widen the bounds, or scale the inputs."
+        )
+
+
+def _budget(stated: Any, box: Box, schema: Schema) -> tuple[float, str]:
+    """The headline budget as a number and a unit: `std`, 8-bit `levels`, the data's `units`, or each feature's `own`."""
+    moving = box.epsilon[box.epsilon > 0]
+    if isinstance(stated, Std):
+        return float(stated.multiple), "std"
+    if len(moving) and (moving != moving[0]).any():
+        return 1.0, "own"
+    size = float(moving[0]) if len(moving) else 0.0
+    eight_bit = schema.things == "images" and abs(255 * size - round(255 * size)) < 1e-6
+    return (255 * size, "levels") if eight_bit else (size, "units")

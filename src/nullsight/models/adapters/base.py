@@ -1,0 +1,49 @@
+"""What an adapter provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from nullsight.data.inputs import as_tensor, is_frame, is_sparse
+from nullsight.data.schema import Expected, Schema, block_schema
+from nullsight.models.adapted import Adapted
+from nullsight.models.model import Model
+
+
+@dataclass(frozen=True)
+class Data:
+    """Every table that a job will give the model, under what to call it in a message; the inputs come first.
+
+    With `every_column`, columns that the model ignores are inputs too, since somebody's explainer reads them.
+    """
+
+    tables: Mapping[str, Any]
+    every_column: bool = False
+
+    @property
+    def inputs(self) -> Any:
+        return next(iter(self.tables.values()))
+
+    def schema(self, expected: Expected) -> Schema:
+        """The schema of tables and of blocks of numbers."""
+        tables = any(is_frame(each) or is_sparse(each) for each in self.tables.values())
+        if tables or ((expected.tables or expected.categories) and len(getattr(self.inputs, "shape", "..")) <= 2):
+            from nullsight.data.tables import table_schema
+
+            return table_schema(self.tables, expected)
+        return block_schema(as_tensor(self.inputs, next(iter(self.tables))), expected)
+
+
+class Adapter(ABC):
+    """Makes a `Model` of one kind of object. Both methods return None to leave the object to a later adapter."""
+
+    def describe(self, subject: Any) -> Adapted | None:
+        """What an object that is not a module says of itself, before any data is at hand."""
+        return None
+
+    @abstractmethod
+    def open(self, described: nn.Module, data: Data) -> Model | None:
+        """The model for this data. `described` is the user's module, or an `Adapted`."""

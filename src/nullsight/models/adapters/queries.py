@@ -1,0 +1,90 @@
+"""Any fitted estimator, or a function of a table, which can only be asked for its outputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nullsight.data.schema import Schema
+from nullsight.errors import InputError
+from nullsight.models.adapted import Adapted
+from nullsight.models.adapters.base import Adapter, Data
+from nullsight.models.links import Link, sum_to_one
+from nullsight.models.model import Model
+from nullsight.models.original import Original
+
+# Probabilities of exactly 0 or 1 get the logits of this much, which is beyond any tolerance.
+_TINY = 1e-12
+_ROWS_TRIED = 64
+
+
+class Queries(Adapter):
+    def describe(self, subject: Any) -> Adapted | None:
+        if hasattr(subject, "get_params"):
+            from nullsight.models.scikit.description import describe_estimator
+
+            return describe_estimator(subject)
+        return Adapted(None, original=subject) if callable(subject) and not isinstance(subject, type) else None
+
+    def open(self, described: nn.Module, data: Data) -> Model | None:
+        if not isinstance(described, Adapted):
+            return None
+        schema = data.schema(described.expected(every_column=data.every_column))
+        return queried(described, original_of(described, schema), data)
+
+
+def original_of(described: Adapted, schema: Schema) -> Original:
+    """The estimator's probabilities, or else its scores or values, and its own decisions unless a cut-off is stated."""
+    subject = described.original
+    if not hasattr(subject, "get_params"):
+        return Original(subject, schema, subject)
+    if described.task == "regression":
+        return Original(subject, schema, subject.predict)
+    ways = ["predict_proba"] * (described.link not in ("margins", "unknown")) + ["decision_function"]
+    if (respond := next((getattr(subject, way) for way in ways if hasattr(subject, way)), None)) is None:
+        raise InputError(
+            f"The {type(subject).__name__} gives only labels, so there is no output to explain. Fit one that has "
+            "predict_proba or decision_function, such as a VotingClassifier with voting='soft'."
+        )
+    return Original(subject, schema, respond, subject.predict if described.cutoff is None else None)
+
+
+def queried(described: Adapted, original: Original, data: Data) -> Model:
+    """The model whose every output is the original's own."""
+    answers = original.answers(original.schema.encode(data.inputs)[:_ROWS_TRIED])
+    link = described.link or _link(described, answers)
+    probable = link is not None and link not in ("margins", "unknown")
+    if probable and not (answers.min() >= 0 and answers.max() <= 1):
+        raise InputError(
+            f"The function is said to classify, but returns values from {answers.min():.3g} to {answers.max():.3g}. "
+            "Let it return probabilities: one for each class, or that of the second class."
+        )
+    module = _Asking(original, link if probable else None)
+    task = described.task_of(module.logits(answers).shape[1], link)
+    return Model(module, original.schema, task, original=original, gradients=False)
+
+
+def _link(described: Adapted, answers: Tensor) -> Link | None:
+    if described.task == "regression":
+        return None
+    stated = described.task is not None or described.cutoff is not None
+    return "softmax" if stated or (answers.min() >= 0 and sum_to_one(answers, 1e-5)) else None
+
+
+class _Asking(nn.Module):
+    """The original's answers, with probabilities turned into the logits that give them under `link`."""
+
+    def __init__(self, original: Original, link: Link | None) -> None:
+        super().__init__()
+        self.original, self.link = original, link
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.logits(self.original.answers(x))
+
+    def logits(self, answers: Tensor) -> Tensor:
+        if self.link is None:
+            return answers
+        if self.link == "independent" or answers.shape[1] == 1:
+            return torch.logit(answers, _TINY)
+        logarithms = answers.clamp_min(_TINY).log()
+        return logarithms.diff(dim=1) if answers.shape[1] == 2 else logarithms

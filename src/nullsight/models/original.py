@@ -1,0 +1,61 @@
+"""The user's own object, called on rows in the user's own form."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.data.schema import Schema
+from nullsight.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Original:
+    """`respond` gives what `subject` answers of a table: probabilities, or else scores or a regressor's values.
+
+    `decide` gives its own predicted classes, if it has a way to. Both take what `schema` decodes.
+    """
+
+    subject: Any
+    schema: Schema
+    respond: Callable[[Any], Any]
+    decide: Callable[[Any], Any] | None = None
+
+    def answers(self, x: Tensor) -> Tensor:
+        """[rows, answers], in float64."""
+        found = self._call(self.respond, x)
+        if isinstance(found, list) and found and np.ndim(found[0]) == 2:
+            # One matrix a label, as scikit-learn gives them.
+            if any(each.shape[1] != 2 for each in found):
+                raise InputError("The model predicts several targets with more than two classes. Audit one at a time.")
+            found = np.column_stack([each[:, 1] for each in found])
+        try:
+            values = np.array(found.detach().cpu() if isinstance(found, Tensor) else found, dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The model returns labels or text ({error}); expected probabilities or scores."
+            ) from error
+        if values.shape[:1] != (len(x),):
+            raise InputError(f"The model returns shape {values.shape} for {len(x)} rows; expected one answer a row.")
+        return torch.from_numpy(values).reshape(len(x), -1).to(x.device)
+
+    def decisions(self, x: Tensor) -> np.ndarray | None:
+        """[rows, decisions]."""
+        return None if self.decide is None else np.asarray(self._call(self.decide, x)).reshape(len(x), -1)
+
+    def _call(self, function: Callable[[Any], Any], x: Tensor) -> Any:
+        rows = self.schema.decode(x)
+        try:
+            # A search calls it thousands of times, and would repeat each warning as often.
+            with warnings.catch_warnings(action="ignore"):
+                return function(rows)
+        except Exception as error:
+            # A user's code may raise anything.
+            blanks = f" They have a missing value in {self.schema.locate(x.isnan())}." if x.isnan().any() else ""
+            raise InputError(
+                f"The model failed on the rows ({type(error).__name__}: {str(error)[:400]}).{blanks}"
+            ) from error

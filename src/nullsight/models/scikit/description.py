@@ -1,0 +1,189 @@
+"""What a fitted estimator says of its columns, categories, classes and cut-off.
+
+Steps are recognised by class name, which spares importing most of scikit-learn.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nullsight.errors import InputError
+from nullsight.models.adapted import Adapted
+from nullsight.models.task import Kind
+
+ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
+IMPUTERS = ("SimpleImputer", "KNNImputer", "IterativeImputer")
+_THRESHOLDED = ("TunedThresholdClassifierCV", "FixedThresholdClassifier")
+
+# For each column between two steps: which of the user's columns it still is, or None once it has been changed.
+Origins = Sequence[int | None]
+
+
+def flatten(step: Any) -> list[Any]:
+    """The steps that really run, from inside pipelines, searches, thresholds and frozen estimators."""
+    if step is None or isinstance(step, str):
+        return []
+    if type(step).__name__ == "FrozenEstimator":
+        return flatten(step.estimator)
+    if type(step).__name__ in _THRESHOLDED:
+        return flatten(getattr(step, "estimator_", step.estimator))
+    if hasattr(step, "best_estimator_"):
+        return flatten(step.best_estimator_)
+    if hasattr(step, "steps"):
+        return [inner for _, each in step.steps for inner in flatten(each)]
+    return [] if type(step).__name__ == "FunctionTransformer" and step.func is None else [step]
+
+
+def branches(step: Any) -> list[tuple[str, Any, list[int]]]:
+    """The name, transformer and input columns of each branch of a ColumnTransformer or FeatureUnion."""
+    if type(step).__name__ == "FeatureUnion":
+        found = [(name, each, list(range(step.n_features_in_))) for name, each in step.transformer_list]
+    else:
+        found = [(name, each, step._transformer_to_input_indices[name]) for name, each, _ in step.transformers_]
+    return [(name, each, columns) for name, each, columns in found if each != "drop" and len(columns)]
+
+
+def imputed_columns(step: Any, count: int) -> list[int]:
+    """Which of its `count` columns an imputer keeps: it drops those that were empty."""
+    names = list(getattr(step, "feature_names_in_", [f"x{column}" for column in range(count)]))
+    return [names.index(name) for name in step.get_feature_names_out(names) if name in names]
+
+
+def readers(steps: Sequence[Any], origins: Origins) -> Iterator[tuple[Any, Origins]]:
+    """Each step that reads some of the user's columns as they are, but for imputing, and which columns those are."""
+    for step in steps:
+        name = type(step).__name__
+        if name in ("ColumnTransformer", "FeatureUnion"):
+            for _, transformer, columns in branches(step):
+                yield from readers(flatten(transformer), [origins[column] for column in columns])
+            return
+        yield step, origins
+        if name in IMPUTERS:
+            kept = [origins[column] for column in imputed_columns(step, len(origins))]
+            origins = [*kept, *[None] * len(getattr(step.indicator_, "features_", ()))]
+        elif hasattr(step, "get_support"):
+            origins = [origins[column] for column in step.get_support(indices=True)]
+        else:
+            for inner in _members(step):
+                yield from readers(flatten(inner), origins)
+            return
+
+
+def describe_estimator(estimator: Any) -> Adapted:
+    """Columns that a first ColumnTransformer drops by name are not among the inputs."""
+    steps = flatten(estimator) or [estimator]
+    first, final = steps[0], steps[-1]
+    _check_fitted(final)
+    columns = getattr(first, "feature_names_in_", None)
+    width = getattr(first, "n_features_in_", None) if columns is None else len(columns)
+    levels = _known_levels(steps, width) if width else {}
+    used = list(range(width or 0))
+    if columns is not None and type(first).__name__ == "ColumnTransformer":
+        used = sorted({column for *_, chosen in branches(first) for column in chosen})
+    names = [f"x{column}" for column in used] if columns is None and levels else columns
+    task = _task(final)
+    classes = getattr(final, "classes_", None) if task == "classification" else None
+    return Adapted(
+        None,
+        original=estimator,
+        task=task,
+        link=None if task == "regression" or hasattr(estimator, "predict_proba") else "margins",
+        cutoff=_cutoff(estimator),
+        class_names=classes,
+        feature_names=None if names is None else [names[column] for column in used],
+        columns=(range(width) if width else None) if columns is None else columns.tolist(),
+        categories={names[column]: each for column, each in sorted(levels.items())} if names is not None else {},
+        input_shape=[len(used)] if width else None,
+    ).eval()
+
+
+def scaler_statistics(estimator: Any, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and spread that each of the user's columns had in training, where a scaler remembers; else zeros."""
+    steps = flatten(estimator)
+    width = max(width, getattr(steps[0], "n_features_in_", 0))
+    centre, spread = np.zeros(width), np.zeros(width)
+    for step, origins in readers(steps, range(width)):
+        match type(step).__name__:
+            case "StandardScaler" if step.var_ is not None:
+                found = step.mean_, np.sqrt(step.var_)
+            case "RobustScaler" if step.center_ is not None and step.scale_ is not None:
+                found = step.center_, step.scale_ * (step.scale_ != 1)
+            case "MinMaxScaler":
+                # A skewed column's rows lie at one end of its range, and a long tail makes the range wide.
+                found = (step.data_min_ + step.data_max_) / 2, step.data_range_ / 5
+            case _:
+                continue
+        for origin, middle, size in zip(origins, *found, strict=True):
+            if origin is not None:
+                centre[origin], spread[origin] = middle, size
+    return centre, spread
+
+
+def _members(step: Any) -> list[Any]:
+    """The fitted estimators that a wrapper hands its own input to."""
+    if hasattr(step, "calibrated_classifiers_"):
+        return [each.estimator for each in step.calibrated_classifiers_]
+    if hasattr(step, "named_estimators_"):
+        return list(step.estimators_)
+    return [step.regressor_] if hasattr(step, "regressor_") else []
+
+
+def _known_levels(steps: Sequence[Any], width: int) -> dict[int, list[Any]]:
+    levels: dict[int, dict[Any, None]] = {}
+    invented: dict[int | None, Any] = {}
+    for step, origins in readers(steps, range(width)):
+        if getattr(step, "strategy", None) == "constant" and hasattr(step, "statistics_"):
+            invented |= dict(zip(origins, step.statistics_, strict=True))
+        for origin, values in zip(origins, step.categories_ if type(step).__name__ in ENCODERS else (), strict=False):
+            if origin is not None:
+                # Neither a blank nor an imputer's word for one is a category that a row can hold.
+                real = (each for each in values.tolist() if each == each and each not in (None, invented.get(origin)))
+                levels.setdefault(origin, {}).update(dict.fromkeys(real))
+    return {column: list(each) for column, each in levels.items()}
+
+
+def _check_fitted(final: Any) -> None:
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
+
+    name = type(final).__name__
+    if hasattr(final, "param_grid") or hasattr(final, "param_distributions"):
+        raise InputError(f"The {name} holds no fitted best estimator. Fit it with refit=True.")
+    if not hasattr(final, "predict"):
+        raise InputError(f"The model ends in a {name}, which predicts nothing. Pass the whole pipeline.")
+    try:
+        if hasattr(final, "__sklearn_tags__"):
+            check_is_fitted(final)
+    except (NotFittedError, TypeError) as error:
+        raise InputError(f"The {name} is not a fitted estimator. Call its fit method first.") from error
+
+
+def _task(final: Any) -> Kind:
+    if not any(hasattr(final, member) for member in ("classes_", "predict_proba", "decision_function")):
+        return "regression"
+    binarizer = getattr(final, "_label_binarizer", getattr(final, "label_binarizer_", None))
+    several = isinstance(classes := getattr(final, "classes_", None), list) and np.ndim(classes[0]) > 0
+    return "multi-label" if several or getattr(binarizer, "y_type_", "").startswith("multilabel") else "classification"
+
+
+def _cutoff(estimator: Any) -> float | None:
+    """The probability of the second class from which a threshold classifier gives it."""
+    while type(estimator).__name__ not in _THRESHOLDED:
+        inner = estimator.steps[-1][1] if hasattr(estimator, "steps") else getattr(estimator, "best_estimator_", None)
+        if inner is None:
+            return None
+        estimator = inner
+    threshold: Any = getattr(estimator, "best_threshold_", getattr(estimator, "threshold", None))
+    scores = estimator.response_method == "decision_function" or not hasattr(estimator, "predict_proba")
+    if isinstance(threshold, str) or (scores and threshold == 0):
+        return None
+    if scores:
+        raise InputError(
+            f"The {type(estimator).__name__} cuts a decision function at {threshold:.3g}, but only a probability can "
+            "be a cut-off. Fit it with response_method='predict_proba'."
+        )
+    # scikit-learn's scorers keep the positive label among their own arguments.
+    options = getattr(getattr(estimator, "_curve_scorer", None), "_kwargs", {})
+    positive = getattr(estimator, "pos_label", options.get("pos_label"))
+    return float(1 - threshold if positive is not None and positive == estimator.classes_[0] else threshold)

@@ -1,0 +1,49 @@
+"""Covering the level set of a model with few inputs, where a climb has too few ways to go."""
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from nullsight.searches.gradients.schedules import walks
+from nullsight.searches.gradients.walker import Walker
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.steps import Search
+
+# With more features, even points lie too far apart to find what the climbs miss.
+_MOST_FEATURES = 6
+# Points a row in each round: the first covers the box, and the others close in on the best point so far.
+_ROUNDS = ((64, 1.0), (192, 1.0), (48, 0.3), (32, 0.08))
+_POINTS_AT_ONCE = 2**14
+
+
+class Scatter(Search):
+    """Even points in the box are each moved to the clean output, which also finds its separate branches."""
+
+    def applies(self, case: Case) -> bool:
+        return walks(case) and int(case.box.movable.sum()) <= _MOST_FEATURES and case.explainer.queries <= 16
+
+    def run(self, ledger: Ledger) -> None:
+        engine = SobolEngine(int(ledger.case.box.movable.sum()), scramble=True, seed=0)
+        for count, radius in _ROUNDS[: 1 if ledger.effort.brief else None]:
+            points = 2 * engine.draw(count).to(ledger.case.x.device) - 1
+            for rows in ledger.survivors().split(_POINTS_AT_ONCE // count):
+                if len(rows) and not ledger.out_of_time():
+                    self._try(ledger, rows, points, radius)
+
+    def _try(self, ledger: Ledger, rows: Tensor, points: Tensor, radius: float) -> None:
+        copies = rows.repeat_interleave(len(points))
+        case = ledger.case[copies]
+        walker = Walker.of(case)
+        centre = walker.home if radius == 1 else walker.movable(ledger.inputs[copies].flatten(1)).nan_to_num(0)
+        # Reaching past the box puts a share of the points on its faces, where optima often lie.
+        place = (centre + 1.2 * radius * walker.unit * points.repeat(len(rows), 1)).clamp(walker.low, walker.high)
+        found = walker.inputs(walker.restore(place, shares=(1.0,)))
+        sketch = case.explainer.sketch()
+        if sketch is not case.explainer:
+            # Only the most promising few are worth a dear explanation.
+            guess = case.state.clean + case.explain(found, sketch) - case.explain(case.x, sketch)
+            best = case.goal.score(case.state, guess).view(len(rows), -1).topk(3).indices
+            chosen = (best + len(points) * torch.arange(len(rows), device=best.device)[:, None]).flatten()
+            copies, found = copies[chosen], found[chosen]
+        ledger.submit(copies, found, "scatter")

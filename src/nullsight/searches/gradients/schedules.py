@@ -1,0 +1,69 @@
+"""The level-set search's climbs: cheap ones first, and dearer ones only on the rows that survive."""
+
+from functools import partial
+
+import torch
+
+from nullsight.edits.table import TableEdits
+from nullsight.searches.gradients.level_set import Climb, climb
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.steps import Search, far_off, in_runs
+
+# A few long steps settle the easy rows, and show which of the others are worth more.
+_SCOUT = Climb(range(1, 2), 6, 1, (0.2, 0.1), radius=0.7)
+# The goal's three best starts; six more from random places, for other basins; and a polish of the best.
+SMALL = (
+    Climb(range(3), 24, 3, (0.2, 0.03)),
+    Climb(range(3, 9), 32, 4, (0.1, 0.01), radius=0.9, gain=3.0, scatter=True),
+    Climb(range(1), 24, 6, (0.03, 0.005), radius=0.2, resume=True),
+)
+# Restoring a photo's output can undo much of a long climb. Gentle ones win that back, and leave little to restore.
+_LARGE = (
+    Climb(range(1), 20, 1, (0.3, 0.1), radius=0.4),
+    Climb(range(1), 14, 1, (0.15, 0.08), radius=0.08, resume=True),
+    Climb(range(1), 20, 1, (0.15, 0.05), radius=0.05, resume=True),
+)
+# A steady explainer's row gets no longer climb if the scout, or a full climb, took it less than this share of the way.
+_AFTER_SCOUT, _AFTER_CLIMB = 0.3, 0.6
+
+
+def walks(case: Case) -> bool:
+    """Whether gradients can move all of a row's numbers at once, and the output must be held as they do."""
+    space = case.space
+    dense = not isinstance(space, TableEdits) or space.edits is None or space.edits >= int(space.box.movable.sum())
+    return (
+        case.model.gradients
+        and not space.invisible
+        and space.box is not None
+        and dense
+        and bool(space.box.movable.any())
+    )
+
+
+class LevelSet(Search):
+    def applies(self, case: Case) -> bool:
+        return walks(case) and not case.large
+
+    def run(self, ledger: Ledger) -> None:
+        hopeful = torch.ones_like(ledger.closed)
+        if not ledger.thorough:
+            in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_SCOUT))
+            hopeful &= ~far_off(ledger, _AFTER_SCOUT)
+        for run in SMALL[: 1 if ledger.effort.brief and ledger.case.steady else None]:
+            rows = ledger.open_rows()
+            in_runs(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
+            if not ledger.thorough:
+                hopeful &= ~far_off(ledger, _AFTER_CLIMB)
+
+
+class LargeLevelSet(Search):
+    """For photos and large graphs, where every pass counts."""
+
+    def applies(self, case: Case) -> bool:
+        return walks(case) and case.large
+
+    def run(self, ledger: Ledger) -> None:
+        in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_LARGE[0]))
+        for run in _LARGE[1 : 2 if ledger.effort.brief else None]:
+            in_runs(ledger, ledger.survivors(), partial(climb, ledger, run=run))

@@ -1,0 +1,95 @@
+"""What the audited and reference rows show of each column, once rows with gross values are set aside."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nullsight.data.schema import Schema
+from nullsight.data.summary import Summary, gross_rows, summarise
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """Each statistic is worked out only if a threat needs it."""
+
+    schema: Schema
+    x: Tensor
+    reference: Tensor | None
+
+    @cached_property
+    def typical(self) -> Tensor:
+        """The reference rows, or else the audited ones, without those that are set aside."""
+        return _without(self._given, self._gross_given)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self.schema.observations(self.typical))
+
+    @cached_property
+    def own(self) -> Summary:
+        """Of the audited rows that are not set aside."""
+        if self.reference is None:
+            return self.summary
+        return summarise(self.schema.observations(_without(self.x, self._gross_inputs)))
+
+    @property
+    def blanks(self) -> Tensor:
+        """The flat mask of the features in which the reference has blanks."""
+        return self._given.isnan().any(0).flatten()
+
+    def values_of(self, columns: Iterable[int]) -> dict[str | int, list[float]]:
+        """The values that each of these columns takes, under its label."""
+        found = {}
+        for column in sorted(columns):
+            values = torch.cat([self.typical[:, column], _without(self.x, self._gross_inputs)[:, column]])
+            found[self.schema.label(column)] = values[~values.isnan()].unique().tolist()
+        return found
+
+    def one_hot_groups(self, eligible: Tensor) -> list[list[int]]:
+        """Runs of neighbouring `eligible` columns of 0 and 1 that sum to one in every row."""
+        if not self.schema.tabular or not eligible.any():
+            return []
+        values = (self.typical if self.reference is None else torch.cat([self.x, self.typical])).cpu()
+        binary = (((values == 0) | (values == 1)).all(0) & eligible.cpu()).tolist()
+        binary = [each and column not in self.schema.levels for column, each in enumerate(binary)]
+        groups, start = [], 0
+        while start < len(binary):
+            end, total = start, torch.zeros(len(values))
+            while end < len(binary) and binary[end] and (total + values[:, end]).max() <= 1:
+                total, end = total + values[:, end], end + 1
+            found = end - start > 1 and bool((total == 1).all())
+            if found:
+                groups.append(list(range(start, end)))
+            start = end if found else start + 1
+        return groups
+
+    def set_aside(self) -> dict[str, list[int]]:
+        """The positions of the rows with gross values, in the inputs and in the reference data."""
+        reference = [] if self.reference is None else self._gross_given.tolist()
+        return {"inputs": self._gross_inputs.tolist(), "reference": reference}
+
+    @property
+    def _given(self) -> Tensor:
+        return self.x if self.reference is None else self.reference
+
+    @cached_property
+    def _gross_given(self) -> Tensor:
+        return self._gross(self._given)
+
+    @cached_property
+    def _gross_inputs(self) -> Tensor:
+        if self.reference is None:
+            return self._gross_given
+        pooled = self._gross(torch.cat([self.x, self.typical[:: -(-len(self.typical) // 20_000)]]))
+        found = pooled[pooled < len(self.x)]
+        return found if len(found) < len(self.x) else found[:0]
+
+    def _gross(self, rows: Tensor) -> Tensor:
+        return gross_rows(rows, frozenset(self.schema.levels)) if self.schema.tabular else torch.arange(0)
+
+
+def _without(rows: Tensor, dropped: Tensor) -> Tensor:
+    return rows[torch.ones(len(rows), dtype=torch.bool).index_fill(0, dropped, False)] if len(dropped) else rows

@@ -1,0 +1,68 @@
+"""The two kinds of step that an attack is made of."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Effort, Ledger
+
+
+class Search(ABC):
+    """Proposes inputs to a ledger, which has them judged. It never grades itself."""
+
+    @abstractmethod
+    def applies(self, case: Case) -> bool:
+        """Whether the model, the explainer and the edit space offer what it needs."""
+
+    @abstractmethod
+    def run(self, ledger: Ledger) -> None:
+        """Search the ledger's open rows, and `submit` what is found."""
+
+
+class Prover(ABC):
+    """Shows that no edit in a case's space meets its goal. `method` says how, in words for a report."""
+
+    method: str
+    # A dear prover runs after the searches, on the rows that they leave, and not for side measures.
+    dear = False
+
+    @abstractmethod
+    def applies(self, case: Case) -> bool:
+        """Whether its bounds are sound for this model, explainer and edit space."""
+
+    @abstractmethod
+    def excludes(self, case: Case, effort: Effort) -> Tensor:
+        """For each row, whether the goal is proved out of reach."""
+
+    def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor] | None:
+        """Sound bounds on each attribution, flat and in float64, if it has any. `tight` says which deserve effort."""
+        return None
+
+    def run(self, ledger: Ledger) -> None:
+        if self.method not in ledger.proofs:
+            ledger.proofs.append(self.method)
+        if len(rows := ledger.survivors()) and not (self.dear and ledger.effort.brief):
+            ledger.certified[rows] = self.excludes(ledger.case[rows], ledger.effort)
+
+
+def in_runs(ledger: Ledger, rows: Tensor, stage: Callable[[Tensor], object]) -> None:
+    """Call `stage` on runs of rows that are short enough for a second derivative's memory, while there is time."""
+    x = ledger.case.x
+    at_once = (2**20 if ledger.case.large else 2**18) // max(x[0].numel(), 256) // (1 if x.dim() == 2 else 2)
+    for part in rows.split(max(at_once, 1)):
+        if len(part) and not ledger.out_of_time():
+            stage(part)
+
+
+def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
+    """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
+    resting = case.clean_score()
+    return torch.as_tensor(case.steady, device=scores.device) & (scores - resting < share * (1 - resting))
+
+
+def far_off(ledger: Ledger, share: float) -> Tensor:
+    """The rows that a search has moved, but less than `share` of the way."""
+    return (ledger.moved | ledger.case.space.invisible) & falls_short(ledger.case, ledger.score, share)
