@@ -1,14 +1,23 @@
 """Files as people have them, read as the command reads them."""
 
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import skops.io
 import torch
 from PIL import Image
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from torch import nn
 
+import nullsight as ns
+from nullsight.cli.main import main
 from nullsight.errors import InputError
 from nullsight.files.inputs import read_inputs
 
@@ -130,3 +139,30 @@ def test_a_flat_model_is_given_images(tmp_path, shape, stated):
         torch.testing.assert_close(torch.as_tensor(read_inputs(path, model).inputs[:]), expected)
         with pytest.raises(InputError, match="the model takes"):
             read_inputs(path, SimpleNamespace(input_shape=(100,)))
+
+
+def test_a_function_of_a_table_gets_every_column_but_the_label(read):
+    model = ns.adapt(lambda table: table["a"].to_numpy())
+    found = read("id,a,job,y / 1,5,Cook,0 / 2,,?,1 / 3,7,Clerk,1", model, label="y").inputs
+    assert found.fillna({"a": 0, "job": ""}).to_numpy().tolist() == [[1, 5, "Cook"], [2, 0, ""], [3, 7, "Clerk"]]
+
+
+def test_the_command_audits_and_verifies_a_sample_of_a_long_windows_file(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(200, 3)), columns=["a", "b", "€"]).assign(job=["café", "bar"] * 100)
+    table.loc[::3, "a"] = np.nan
+    columns = make_column_transformer((OneHotEncoder(), ["job"]), (SimpleImputer(), ["a", "b", "€"]))
+    skops.io.dump(make_pipeline(columns, LogisticRegression()).fit(table, table["b"] > 0), tmp_path / "model.skops")
+    table.to_csv(tmp_path / "data.csv", sep=";", decimal=",", na_rep="?", encoding="cp1252", index=False)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("nullsight.files.inputs.MOST_ROWS", 50)
+    for command in (
+        "audit model.skops data.csv --explainer ig --rows 3 --no-sweep --fixes none --out report",
+        "verify report model.skops --data data.csv",
+    ):
+        monkeypatch.setattr(sys, "argv", ["nullsight", *command.split()])
+        with pytest.raises(SystemExit, match="0"):
+            main()
+    report = ns.load_report("report")
+    assert report.subject["total"] == 50
+    assert "A random 50 of the file's 200 rows were read." in report.notes

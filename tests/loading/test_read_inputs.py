@@ -64,7 +64,11 @@ def test_categories_take_the_models_spelling(read):
     levels = {"zip": ["007", "120"], "job": [" Clerk", "None", np.nan], "owner": [False, True]}
     model = Adapted(nn.Linear(7, 1), feature_names=list(levels), categories=levels)
     loaded = read("zip,job,owner / 120,None,TRUE / 007,Clerk,false /  / 7,,1", model)
-    assert encode(model, loaded.inputs).tolist() == [[1, 1, 1], [0, 0, 0], [0, 2, 1]]
+    assert loaded.inputs.fillna("").to_numpy().tolist() == [
+        ["120", "None", True],
+        ["007", " Clerk", False],
+        ["007", "", True],
+    ]
 
 
 def test_arrays(tmp_path):

@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -120,7 +121,7 @@ def audit(
     import nullsight as ns
     from nullsight.audits.execution import clear_checkpoint
     from nullsight.cli.loading import open_cluster, open_explainer, open_model
-    from nullsight.files.inputs import read_inputs
+    from nullsight.files.inputs import MOST_ROWS, read_inputs
     from nullsight.goals.topk import top_reason
     from nullsight.models.loading.files import names_factory
     from nullsight.reports.junit import write_junit
@@ -131,12 +132,11 @@ def audit(
             f"There is nothing to resume in {printable(str(out))}, so the audit starts from the beginning.",
             file=sys.stderr,
         )
-    loaded = read_inputs(data, module, label=label, drop=drop or ())
+    read = partial(read_inputs, model=module, label=label, drop=drop or ())
+    loaded = read(data, most=None if isinstance(sample, str) else max(MOST_ROWS, sample or 0))
     columns = getattr(loaded.inputs, "columns", ())
     names = list(columns) if all(isinstance(column, str) for column in columns) else []
-    others = (
-        None if reference is None else read_inputs(reference, module, label=label, drop=drop or (), names=names or None)
-    )
+    others = None if reference is None else read(reference, names=names or None, most=MOST_ROWS)
 
     def features(given: list[str] | None) -> Any:
         return given and [int(each) if each.isdecimal() and each not in names else each for each in given]

@@ -29,14 +29,16 @@ def verify(
     """Check all of a report that can be recomputed. Exits with 1 if anything contradicts it."""
     import nullsight as ns
     from nullsight.cli.loading import open_explainer, open_model
-    from nullsight.files.inputs import read_inputs
+    from nullsight.files.inputs import MOST_ROWS, read_inputs
 
     saved = ns.load_report(report)
     module = open_model(model, weights, device, trust=trust)
     names = getattr(saved, "subject", {}).get("feature_names")
-    typical = None if reference is None else read_inputs(reference, module, names=names).inputs
+    typical = None if reference is None else read_inputs(reference, module, names=names, most=MOST_ROWS).inputs
     own = [open_explainer(each, model=module, reference=typical) for each in explainer or ()]
-    inputs = None if data is None else read_inputs(data, module, label=label, drop=drop or ()).inputs
+    # A long file gives the same sample as it did in the audit.
+    most = max(MOST_ROWS, getattr(saved, "subject", {}).get("total", 0))
+    inputs = None if data is None else read_inputs(data, module, label=label, drop=drop or (), most=most).inputs
     result = ns.verify(report, module, inputs=inputs, explainers=own)
     print(
         "This is the audited model."

@@ -23,6 +23,8 @@ from nullsight.models.guard import guarded, placement
 from nullsight.models.scikit.blocks import placeholder_names
 
 _THE_LABEL = "the label"
+# Rows enough for any budget or bound that is inferred from them, and few enough to take tens of megabytes.
+MOST_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,11 @@ def _categories(model: nn.Module) -> Mapping[str, Sequence[Any]]:
 def _stated_shape(model: nn.Module) -> tuple[int, ...]:
     names = getattr(model, "feature_names", None)
     return (len(names),) if names else tuple(getattr(model, "input_shape", None) or ())
+
+
+def _is_function(model: nn.Module) -> bool:
+    """Whether the model is a function of a table, which picks its own columns and cannot be tried on a width."""
+    return getattr(model, "body", model) is None and not _stated_shape(model)
 
 
 def _takes(model: nn.Module, *shape: int) -> bool:
@@ -164,19 +171,17 @@ def _from_table(
     else:
         if len(shape := getattr(model, "input_shape", None) or ()) > 1:
             raise InputError(f"{path} is a table, but the model takes inputs of shape {shape}. Pass images or .npy.")
-        if not known:
+        if not known and not _is_function(model):
             labelled = _THE_LABEL in extra.values()
             reasons = columns.by_position(frame, reasons, partial(_takes, model), path, labelled=labelled)
-        elif frame.shape[1] - len(reasons) != len(known):
+        elif known and frame.shape[1] - len(reasons) != len(known):
             raise InputError(
                 f"{path} has no header and {frame.shape[1] - len(reasons)} columns, but the model takes {len(known)}: "
                 f"{listed(known)}. Add a header, or leave columns out by their numbers with --label and --drop."
             )
         kept = [position for position in range(frame.shape[1]) if position not in reasons]
-        notes = [
-            *notes,
-            f"The {'model' if headed else 'file'} has no column names, so columns were taken in file order.",
-        ]
+        ordered = f"The {'model' if headed else 'file'} has no column names, so columns were taken in file order."
+        notes = [*notes, *[ordered] * (not (headed and _is_function(model)))]
     for why in dict.fromkeys(reasons.values()):
         left = [frame.columns[position] for position in sorted(reasons) if reasons[position] == why]
         notes.append(f"{'Columns' if len(left) > 1 else 'Column'} {listed(left)} left out: {why}.")
