@@ -33,6 +33,7 @@ from .explainers.perturbation.kernel_shap import KernelSHAP as KernelSHAP
 from .explainers.perturbation.lime import CLIME as CLIME
 from .explainers.perturbation.lime import LIME as LIME
 from .explainers.perturbation.occlusion import Occlusion as Occlusion
+from .explainers.tree_shap import TreeSHAP as TreeSHAP
 from .files.images import read_images as read_images
 from .files.tables import read_table as read_table
 from .goals.base import Goal as Goal

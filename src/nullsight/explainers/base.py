@@ -121,6 +121,10 @@ class Explainer(ABC):
         """An explainer of the affine class that moves exactly, or nearly, as this one does inside the kernel."""
         return None
 
+    def tree_twin(self, *, exact: bool = False) -> "Explainer | None":
+        """The `TreeSHAP` that moves as this one does. An `exact` one equals it everywhere, so proofs carry over."""
+        return None
+
     def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
         """This explainer for some rows of a batch of this shape. It differs only if each row has its own baseline."""
         baseline: Any = getattr(self, "baseline", None)

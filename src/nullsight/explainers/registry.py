@@ -18,6 +18,7 @@ from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
 from nullsight.explainers.perturbation.lime import CLIME, LIME
 from nullsight.explainers.perturbation.occlusion import Occlusion
+from nullsight.explainers.tree_shap import TreeSHAP
 from nullsight.models.links import SCORES_ONLY
 from nullsight.models.model import Model
 from nullsight.models.task import Output
@@ -65,6 +66,7 @@ _BUILDERS: dict[str, Callable[[_Data], Explainer]] = {
     "occlusion": lambda data: Occlusion(baseline=data.mean(), output=data.output),
     "lime": lambda data: LIME(data.sample(1000)),
     "c-lime": lambda data: CLIME(data.sigma(), max(1000, 4 * data.rows[0].numel())),
+    "tree-shap": lambda data: TreeSHAP(),
     "grad-cam": lambda data: GradCAM(),
 }
 NAMES = tuple(_BUILDERS)
@@ -79,6 +81,8 @@ def named_explainer(name: str, model: Model, reference: Tensor, seed: int) -> Ex
 def default_names(model: Model, x: Tensor) -> tuple[str, ...]:
     """What people most often ship for this kind of model and input."""
     schema = model.schema
+    if model.players is not None and (model.trees is not None or model.players.contributions is not None):
+        return ("tree-shap",)
     # Only a pipeline's twin has a gradient in a blank.
     if not model.gradients or (model.encoder is None and x.isnan().any()):
         return ("kernel-shap",)

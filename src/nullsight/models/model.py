@@ -14,6 +14,7 @@ from nullsight.errors import InputError
 from nullsight.models.encoder import Encoder
 from nullsight.models.original import Original
 from nullsight.models.passes.readouts import Readout, plain
+from nullsight.models.players import Players
 from nullsight.models.task import Output, Task
 from nullsight.trees.ensemble import Ensemble
 
@@ -28,7 +29,8 @@ class Model:
 
     `module` takes a batch in the schema's encoding, and `readout` gets its raw outputs, here called logits. Where the
     module only stands in for the user's object, `original` is that object, and has the last word on every witness.
-    A model may offer `gradients`, and `trees` if it is an ensemble that could be read exactly. `notes` are for reports.
+    A model may offer `gradients`, and `trees` if it is an ensemble that could be read exactly.
+    An ensemble has `players` if each feature of its trees comes from one column. `notes` are for reports.
     """
 
     module: nn.Module
@@ -38,6 +40,7 @@ class Model:
     original: Original | None = None
     gradients: bool = True
     trees: Ensemble | None = None
+    players: Players | None = None
     notes: tuple[str, ...] = ()
 
     # A model of graphs overrides these.

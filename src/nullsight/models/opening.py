@@ -12,13 +12,14 @@ from nullsight.models.adapted import Adapted
 from nullsight.models.adapters.base import Adapter, Data
 from nullsight.models.adapters.modules import Modules, expected_by
 from nullsight.models.adapters.queries import Queries
+from nullsight.models.adapters.trees import Trees
 from nullsight.models.adapters.twins import Twins
 from nullsight.models.guard import guarded
 from nullsight.models.model import Model
 from nullsight.models.task import Kind
 
 # The first adapter that takes a model makes it. `Queries` takes anything, so it comes last.
-ADAPTERS: tuple[Adapter, ...] = (Modules(), Twins(), Queries())
+ADAPTERS: tuple[Adapter, ...] = (Modules(), Trees(), Twins(), Queries())
 
 
 def adapt(

@@ -1,7 +1,4 @@
-"""Which of the user's columns each feature of a pipeline comes from, and whether it is monotone in it.
-
-Steps are recognised by class name, which spares importing most of scikit-learn.
-"""
+"""Which of the user's columns each feature of a pipeline comes from, and whether it is monotone in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nullsight.pipelines import ENCODERS, branches, flatten, imputed_columns
 from nullsight.trees.readers.base import UnreadableError
 
 # XGBoost and scikit-learn refuse what float32 cannot hold.
@@ -20,7 +18,6 @@ _MONOTONE = (
 _FUNCTIONS = (np.exp, np.expm1, np.tanh, np.arctan, np.arcsinh, np.cbrt, np.negative, np.floor, np.ceil, np.sign)
 # Functions that are monotone from a least value on, and blank below it.
 _DOMAINS = {np.log: 0.0, np.log2: 0.0, np.log10: 0.0, np.sqrt: 0.0, np.log1p: -1.0}
-_ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 
 
 @dataclass(frozen=True)
@@ -40,31 +37,19 @@ class Source:
     floor: float = -LARGEST
 
 
-def flatten(step: Any) -> list[Any]:
-    """The steps that run in a prediction, from inside pipelines, searches and frozen estimators."""
-    if step is None or isinstance(step, str) or hasattr(step, "fit_resample"):
-        return []
-    if type(step).__name__ == "FrozenEstimator":
-        return flatten(step.estimator)
-    if hasattr(step, "best_estimator_"):
-        return flatten(step.best_estimator_)
-    return [inner for _, each in step.steps for inner in flatten(each)] if hasattr(step, "steps") else [step]
+def input_sources(categorical: Sequence[bool], places: Sequence[int] | None = None) -> list[Source]:
+    """The columns themselves. With `places` they lie there in a wider table, whose other columns no step reads."""
+    own = {place: Source(column, categorical[column]) for column, place in enumerate(places or range(len(categorical)))}
+    return [own.get(place, Source(-1)) for place in range(max(own) + 1)]
 
 
-def branches(step: Any) -> list[tuple[str, Any, list[int]]]:
-    """The name, transformer and input columns of each branch of a ColumnTransformer or FeatureUnion."""
-    if type(step).__name__ == "FeatureUnion":
-        found = [(name, each, list(range(step.n_features_in_))) for name, each in step.transformer_list]
-    else:
-        found = [(name, each, step._transformer_to_input_indices[name]) for name, each, _ in step.transformers_]
-    return [(name, each, columns) for name, each, columns in found if each != "drop" and len(columns)]
-
-
-def transform(steps: Sequence[Any], table: Any) -> Any:
-    """What the last estimator is given."""
-    for step in steps:
-        table = step.transform(table)
-    return table
+def plain_columns(steps: Sequence[Any], width: int) -> dict[int, int]:
+    """The features that still are one of the `width` columns, and which; none if the steps are not known."""
+    try:
+        sources = trace(steps, input_sources([True] * width))
+    except UnreadableError:
+        return {}
+    return {feature: source.column for feature, source in enumerate(sources) if source.plain}
 
 
 def trace(steps: Sequence[Any], sources: list[Source]) -> list[Source]:
@@ -89,8 +74,6 @@ def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
         return _kept(found, sources, name)
     if hasattr(step, "get_support"):
         return _kept([sources[at] for at in step.get_support(indices=True)], sources, name)
-    if name == "FunctionTransformer" and step.func is None:
-        return sources
     if name == "PowerTransformer" and step.method == "box-cox":
         tiny = float(np.finfo(np.float32).tiny)
         return [replace(_broken(source, tiny, name), plain=False, floor=tiny) for source in sources]
@@ -106,16 +89,14 @@ def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
         flags = [replace(sources[at], plain=False) for at in ([] if indicator is None else indicator.features_)]
         if step is indicator:
             return flags
-        names = _input_names(step)
-        kept = step.get_feature_names_out(names)
-        return [sources[names.index(each)] for each in kept[: len(kept) - len(flags)]] + flags
+        return [sources[at] for at in imputed_columns(step, len(sources))] + flags
     if name == "KBinsDiscretizer":
         if step.encode == "ordinal":
             return changed
         return [
             replace(each, stepped=True) for each, bins in zip(changed, step.n_bins_, strict=True) for _ in range(bins)
         ]
-    if name in _ENCODERS:
+    if name in ENCODERS:
         if not all(source.levels for source in sources):
             raise UnreadableError(f"its {name} encodes a column of numbers")
         return [each for each, width in zip(changed, _encoded_widths(step), strict=True) for _ in range(width)]
@@ -133,10 +114,6 @@ def _kept(found: list[Source], sources: list[Source], name: str) -> list[Source]
     if any(each.stepped and not each.levels for each in sources):
         raise UnreadableError(f"its {name} step selects among one-hot bins")
     return found
-
-
-def _input_names(step: Any) -> list[str]:
-    return list(getattr(step, "feature_names_in_", [f"x{at}" for at in range(step.n_features_in_)]))
 
 
 def _encoded_widths(step: Any) -> list[int]:

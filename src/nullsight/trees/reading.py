@@ -1,7 +1,7 @@
 """From a fitted model or pipeline to an `Ensemble` that is confirmed to predict as it does."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +10,10 @@ import sklearn
 
 from nullsight import limits
 from nullsight.errors import InputError
+from nullsight.pipelines import flatten, transform
 from nullsight.trees.binning import Levels, bind, sample_rows
 from nullsight.trees.ensemble import Ensemble
-from nullsight.trees.preprocessing import LARGEST, Source, flatten, trace, transform
+from nullsight.trees.preprocessing import LARGEST, input_sources, trace
 from nullsight.trees.readers import reader_for
 from nullsight.trees.readers.base import UnreadableError
 from nullsight.trees.walking import raw_outputs
@@ -28,18 +29,20 @@ def read(
     levels: Levels,
     decode: Callable[[np.ndarray], Any] = np.asarray,
     predict: Callable[[Any], np.ndarray] | None = None,
+    places: Sequence[int] | None = None,
 ) -> Ensemble:
     """The trees of a model, or of a pipeline that ends in one, on the user's columns.
 
     `levels` has each column's categories, or None for a number, and `decode` turns [rows, columns] values into the
-    table that the model takes. The result is checked against the library's raw outputs and, if it is given, against
+    table that the model takes, in which they have these `places`.
+    The result is checked against the library's raw outputs and, if it is given, against
     `predict`, from such a table to the model's probabilities or values. What cannot be read exactly raises
     `UnreadableError`.
     """
     *steps, estimator = flatten(model)
     if (reader := reader_for(estimator)) is None:
         raise UnreadableError(f"a {type(estimator).__name__} is not a tree ensemble that is known here")
-    sources = trace(steps, [Source(column, each is not None) for column, each in enumerate(levels)])
+    sources = trace(steps, input_sources([each is not None for each in levels], places))
 
     def prepare(rows: np.ndarray) -> Any:
         return transform(steps, decode(rows))
@@ -48,7 +51,7 @@ def read(
         with sklearn.config_context(assume_finite=True):
             return reading.encode(prepare(rows))
 
-    with _probing():
+    with probing():
         rows = sample_rows(levels)
         blank = np.where(_takes_blanks(prepare, rows[0]), np.nan, rows[0])
         reading = reader.read(estimator, prepare(np.vstack([rows, blank])))
@@ -78,7 +81,7 @@ def read(
 
 
 @contextmanager
-def _probing() -> Iterator[None]:
+def probing() -> Iterator[None]:
     """Probes reach the ends of the floats, where a pipeline may warn or give up."""
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

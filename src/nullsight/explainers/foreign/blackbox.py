@@ -80,6 +80,9 @@ class BlackBox(Explainer):
     def linearised(self) -> Affine | None:
         return None if self.behaviour.likeness is None else self.behaviour.likeness.explainer.linearised()
 
+    def tree_twin(self, *, exact: bool = False) -> Explainer | None:
+        return None if exact or (sketch := self.sketch()) is self else sketch.tree_twin()
+
     def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         """Built-in explainers that this one might be."""
         return common_explainers(network, x, reference)

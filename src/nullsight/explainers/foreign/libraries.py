@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
 from nullsight.explainers.perturbation.lime import LIME
 from nullsight.explainers.perturbation.occlusion import Occlusion
+from nullsight.explainers.tree_shap import TreeSHAP, on_thresholds
 from nullsight.models.model import MODEL_ERRORS, Model
 
 
@@ -43,7 +44,8 @@ def adopt(explainer: Any, **options: Any) -> Explainer:
         if (library := kind.__module__.partition(".")[0]) in _ADAPTERS:
             words = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", type(explainer).__name__.removesuffix("Explainer")).lower()
             name = f"{library}-{words.removeprefix('lime-')}".rstrip("-")
-            return _ADAPTERS[library](explainer, name=name, options=options, budget=64)
+            adapter = _ShapTree if library == "shap" and kind.__name__ == "TreeExplainer" else _ADAPTERS[library]
+            return adapter(explainer, name=name, options=options, budget=64)
     if callable(explainer):
         return BlackBox(explainer)
     raise InputError(
@@ -174,6 +176,50 @@ class _Shap(Foreign):
                     yield from (KernelSHAP(data), GradientSHAP(data, 128))
                 return
         yield from super().candidates(network, x, reference)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ShapTree(Foreign):
+    """shap's TreeExplainer of the model, or of its pipeline's last step. If `proved`, its twin equals it."""
+
+    proved: bool = False
+
+    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+        if (players := network.players) is None:
+            raise InputError(
+                "shap's TreeExplainer needs a tree ensemble in which each feature comes from one column. Audit the "
+                "ensemble on the features that it takes, or wrap your own call in ns.BlackBox."
+            )
+        table = players.table(x)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                values = self.theirs.shap_values(table, **{"check_additivity": False} | self.options)
+        except Exception as error:
+            # shap and the tree libraries each have their own exceptions.
+            raise InputError(f"shap's TreeExplainer failed on the rows ({str(error)[:300]}).") from error
+        values = np.atleast_3d(values.toarray() if is_sparse(values) else values).transpose(0, 2, 1)
+        return players.gather(values, target)
+
+    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+        if self.theirs.data is None or self.theirs.feature_perturbation != "interventional":
+            yield TreeSHAP()
+        elif network.players is not None:
+            rows = network.players.rows_behind(self.theirs.data, torch.cat([reference, x]))
+            yield TreeSHAP(reference[:100] if rows is None else rows)
+
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        found: Any = super().prepare(network, x, target, reference)
+        genuine = type(self.theirs).__module__.startswith("shap.") and "shap_values" not in vars(self.theirs)
+        if not genuine or network.trees is None or (twin := found.tree_twin()) is None:
+            return found
+        # shap has its own reading of some libraries' comparisons, which shows only on a threshold, a blank or a level.
+        rows = on_thresholds(network, reference)
+        classes = torch.arange(len(rows)) % network.task.outputs
+        ours, theirs = (each.explain(network, rows, classes) for each in (twin, found))
+        return replace(found, proved=bool((ours - theirs).abs().max() <= 1e-5 * ours.abs().max()))
+
+    def tree_twin(self, *, exact: bool = False) -> Explainer | None:
+        return super().tree_twin(exact=exact and not self.proved)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

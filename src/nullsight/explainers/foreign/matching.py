@@ -16,6 +16,7 @@ from nullsight.explainers.gradients.integrated_gradients import IntegratedGradie
 from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
 from nullsight.explainers.perturbation.occlusion import Occlusion
+from nullsight.explainers.tree_shap import TreeSHAP
 from nullsight.explainers.wrapper import Wrapper
 from nullsight.models.model import Model, is_large
 
@@ -47,6 +48,8 @@ class Displayed(Wrapper):
 def common_explainers(network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
     """The explainers that people most often wrap, cheapest first."""
     mean = typical_row(network.schema, reference)[None] if x.dim() == 2 else reference.mean(0, keepdim=True)
+    if network.trees is not None:
+        yield TreeSHAP()
     if not network.gradients:
         yield from (
             KernelSHAP(reference[:: -(-len(reference) // 16)], max(512, 4 * x[0].numel())),

@@ -11,10 +11,13 @@ from torch import nn
 from nullsight import limits
 from nullsight.errors import InputError, require
 from nullsight.models.guard import seeded
-from nullsight.models.loading import exported, factory, hub
+from nullsight.models.loading import ensembles, exported, factory, hub
 from nullsight.models.opening import adapt
 
-_EXPECTED = "timm:NAME, hf:NAME, package.module:factory, a model folder, or a skops, ONNX, .pt2 or pickle file"
+_EXPECTED = (
+    "timm:NAME, hf:NAME, package.module:factory, a model folder, or a skops, XGBoost, LightGBM, CatBoost, ONNX, .pt2 "
+    "or pickle file"
+)
 # skops does not list these as safe, though they only hold numbers and settings.
 _PLAIN_TYPES = {
     "numpy.dtype",
@@ -94,6 +97,8 @@ def _open_file(path: Path, trust: bool) -> Any:
     if members & {"archive_format", "serialized_exported_program.json"}:
         factory.require_trust(path, "a torch.export archive", trust)
         return exported.load_program(path)
+    if (ensemble := ensembles.open_ensemble(path)) is not None:
+        return ensemble
     if suffix == ".onnx":
         for module in ("onnx", "onnxruntime", "onnx2pytorch"):
             require(module, "onnx")
@@ -120,9 +125,12 @@ def _open_file(path: Path, trust: bool) -> Any:
 def _open_skops(path: Path, trust: bool) -> Any:
     skops = require("skops.io", "skops")
     types = skops.get_untrusted_types(file=path)
-    if unknown := sorted(set(types) - _PLAIN_TYPES):
+    if unknown := sorted(set(types) - _PLAIN_TYPES - ensembles.SCIKIT_TYPES):
         factory.require_trust(path, f"a skops file that refers to {', '.join(unknown)}", trust)
-    return skops.load(path, trusted=types)
+    model = skops.load(path, trusted=types)
+    if ensembles.SCIKIT_TYPES & set(types):
+        ensembles.check_nodes(model, path)
+    return model
 
 
 def _weights_alone(path: Path | str) -> InputError:

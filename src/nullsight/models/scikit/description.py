@@ -11,43 +11,12 @@ import numpy as np
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
 from nullsight.models.task import Kind
+from nullsight.pipelines import ENCODERS, THRESHOLDED, branches, flatten, imputed_columns
 
-ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 IMPUTERS = ("SimpleImputer", "KNNImputer", "IterativeImputer")
-_THRESHOLDED = ("TunedThresholdClassifierCV", "FixedThresholdClassifier")
 
 # For each column between two steps: which of the user's columns it still is, or None once it has been changed.
 Origins = Sequence[int | None]
-
-
-def flatten(step: Any) -> list[Any]:
-    """The steps that really run, from inside pipelines, searches, thresholds and frozen estimators."""
-    if step is None or isinstance(step, str):
-        return []
-    if type(step).__name__ == "FrozenEstimator":
-        return flatten(step.estimator)
-    if type(step).__name__ in _THRESHOLDED:
-        return flatten(getattr(step, "estimator_", step.estimator))
-    if hasattr(step, "best_estimator_"):
-        return flatten(step.best_estimator_)
-    if hasattr(step, "steps"):
-        return [inner for _, each in step.steps for inner in flatten(each)]
-    return [] if type(step).__name__ == "FunctionTransformer" and step.func is None else [step]
-
-
-def branches(step: Any) -> list[tuple[str, Any, list[int]]]:
-    """The name, transformer and input columns of each branch of a ColumnTransformer or FeatureUnion."""
-    if type(step).__name__ == "FeatureUnion":
-        found = [(name, each, list(range(step.n_features_in_))) for name, each in step.transformer_list]
-    else:
-        found = [(name, each, step._transformer_to_input_indices[name]) for name, each, _ in step.transformers_]
-    return [(name, each, columns) for name, each, columns in found if each != "drop" and len(columns)]
-
-
-def imputed_columns(step: Any, count: int) -> list[int]:
-    """Which of its `count` columns an imputer keeps: it drops those that were empty."""
-    names = list(getattr(step, "feature_names_in_", [f"x{column}" for column in range(count)]))
-    return [names.index(name) for name in step.get_feature_names_out(names) if name in names]
 
 
 def readers(steps: Sequence[Any], origins: Origins) -> Iterator[tuple[Any, Origins]]:
@@ -169,7 +138,7 @@ def _task(final: Any) -> Kind:
 
 def _cutoff(estimator: Any) -> float | None:
     """The probability of the second class from which a threshold classifier gives it."""
-    while type(estimator).__name__ not in _THRESHOLDED:
+    while type(estimator).__name__ not in THRESHOLDED:
         inner = estimator.steps[-1][1] if hasattr(estimator, "steps") else getattr(estimator, "best_estimator_", None)
         if inner is None:
             return None

@@ -13,7 +13,8 @@ from torch import nn
 
 from nullsight.errors import InputError
 from nullsight.models.scikit.blocks import Apply, Branches, Fill, Select, Standardise, dense, linear
-from nullsight.models.scikit.description import ENCODERS, IMPUTERS, branches, flatten, imputed_columns
+from nullsight.models.scikit.description import IMPUTERS
+from nullsight.pipelines import ENCODERS, branches, flatten, imputed_columns
 
 _PROJECTIONS = (
     *("PCA", "IncrementalPCA", "TruncatedSVD", "FastICA", "FactorAnalysis", "LinearDiscriminantAnalysis"),

@@ -17,8 +17,9 @@ from nullsight.models.agreement import check_agreement, probe_rows
 from nullsight.models.encoder import Encoder, Slots
 from nullsight.models.links import find_link
 from nullsight.models.scikit.blocks import Apply, Standardise, dense, linear
-from nullsight.models.scikit.description import describe_estimator, flatten
+from nullsight.models.scikit.description import describe_estimator
 from nullsight.models.scikit.steps import Wire, as_input, as_numbers, convert, convert_numeric
+from nullsight.pipelines import flatten
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
 # A model fitted on float32 data rounds some of its own constants to float32.

@@ -2,9 +2,12 @@
 
 - `MODELS`: the classes that it reads.
 - `read(model, sample) -> Reading`, where `sample` is a table that the model takes, with every level in it.
-- `known_levels(model)`: for each input that the model takes as a category, its levels, or None if it kept none.
+- `describe(model) -> Description`.
+- `predict(model, table)`: probabilities or values, also from a booster, which has no `predict_proba`.
 - `with_leaves(model, values)`: a copy whose leaves hold `values`, one [nodes, width] for each tree that was read.
-- `contributions(model, table)`: the library's own SHAP values, [rows, outputs, features], if it has any.
+- `contributions(model, table)`: the library's own SHAP values, [rows, outputs, features].
+
+scikit-learn has neither boosters nor SHAP values, so its reader has no `predict` and no `contributions`.
 """
 
 import importlib

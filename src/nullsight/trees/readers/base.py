@@ -1,8 +1,8 @@
 """What a reader returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy import sparse
@@ -12,6 +12,16 @@ from nullsight.trees.ensemble import Link
 
 class UnreadableError(Exception):
     """The model is not exactly a sum of trees over bins of its columns. The message is a clause that says why."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model says before it sees data. `levels` has the inputs that are categories, with those that it kept."""
+
+    task: Literal["classification", "multi-label", "regression"]
+    width: int
+    names: Sequence[str] | None
+    levels: dict[int, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ def category_columns(table: Any) -> list[int]:
     return [at for at, dtype in enumerate(table.dtypes) if dtype == "category"] if hasattr(table, "iloc") else []
 
 
-def coded(table: Any, known: dict[int, Sequence[Any]]) -> np.ndarray:
+def coded(table: Any, known: Mapping[int, Any]) -> np.ndarray:
     """`numbers`, with the columns in `known` as positions among those levels, and as blanks where not among them."""
     if not known:
         return numbers(table)

@@ -14,11 +14,20 @@ import numpy as np
 import pandas as pd
 
 from nullsight.trees.ensemble import Link
-from nullsight.trees.readers.base import Reading, Tree, UnreadableError, coded, single_edge
+from nullsight.trees.readers.base import Description, Reading, Tree, UnreadableError, coded, single_edge
 
 MODELS = (catboost.CatBoost,)
 _LINKS: dict[str, Link] = {
-    **dict.fromkeys(["Logloss", "CrossEntropy", "Focal", "MultiClassOneVsAll", "MultiLogloss"], "logistic"),
+    **dict.fromkeys(
+        [
+            "Logloss",
+            "CrossEntropy",
+            "Focal",
+            "MultiClassOneVsAll",
+        ],
+        "logistic",
+    ),
+    **dict.fromkeys(["MultiLogloss", "MultiCrossEntropy"], "logistic"),
     **dict.fromkeys(["Poisson", "Tweedie"], "exp"),
     "MultiClass": "softmax",
 }
@@ -61,7 +70,7 @@ def read(model: Any, sample: Any) -> Reading:
         listed = {at: categories[each] for at, each in enumerate(index.tolist()) if each in categories}
         trees.append(Tree(left, right, column[index], threshold[index], blank[index], cover, scale * value, 0, listed))
     base = np.broadcast_to(np.array(bias, float), trees[0].value.shape[1]).copy()
-    link = _LINKS.get(model.get_all_params().get("loss_function", "").partition(":")[0], "identity")
+    link = _LINKS.get(_loss(model), "identity")
 
     def raw(table: Any) -> np.ndarray:
         return catboost.CatBoost.predict(model, table, "RawFormulaVal")
@@ -69,8 +78,22 @@ def read(model: Any, sample: Any) -> Reading:
     return Reading(trees, base, lambda table: coded(table, known), raw, link, looked_up=list(known))
 
 
-def known_levels(model: Any) -> dict[int, Sequence[Any] | None]:
-    return dict.fromkeys(model.get_cat_feature_indices())
+def describe(model: Any) -> Description:
+    names = model.feature_names_
+    task: Any = "classification" if len(model.classes_) else "regression"
+    if _loss(model) in ("MultiLogloss", "MultiCrossEntropy"):
+        task = "multi-label"
+    numbered = names == [str(at) for at in range(len(names))]
+    return Description(
+        task, len(names), None if numbered else names, {at: [] for at in model.get_cat_feature_indices()}
+    )
+
+
+def predict(model: Any, table: Any) -> np.ndarray:
+    kind = (
+        "Probability" if len(model.classes_) else "Exponent" if _LINKS.get(_loss(model)) == "exp" else "RawFormulaVal"
+    )
+    return catboost.CatBoost.predict(model, table, kind)
 
 
 def contributions(model: Any, table: Any) -> np.ndarray:
@@ -78,7 +101,7 @@ def contributions(model: Any, table: Any) -> np.ndarray:
     order = _positions(model, table)
     pool = catboost.Pool(table.iloc[:, order] if hasattr(table, "iloc") else table, **kinds)
     found = model.get_feature_importance(pool, type="ShapValues")
-    return found.reshape(len(found), -1, len(order) + 1)[:, :, np.argsort(order)]
+    return found.reshape(len(found), -1, len(order) + 1)[:, :, :-1] @ np.eye(table.shape[1])[order]
 
 
 def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
@@ -90,6 +113,10 @@ def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
         changed.load_model(path)
     changed.set_leaf_values(leaves / model.get_scale_and_bias()[0])
     return changed
+
+
+def _loss(model: Any) -> str:
+    return model.get_all_params().get("loss_function", "").partition(":")[0]
 
 
 def _export(model: Any) -> dict:

@@ -9,7 +9,16 @@ import lightgbm
 import numpy as np
 
 from nullsight.trees.ensemble import Link
-from nullsight.trees.readers.base import Reading, Tree, UnreadableError, category_columns, coded, numbers, set_bits
+from nullsight.trees.readers.base import (
+    Description,
+    Reading,
+    Tree,
+    UnreadableError,
+    category_columns,
+    coded,
+    numbers,
+    set_bits,
+)
 
 MODELS = (lightgbm.Booster, lightgbm.LGBMModel)
 _LINKS: dict[str, Link] = {
@@ -58,14 +67,22 @@ def read(model: Any, sample: Any) -> Reading:
     return Reading(trees, np.zeros(outputs), encode, raw, link, slope, blanked=[0.0] * bool(len(zeroed)))
 
 
-def known_levels(model: Any) -> dict[int, Sequence[Any] | None]:
+def describe(model: Any) -> Description:
     booster = _booster(model)
-    described = _entries(_parts(booster)[0])["feature_infos"].split()
-    listed = {at: _array(each.replace(":", " "), int) for at, each in enumerate(described) if each[0] not in "[n"}
-    if not (levels := booster.pandas_categorical):
-        return {at: np.sort(codes[codes >= 0]).tolist() for at, codes in listed.items()}
-    # The levels of a frame's categories are stored in order, but without their columns.
-    return dict(zip(listed, levels, strict=True)) if len(levels) == len(listed) else dict.fromkeys(listed)
+    header, names = _entries(booster.model_to_string(1).partition("\nTree=")[0]), booster.feature_name()
+    ranges = enumerate(header["feature_infos"].split())
+    codes = {at: _array(each.replace(":", " "), int) for at, each in ranges if each[0] not in "[n"}
+    levels = {at: np.sort(each[each >= 0]).tolist() for at, each in codes.items()}
+    if kept := booster.pandas_categorical:
+        # A frame's categories are stored in order but without their columns, and ordered ones count as numbers.
+        levels = dict(zip(codes, kept, strict=True)) if len(kept) == len(codes) else {at: [] for at in codes}
+    classifies = header.get("objective", "").startswith(("binary", "multiclass"))
+    task: Any = "classification" if classifies or isinstance(model, lightgbm.LGBMClassifier) else "regression"
+    return Description(task, len(names), None if names[0] == "Column_0" else names, levels)
+
+
+def predict(model: Any, table: Any) -> np.ndarray:
+    return _booster(model).predict(table)
 
 
 def contributions(model: Any, table: Any) -> np.ndarray:

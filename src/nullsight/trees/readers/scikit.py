@@ -14,7 +14,16 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from nullsight import limits
 from nullsight.trees.ensemble import Link
-from nullsight.trees.readers.base import Reading, Tree, UnreadableError, coded, numbers, set_bits, single_edge
+from nullsight.trees.readers.base import (
+    Description,
+    Reading,
+    Tree,
+    UnreadableError,
+    coded,
+    numbers,
+    set_bits,
+    single_edge,
+)
 
 _HISTOGRAM = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
 _BOOSTING = (ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)
@@ -39,12 +48,21 @@ def read(model: Any, sample: Any) -> Reading:
     return Reading(trees, np.zeros(trees[0].value.shape[1]), numbers, raw)
 
 
-def known_levels(model: Any) -> dict[int, Sequence[Any] | None]:
+def describe(model: Any) -> Description:
+    task: Any = "multi-label" if getattr(model, "n_outputs_", 1) > 1 else "classification"
+    names = getattr(model, "feature_names_in_", None)
+    inputs = model.n_features_in_, None if names is None else names.tolist(), _known_levels(model)
+    return Description(task if is_classifier(model) else "regression", *inputs)
+
+
+def _known_levels(model: Any) -> dict[int, list[Any]]:
     if not isinstance(model, _HISTOGRAM) or model.is_categorical_ is None:
         return {}
     found = model._preprocessor.named_transformers_["encoder"].categories_
     # A blank is listed last among the categories, and is the only value that differs from itself.
-    return {int(at): own[own == own] for at, own in zip(np.flatnonzero(model.is_categorical_), found, strict=True)}
+    return {
+        int(at): own[own == own].tolist() for at, own in zip(np.flatnonzero(model.is_categorical_), found, strict=True)
+    }
 
 
 def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
@@ -113,7 +131,7 @@ def _tree(stored: Any, scale: float, output: int = 0) -> Tree:
 
 
 def _read_histogram(model: Any) -> Reading:
-    known: dict[int, Any] = known_levels(model)
+    known = _known_levels(model)
     # The model moves its columns of categories to the front.
     column = np.array([*known, *(at for at in range(model.n_features_in_) if at not in known)])
     trees = []

@@ -12,6 +12,7 @@ from scipy import sparse, special
 
 from nullsight.trees.ensemble import Link
 from nullsight.trees.readers.base import (
+    Description,
     Reading,
     Tree,
     UnreadableError,
@@ -64,12 +65,22 @@ def read(model: Any, sample: Any) -> Reading:
     return Reading(trees, np.broadcast_to(start, outputs).copy(), encode, raw, link, blanked=blanked)
 
 
-def known_levels(model: Any) -> dict[int, Sequence[Any] | None]:
-    categorical = [at for at, kind in enumerate(_booster(model).feature_types or []) if kind == "c"]
-    if not categorical:
-        return {}
-    kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0])
-    return {at: kept.get(at) for at in categorical}
+def describe(model: Any) -> Description:
+    booster = _booster(model)
+    learner = json.loads(booster.save_config())["learner"]
+    categorical = [at for at, kind in enumerate(booster.feature_types or []) if kind == "c"]
+    kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0]) if categorical else {}
+    inputs = booster.num_features(), booster.feature_names, {at: kept.get(at, []) for at in categorical}
+    if not learner["objective"]["name"].startswith(("binary:", "multi:")):
+        return Description("regression", *inputs)
+    several = int(learner["learner_model_param"]["num_target"]) > 1
+    return Description("multi-label" if several else "classification", *inputs)
+
+
+def predict(model: Any, table: Any) -> np.ndarray:
+    if json.loads(_booster(model).save_config())["learner"]["objective"]["name"] == "multi:softmax":
+        return special.softmax(_predict(model, table, output_margin=True), axis=1)
+    return _predict(model, table)
 
 
 def contributions(model: Any, table: Any) -> np.ndarray:

@@ -1,0 +1,151 @@
+"""Tree ensembles, alone or at the end of a pipeline. What cannot be read exactly is left to queries."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nullsight.data.schema import Schema
+from nullsight.errors import InputError
+from nullsight.models.adapted import Adapted
+from nullsight.models.adapters.base import Adapter, Data
+from nullsight.models.adapters.queries import original_of, queried
+from nullsight.models.links import Link
+from nullsight.models.model import Model
+from nullsight.models.original import Original
+from nullsight.models.players import Players
+from nullsight.models.task import Task
+from nullsight.pipelines import flatten
+from nullsight.trees.ensemble import Ensemble
+from nullsight.trees.readers import reader_for
+
+
+class Trees(Adapter):
+    def describe(self, subject: Any) -> Adapted | None:
+        *steps, final = flatten(subject) or [subject]
+        if (reader := reader_for(final)) is None:
+            return None
+        from nullsight.models.scikit.description import describe_estimator
+        from nullsight.trees.preprocessing import plain_columns
+
+        if hasattr(final, "is_fitted") and not final.is_fitted():
+            raise InputError(f"The {type(final).__name__} is not a fitted estimator. Call its fit method first.")
+        described = describe_estimator(subject) if hasattr(subject, "get_params") else Adapted(None, original=subject)
+        own = reader.describe(final)
+        classes = None if own.task != "classification" else described.class_names
+        described = described.changed(task=own.task, link=None, class_names=classes)
+        if not steps:
+            columns = own.names or range(own.width)
+            described = described.changed(feature_names=own.names, columns=columns, input_shape=[own.width])
+        if not own.levels or described.columns is None:
+            return described.eval()
+        names = [each if isinstance(each, str) else f"x{each}" for each in described.columns]
+        plain = plain_columns(steps, len(names))
+        levels = {names[plain[at]]: each for at, each in own.levels.items() if at in plain}
+        return described.changed(
+            feature_names=described.feature_names or names, categories=levels | described.categories
+        ).eval()
+
+    def open(self, described: nn.Module, data: Data) -> Model | None:
+        if not isinstance(described, Adapted) or described.original is None:
+            return None
+        *steps, final = flatten(described.original) or [None]
+        if (reader := reader_for(final)) is None:
+            return None
+        from nullsight.trees.readers.base import UnreadableError
+        from nullsight.trees.reading import read
+
+        described = spelled_as(described, [str(each) for each in getattr(data.inputs, "columns", ())])
+        schema = data.schema(described.expected(every_column=data.every_column))
+        if not schema.tabular:
+            raise InputError(f"A tree ensemble takes a table, but one input has shape {tuple(schema.shape)}.")
+        booster = not hasattr(final, "predict_proba") and not hasattr(final, "score")
+        original = (
+            Original(described.original, schema, partial(reader.predict, final))
+            if booster
+            else original_of(described, schema)
+        )
+        levels = [schema.levels.get(column) for column in range(schema.width)]
+        try:
+            trees = read(described.original, levels, partial(_decode, schema), original.respond, _places(schema))
+            task = _task(described, trees)
+        except UnreadableError as error:
+            return _unread(queried(described, original, data), steps, final, data, str(error))
+        players = Players(schema, steps, trees.column_of)
+        return Model(_Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players)
+
+
+def spelled_as(described: Adapted, given: list[str]) -> Adapted:
+    """The model with its columns named as the user's are: LightGBM stores each space in a name as an underscore."""
+    spelling = {name.replace(" ", "_"): name for name in given if name.replace(" ", "_") not in given}
+    if described.columns is None or described.feature_names is None or len(flatten(described.original)) != 1:
+        return described
+    return described.changed(
+        columns=[spelling.get(name, name) for name in described.columns],
+        feature_names=[spelling.get(name, name) for name in described.feature_names],
+        categories={spelling.get(name, name): each for name, each in described.categories.items()},
+    )
+
+
+class _Sum(nn.Module):
+    """A classifier's logits, a forest's probabilities or a regressor's values, from the trees as they were read."""
+
+    def __init__(self, trees: Ensemble, task: Task) -> None:
+        super().__init__()
+        self.trees, self.task = trees, task
+
+    def forward(self, x: Tensor) -> Tensor:
+        from nullsight.trees.walking import raw_outputs
+
+        raw = raw_outputs(self.trees, x.detach().cpu().double().numpy())
+        if self.task.regressor:
+            raw = self.trees.predictions(raw)
+        else:
+            # A forest's votes often tie, and the order in which they are added must not break the tie.
+            raw = raw.round(12) if self.task.link == "identity" else self.trees.slope * raw
+        return torch.from_numpy(raw).to(x.device)
+
+
+def _decode(schema: Schema, rows: np.ndarray) -> Any:
+    return schema.decode(torch.from_numpy(rows))
+
+
+def _places(schema: Schema) -> tuple[int, ...] | None:
+    return getattr(schema, "places", None)
+
+
+def _task(described: Adapted, trees: Ensemble) -> Task:
+    from nullsight.trees.readers.base import UnreadableError
+
+    outputs = len(trees.base)
+    if described.task == "regression":
+        return Task(outputs, "regression", cutoff=described.cutoff)
+    if trees.link == "exp" or (trees.link == "identity" and outputs == 1):
+        raise UnreadableError("its objective gives no probabilities")
+    link: Link = "identity" if trees.link == "identity" else "softmax"
+    if trees.link == "logistic" and (outputs > 1 or described.task == "multi-label"):
+        link = "independent"
+    return Task(outputs, described.task, link, described.class_names, described.cutoff)
+
+
+def _unread(model: Model, steps: list[Any], final: Any, data: Data, reason: str) -> Model:
+    """The queried model, with the library's own SHAP values if it has some that can be summed by column."""
+    from nullsight.trees.fallback import own_contributions, owners
+
+    schema, players = model.schema, None
+    rows = torch.cat([schema.encode(table, what)[:256] for what, table in data.tables.items()]).numpy()
+    levels = [schema.levels.get(column) for column in range(schema.width)]
+    note = "TreeSHAP is not available for it."
+    if (column_of := owners(steps, levels, partial(_decode, schema), rows, _places(schema))) is not None:
+        players = Players(schema, steps, column_of)
+        with suppress(InputError):
+            players = replace(
+                players, contributions=own_contributions(final, players.table(torch.from_numpy(rows[:2])))
+            )
+            note = "tree-shap is computed on the features that the trees take, by the library itself where it can."
+    note = f"The trees could not be read exactly, as {reason}. They are searched by queries, with no proofs. {note}"
+    return replace(model, players=players, notes=(note,))
