@@ -67,6 +67,17 @@ def test_boosters_open_and_are_explained_for_the_predicted_class():
         np.testing.assert_allclose(ns.TreeSHAP()(booster, frame[frame.columns[::-1]]), expected, atol=1e-5)
 
 
+def test_a_pipeline_that_works_in_float32_is_read_with_its_rounding():
+    data = table("whole")
+    frame = (
+        pd.DataFrame(data.rows, columns=list("abcde"), dtype="float32").astype({"d": "int8"}).assign(e=data.score > 1)
+    )
+    model = make_pipeline(StandardScaler(), xgb(n_estimators=20)).fit(frame, data.score > 0)
+    with open_model(model, frame) as (opened, x):
+        assert opened.trees is not None
+        np.testing.assert_allclose(predict(opened, x)[:, 0], model.predict(frame, output_margin=True), atol=1e-5)
+
+
 def test_a_background_is_used_whole():
     model, data, _ = fitted("lightgbm")
     background = shap.maskers.Independent(data.rows[:150], max_samples=150)

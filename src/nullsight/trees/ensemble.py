@@ -84,10 +84,21 @@ class Ensemble:
 
     @cached_property
     def splits(self) -> tuple[np.ndarray, ...]:
-        """The arrays that send a row down the trees, as the kernels in `walking` take them."""
+        """The arrays that send a row down the trees, as compiled loops take them."""
         blank = np.array([len(edges) + 1 for edges in self.edges], np.int32)
         column = self.column_of[self.player].astype(np.int32)
         return column, self.cut, self.blank_left, self.mask_at, self.masks, blank
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """[nodes, 6], side by side for speed: right, left, column, cut, the blank bin if it goes left, and mask.
+
+        A leaf leads to itself.
+        """
+        column, *_, blank = self.splits
+        children = (np.where(self.left < 0, np.arange(len(column)), each) for each in (self.right, self.left))
+        parts = *children, column, self.cut, np.where(self.blank_left, blank[column], -1), self.mask_at
+        return np.stack(parts, axis=1, dtype=np.int32, casting="unsafe")
 
     def digest(self) -> str:
         """A SHA-256 of every split, cover and leaf."""

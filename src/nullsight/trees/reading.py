@@ -29,15 +29,16 @@ def read(
     levels: Levels,
     decode: Callable[[np.ndarray], Any] = np.asarray,
     predict: Callable[[Any], np.ndarray] | None = None,
+    *,
     places: Sequence[int] | None = None,
+    examples: np.ndarray | None = None,
 ) -> Ensemble:
     """The trees of a model, or of a pipeline that ends in one, on the user's columns.
 
     `levels` has each column's categories, or None for a number, and `decode` turns [rows, columns] values into the
-    table that the model takes, in which they have these `places`.
-    The result is checked against the library's raw outputs and, if it is given, against
-    `predict`, from such a table to the model's probabilities or values. What cannot be read exactly raises
-    `UnreadableError`.
+    table that the model takes, in which they have these `places`. The result is checked on probe rows and on the
+    `examples`: against the library's raw outputs, and against `predict`, from a table to the model's probabilities or
+    values. What cannot be read exactly raises `UnreadableError`.
     """
     *steps, estimator = flatten(model)
     if (reader := reader_for(estimator)) is None:
@@ -70,13 +71,13 @@ def read(
         rows[row, ensemble.column_of[player]] = sample_rows(levels)[0, ensemble.column_of[player]]
         blanks = _takes_blanks(lambda each: reading.raw(prepare(each)), sample_rows(levels)[0])
         rows[_PROBES // 2 :][blanks & (np.random.default_rng(0).random(rows[_PROBES // 2 :].shape) < 0.2)] = np.nan
-        raw = raw_outputs(ensemble, rows)
         slack = _TOLERANCE * (np.abs(reading.base).max() + sum(np.abs(tree.value).max() for tree in reading.trees))
         with sklearn.config_context(assume_finite=True):
-            _confirm(raw, reading.raw(prepare(rows)), slack)
-            if predict is not None:
-                ours = ensemble.predictions(raw)
-                _confirm(ours, predict(decode(rows)), slack * abs(ensemble.slope) * _steepness(ensemble, ours))
+            for tried in [rows] if examples is None else [rows, examples]:
+                _confirm(raw := raw_outputs(ensemble, tried), reading.raw(prepare(tried)), slack)
+                if predict is not None:
+                    ours = ensemble.predictions(raw)
+                    _confirm(ours, predict(decode(tried)), slack * abs(ensemble.slope) * _steepness(ensemble, ours))
     return ensemble
 
 

@@ -5,15 +5,22 @@ import numpy as np
 
 from nullsight.trees.ensemble import Ensemble
 
+# The bins of this many rows stay in the cache while every tree reads them.
+_BLOCK = 512
+
 
 def leaves(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
     """[rows, columns] values -> [rows, trees]: the node at which each row leaves each tree."""
-    return _descend(ensemble.bins(rows), ensemble.roots, ensemble.left, ensemble.right, ensemble.splits)
+    return _descend(ensemble.bins(rows), ensemble.roots, ensemble.depths, ensemble.steps, ensemble.masks).T
 
 
 def raw_outputs(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
     """[rows, columns] values -> [rows, outputs], before the link."""
-    return _add_leaves(leaves(ensemble, rows), ensemble.output, ensemble.value, ensemble.base)
+    found = np.tile(ensemble.base, (len(rows), 1))
+    for start in range(0, len(rows), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        _add_leaves(leaves(ensemble, rows[block]).T, ensemble.output, ensemble.value, found[block])
+    return found
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
@@ -31,30 +38,27 @@ def sides(splits: tuple, node: int, bins: np.ndarray, count: int, found: np.ndar
 
 
 @numba.njit(cache=True, nogil=True)
-def _descend(bins: np.ndarray, roots: np.ndarray, left: np.ndarray, right: np.ndarray, splits: tuple) -> np.ndarray:
-    column, cut, blank_left, mask_at, masks, blank = splits
-    found = np.empty((len(bins), len(roots)), np.int32)
+def _descend(
+    bins: np.ndarray, roots: np.ndarray, depths: np.ndarray, steps: np.ndarray, masks: np.ndarray
+) -> np.ndarray:
+    """All rows take each step together, so the processor overlaps them and has no turn to guess."""
+    found = np.empty((len(roots), len(bins)), np.int32)
     for tree in range(len(roots)):
         for row in range(len(bins)):
-            node = roots[tree]
-            while left[node] >= 0:
-                at = bins[row, column[node]]
-                if mask_at[node] >= 0:
-                    goes_left = masks[mask_at[node] + at]
-                else:
-                    goes_left = blank_left[node] if at == blank[column[node]] else at <= cut[node]
-                node = left[node] if goes_left else right[node]
-            found[row, tree] = node
+            found[tree, row] = roots[tree]
+        for _ in range(depths[tree]):
+            for row in range(len(bins)):
+                node = np.uint32(found[tree, row])
+                at, mask = bins[row, np.uint32(steps[node, 2])], steps[node, 5]
+                goes_left = masks[mask + at] if mask >= 0 else (at <= steps[node, 3]) | (at == steps[node, 4])
+                found[tree, row] = steps[node, np.uint32(goes_left)]
     return found
 
 
 @numba.njit(cache=True, nogil=True)
-def _add_leaves(reached: np.ndarray, output: np.ndarray, value: np.ndarray, base: np.ndarray) -> np.ndarray:
-    found = np.empty((len(reached), len(base)))
-    for row in range(len(reached)):
-        for each in range(len(base)):
-            found[row, each] = base[each]
-        for tree in range(len(output)):
-            for each in range(value.shape[1]):
-                found[row, output[tree] + each] += value[reached[row, tree], each]
-    return found
+def _add_leaves(reached: np.ndarray, output: np.ndarray, value: np.ndarray, found: np.ndarray) -> None:
+    for tree in range(len(output)):
+        for each in range(value.shape[1]):
+            own = np.uint32(output[tree] + each)
+            for row in range(len(found)):
+                found[row, own] += value[np.uint32(reached[tree, row]), each]

@@ -23,6 +23,9 @@ from nullsight.pipelines import flatten
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.readers import reader_for
 
+# How many rows of each table the reading is checked on.
+_EXAMPLES = 256
+
 
 class Trees(Adapter):
     def describe(self, subject: Any) -> Adapted | None:
@@ -70,11 +73,13 @@ class Trees(Adapter):
             else original_of(described, schema)
         )
         levels = [schema.levels.get(column) for column in range(schema.width)]
+        rows = torch.cat([_spread(schema.encode(table, what)) for what, table in data.tables.items()]).numpy()
         try:
-            trees = read(described.original, levels, partial(_decode, schema), original.respond, _places(schema))
+            decode = partial(_decode_in_dtypes if steps else _decode, schema)
+            trees = read(described.original, levels, decode, original.respond, places=_places(schema), examples=rows)
             task = _task(described, trees)
         except UnreadableError as error:
-            return _unread(queried(described, original, data), steps, final, data, str(error))
+            return _unread(queried(described, original, data), steps, final, rows, str(error))
         players = Players(schema, steps, trees.column_of)
         return Model(_Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players)
 
@@ -114,6 +119,21 @@ def _decode(schema: Schema, rows: np.ndarray) -> Any:
     return schema.decode(torch.from_numpy(rows))
 
 
+def _decode_in_dtypes(schema: Schema, rows: np.ndarray) -> Any:
+    """A pipeline rounds to float32 on a frame of float32 and small integers, unless a probe puts a fraction there."""
+    dtypes = [schema.template.dtypes.iloc[at] for at in _places(schema) or ()]  # type: ignore[attr-defined]
+    rows = rows.copy()
+    for column, dtype in enumerate(dtypes if np.float32 in dtypes else ()):
+        if dtype.kind in "iub" and dtype.itemsize <= 2 and column not in schema.blanks | set(schema.levels):
+            ends = (0, 1) if dtype.kind == "b" else (np.iinfo(str(dtype).lower()).min, np.iinfo(str(dtype).lower()).max)
+            rows[:, column] = np.nan_to_num(rows[:, column]).round().clip(*ends)
+    return _decode(schema, rows)
+
+
+def _spread(x: Tensor) -> Tensor:
+    return x[:: -(-len(x) // _EXAMPLES)].cpu()
+
+
 def _places(schema: Schema) -> tuple[int, ...] | None:
     return getattr(schema, "places", None)
 
@@ -132,12 +152,11 @@ def _task(described: Adapted, trees: Ensemble) -> Task:
     return Task(outputs, described.task, link, described.class_names, described.cutoff)
 
 
-def _unread(model: Model, steps: list[Any], final: Any, data: Data, reason: str) -> Model:
+def _unread(model: Model, steps: list[Any], final: Any, rows: np.ndarray, reason: str) -> Model:
     """The queried model, with the library's own SHAP values if it has some that can be summed by column."""
     from nullsight.trees.fallback import own_contributions, owners
 
     schema, players = model.schema, None
-    rows = torch.cat([schema.encode(table, what)[:256] for what, table in data.tables.items()]).numpy()
     levels = [schema.levels.get(column) for column in range(schema.width)]
     note = "TreeSHAP is not available for it."
     if (column_of := owners(steps, levels, partial(_decode, schema), rows, _places(schema))) is not None:
