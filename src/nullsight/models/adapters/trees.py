@@ -62,10 +62,12 @@ class Trees(Adapter):
         from nullsight.trees.readers.base import UnreadableError
         from nullsight.trees.reading import read
 
-        described = spelled_as(described, [str(each) for each in getattr(data.inputs, "columns", ())])
+        described = _spelled_as(described, [str(each) for each in getattr(data.inputs, "columns", ())])
         schema = data.schema(described.expected(every_column=data.every_column))
         if not schema.tabular:
             raise InputError(f"A tree ensemble takes a table, but one input has shape {tuple(schema.shape)}.")
+        if not steps and schema.levels and (own := reader.describe(final)).typed:
+            schema = _typed(schema, [column for column in own.levels if column in schema.levels])
         booster = not hasattr(final, "predict_proba") and not hasattr(final, "score")
         original = (
             Original(described.original, schema, partial(reader.predict, final))
@@ -84,7 +86,7 @@ class Trees(Adapter):
         return Model(_Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players)
 
 
-def spelled_as(described: Adapted, given: list[str]) -> Adapted:
+def _spelled_as(described: Adapted, given: list[str]) -> Adapted:
     """The model with its columns named as the user's are: LightGBM stores each space in a name as an underscore."""
     spelling = {name.replace(" ", "_"): name for name in given if name.replace(" ", "_") not in given}
     if described.columns is None or described.feature_names is None or len(flatten(described.original)) != 1:
@@ -113,6 +115,16 @@ class _Sum(nn.Module):
             # A forest's votes often tie, and the order in which they are added must not break the tie.
             raw = raw.round(12) if self.task.link == "identity" else self.trees.slope * raw
         return torch.from_numpy(raw).to(x.device)
+
+
+def _typed(schema: Any, columns: list[int]) -> Schema:
+    """A text file has no dtype `category`, which XGBoost and LightGBM need where they were fitted on it."""
+    import pandas as pd
+
+    names = schema.template.columns
+    plain = [at for at in columns if schema.template.dtypes.iloc[at] != "category"]
+    dtypes = {names[at]: pd.CategoricalDtype(list(schema.levels[at])) for at in plain}
+    return replace(schema, template=schema.template.astype(dtypes))
 
 
 def _decode(schema: Schema, rows: np.ndarray) -> Any:

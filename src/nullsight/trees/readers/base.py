@@ -16,12 +16,16 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Description:
-    """What a model says before it sees data. `levels` has the inputs that are categories, with those that it kept."""
+    """What a model says before it sees data. `levels` has the inputs that are categories, with those that it kept.
+
+    If `typed`, it takes them only in columns of the dtype `category`.
+    """
 
     task: Literal["classification", "multi-label", "regression"]
     width: int
     names: Sequence[str] | None
     levels: dict[int, list[Any]]
+    typed: bool = False
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,9 @@ def describe(model: Any) -> Description:
         levels = dict(zip(codes, kept, strict=True)) if len(kept) == len(codes) else {at: [] for at in codes}
     classifies = header.get("objective", "").startswith(("binary", "multiclass"))
     task: Any = "classification" if classifies or isinstance(model, lightgbm.LGBMClassifier) else "regression"
-    return Description(task, len(names), None if names[0] == "Column_0" else names, levels)
+    return Description(
+        task, len(names), None if names[0] == "Column_0" else names, levels, len(kept or ()) == len(codes)
+    )
 
 
 def predict(model: Any, table: Any) -> np.ndarray:

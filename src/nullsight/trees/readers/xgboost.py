@@ -70,7 +70,7 @@ def describe(model: Any) -> Description:
     learner = json.loads(booster.save_config())["learner"]
     categorical = [at for at, kind in enumerate(booster.feature_types or []) if kind == "c"]
     kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0]) if categorical else {}
-    inputs = booster.num_features(), booster.feature_names, {at: kept.get(at, []) for at in categorical}
+    inputs = booster.num_features(), booster.feature_names, {at: kept.get(at, []) for at in categorical}, bool(kept)
     if not learner["objective"]["name"].startswith(("binary:", "multi:")):
         return Description("regression", *inputs)
     several = int(learner["learner_model_param"]["num_target"]) > 1
