@@ -14,8 +14,10 @@ from nullsight.trees.walking import raw_outputs
 SWEEPS = 40
 # Plans tried. The bound looks at all of an exhaustive goal's, and anneals those that it cannot exclude.
 _PLANS = 4
-# How often another goal's plan is made anew around the best row so far.
-_FOLLOW_UPS = 2
+# Another goal's plan is made anew around the best row so far, this often for each of those.
+_FOLLOW_UPS = 4
+# A shaken plan sees each attribution moved by this share of its range, and weighs it by about a half to two.
+_SHIFT, _STRESS = 0.25, 0.7
 # The sides of a curved window enclose it, so they are drawn in this often until a row keeps it.
 _NARROWINGS = (1.0, 0.7, 0.4)
 # In a large ensemble: the columns that move together, which is what the expansion can afford, and the turns taken.
@@ -28,23 +30,28 @@ def forge(question: Question, *, effort: float, random: np.random.Generator, gre
         return _by_blocks(question, effort, random)
     aim, (lower, upper, least, most), best = question.aim, question.spans, None
     count, sweeps = max(1, round(_PLANS * effort**0.5)), max(10, round(SWEEPS * effort**0.5))
-    plans = aim.starts(least, most)
+    # An exhaustive goal's first plan is of another kind than the rest, and need not be the most promising.
+    plans = list(itertools.islice(aim.starts(least, most), count + aim.exhaustive))
     if aim.exhaustive:
-        # The first plan is of another kind than the rest, and need not be the most promising.
-        plans = iter(sorted(itertools.islice(plans, count + 1), key=lambda each: -each.ceiling(least, most)))
-    for plan in itertools.islice(plans, count):
-        if aim.exhaustive and not greedy and plan.ceiling(lower, upper) < 1:
-            continue
-        enough = ENOUGH if aim.exhaustive and not greedy else np.inf
-        for _ in range(1 if aim.exhaustive else 1 + _FOLLOW_UPS):
-            found = pursue(question, plan, sweeps, enough, random)
-            best = better(best, found)
-            if found is None or (found.forges and not greedy):
-                break
-            plan = plan if aim.exhaustive else aim.follow(found.attributions)
-        if best is not None and best.forges and not greedy:
+        plans = sorted(plans, key=lambda each: -each.ceiling(least, most))[:count]
+        plans = [each for each in plans if greedy or each.ceiling(lower, upper) >= 1]
+    enough = ENOUGH if aim.exhaustive and not greedy else np.inf
+    for turn in range(len(plans) + (0 if aim.exhaustive else _FOLLOW_UPS * count)):
+        if turn >= len(plans) and best is not None:
+            plans.append(_follow(question, best, random, shaken=turn % 3 > 0))
+        if turn >= len(plans) or (best is not None and best.forges and not greedy):
             break
+        best = better(best, pursue(question, plans[turn], sweeps, enough, random))
     return best
+
+
+def _follow(question: Question, point: Point, random: np.random.Generator, *, shaken: bool) -> Plan:
+    """A plan for improving on `point`. One that is `shaken` may back other reasons, and so leave a local optimum."""
+    least, most = question.spans[2:]
+    shift, stress = shaken * random.normal(size=(2, len(least)))
+    plan = question.aim.follow(point.attributions + _SHIFT * shift * (most - least))
+    stress = np.exp(_STRESS * stress)
+    return Plan(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
 
 
 def pursue(question: Question, plan: Plan, sweeps: int, enough: float, random: np.random.Generator) -> Point | None:
