@@ -66,13 +66,12 @@ def aim_at(goal, clean):
 
 
 def reach_of(data, row, radius, switches=0, edits=5):
-    categorical = np.array([each is not None for each in data.levels])
-    low = np.where(categorical, 0, np.where(np.isnan(row), -1, row - radius))
-    high = np.where(
-        categorical, [len(each or ()) - 1 for each in data.levels], np.where(np.isnan(row), 1, row + radius)
-    )
-    step = categorical + np.array([0, 0, 0, 1.0, 0])
-    return Reach(row, low, high, step, categorical, np.isnan(data.rows).any(0), switches, edits)
+    options = {c: np.arange(len(each), dtype=float) for c, each in enumerate(data.levels) if each}
+    low, high = np.where(np.isnan(row), -1, row - radius), np.where(np.isnan(row), 1, row + radius)
+    step = np.array([0, 0, 0, 1.0, 0])
+    for c, each in options.items():
+        low[c], high[c], step[c] = 0, each[-1], 1
+    return Reach(row, low, high, step, options, np.zeros(5), np.isnan(data.rows).any(0), switches, edits)
 
 
 def every_row(moves):
@@ -119,7 +118,7 @@ def test_the_verdict_flips_at_the_enumerated_optimum(name):
             continue
         (window, holds), aim = window_of(trees, raw[0], random.integers(3)), aim_at(goal, values[0])
         scores = np.where(holds(raw), aim.ceiling(values, values), -np.inf)[1:]
-        game = Game(Leaves.of(trees, background), weights, reason_of)
+        game = Game(Leaves.of(trees, background), weights, reason_of[trees.column_of], 4)
 
         above = Question(game, moves, Scaled(aim, scores.max() + 1e-4), window, window.widened(1e-9), 1e-9)
         assert prove(above, effort=1, random=random).proved
@@ -172,7 +171,7 @@ def test_the_bound_and_the_search_meet_a_mixed_integer_programme(name):
     plans = list(aim.starts(np.zeros(5), np.ones(5)))
     best = max(most_by_highs(trees, moves, plan.gain, 0.02) for plan in plans)
     question = Question(
-        Game(Leaves.of(trees), np.ones(1), np.arange(5)), moves, Scaled(aim, best + 1e-3), window, window
+        Game(Leaves.of(trees), np.ones(1), trees.column_of, 5), moves, Scaled(aim, best + 1e-3), window, window
     )
     assert prove(question, effort=1, random=random).proved
     question = replace(question, aim=Scaled(aim, best - 1e-2))
@@ -215,7 +214,7 @@ def test_every_reachable_bin_is_listed_and_has_a_plain_value(name):
 def test_an_ensemble_too_large_to_expand_is_searched_a_few_columns_at_a_time(monkeypatch):
     _, data, trees = fitted("forest")
     game, explain, gains = (
-        Game(Leaves.of(trees), np.eye(len(trees.base))[-1], np.arange(5)),
+        Game(Leaves.of(trees), np.eye(len(trees.base))[-1], trees.column_of, 5),
         TreeValues(trees, np.eye(len(trees.base))[-1]),
         [],
     )

@@ -1,7 +1,8 @@
 """Between a row's values and its bins: which bins a threat reaches, and a plain value in each."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,14 +21,16 @@ _GRID_SLACK = 1e-9
 class Reach:
     """What each column of a `row` may become: its own value, one from `low` to `high`, or a blank if `blankable`.
 
-    Where `step` is not 0 the value is a multiple of it, as a category is of 1. `low` is NaN where a blank must stay.
+    Where `step` is not 0 the value is a multiple of it, and where `low` is NaN there is none. A column of categories
+    has its `options` instead. A blank is filled in near the `usual` value.
     """
 
     row: np.ndarray
     low: np.ndarray
     high: np.ndarray
     step: np.ndarray
-    categorical: np.ndarray
+    options: Mapping[int, np.ndarray]
+    usual: np.ndarray
     blankable: np.ndarray
     switches: int
     edits: int
@@ -37,7 +40,9 @@ class Reach:
         start, blank, allowed = ensemble.bins(self.row[None])[0], ensemble.splits[-1], []
         for c, (edges, low, high, step) in enumerate(zip(ensemble.edges, self.low, self.high, self.step, strict=True)):
             found = np.zeros(len(edges) + 2, bool)
-            if low <= high and not low == high == self.row[c]:
+            if c in self.options:
+                found[np.searchsorted(edges, self.options[c])] = True
+            elif low <= high:
                 first, last = np.searchsorted(edges, (low, high))
                 found[first : last + 1] = True
                 if step:
@@ -46,7 +51,8 @@ class Reach:
                     found[first : last + 1] = np.diff(np.concatenate([ends[:1], counts, ends[1:]])) > 0
             found[-1], found[start[c]] = self.blankable[c], True
             allowed.append(np.flatnonzero(found if within is None else found & within[c]))
-        return Moves(start, tuple(allowed), self.categorical, blank, self.switches, self.edits)
+        categorical = np.isin(np.arange(len(start)), list(self.options))
+        return Moves(start, tuple(allowed), categorical, blank, self.switches, self.edits)
 
     def plain(self, ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:
         """A row in these bins, as near to this one as they allow, in few digits, and clear of the thresholds."""
@@ -59,8 +65,10 @@ class Reach:
 
     def _value(self, c: int, above: float, up_to: float) -> float:
         own, low, high, step = (float(each[c]) for each in (self.row, self.low, self.high, self.step))
-        if math.isnan(own):
-            own = (low + high) / 2 if math.isfinite(high - low) else 0.0
+        own = float(self.usual[c]) if math.isnan(own) else own
+        if c in self.options:
+            inside = self.options[c][(above < self.options[c]) & (self.options[c] <= up_to)]
+            return float(inside[abs(inside - own).argmin()])
         if step:
             first = max(np.floor(above / step) + 1, np.ceil(low / step - _GRID_SLACK))
             last = min(np.floor(up_to / step), np.floor(high / step + _GRID_SLACK))
@@ -84,6 +92,23 @@ def _shortest(least: float, most: float, near: float) -> float:
             if least <= value <= most:
                 return value
     return (least + most) / 2
+
+
+def join_columns(ensemble: Ensemble, groups: Sequence[np.ndarray]) -> Ensemble:
+    """The same trees, with the first column of each one-hot group saying which of the group is hot. The rest are idle."""
+    column, cut, _, mask_at, masks, _ = ensemble.splits
+    edges, column_of, new_at, parts = list(ensemble.edges), ensemble.column_of.copy(), mask_at.copy(), [masks]
+    for group in groups:
+        for place, c in enumerate(group):
+            nodes = np.flatnonzero((column == c) & (ensemble.left >= 0))
+            # The last bin is the blank, which a group never takes.
+            bins = np.searchsorted(ensemble.edges[c], np.arange(len(group) + 1) == place)
+            left, listed = bins <= cut[nodes, None], mask_at[nodes] >= 0
+            left[listed] = masks[mask_at[nodes[listed], None] + bins]
+            new_at[nodes] = sum(map(len, parts)) + len(bins) * np.arange(len(nodes))
+            parts.append(left.ravel())
+        edges[group[0]], column_of[np.isin(ensemble.column_of, group)] = np.arange(len(group) - 1) + 0.5, group[0]
+    return replace(ensemble, edges=tuple(edges), column_of=column_of, mask_at=new_at, masks=np.concatenate(parts))
 
 
 def rows_in(ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:

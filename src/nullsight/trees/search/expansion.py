@@ -45,20 +45,17 @@ class Polynomials(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Game:
-    """TreeSHAP of the raw outputs' sum under `weights`. Column c's attribution counts towards `reason_of[c]`."""
+    """TreeSHAP of the raw outputs' sum under `weights`. Player p's attribution counts towards `reason_of[p]`."""
 
     leaves: Leaves
     weights: np.ndarray
     reason_of: np.ndarray
-
-    @property
-    def reasons(self) -> int:
-        return int(self.reason_of.max()) + 1
+    reasons: int
 
     @cached_property
     def _payoffs(self) -> tuple[np.ndarray, ...]:
         ensemble, nodes = self.leaves.ensemble, self.leaves.nodes
-        reason = self.reason_of[ensemble.column_of].astype(np.int64)
+        reason = self.reason_of.astype(np.int64)
         channel = self.reasons + ensemble.output[ensemble.tree_of[nodes]].astype(np.int64)
         return ensemble.leaf_values(self.weights)[nodes], reason, ensemble.value[nodes].astype(float), channel
 
