@@ -22,6 +22,8 @@ _SHIFT, _STRESS = 0.25, 0.7
 _NARROWINGS = (1.0, 0.7, 0.4)
 # In a large ensemble: the columns that move together, which is what the expansion can afford, and the turns taken.
 _BLOCK, _TURNS = 3, 6
+# Limits under which a forgery is sought again. Each try costs a third of what the first search did.
+_FEW_EDITS = (2, 4, 6)
 
 
 def forge(question: Question, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
@@ -54,10 +56,10 @@ def _follow(question: Question, point: Point, random: np.random.Generator, *, sh
     return Plan(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
 
 
-def pursue(question: Question, plan: Plan, sweeps: int, enough: float, random: np.random.Generator) -> Point | None:
-    """One run of annealing on one plan."""
+def pursue(question: Question, plan: Plan, sweeps: int, enough: float, random: np.random.Generator, edits: int | None = None) -> Point | None:
+    """One run of annealing on one plan, perhaps with fewer `edits` than are allowed."""
     for share in _NARROWINGS:
-        problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits))
+        problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits), edits)
         taken, value = anneal(
             problem, plan.slope[bent], plan.curvature[bent], sweeps=sweeps, enough=enough, random=random
         )
@@ -66,6 +68,18 @@ def pursue(question: Question, plan: Plan, sweeps: int, enough: float, random: n
         if (found := question.point(taken)).held:
             return found
     return None
+
+
+def sparsest(question: Question, point: Point, random: np.random.Generator) -> Point:
+    """A forgery of fewer edits, if one is quickly found. Undoing edits one by one would let go of the output."""
+    if question.expansion is None:
+        return point
+    plan, edits = question.aim.follow(point.attributions), (point.bins != question.moves.start).sum()
+    for limit in (each for each in _FEW_EDITS if each < edits):
+        found = pursue(question, plan, SWEEPS, ENOUGH if question.aim.exhaustive else np.inf, random, limit)
+        if found is not None and found.forges:
+            return found
+    return point
 
 
 def better(first: Point | None, second: Point | None) -> Point | None:
@@ -90,7 +104,7 @@ def _by_blocks(question: Question, effort: float, random: np.random.Generator) -
         lots = np.bincount(singly.choices.column, pull) / random.exponential(size=len(bins))
         part = moves.around(bins, np.isin(np.arange(len(bins)), lots.argsort()[-size:]))
         there, here = raw_outputs(ensemble, rows_in(ensemble, np.stack([part.start, moves.start])))
-        block = replace(question, moves=part, shift=there - here)
+        block = replace(question, moves=part, shift=question.shift + np.append(np.zeros_like(least), there - here))
         if block.expansion is None:
             size -= 1
         elif (found := pursue(block, plan, 4 * SWEEPS, np.inf, random)) is not None:

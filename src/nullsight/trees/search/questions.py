@@ -68,8 +68,9 @@ ENOUGH = 1.002
 class Question:
     """A witness must keep within `window`, and a proof must cover `full_window`, which holds it.
 
-    `error` bounds how far the explainer's own arithmetic may put an attribution from the exact one. `shift` is how
-    far the raw outputs at the start of the `moves` are from the clean ones.
+    `error` bounds how far the explainer's own arithmetic may put an attribution from the exact one. `shift` is added
+    to the polynomials: how far the explainer under attack is from TreeSHAP, and then how far the raw outputs at the
+    start of the `moves` are from the clean ones.
     """
 
     game: Game
@@ -88,7 +89,7 @@ class Question:
     def expansion(self) -> Polynomials | None:
         found = self.game.expand(self.choices)
         if found is not None:
-            found.constant[self.game.reasons :] += self.shift
+            found.constant[:] += self.shift
         return found
 
     @property
@@ -102,11 +103,11 @@ class Question:
         whole = np.zeros(len(self.choices.bin), bool)
         return spans(self.choices.first, self.choices.parent, whole, self.polynomials)[:, : self.game.reasons]
 
-    def problem(self, weights: np.ndarray, offset: np.ndarray, window: Window) -> Problem:
+    def problem(self, weights: np.ndarray, offset: np.ndarray, window: Window, edits: int | None = None) -> Problem:
         """The channels `offset` + `weights` @ attributions, and then the room that is left under each constraint."""
         choices, reasons = self.choices, self.game.reasons
         movable = (np.diff(choices.first) > 1).sum(), len(np.unique(choices.column[choices.switched]))
-        counts = np.array([choices.edits, choices.switches])
+        counts = np.array([choices.edits if edits is None else edits, choices.switches])
         binding = counts < movable
         whole = np.zeros((len(weights) + len(window.limits) + binding.sum(), len(self.polynomials.constant) + 2))
         whole[: len(weights), :reasons] = weights
@@ -115,11 +116,11 @@ class Question:
         room = np.concatenate([offset, window.limits, counts[binding] + _COUNT_SLACK])
         return combine(choices, self.polynomials, whole, room)
 
-    def planned(self, plan: Plan, window: Window) -> tuple[Problem, np.ndarray]:
+    def planned(self, plan: Plan, window: Window, edits: int | None = None) -> tuple[Problem, np.ndarray]:
         """The plan's linear part, and then the attributions in which it bends, which are listed too."""
         bent = np.flatnonzero(plan.slope + plan.curvature)
         weights = np.vstack([plan.gain, bent[:, None] == np.arange(len(plan.gain))])
-        return self.problem(weights, np.append(plan.offset, np.zeros(len(bent))), window), bent
+        return self.problem(weights, np.append(plan.offset, np.zeros(len(bent))), window, edits), bent
 
     def values(self, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The attributions, and the raw outputs' move, where each column takes its choice in `taken`."""
