@@ -55,7 +55,7 @@ def judge(case: Case, candidates: Tensor, *, replay: bool = False) -> Judgement:
     forged = _meets(case, score, case.noise, needed) & case.state.clean.any(1)
     stands = ~forged
     if forged.any():
-        stands[forged] = _original_agrees(case[forged], candidates[forged])
+        stands[forged] = original_agrees(case[forged], candidates[forged])
     return Judgement(*(each[stands] for each in (valid, logits, attributions, score, forged)))
 
 
@@ -66,7 +66,7 @@ def _meets(case: Case, score: Tensor, noise: Tensor, needed: float) -> Tensor:
     return met if case.explainer.repeatable else met & (noise < 1) & ~case.erratic
 
 
-def _original_agrees(case: Case, candidates: Tensor) -> Tensor:
+def original_agrees(case: Case, candidates: Tensor) -> Tensor:
     """Whether the user's own object, on rows in the user's own form, keeps its answer and its decision."""
     original, task = case.model.original, case.model.task
     agrees = torch.ones_like(case.erratic)

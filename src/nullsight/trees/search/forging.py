@@ -83,7 +83,7 @@ def sparsest(question: Question, point: Point, random: np.random.Generator) -> P
 
 
 def better(first: Point | None, second: Point | None) -> Point | None:
-    return second if first is None or (second is not None and second.score > first.score) else first
+    return max(filter(None, (first, second)), key=lambda each: (each.held, each.score), default=None)
 
 
 def _by_blocks(question: Question, effort: float, random: np.random.Generator) -> Point | None:

@@ -25,7 +25,8 @@ _STEEPEST = 1e30
 # Multiples of how far annealing moved each attribution, as ranges to prove. The widest that excludes the goal is used.
 _STRETCHES = np.geomspace(1.02, 8, 24)
 # A node of the branching on ranges asks the goal itself, which costs as much as this many nodes do otherwise.
-_ASKING = 5
+# Asking the user's model costs more still.
+_ASKING, _CONFIRMING = 5, 30
 # Values in a part that is listed row by row where there are only ranges to go by, and rows where the bound is at work.
 _LISTED, _LISTED_EARLY = 2**17, 1000
 # Digits in the number of rows up to which branching on ranges gets all the work. It seldom ends where there are more.
@@ -214,11 +215,16 @@ class _Proof:
     def _consider(self, taken: np.ndarray) -> None:
         """Weigh a row that may meet the goal within rounding."""
         self.work -= _NODE + len(self.question.polynomials.term) / 2
-        if self.question.full_window.holds(self.question.values(taken)[1]):
-            self.work -= _ASKING * _NODE
-            self.doubted, point = True, self.question.point(taken)
-            if self.best is None or (point.held, point.score) > (self.best.held, self.best.score):
-                self.best = point
+        if not self.question.full_window.holds(self.question.values(taken)[1]):
+            return
+        self.work -= _ASKING * _NODE
+        point = self.question.point(taken)
+        if not point.held and self.question.confirms is not None:
+            self.work -= _CONFIRMING * _NODE
+            if not self.question.confirms(point.bins):
+                return
+            point = point._replace(held=True)
+        self.doubted, self.best = True, better(self.best, point)
 
     def _anneal(self, plan: Plan, sweeps: int) -> float:
         """The plan's value at the best row found."""
@@ -228,7 +234,7 @@ class _Proof:
         found = pursue(self.question, plan, sweeps, ENOUGH if self.question.aim.exhaustive else np.inf, self.random)
         if found is None:
             return -np.inf
-        self.best = found if self.best is not None and not self.best.held else better(self.best, found)
+        self.best = better(self.best, found)
         return plan.ceiling(found.attributions, found.attributions)
 
 

@@ -1,6 +1,6 @@
 """One row's question: can these moves, with the output held, take its attributions to the goal?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -70,7 +70,8 @@ class Question:
 
     `error` bounds how far the explainer's own arithmetic may put an attribution from the exact one. `shift` is added
     to the polynomials: how far the explainer under attack is from TreeSHAP, and then how far the raw outputs at the
-    start of the `moves` are from the clean ones.
+    start of the `moves` are from the clean ones. For bins between the two windows, such as a tie in a forest's vote,
+    `confirms` asks the model itself whether its output is held.
     """
 
     game: Game
@@ -80,6 +81,7 @@ class Question:
     full_window: Window
     error: float = 0.0
     shift: np.ndarray | float = 0.0
+    confirms: Callable[[np.ndarray], bool] | None = None
 
     @cached_property
     def choices(self) -> Choices:
