@@ -8,8 +8,10 @@ from torch import Tensor
 
 from nullsight.data.inputs import differs
 from nullsight.edits.base import EditSpace
+from nullsight.proofs.bins import BranchAndBound
 from nullsight.proofs.box import Propagation
 from nullsight.proofs.kernel import AffineBounds, Invariance
+from nullsight.searches.bins import BinSearch
 from nullsight.searches.chance import RandomEdit, RandomQueries, RestoredEdit
 from nullsight.searches.gradients.later_layer import LaterLayer
 from nullsight.searches.gradients.scatter import Scatter
@@ -21,6 +23,7 @@ from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Effort, Ledger
 from nullsight.verifier.response import kernel_moves
 from nullsight.verifier.steps import Prover, Search
+from nullsight.verifier.trees import same_leaves
 from nullsight.verifier.verdicts import is_random, obstacles
 
 Step = Search | Prover
@@ -31,6 +34,8 @@ STEPS: tuple[Step, ...] = (
     AffineBounds(),
     Propagation(),
     RandomEdit(),
+    BinSearch(),
+    BranchAndBound(),
     KernelProgrammes(),
     KernelClimb(),
     LevelSet(),
@@ -44,7 +49,7 @@ STEPS: tuple[Step, ...] = (
 )
 
 # Each gives the edits of a case that its model cannot see, or None. They get a few example rows to find them on.
-SYMMETRIES: tuple[Callable[[Case, Tensor], EditSpace | None], ...] = (kernel_moves,)
+SYMMETRIES: tuple[Callable[[Case, Tensor], EditSpace | None], ...] = (kernel_moves, same_leaves)
 
 
 def run(

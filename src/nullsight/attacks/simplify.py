@@ -6,6 +6,7 @@ from torch import Tensor
 from nullsight.data.inputs import differs
 from nullsight.searches.gradients.walker import restored
 from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.trees import is_binned
 
 # Shares of a witness's move to try in turn, while it still forges.
 _SHARES = (0.5, 0.7, 0.85, 0.93)
@@ -20,6 +21,10 @@ def simplify(ledger: Ledger, rows: Tensor) -> None:
     if ledger.case.model.schema.tabular and ledger.case.space.units is not None:
         _undo(ledger, rows)
     shrink(ledger, rows)
+    if is_binned(ledger.case):
+        from nullsight.verifier.bins import Binned
+
+        _try(ledger, rows, Binned(ledger.case[rows]).plainest(ledger.inputs[rows]))
 
 
 def shrink(ledger: Ledger, rows: Tensor, shares: tuple[float, ...] = _SHARES) -> None:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nullsight.edits.base import Narrowed
 from nullsight.trees.ensemble import Ensemble
-from nullsight.trees.walking import leaves
 
 # Shares of a random edit that are tried in turn. A row's leaves are seldom more than a hundredth of its budget wide.
 _SHARES = (1.0, 2**-2, 2**-4, 2**-7, 2**-11)
@@ -37,5 +36,7 @@ class SameLeaves(Narrowed):
         return replace(self, inner=self.inner.without(frozen))
 
     def _unseen(self, x: Tensor, changed: Tensor) -> Tensor:
+        from nullsight.trees.walking import leaves
+
         before, after = (leaves(self.trees, each.detach().double().cpu().numpy()) for each in (x, changed))
         return torch.from_numpy((before == after).all(1)).to(x.device)

@@ -19,6 +19,7 @@ from nullsight.verifier.case import Case
 from nullsight.verifier.judge import usable_tolerance
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.steps import Search
+from nullsight.verifier.trees import is_tree_shap
 
 # Combinations planned for a row in each round, and the queries that each may spend on its output. Together they cost
 # less than the round's sketches do.
@@ -36,7 +37,7 @@ _ROWS_AT_ONCE = 64
 class QuerySearch(Search):
     def applies(self, case: Case) -> bool:
         numeric = case.space.box is not None and not case.space.invisible and not case.large
-        return numeric and (not case.model.gradients or isinstance(case.space, TableEdits))
+        return numeric and not is_tree_shap(case) and (not case.model.gradients or isinstance(case.space, TableEdits))
 
     def run(self, ledger: Ledger) -> None:
         hopeful = torch.ones_like(ledger.closed)

@@ -56,7 +56,9 @@ def _follow(question: Question, point: Point, random: np.random.Generator, *, sh
     return Plan(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
 
 
-def pursue(question: Question, plan: Plan, sweeps: int, enough: float, random: np.random.Generator, edits: int | None = None) -> Point | None:
+def pursue(
+    question: Question, plan: Plan, sweeps: int, enough: float, random: np.random.Generator, edits: int | None = None
+) -> Point | None:
     """One run of annealing on one plan, perhaps with fewer `edits` than are allowed."""
     for share in _NARROWINGS:
         problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits), edits)

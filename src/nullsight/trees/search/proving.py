@@ -1,5 +1,6 @@
 """The proof: branch and bound over the bins, which excludes the goal or comes upon a row that meets it."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -81,7 +82,12 @@ class _Proof:
 
     def by_plans(self, lower: np.ndarray, upper: np.ndarray) -> bool:
         """Bound every plan of an exhaustive goal."""
-        plans = [each for each in self.question.aim.starts(lower, upper) if not each.ceiling(lower, upper) < 1]
+
+        def possible(plan: Plan) -> bool:
+            return not plan.ceiling(lower, upper) < 1
+
+        starts = self.question.aim.starts(lower, upper)
+        plans = [*filter(possible, [next(starts)]), *itertools.takewhile(possible, starts)]
         if not all(abs(np.concatenate([each.gain, each.slope])).max() < _STEEPEST for each in plans):
             return False
         plans.sort(key=lambda each: -each.ceiling(*self.question.spans[2:]))

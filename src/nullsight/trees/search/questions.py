@@ -35,7 +35,7 @@ class Aim(Protocol):
 
     @property
     def exhaustive(self) -> bool:
-        """Whether the score is the greatest value of the plans from `starts`, which then have no curvature."""
+        """Whether the score is the most that a plan from `starts` gives, all but the first in falling promise."""
 
     def score(self, attributions: np.ndarray) -> float: ...
 

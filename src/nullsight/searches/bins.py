@@ -1,0 +1,41 @@
+"""The search over an ensemble's bins: exact for TreeSHAP, and a guide for any other explainer of trees."""
+
+import numpy as np
+
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.steps import Search
+from nullsight.verifier.trees import is_binned
+
+# Multiples of the usual effort: for a side measure, and for `ns.attack`.
+_BRIEF, _THOROUGH = 0.3, 4.0
+# Where TreeSHAP is only a guide, this many of its best rows are tried on the explainer itself.
+_GUIDED_TRIES = 2
+
+
+class BinSearch(Search):
+    def applies(self, case: Case) -> bool:
+        return is_binned(case)
+
+    def run(self, ledger: Ledger) -> None:
+        from nullsight.trees.search.forging import forge, sparsest
+        from nullsight.verifier.bins import Binned
+
+        if not len(rows := ledger.open_rows()):
+            return
+        case, brief, found = ledger.case[rows], ledger.effort.brief, []
+        effort = _BRIEF if brief else _THOROUGH if ledger.thorough else 1.0
+        # A wider lead is no better a forgery of the reasons, but a longer distance is.
+        greedy, exact = ledger.thorough and case.goal.at_any_margin() is None, case.explainer.tree_twin() is not None
+        binned = Binned(case)
+        for place, (question, _) in enumerate(binned.questions()):
+            if ledger.out_of_time():
+                break
+            random = np.random.default_rng((int(case.seeds[place]), 0))
+            for _ in range(1 if exact or brief else _GUIDED_TRIES):
+                if (point := forge(question, effort=effort, random=random, greedy=greedy or not exact)) is not None:
+                    plainer = exact and point.forges and not (brief or greedy)
+                    found.append((place, sparsest(question, point, random) if plainer else point))
+            # Every bin was open to the search, so a row that could not move has no fault to report.
+            ledger.exhausted[rows[place]] |= question.expansion is not None
+        binned.submit(ledger, rows, found, "search over bins")

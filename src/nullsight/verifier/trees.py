@@ -1,0 +1,27 @@
+"""Which cases are about an ensemble's bins. Asking this does not load the compiled search."""
+
+from torch import Tensor
+
+from nullsight.edits.box import Box
+from nullsight.edits.leaves import SameLeaves
+from nullsight.edits.table import TableEdits
+from nullsight.verifier.case import Case
+
+
+def same_leaves(case: Case, examples: Tensor) -> SameLeaves | None:
+    return None if case.model.trees is None else SameLeaves(case.space, case.model.trees)
+
+
+def is_binned(case: Case) -> bool:
+    """Whether the model is an ensemble that was read, the edits are a table's, and each column has an attribution."""
+    if case.model.trees is None:
+        return False
+    from nullsight.trees.search.leaves import fits
+
+    known = isinstance(case.space, Box | TableEdits | SameLeaves) and case.shape == case.x.shape[1:]
+    return known and fits(case.model.trees)
+
+
+def is_tree_shap(case: Case) -> bool:
+    """Whether the attributions are TreeSHAP's on every row, and not merely like them."""
+    return is_binned(case) and case.explainer.tree_twin(exact=True) is not None
