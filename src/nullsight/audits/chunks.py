@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nullsight.attacks.budgets import Budgets, at_headline, measure
-from nullsight.attacks.runner import in_scope, run
+from nullsight.attacks.runner import in_scope, run, without_dear_proofs
 from nullsight.attacks.simplify import simplify
 from nullsight.models.model import Model
 from nullsight.reports.attributions import Witnesses
@@ -126,5 +126,6 @@ def _restated(ledger: Ledger) -> Tensor:
     ranking, unseen = ledger.case.goal.at_any_margin(), ledger.certified & ~ledger.closed
     if ranking is None or not unseen.any() or ledger.case.large:
         return restated(ledger)
-    glance = run(replace(ledger.case, goal=ranking), replace(ledger.effort, brief=True), skipped=~unseen)
+    case, effort = replace(ledger.case, goal=ranking), replace(ledger.effort, brief=True)
+    glance = run(case, effort, skipped=~unseen, steps=without_dear_proofs())
     return restated(ledger) | restated(glance)

@@ -97,7 +97,7 @@ class Binned:
         return torch.from_numpy(found).to(self.case.x)
 
     def submit(self, ledger: Ledger, rows: Tensor, found: Sequence[tuple[int, Point]], source: str) -> None:
-        """Have these points judged. Each comes with its row's place in the case, which is that of the ledger's `rows`."""
+        """Have these points judged. Each comes with its place in this case, which has the ledger's `rows`."""
         if found:
             places = [place for place, _ in found]
             ledger.submit(rows[places], self.plain(places, [point.bins for _, point in found]), source)

@@ -95,7 +95,7 @@ def _shortest(least: float, most: float, near: float) -> float:
 
 
 def join_columns(ensemble: Ensemble, groups: Sequence[Sequence[int]]) -> Ensemble:
-    """The same trees, with the first column of each one-hot group saying which of the group is hot. The rest are idle."""
+    """The same trees, where the first column of each one-hot group says which is hot, and the rest are idle."""
     column, cut, _, mask_at, masks, _ = ensemble.splits
     edges, column_of, new_at, parts = list(ensemble.edges), ensemble.column_of.copy(), mask_at.copy(), [masks]
     for group in groups:
