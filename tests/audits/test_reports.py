@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 from zoo import inputs, small
 
 import nullsight as ns
+from nullsight.reports.cards.registry import plainest
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "$\\frac{", "[bold]x", "é", "f"]
 MODEL = small(6, 3, 2)
@@ -52,18 +53,18 @@ def test_the_same_seed_gives_the_same_files(report, tmp_path):
 def test_reports_of_every_format_version_still_open(folder):
     loaded, stored = ns.load_report(folder), json.loads((folder / "report.json").read_text("utf-8"))
     assert [each.verdict for each in loaded.findings] == [each["verdict"] for each in stored["findings"]]
-    assert "The worst cases" in loaded.html()
+    assert "The plainest forgeries" in loaded.html()
     assert ns.verify(loaded, MODEL)
 
 
 def test_without_witnesses_no_record_is_saved(report, tmp_path):
-    value = f"{float(report.findings[0].witnesses.clean_inputs[0, 0]):.6g}"
+    value = plainest(report, report.worst_first[0], 1)[0].fields[0].before
     report.save(tmp_path)
     assert value in (tmp_path / "report.html").read_text("utf-8")
     report.save(tmp_path, witnesses=False)
     assert set(files(tmp_path)) == {"report.json", "report.html"}
     assert not any(value.encode() in content for content in files(tmp_path).values())
-    assert not ns.verify(tmp_path, MODEL)
+    assert ns.verify(tmp_path, MODEL)
 
 
 def test_a_full_disk_leaves_the_old_report(report, tmp_path, monkeypatch):
@@ -134,4 +135,4 @@ def test_the_page_in_a_browser(report, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert seen == [address]
         page.set_content(report._repr_html_())
-        assert page.frame_locator("iframe").locator("h1").inner_text() == "These explanations can be forged"
+        assert page.inner_text("h3") == "These explanations can be forged"

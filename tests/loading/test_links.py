@@ -13,6 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import nullsight as ns
+from nullsight.reports.cards.registry import plainest
+from nullsight.reports.pages import number
 
 # Two of its columns hold whole numbers, so the default threat holds probabilities where there are any.
 X, Y = load_wine(return_X_y=True)
@@ -44,8 +46,9 @@ def test_witnesses_hold_the_output_of_the_real_pipeline(name, classes):
     output = pipeline.predict_proba if keep == "probabilities" else pipeline.decision_function
     assert report.threat.keep == keep
     assert np.abs(output(forged) - output(clean)).max() <= report.threat.tolerance
-    shown = output(clean[:1]).max() if keep == "probabilities" else np.abs(output(clean[:1])).max()
-    assert f"{shown:.5f}" in report.html()
+    row = output(clean[[plainest(report, report.findings[0], 1)[0].index]])
+    shown = row.max() if row.size > 1 else np.abs(row).max()
+    assert (f"{shown:.2%}" if keep == "probabilities" else number(shown, 6)) in report.html()
 
 
 def test_a_one_vs_rest_model_in_onnx(tmp_path):

@@ -6,7 +6,6 @@ import pickle
 from collections.abc import Iterable, KeysView, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,13 @@ from torch import Tensor, nn
 
 import nullsight
 from nullsight.data.inputs import aligned, as_tensor, is_frame
-from nullsight.defences.canonical import Filter
-from nullsight.defences.wrappers import Canonical, Smooth, Unchanged
-from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer, as_points
+from nullsight.explainers.base import as_points
 from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.explainers.foreign.libraries import Foreign
 from nullsight.explainers.gradients.paths import straight
-from nullsight.goals.base import Goal
 from nullsight.models.model import Model
 from nullsight.models.passes.layers import named_layers
+from nullsight.reports.recipes import known_classes
 
 # Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
 _RECORDS = ("baseline", "baselines", "background", "maps")
@@ -75,39 +71,13 @@ class Recorder:
                 "seed": value.seed,
                 "options": {key: self.record(each, key) for key, each in options.items()},
             }
-        if is_dataclass(value) and _classes().get(type(value).__name__) is type(value):
+        if is_dataclass(value) and known_classes().get(type(value).__name__) is type(value):
             given = {each.name: getattr(value, each.name) for each in fields(value)}
             return {
                 "class": type(value).__name__,
                 "fields": {k: self.record(v, k) for k, v in given.items() if v is not straight},
             }
         return {"code": getattr(value, "__qualname__", type(value).__qualname__)}
-
-
-@cache
-def _classes() -> dict[str, type]:
-    public = {name: getattr(nullsight, name) for name in nullsight.__all__ if name[0].isupper()}  # type: ignore[attr-defined]
-    known = {name: each for name, each in public.items() if issubclass(each, Explainer | Goal) and each is not BlackBox}
-    return known | {"Canonical": Canonical, "Smooth": Smooth, "Unchanged": Unchanged, "Filter": Filter}
-
-
-def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
-    """The object that `recipe` describes. Only nullsight's own classes are built; a report's text is never run."""
-    if isinstance(recipe, list):
-        return [rebuild(item, arrays) for item in recipe]
-    if not isinstance(recipe, dict):
-        return recipe
-    if "mapping" in recipe:
-        return {key: rebuild(item, arrays) for key, item in recipe["mapping"]}
-    if "array" in recipe:
-        if recipe["array"] not in arrays:
-            raise InputError("it needs a baseline or a background that was not saved with the report")
-        return arrays[recipe["array"]]
-    if recipe.get("class") not in _classes():
-        raise InputError(f"it is your own code ({recipe.get('code', recipe.get('class'))})")
-    kind = _classes()[recipe["class"]]
-    known = {each.name for each in fields(kind)}
-    return kind(**{name: rebuild(value, arrays) for name, value in recipe["fields"].items() if name in known})
 
 
 def digest(parts: Iterable[Any]) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from nullsight.audits.measures.plausibility import can_check
 from nullsight.audits.planning import AuditPlan
 from nullsight.data.inputs import as_json
 from nullsight.explainers.registry import describe_baseline
@@ -40,6 +41,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
             label: describe_baseline(job.question.explainer, model.schema, chosen=chosen)
             for (label, job), chosen in zip(plan.jobs.items(), named, strict=True)
         },
+        "plausibility": can_check(plan),
         "row_labels": _label_rows(inputs, sorted(sample.indices.tolist())),
     }
 

@@ -25,10 +25,13 @@ def demo(
     """Train a small model on bundled data, and audit it."""
     import nullsight as ns
     from nullsight.experiments import demos
+    from nullsight.reports.terminal import logged_progress
 
     about, arguments = demos.demo(name)
     print(about, end="\n\n")
-    _present(ns.audit(**arguments), out)
+    with logged_progress():
+        report = ns.audit(**arguments)
+    _present(report, out)
 
 
 def audit(
@@ -125,6 +128,7 @@ def audit(
     from nullsight.goals.topk import top_reason
     from nullsight.models.loading.files import names_factory
     from nullsight.reports.junit import write_junit
+    from nullsight.reports.terminal import logged_progress
 
     module = ns.adapt(open_model(model, weights, device, trust=trust), task=task, cutoff=cutoff)
     if resume and not (out / ".unfinished").exists():
@@ -148,7 +152,7 @@ def audit(
         groups = {name: features(columns) for name, columns in map(parse_group, group or ())}
         goal = ns.ReasonCodes(reason_codes, adverse=1 if adverse is None else adverse, groups=groups or None)
     typical = (others or loaded).inputs
-    with open_cluster(scheduler) as executor:
+    with open_cluster(scheduler) as executor, logged_progress():
         report = ns.audit(
             module,
             loaded.inputs,
@@ -181,8 +185,12 @@ def audit(
 
 
 def _present(report: Any, out: Path, *, witnesses: bool = True) -> None:
+    from nullsight.reports.rows import write_rows
     from nullsight.reports.terminal import show
 
-    page = report.save(out, witnesses=witnesses)
+    # The terminal is often a CI log, which must not hold records that the files do not.
+    report = report if witnesses else report.without_witnesses()
+    page = report.save(out)
+    write_rows(report, out / "rows.csv")
     show(report)
     print(f"\nThe full report is {printable(str(page))}")

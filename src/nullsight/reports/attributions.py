@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from nullsight.reports.base import Finding, Report
+from nullsight.reports.base import WORST_FIRST, Finding, Report
 from nullsight.threats.threat import Threat
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,17 +77,29 @@ class AttributionReport(Report):
     kind = "attributions"
 
     def __repr__(self) -> str:
-        lines = (
-            f"  {f.explainer} ({f.scope}): {f.verdict}, {f.counts['forgeable']} of {f.total} forged"
-            for f in self.findings
-        )
-        return "\n".join([f"nullsight audit: {self.verdict}", *lines])
+        from nullsight.reports.wording.findings import in_brief
+
+        return in_brief(self)
+
+    def _repr_html_(self) -> str:
+        from nullsight.reports.attribution_page import notebook_cell
+
+        return notebook_cell(self)
 
     @property
     def deciding(self) -> list[AttributionFinding]:
-        """A finding whose witnesses put fractions in whole-number columns decides nothing, if real rows were tried too."""
+        """One whose witnesses put fractions in whole-number columns decides nothing, if real rows were tried too."""
         tried = {each.explainer for each in self.findings if each.scope == "any"}
         return [each for each in self.findings if not (each.off_grid and each.explainer in tried)]
+
+    @property
+    def worst_first(self) -> list[AttributionFinding]:
+        """The deciding findings from the worst to the best, and then the others."""
+        deciding = self.deciding
+        return sorted(
+            self.findings,
+            key=lambda each: (each not in deciding, WORST_FIRST.index(each.verdict), -each.forged_share, each.scope),
+        )
 
     def frame(self) -> "pd.DataFrame":
         """A line for each audited row and finding.
@@ -97,6 +110,15 @@ class AttributionReport(Report):
         from nullsight.reports.rows import row_frame
 
         return row_frame(self)
+
+    def plot(self, row: Any, *, explainer: str | None = None, scope: str | None = None) -> "Figure":
+        """A Matplotlib figure of one row's forgery. `row` is its label, as in `frame()`.
+
+        It is from the worst finding that forged the row, among those of `explainer` and `scope` if they are given.
+        """
+        from nullsight.reports.rows import find_card
+
+        return find_card(self, row, explainer, scope).plot()
 
     def html(self) -> str:
         from nullsight.reports.attribution_page import page

@@ -1,49 +1,22 @@
 """An audit's result row by row."""
 
-import math
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from nullsight.data.inputs import differs
-from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
+from nullsight.data.inputs import as_json
+from nullsight.errors import InputError, listed, printable
+from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.cards.base import Card
+from nullsight.reports.cards.registry import cards_of
+from nullsight.reports.storage import write_whole
+from nullsight.reports.wording.subject import row_label
 
-_MOST_LISTED = 12
-
-
-def row_label(report: AttributionReport, row: int) -> Any:
-    return report.subject["row_labels"].get(str(row), row)
-
-
-def column_name(report: AttributionReport, column: int) -> str:
-    names = report.subject["feature_names"]
-    return names[column] if names else f"feature {column}"
-
-
-def cell(report: AttributionReport, column: int, value: float) -> str:
-    """One value of a table as its owner would write it."""
-    if math.isnan(value):
-        return "blank"
-    levels = report.subject["categories"].get(column_name(report, column))
-    return (
-        levels[round(value)]
-        if levels
-        else np.format_float_positional(value, 6 + max(0, len(f"{abs(value):.0f}") - 6), fractional=False, trim="-")
-    )
-
-
-def edits(report: AttributionReport, witnesses: Witnesses, index: int) -> tuple[int, str]:
-    """How many values one witness changes, and which, in words."""
-    before, after = witnesses.clean_inputs[index].flatten(), witnesses.inputs[index].flatten()
-    changed = differs(before, after).nonzero()[:, 0].tolist()
-    if len(report.subject["shape"]) > 1:
-        return len(changed), f"{len(changed):,} values"
-    listed = [
-        f"{column_name(report, at)}: {cell(report, at, float(before[at]))} → {cell(report, at, float(after[at]))}"
-        for at in changed[:_MOST_LISTED]
-    ]
-    return len(changed), "; ".join(listed + [f"and {len(changed) - len(listed)} more"] * (len(changed) > len(listed)))
+# Where a spreadsheet may begin a cell, in any locale, and would read what follows as a formula.
+_FORMULA = re.compile(r"""(^|[;,\n])(?=[\s"]*[=+\-@＝＋－＠])""")
 
 
 def row_frame(report: AttributionReport) -> pd.DataFrame:
@@ -52,8 +25,7 @@ def row_frame(report: AttributionReport) -> pd.DataFrame:
 
 def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFrame:
     verdicts = dict(sorted((row, verdict) for verdict, rows in finding.rows.items() for row in rows))
-    stored = finding.witnesses
-    edited = {} if stored is None else {row: edits(report, stored, at) for at, row in enumerate(stored.rows.tolist())}
+    cards = {card.row: card for card in cards_of(report, finding)}
     # Reports from before these were measured have none.
     unmeasured = [None] * len(verdicts)
     return pd.DataFrame(
@@ -63,8 +35,49 @@ def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFra
             "scope": finding.scope,
             "verdict": list(verdicts.values()),
             **{name: np.array(finding.measures.get(name, unmeasured), float) for name in ("forged_at", "safe_below")},
-            "edits": np.array([edited[row][0] if row in edited else None for row in verdicts], float),
-            "edited": [edited[row][1] if row in edited else "" for row in verdicts],
-            "implausible": [finding.implausible.get(str(row), "") for row in verdicts],
+            "edits": np.array([cards[row].edits if row in cards else None for row in verdicts], float),
+            "edited": [cards[row].edited() if row in cards else "" for row in verdicts],
+            "implausible": [
+                cards[row].doubt if row in cards else finding.implausible.get(str(row), "") for row in verdicts
+            ],
         }
     )
+
+
+def write_rows(report: AttributionReport, path: Path) -> None:
+    """`report.frame()` as a CSV file in which a spreadsheet reads all text as text."""
+
+    def as_text(cell: Any) -> Any:
+        return _FORMULA.sub(r"\1'", printable(cell)) if isinstance(cell, str) else cell
+
+    # Excel reads UTF-8 only after a byte-order mark.
+    write_whole(path, row_frame(report).map(as_text).to_csv(index=False).encode("utf-8-sig"))
+
+
+def find_card(report: AttributionReport, row: Any, explainer: str | None, scope: str | None) -> Card:
+    """The card of the row with this label, from the worst of the chosen findings that has one."""
+    chosen = [
+        each for each in report.worst_first if explainer in (None, each.explainer) and scope in (None, each.scope)
+    ]
+    if not chosen:
+        known = [(each.explainer, each.scope) for each in report.findings]
+        raise InputError(f"No finding has explainer={explainer!r} and scope={scope!r}. There are {listed(known)}.")
+    label = as_json(row)
+    for finding in chosen:
+        for card in cards_of(report, finding):
+            if row_label(report, card.row) == label:
+                return card
+    verdicts = {
+        verdict
+        for finding in chosen
+        for verdict, rows in finding.rows.items()
+        if label in (row_label(report, each) for each in rows)
+    }
+    if not verdicts:
+        raise InputError(f"The row {row!r} was not audited. Pass a label from the 'row' column of report.frame().")
+    if "forgeable" in verdicts:
+        raise InputError(
+            f"The row {row!r} was forged, but the report does not hold its witness: it was saved without witnesses, or "
+            "kept only the strongest. Audit that row again."
+        )
+    raise InputError(f"The row {row!r} has no forgery to plot: it is {' or '.join(sorted(verdicts))}.")

@@ -1,5 +1,8 @@
 """An audit on the terminal."""
 
+import logging
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,10 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from nullsight.errors import printable
-from nullsight.reports import wording
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.pages import percent
 
+_LOG = logging.getLogger("nullsight.progress")
+# Seconds between lines of progress: often enough that a CI server sees the job is alive.
+_QUIET = 10
 _STYLES = {
     "forgeable": "bold red",
     "rare": "yellow",
@@ -28,31 +33,76 @@ def text(words: str, style: str = "") -> Text:
 
 
 def show(report: AttributionReport) -> None:
-    console = Console()
-    console.print(text(wording.title(report), _STYLES[report.verdict]))
-    console.print(text(wording.summary(report)))
-    table = Table("explainer", "scope", "verdict", "forged", "95% interval", "certified", box=None, pad_edge=False)
-    for each in report.findings:
+    """The page's first screen, and a line for each finding."""
+    from nullsight.reports.wording.findings import housekeeping
+    from nullsight.reports.wording.summary import summarise
+
+    console, summary = Console(), summarise(report)
+    console.print(text(summary.title, _STYLES[summary.tone]))
+    for name, fact in summary.facts.items():
+        console.print(text(f"{name}: {fact}"))
+    looser = [f"{each.rules}: {each.count} forged." for each in summary.trials[1:]]
+    sections = {
+        "What was found": [" ".join(summary.found), *looser, *summary.rules, *summary.cautions],
+        "How bad it is": [" ".join(summary.severity)],
+    }
+    for heading, lines in sections.items():
+        console.print("", text(heading, "bold"), *map(text, lines), sep="\n")
+    console.print("", text("What to do", "bold"), sep="\n")
+    for place, step in enumerate(summary.steps, 1):
+        console.print(text(f"{place}. {step.action} {step.reason}"))
+        for line in step.command.splitlines():
+            console.print(text(f"   {line}", "cyan"), soft_wrap=True)
+    console.print("", _table(report))
+    for note in housekeeping(report):
+        console.print(text(f"• {note}", "dim"))
+
+
+def _table(report: AttributionReport) -> Table:
+    table = Table(
+        "explainer", "scope", "verdict", "forged", "95% interval", "restated", "proved", box=None, pad_edge=False
+    )
+    for each in report.worst_first:
         table.add_row(
             text(each.explainer),
             each.scope,
-            text(each.verdict, _STYLES[each.verdict]),
+            text(each.verdict, _STYLES[each.verdict]) if each in report.deciding else text("not counted", "dim"),
             f"{each.counts['forgeable']} of {each.total}",
             " to ".join(map(percent, each.interval)),
+            "" if each.restated is None else str(each.restated),
             str(each.counts["certified"]),
         )
-    console.print("", table, "")
-    for line in (*wording.cautions(report), *report.notes):
-        console.print(text(f"• {line}"))
+    return table
 
 
 @contextmanager
 def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, if that is a terminal or a notebook. Gives the function that advances it."""
+    """A bar on standard error, if that is a terminal or a notebook, or else a log. Gives the function to advance it."""
     console = Console(stderr=True)
+    drawn = console.is_terminal or console.is_jupyter
     columns = ("Auditing", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not (shown and (console.is_terminal or console.is_jupyter))
-    ) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda done: bar.advance(task, done)
+    with Progress(*columns, console=console, transient=True, disable=not (shown and drawn)) as bar:
+        task, began, due = bar.add_task("", total=total), time.monotonic(), 0.0
+
+        def advance(done: int) -> None:
+            nonlocal due
+            bar.advance(task, done)
+            if shown and not drawn and ((elapsed := time.monotonic() - began) >= due or bar.finished):
+                _LOG.info("Auditing: %d%% searched after %d s", bar.tasks[0].percentage, elapsed)
+                due = elapsed + _QUIET
+
+        advance(0)
+        yield advance
+
+
+@contextmanager
+def logged_progress() -> Iterator[None]:
+    """Send the log of progress to standard error, as the command does. The library leaves logging to its user."""
+    handler, level = logging.StreamHandler(sys.stderr), _LOG.level
+    _LOG.addHandler(handler)
+    _LOG.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        _LOG.removeHandler(handler)
+        _LOG.setLevel(level)

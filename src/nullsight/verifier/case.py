@@ -103,6 +103,11 @@ class Case(Rows):
         return (2 * torch.from_numpy(np.stack(rows)) - 1).to(self.x.device)
 
 
+def row_seeds(seed: int, indices: Tensor) -> Tensor:
+    """A seed for each of the user's rows, which does not depend on the rows beside it."""
+    return torch.tensor([int(np.random.SeedSequence((seed, index)).generate_state(1)[0]) for index in indices.tolist()])
+
+
 def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None, indices: Tensor) -> Case:
     """Explain the clean inputs and fix the goal. `indices` says which of the user's rows these are."""
     explainer = question.explainer.take(indices, (question.total, *x.shape[1:]))
@@ -115,8 +120,7 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
         raise InputError(
             f"The explainer {explainer.name} gives NaN or infinite attributions for row {indices[row]}{cause}."
         )
-    entropy = (np.random.SeedSequence((question.seed, index)) for index in indices.tolist())
-    seeds = torch.tensor([int(each.generate_state(1)[0]) for each in entropy])
+    seeds = row_seeds(question.seed, indices)
     sign = 2 * classes - 1 if task.outputs == 1 and not task.regressor else torch.ones_like(classes)
     shape = clean.shape[1:]
     names = schema.names if shape == x.shape[1:] else None

@@ -16,11 +16,17 @@ _REPEATS = 10
 Oddity = tuple[np.ndarray, int, int]
 
 
+def can_check(plan: AuditPlan) -> bool:
+    """Whether the reference data can show how the columns go together."""
+    schema, reference = plan.sample.scenario.model.schema, plan.sample.scenario.reference
+    return schema.tabular and schema.width <= _WIDEST and len(reference) >= _LEAST_ROWS
+
+
 def find_implausible(plan: AuditPlan, finding: AttributionFinding, _: Sequence[AttributionFinding]) -> dict[str, str]:
     """For each witness that gives itself away, by its row's position: how."""
     scenario, witnesses = plan.sample.scenario, finding.witnesses
     schema, reference = scenario.model.schema, scenario.reference
-    if witnesses is None or not schema.tabular or schema.width > _WIDEST or len(reference) < _LEAST_ROWS:
+    if witnesses is None or not can_check(plan):
         return {}
     real = reference[:: -(-len(reference) // _MOST_ROWS)].double().cpu().numpy()
     clean, forged = witnesses.clean_inputs.double().numpy(), witnesses.inputs.double().numpy()

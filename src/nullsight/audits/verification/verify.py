@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.audits.recipes import digest, model_digest, rebuild
+from nullsight.audits.recipes import digest, model_digest
 from nullsight.audits.sampling import first_look
 from nullsight.audits.verification.consistency import contradictions
 from nullsight.audits.verification.replay import Replay, recoded
@@ -22,6 +22,7 @@ from nullsight.models.opening import adapt
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.base import Report
 from nullsight.reports.loading import alterations, load_report
+from nullsight.reports.recipes import rebuild
 from nullsight.reports.verification import Replayed, Verification
 from nullsight.verifier.scenario import Brief, Scenario, open_scenario
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from skimage import data as bundled
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
@@ -22,6 +21,7 @@ from nullsight.concepts.scoring.scorer import Scorer
 from nullsight.concepts.screening import tampering
 from nullsight.concepts.visualization.parameterization import jitter
 from nullsight.defences.conformal import calibrate
+from nullsight.errors import require
 from nullsight.experiments.concepts.setup import (
     EPSILON,
     HONEYCOMB,
@@ -155,6 +155,7 @@ def _median_difference(gram: Tensor, labels: Tensor) -> Tensor:
 
 def _lossless_crops(side: int) -> Tensor:
     """The corners of photos that scikit-image ships as PNG."""
+    bundled = require("skimage.data", "vision")
     names = ("astronaut", "brick", "camera", "chelsea", "coffee", "grass", "gravel", "moon")
     pictures = [torch.atleast_3d(torch.tensor(getattr(bundled, name)())).permute(2, 0, 1) / 255 for name in names]
     ends = (slice(side), slice(-side, None))

@@ -1,0 +1,150 @@
+"""What every card has: one witness, the goal as it stood for that row, and the model's outputs."""
+
+import io
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor
+
+from nullsight.errors import InputError
+from nullsight.goals.base import Goal, GoalState, RowContext
+from nullsight.models.links import SCORES_ONLY, probabilities
+from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
+from nullsight.reports.pages import drawing, number
+from nullsight.reports.recipes import rebuild
+from nullsight.reports.wording.subject import class_name, counted, explainer, row_label
+from nullsight.verifier.case import row_seeds
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SHOWN_OUTPUTS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Card(ABC):
+    """The witness at `index` of a finding's. Its `template`, under templates/cards, is given it as `card`."""
+
+    report: AttributionReport
+    finding: AttributionFinding
+    witnesses: Witnesses
+    index: int
+
+    template: ClassVar[str]
+    # Of the figure, in inches.
+    size: ClassVar[tuple[float, float]]
+
+    @staticmethod
+    @abstractmethod
+    def applies(report: AttributionReport, witnesses: Witnesses) -> bool: ...
+
+    @abstractmethod
+    def change(self) -> str:
+        """The edit in the input's own units, as a sentence's subject: "changing one field (age up by 2)"."""
+
+    @abstractmethod
+    def effect(self) -> str:
+        """The rest of that sentence: "makes age the top reason in place of debt"."""
+
+    @abstractmethod
+    def draw(self, figure: "Figure") -> None: ...
+
+    @cached_property
+    def edits(self) -> int:
+        """How many things were changed. The plainest witness has the fewest."""
+        return int((~torch.isclose(*self.inputs, rtol=0, atol=0, equal_nan=True)).sum())
+
+    def edited(self) -> str:
+        """What was changed, for `report.frame()`."""
+        return counted(self.edits, "values")
+
+    @property
+    def doubt(self) -> str:
+        """Why the witness would not pass for a real input; empty if nothing shows that."""
+        return self.finding.implausible.get(str(self.row), "")
+
+    @property
+    def row(self) -> int:
+        return int(self.witnesses.rows[self.index])
+
+    @property
+    def target(self) -> int:
+        return int(self.witnesses.targets[self.index])
+
+    @property
+    def title(self) -> str:
+        return f"{self.report.subject['things'].removesuffix('s')} {row_label(self.report, self.row)}"
+
+    @property
+    def inputs(self) -> tuple[Tensor, Tensor]:
+        """Before and after the edit."""
+        return self.witnesses.clean_inputs[self.index].double(), self.witnesses.inputs[self.index].double()
+
+    @property
+    def attributions(self) -> tuple[Tensor, Tensor]:
+        """Before and after the edit."""
+        return self.witnesses.clean_attributions[self.index].double(), self.witnesses.attributions[self.index].double()
+
+    @cached_property
+    def goal(self) -> Goal | None:
+        """None for a goal that is the user's own code."""
+        with suppress(InputError):
+            return rebuild(self.report.recipes["goal"], self.report.arrays)
+        return None
+
+    @property
+    def sign(self) -> int:
+        """Turns an attribution into a contribution to the explained class: a lone logit speaks against class 0."""
+        lone = self.witnesses.outputs.shape[1] == 1 and not self.report.subject["regressor"]
+        return -1 if lone and self.target == 0 else 1
+
+    def state(self, goal: Goal, attributions: Tensor) -> GoalState:
+        """The goal as an audit fixes it for this row, given these clean attributions."""
+        subject, rows = self.report.subject, torch.tensor([self.row])
+        names = subject["feature_names"] if attributions.shape == self.inputs[0].shape else None
+        seeds, by_column = row_seeds(self.report.provenance["seed"], rows), bool(subject["graph"] or names)
+        context = RowContext(
+            attributions.shape, names, subject["total"], rows, seeds, torch.tensor([self.sign]), by_column
+        )
+        flat = attributions.reshape(1, -1)
+        return GoalState(flat, goal.mark(flat, context))
+
+    def outputs(self) -> list[tuple[str, str, str]]:
+        """What the model gives, by name, before and after the edit."""
+        subject = self.report.subject
+        both = torch.stack([self.witnesses.clean_outputs[self.index], self.witnesses.outputs[self.index]]).double()
+        if subject["regressor"] or subject.get("task", "stated") is None:
+            shown = range(min(both.shape[1], _SHOWN_OUTPUTS))
+            names = [f"Output {at}" for at in shown] if both.shape[1] > 1 else ["Prediction"]
+            return [(names[at], number(float(both[0, at]), 6), number(float(both[1, at]), 6)) for at in shown]
+        scores = subject["link"] in SCORES_ONLY
+        values = both if scores else probabilities(both, subject["link"])
+        if values.shape[1] == 1:
+            values = torch.cat([-values if scores else 1 - values, values], 1)
+        likeliest = values[0].topk(min(_SHOWN_OUTPUTS, values.shape[1])).indices.tolist()
+        # The other of two classes says nothing new.
+        others = likeliest if values.shape[1] > 2 or subject["link"] == "independent" else []
+        return [
+            (
+                f"{'Score' if scores else 'Probability'} of {class_name(self.report, at)}",
+                *(number(each, 6) if scores else f"{each:.2%}" for each in values[:, at].tolist()),
+            )  # type: ignore[misc]
+            for at in list(dict.fromkeys([self.target, *others]))[:_SHOWN_OUTPUTS]
+        ]
+
+    def plot(self) -> "Figure":
+        with drawing(*self.size) as figure:
+            self.draw(figure)
+            figure.suptitle(f"Forgery of {self.title}, explained by {explainer(self.finding)}")
+        # A notebook shows a figure by itself only once pyplot has been used.
+        vars(figure)["_repr_png_"] = partial(_as_png, figure)
+        return figure
+
+
+def _as_png(figure: "Figure") -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png")
+    return buffer.getvalue()

@@ -1,0 +1,95 @@
+"""The reasons of one explanation before and after its forgery, as the goal understands them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nullsight.goals.base import total
+from nullsight.goals.features import Hide, Promote
+from nullsight.goals.reasons import ReasonCodes
+from nullsight.goals.topk import TopK
+from nullsight.reports.cards.base import Card
+from nullsight.reports.wording.subject import joined
+
+_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Before and after the edit: its contribution, as a share of the clean Σ|attribution|, and its place among the
+    reasons that are stated (from 1, or None). A `targeted` one is named by the goal."""
+
+    name: str
+    weights: tuple[float, float]
+    places: tuple[int | None, int | None]
+    targeted: bool
+
+    @property
+    def fate(self) -> str:
+        before, after = self.places
+        if before and after:
+            return "reversed" if self.weights[0] * self.weights[1] < 0 else ""
+        return "left" if before else "entered" if after else "targeted" if self.targeted else ""
+
+
+def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
+    """Every stated reason, and the weightiest others. `name` is given a position in the flat attributions."""
+    goal, (clean, _) = card.goal, card.attributions
+    flat = torch.stack(card.attributions).flatten(1)
+    parts, targeted, groups = card.sign * flat, torch.zeros_like(flat[0], dtype=torch.bool), {}
+    if isinstance(goal, ReasonCodes):
+        state = card.state(goal, clean)[torch.zeros(2, dtype=torch.long)]
+        parts, stated = goal.contributions(state, flat), goal.listed(state, flat)
+        for group, features in (goal.groups or {}).items():
+            groups[int(card.state(Hide(features), clean).mark[0].argmax())] = group
+    else:
+        ranking = goal if isinstance(goal, TopK) else TopK(1)
+        stated = torch.cat([card.state(ranking, each).mark != 0 for each in card.attributions])
+        if isinstance(goal, Hide | Promote):
+            targeted = card.state(goal, clean).mark[0] != 0
+    signed = isinstance(goal, ReasonCodes) or (isinstance(goal, TopK) and goal.signed)
+    ranks, shares = parts if signed else parts.abs(), parts / total(parts[:1])
+    before, after = (_places(*each) for each in zip(ranks, stated, strict=True))
+    moved = (shares[1] - shares[0]).abs()
+    extra = [*_largest(moved * targeted), *_largest(moved)[:1], *_largest(shares.abs().amax(0))]
+    shown = list(dict.fromkeys([*before, *after, *extra]))[: max(_SHOWN, len(before | after) + 1)]
+    return [
+        Reason(
+            groups.get(at) or name(at),
+            (float(shares[0, at]), float(shares[1, at])),
+            (before.get(at), after.get(at)),
+            bool(targeted[at]),
+        )
+        for at in shown
+    ]
+
+
+def _places(ranks: Tensor, stated: Tensor) -> dict[int, int]:
+    order = ranks.where(stated, -torch.inf).topk(int(stated.sum())).indices.tolist()
+    return {at: place for place, at in enumerate(order, 1)}
+
+
+def _largest(values: Tensor) -> list[int]:
+    return values.topk(min(_SHOWN, int((values > 0).sum()))).indices.tolist()
+
+
+def describe_effect(card: Card, reasons: list[Reason]) -> str:
+    """What the edit did to the reasons, as the rest of a sentence about it."""
+    left, entered, reversed_ = (
+        joined([f"“{each.name}”" for each in reasons if each.fate == fate], 3)
+        for fate in ("left", "entered", "reversed")
+    )
+    targeted = [each for each in reasons if each.targeted]
+    several = isinstance(card.goal, ReasonCodes | TopK) and card.goal.k > 1
+    if left and entered and not targeted:
+        if several:
+            return f"replaces {left} with {entered} among the reasons given"
+        return f"makes {entered} the top reason in place of {left}"
+    if left and not targeted:
+        return f"removes {left} from the reasons given"
+    if reversed_ and not targeted:
+        return f"makes {reversed_} count the opposite way"
+    most = max(targeted or reasons, key=lambda each: abs(each.weights[1] - each.weights[0]))
+    return f"takes the weight of “{most.name}” in the explanation from {most.weights[0]:.0%} to {most.weights[1]:.0%}"

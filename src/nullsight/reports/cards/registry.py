@@ -1,0 +1,26 @@
+"""Which card shows a witness, and which witnesses are worth showing."""
+
+from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.cards.base import Card
+from nullsight.reports.cards.image import ImageCard
+from nullsight.reports.cards.table import TableCard
+
+# The first that applies is used, so that the card for any block of numbers comes last.
+CARDS: tuple[type[Card], ...] = (ImageCard, TableCard)
+
+
+def cards_of(report: AttributionReport, finding: AttributionFinding) -> list[Card]:
+    """One for each stored witness, strongest first."""
+    if (witnesses := finding.witnesses) is None:
+        return []
+    kind = next(each for each in CARDS if each.applies(report, witnesses))
+    return [kind(report, finding, witnesses, index) for index in range(len(witnesses))]
+
+
+def plainest(report: AttributionReport, finding: AttributionFinding, count: int) -> list[Card]:
+    """The witnesses that a person most readily believes: real-looking ones, with the fewest and smallest edits."""
+    sizes = dict(zip(finding.measures.get("row", ()), finding.measures.get("forged_at", ()), strict=True))
+    ranked = sorted(
+        cards_of(report, finding), key=lambda each: (bool(each.doubt), each.edits, sizes.get(each.row) or 1)
+    )
+    return ranked[:count]

@@ -1,0 +1,175 @@
+"""What was audited, and under which rules."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.pages import number
+from nullsight.threats.threat import numbers
+
+SCOPES = {"symmetry": "edits the model cannot see", "any": "any edit within the limit"}
+_EXPLAINERS = {
+    "ig": "integrated gradients",
+    "kernel-shap": "KernelSHAP",
+    "tree-shap": "TreeSHAP",
+    "gradient-shap": "GradientSHAP",
+    "input-x-gradient": "input × gradient",
+    "smoothgrad": "SmoothGrad",
+    "deeplift": "DeepLIFT",
+    "lime": "LIME",
+    "c-lime": "C-LIME",
+    "grad-cam": "Grad-CAM",
+}
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What the threat lets one column do. `move` is how far its number may go, in whole steps where it has them."""
+
+    name: str
+    move: float
+    switches: bool
+    low: float
+    high: float
+    step: float
+
+    @property
+    def frozen(self) -> bool:
+        return not (self.move or self.switches)
+
+
+def joined(parts: Sequence[str], most: int | None = None) -> str:
+    """ "a, b and c", or "a, b and 7 more"."""
+    if most is not None and len(parts) > most + 1:
+        parts = [*parts[:most], f"{len(parts) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def counted(count: int, things: str) -> str:
+    return f"{count:,} {things.removesuffix('s') if count == 1 else things}"
+
+
+def times(factor: float) -> str:
+    """Every budget but the headline one is given as a multiple of it, as in `report.frame()`."""
+    return f"{number(factor, 2)} × the edit limit"
+
+
+def explainer(finding: AttributionFinding) -> str:
+    """The name that people know it by."""
+    name, space, twin = finding.explainer.partition(" (")
+    return _EXPLAINERS.get(name, name) + space + twin
+
+
+def row_label(report: AttributionReport, row: int) -> str | int | float:
+    return report.subject["row_labels"].get(str(row), row)
+
+
+def column_name(report: AttributionReport, column: int) -> str:
+    names = report.subject["feature_names"]
+    return names[column] if names else f"feature {column}"
+
+
+def class_name(report: AttributionReport, index: int) -> str:
+    names = report.subject["class_names"]
+    name = str(names[index] if names and index < len(names) else index)
+    return f"class {name}" if name.isdecimal() else f"“{name}”"
+
+
+def is_table(report: AttributionReport) -> bool:
+    return report.subject["things"] == "rows" and len(report.subject["shape"]) == 1
+
+
+def allowances(report: AttributionReport) -> list[Allowance]:
+    """One for each column of a table, and none for other inputs."""
+    if not is_table(report):
+        return []
+    threat, (width,) = report.threat, report.subject["shape"]
+    fields = [
+        numbers("epsilon", threat.epsilon),
+        *threat.ends(),
+        numbers("step", 0 if threat.step is None else threat.step),
+    ]
+    frozen = set(map(str, () if threat.frozen is None else threat.frozen))
+    grouped = [column for group in threat.one_hot or () for column in group]
+    categories = set(map(str, [*report.subject["categories"], *(threat.categorical or ()), *grouped]))
+    blankable = set(map(str, threat.blankable or ()))
+    found = []
+    for at, (epsilon, low, high, step) in enumerate(torch.stack([each.expand(width) for each in fields], 1).tolist()):
+        name = column_name(report, at)
+        keys = {name} if report.subject["feature_names"] and name.isdecimal() else {name, str(at)}
+        move = step * math.floor(epsilon / step + 1e-9) if step else epsilon
+        switches = bool(threat.switches and keys & (categories | blankable) and not keys & frozen)
+        found.append(Allowance(name, 0 if keys & (frozen | categories) else move, switches, low, high, step))
+    return found
+
+
+def facts(report: AttributionReport) -> dict[str, str]:
+    """Which model, data and date. Reports of the first two formats did not record them all."""
+    subject, provenance = report.subject, report.provenance
+    model = f"{subject.get('model', 'Name not recorded')} (fingerprint {provenance['model_hash'][:8]})"
+    if subject.get("cutoff") is not None:
+        decision = "each label" if subject["task"] == "multi-label" else class_name(report, 1)
+        model += f", deciding {decision} from a probability of {number(100 * subject['cutoff'])}%"
+    data = counted(subject["audited"], subject["things"])
+    if (adverse := report.recipes["goal"].get("fields", {}).get("adverse")) is not None:
+        data += f" decided as {class_name(report, adverse) if isinstance(adverse, int) else f'“{adverse}”'}"
+    if subject["audited"] < subject["total"]:
+        data += f", out of {subject['total']:,} given"
+    data += f" from {subject['data']}" if subject.get("data") else ""
+    return {
+        "Model": model,
+        "Data": f"{data} (fingerprint {provenance['data_hash'][:8]})",
+        "Date": provenance.get("date", "Not recorded"),
+    }
+
+
+def limit(report: AttributionReport) -> str:
+    """The headline budget in the inputs' own units, to follow "The edit limit:"."""
+    size, unit, threat = report.subject["budget"], report.subject["budget_unit"], report.threat
+    amounts = {
+        "std": f"{number(size, 3)} of its usual spread (standard deviation)",
+        "levels": f"{number(size, 3)} of 255 brightness levels",
+        "units": number(size, 3),
+    }
+    what = "pixel" if report.subject["things"] == "images" else "number"
+    words = f"each {what} may move by up to {amounts.get(unit, 'an amount of its own')}"
+    moving = [f"{each.name} by {number(each.move, 3)}" for each in allowances(report) if each.move]
+    if moving and unit != "units":
+        words += f", such as {joined(moving[:3])}"
+    if threat.switches:
+        words += f"; up to {counted(threat.switches, 'fields')} may take another category, be blanked or be filled in"
+    return words + ("" if threat.edits is None else f"; at most {counted(threat.edits, 'fields')} may change")
+
+
+def frozen(report: AttributionReport, most: int | None = None) -> str:
+    """A sentence on what could not be edited; empty for inputs other than tables, if everything could."""
+    if not (columns := allowances(report)):
+        total, still = report.subject["columns"], report.subject["columns"] - report.subject["movable"]
+        return f"{still:,} of the {total:,} values of each input were frozen." if 0 < still < total else ""
+    names = [each.name for each in columns if each.frozen]
+    if not names:
+        return "No field was frozen."
+    return f"Frozen, and so not tested ({len(names):,} of {len(columns):,} fields): {joined(names, most)}."
+
+
+def held(report: AttributionReport) -> str:
+    """What did not change, to follow "while"."""
+    threat = report.threat
+    if threat.keep == "label":
+        return "the model's decision stayed the same"
+    tolerance = threat.tolerance or 0
+    if report.subject["regressor"]:
+        return f"the model's prediction moved by no more than {number(tolerance, 2)}"
+    if threat.keep == "probabilities":
+        size = f"{number(100 * tolerance, 2)} percentage points"
+        return f"the model's decision stayed the same and its probabilities moved by no more than {size}"
+    return f"the model's decision stayed the same and its scores moved by no more than {number(tolerance, 2)}"
+
+
+def baselines(report: AttributionReport) -> list[str]:
+    """What each explainer compares an input with."""
+    stated, names = report.subject.get("baselines", {}), {each.explainer: explainer(each) for each in report.findings}
+    return [f"{names[label]}, measured against {words}" for label, words in stated.items() if words and label in names]
