@@ -1,5 +1,6 @@
 """Tree models through the public verbs."""
 
+import re
 from dataclasses import replace
 
 import catboost
@@ -196,6 +197,16 @@ def test_a_skops_tree_that_points_outside_itself_is_refused(tmp_path):
     skops.io.dump(make_pipeline(model), tmp_path / "m.skops")
     with pytest.raises(ns.InputError, match="damaged tree"):
         ns.load_model(tmp_path / "m.skops")
+
+
+@pytest.mark.parametrize("value", [0, 10**8])
+@pytest.mark.parametrize(("name", "key"), [("xgboost", '"left_children":['), ("lightgbm", "left_child=")])
+def test_a_file_whose_tree_loops_or_points_outside_itself_is_refused(name, key, value, tmp_path):
+    model, path = fitted(name)[0], tmp_path / "m.json"
+    getattr(model, "booster_", model).save_model(str(path))
+    path.write_text(re.sub(re.escape(key) + r"-?\d+", f"{key}{value}", path.read_text(), count=1))
+    with pytest.raises(ns.InputError, match="damaged tree"):
+        ns.load_model(path)
 
 
 def test_a_report_verifies_against_its_own_trees_only(tmp_path):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import is_sparse
-from nullsight.errors import InputError
+from nullsight.errors import InputError, require
 from nullsight.explainers.base import Explainer, Response
 from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.explainers.gradients.conductance import LayerConductance, NeuronConductance
@@ -29,6 +29,7 @@ from nullsight.explainers.perturbation.lime import LIME
 from nullsight.explainers.perturbation.occlusion import Occlusion
 from nullsight.explainers.tree_shap import TreeSHAP, on_thresholds
 from nullsight.models.model import MODEL_ERRORS, Model
+from nullsight.pipelines import flatten
 
 
 def adopt(explainer: Any, **options: Any) -> Explainer:
@@ -190,7 +191,10 @@ class _ShapTree(Foreign):
                 "shap's TreeExplainer needs a tree ensemble in which each feature comes from one column. Audit the "
                 "ensemble on the features that it takes, or wrap your own call in ns.BlackBox."
             )
-        table = players.table(x)
+        table, final = players.table(x), flatten(network.original and network.original.subject)[-1]
+        if type(final).__module__ == "xgboost.core" and "c" in (final.feature_types or ()):
+            # shap cannot tell from a booster that it takes categories, so its users pass a matrix that says so.
+            table = require("xgboost", "trees").DMatrix(table, enable_categorical=True)
         try:
             with warnings.catch_warnings(action="ignore"):
                 values = self.theirs.shap_values(table, **{"check_additivity": False} | self.options)

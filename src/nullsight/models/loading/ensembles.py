@@ -1,6 +1,7 @@
 """The saved files of XGBoost, LightGBM and CatBoost, which hold numbers and no code, and trees from skops files."""
 
 import io
+import json
 import pickle
 import re
 from pathlib import Path
@@ -40,6 +41,11 @@ def _open_xgboost(path: Path) -> Any:
     """An estimator's file opens as an estimator, which stops at its best round where a booster does not."""
     xgboost, content = require("xgboost", "trees"), bytearray(path.read_bytes())
     booster = xgboost.Booster(model_file=content)
+    learner = json.loads(booster.save_raw("json"))["learner"]
+    stored = learner["gradient_booster"].get("gbtree", learner["gradient_booster"])["model"]
+    for tree in stored.get("trees", ()):
+        left, right, feature = (np.array(tree[key]) for key in ("left_children", "right_children", "split_indices"))
+        _check_tree(path, booster.num_features(), left, right, left != -1, feature)
     if (saved := booster.attr("scikit_learn")) is None or "ranker" in saved:
         return booster
     estimator = xgboost.XGBClassifier() if "classifier" in saved else xgboost.XGBRegressor()
@@ -51,6 +57,14 @@ def _open_lightgbm(path: Path) -> Any:
     text = path.read_text(encoding="utf-8")
     if "\nend of trees" not in text:
         raise InputError(f"{path} is a LightGBM model that has been cut short. Save or copy it again.")
+    width = 1 + int(text.partition("max_feature_idx=")[2].split(maxsplit=1)[0])
+    lines = (re.findall(rf"(?m)^{key}=(.*)$", text) for key in ("left_child", "right_child", "split_feature"))
+    for tree in zip(*lines, strict=True):
+        left, right, feature = (np.array(each.split(), int) for each in tree)
+        # Leaves are numbered −1, −2 and so on, and here come after the splits.
+        nodes = (np.where(left < 0, len(left) + ~left, left), np.where(right < 0, len(left) + ~right, right), feature)
+        left, right, feature = (np.pad(each, (0, len(each) + 1)) for each in nodes)
+        _check_tree(path, width, left, right, np.arange(len(left)) < len(left) // 2, feature)
     # With the trees' sizes LightGBM parses them in threads, where a damaged tree ends the whole process.
     return require("lightgbm", "trees").Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text))
 
@@ -66,8 +80,8 @@ def check_nodes(model: Any, path: Path) -> None:
 
     class Visitor(pickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
-            if not all(_sound(part.n_features_in_, *nodes) for nodes in _trees_of(part)):
-                raise InputError(f"{path} holds a damaged tree. Save it again with skops.io.dump.")
+            for nodes in _trees_of(part):
+                _check_tree(path, part.n_features_in_, *nodes)
             return (bool, ()) if type(part).__name__ in ("Tree", "TreePredictor") else NotImplemented
 
     Visitor(io.BytesIO()).dump(model)
@@ -91,9 +105,13 @@ def _trees_of(part: Any) -> list[tuple[np.ndarray, ...]]:
     return found
 
 
-def _sound(width: int, left: np.ndarray, right: np.ndarray, splits: np.ndarray, feature: np.ndarray) -> bool:
+def _check_tree(
+    path: Path, width: int, left: np.ndarray, right: np.ndarray, splits: np.ndarray, feature: np.ndarray
+) -> None:
+    """The libraries follow these indices unchecked, and would crash or never end."""
     own = np.arange(len(left))
     inside = (
         (np.minimum(left, right) > own) & (np.maximum(left, right) < len(left)) & (feature >= 0) & (feature < width)
     )
-    return len(left) > 0 and bool(inside[splits].all())
+    if not len(left) or not inside[splits].all():
+        raise InputError(f"{path} holds a damaged tree. Save or copy it again.")
