@@ -14,6 +14,7 @@ PARTS = (
     "audits",
     "commands",
     "defences",
+    "repairs",
     "concepts",
     "scoreboard",
 )

@@ -54,3 +54,7 @@ from .threats.threat import Std as Std
 from .threats.threat import Threat as Threat
 
 __version__: str
+from .defences.reasons import proved_reasons as proved_reasons
+from .repairs.repair import attempt_repair as attempt_repair
+from .repairs.repair import repair as repair
+from .repairs.result import Repair as Repair

@@ -1,6 +1,7 @@
 """`ns.attack`: forge the explanations of a batch of inputs."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +12,13 @@ from nullsight.data.schema import Schema
 from nullsight.data.sources import open_source
 from nullsight.errors import InputError, suggest
 from nullsight.goals.base import Goal
+from nullsight.models.guard import guarded
+from nullsight.models.model import evaluate
+from nullsight.proofs.networks.prover import DualBounds
 from nullsight.searches.published import PUBLISHED, Published
 from nullsight.threats.threat import Threat
 from nullsight.verifier.case import Case
-from nullsight.verifier.ledger import Effort, Ledger, deadline_after
+from nullsight.verifier.ledger import FULL_PROOF, Effort, Ledger, deadline_after
 from nullsight.verifier.scenario import Brief, check_scope, open_scenario
 from nullsight.verifier.verdicts import verdicts
 
@@ -29,7 +33,6 @@ class AttackResult:
         inputs: The best valid input found, and x itself where there is none. For a table it is a tensor, with each
             category as its position among the column's; see `frame`.
         forged: Whether that input meets the goal's threshold.
-        certified: Whether it is proved that no edit can. It is never true together with `forged`.
         score: How far the input gets; the threshold is 1.
         clean: The explanation of x.
         attributions: The explanation of `inputs`.
@@ -40,7 +43,6 @@ class AttackResult:
 
     inputs: Any
     forged: Tensor
-    certified: Tensor
     score: Tensor
     clean: Tensor
     attributions: Tensor
@@ -48,6 +50,22 @@ class AttackResult:
     sources: tuple[str, ...]
     reasons: tuple[str, ...]
     _source: tuple[Schema, Tensor, Any] = field(repr=False, compare=False)
+    _ledger: Ledger = field(repr=False, compare=False)
+
+    @cached_property
+    def certified(self) -> Tensor:
+        """Whether it is proved that no edit meets the goal. It is never true together with `forged`.
+
+        A network's dear proofs take longer than the attack, so they are made when this is first read.
+        """
+        ledger, prover = self._ledger, DualBounds()
+        proved, rows = ledger.certified.clone(), ledger.survivors()
+        with guarded(ledger.case.model.module):
+            if len(rows) and not ledger.interrupted and prover.applies(case := ledger.case[rows]):
+                if not evaluate(case.model, ledger.case.x).allclose(ledger.case.logits, atol=1e-6):
+                    raise InputError("The model has changed since the attack. Attack it again.")
+                proved[rows] = prover.excludes(case, Effort(proof=FULL_PROOF))
+        return proved
 
     def frame(self) -> Any:
         """`inputs` as the model takes them: with the columns, dtypes, categories and index of the rows that were passed."""
@@ -102,7 +120,6 @@ def attack(
         return AttackResult(
             schema.shown(found.inputs),
             found.forged,
-            found.certified,
             found.score,
             schema.present(before),
             schema.present(after),
@@ -110,6 +127,7 @@ def attack(
             tuple(found.sources),
             tuple(reasons),
             (schema, found.inputs, x),
+            found,
         )
 
 

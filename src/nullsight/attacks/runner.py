@@ -9,8 +9,8 @@ from torch import Tensor
 from nullsight.data.inputs import differs
 from nullsight.edits.base import EditSpace
 from nullsight.proofs.bins import BranchAndBound
-from nullsight.proofs.box import Propagation
 from nullsight.proofs.kernel import AffineBounds, Invariance
+from nullsight.proofs.networks.prover import DualBounds, Propagation
 from nullsight.searches.bins import BinSearch
 from nullsight.searches.chance import RandomEdit, RandomQueries, RestoredEdit
 from nullsight.searches.gradients.later_layer import LaterLayer
@@ -46,6 +46,7 @@ STEPS: tuple[Step, ...] = (
     RandomQueries(),
     RestoredEdit(),
     AffineBounds(dear=True),
+    DualBounds(),
 )
 
 # Each gives the edits of a case that its model cannot see, or None. They get a few example rows to find them on.

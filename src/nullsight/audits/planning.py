@@ -16,10 +16,13 @@ from nullsight.explainers.registry import default_names
 from nullsight.symmetries.discovery import examples_of
 from nullsight.threats.hold import UNSTATED
 from nullsight.verifier.case import make_case
-from nullsight.verifier.ledger import Effort
+from nullsight.verifier.ledger import FULL_PROOF, Effort
 from nullsight.verifier.scenario import SCOPES, Scenario, check_scope
 from nullsight.verifier.verdicts import is_random
 
+# A network's dear proof takes ten times as long as the search, and changes no forged share. So it is for audits of a
+# few rows, whose own verdicts matter, and its effort falls so fast with more that a full sample gets none.
+_PROVED_IN_FULL = 100
 _NO_SYMMETRY = (
     "No edit of the features that may move was found that the model cannot see (it has no kernel), so there is no "
     "finding for such edits. That does not make its explanations safe."
@@ -71,6 +74,7 @@ def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], cover
     (model, x), target = sample.inputs(few), None if sample.classes is None else sample.classes[few]
     examples, strange = examples_of(scenario.x).clone(), unfamiliar(scenario)
     notes = [*scenario.model.notes, *_set_aside(scenario, inputs), *[UNSTATED] * (scenario.model.task.kind is None)]
+    proof = FULL_PROOF * min(1, _PROVED_IN_FULL / len(sample.indices)) ** 3
     jobs: dict[str, Job] = {}
     probes: dict[str, Tensor] = {}
     for explainer in chosen:
@@ -86,7 +90,7 @@ def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], cover
         twins = sum(each.question.explainer.name == question.explainer.name for each in jobs.values())
         label = f"{question.explainer.name} ({twins + 1})" if twins else question.explainer.name
         jobs[label] = Job(
-            question, tuple(scopes), coverage.sweep, examples, Effort(deadline=coverage.deadline), strange
+            question, tuple(scopes), coverage.sweep, examples, Effort(deadline=coverage.deadline, proof=proof), strange
         )
         if case.explainer.repeatable and not is_random(case):
             scores = case.goal.score(case.state, case.state.clean.roll(1, 1)).nan_to_num(0, 0, 0)

@@ -1,6 +1,5 @@
 """`nullsight audit` and `nullsight demo`."""
 
-import math
 import sys
 from dataclasses import replace
 from functools import partial
@@ -9,11 +8,13 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from nullsight.cli import options
 from nullsight.cli.options import REPORT_FOLDER, Cutoff, Device, Model, Out, Task, Trust, Weights, gate
-from nullsight.cli.settings import parse_epsilon, parse_group, parse_rows, read_settings
-from nullsight.errors import InputError, printable
+from nullsight.cli.questions import Asked, column_names
+from nullsight.cli.settings import parse_rows, read_settings
+from nullsight.errors import printable
 
-_DATA, _THREAT, _GOAL, _RUN = "Data", "Threat", "Goal", "Running"
+_RUN = "Running"
 
 
 def demo(
@@ -55,45 +56,25 @@ def audit(
     config: Annotated[
         Path | None, Option(callback=read_settings, is_eager=True, help="A TOML file with any of these options.")
     ] = None,
-    label: Annotated[str | None, Option(help="The column of true labels, to leave out.", rich_help_panel=_DATA)] = None,
-    drop: Annotated[list[str] | None, Option(help="Another column to leave out.", rich_help_panel=_DATA)] = None,
+    label: Annotated[
+        str | None, Option(help="The column of true labels, to leave out.", rich_help_panel=options.DATA)
+    ] = None,
+    drop: options.Drop = None,
     reference: Annotated[
-        str | None, Option(help="Typical data, such as the training set.", rich_help_panel=_DATA)
+        str | None, Option(help="Typical data, such as the training set.", rich_help_panel=options.DATA)
     ] = None,
-    rows: Annotated[str | None, Option(help="How many rows to sample, or 'all'.", rich_help_panel=_DATA)] = None,
-    epsilon: Annotated[
-        str | None, Option(help="The budget: 0.1 or 8/255 in the data's units, or 0.5std.", rich_help_panel=_THREAT)
-    ] = None,
-    frozen: Annotated[list[str] | None, Option(help="A column that may not move.", rich_help_panel=_THREAT)] = None,
-    switches: Annotated[
-        int | None,
-        Option(min=0, help="How many categories or blanks of a row may be switched.", rich_help_panel=_THREAT),
-    ] = None,
-    edits: Annotated[
-        int | None, Option(min=0, help="How many columns of a row may change at all.", rich_help_panel=_THREAT)
-    ] = None,
-    reason_codes: Annotated[
-        int | None,
-        Option(min=1, help="Try to change one of this many reasons for an adverse decision.", rich_help_panel=_GOAL),
-    ] = None,
-    adverse: Annotated[
-        str | None, Option(help="The adverse class, by name or index. Unset, the second.", rich_help_panel=_GOAL)
-    ] = None,
-    group: Annotated[
-        list[str] | None, Option(help="NAME=COLUMN,COLUMN: columns that make one reason.", rich_help_panel=_GOAL)
-    ] = None,
-    hide: Annotated[
-        list[str] | None, Option(help="Try to conceal that this column was used.", rich_help_panel=_GOAL)
-    ] = None,
-    promote: Annotated[
-        list[str] | None, Option(help="Try to make this column look important.", rich_help_panel=_GOAL)
-    ] = None,
-    top: Annotated[
-        int | None, Option(min=1, help="Try to replace half of this many top reasons.", rich_help_panel=_GOAL)
-    ] = None,
-    signed: Annotated[
-        bool, Option("--signed", help="Rank reasons by contribution, not magnitude.", rich_help_panel=_GOAL)
-    ] = False,
+    rows: Annotated[str | None, Option(help="How many rows to sample, or 'all'.", rich_help_panel=options.DATA)] = None,
+    epsilon: options.Epsilon = None,
+    frozen: options.Frozen = None,
+    switches: options.Switches = None,
+    edits: options.Edits = None,
+    reason_codes: options.ReasonCodes = None,
+    adverse: options.Adverse = None,
+    group: options.Group = None,
+    hide: options.Hide = None,
+    promote: options.Promote = None,
+    top: options.Top = None,
+    signed: options.Signed = False,
     task: Task = None,
     cutoff: Cutoff = None,
     weights: Weights = None,
@@ -114,18 +95,13 @@ def audit(
     ] = False,
 ) -> None:
     """Find out whether a model's explanations can be forged."""
-    if sum(map(bool, (hide, promote, top or signed, reason_codes))) > 1:
-        raise InputError("An audit has one goal. Pass only one of --hide, --promote, --top and --reason-codes.")
-    if (adverse or group) and not reason_codes:
-        raise InputError("--adverse and --group go with --reason-codes. Pass that too.")
-    size, in_deviations = (None, False) if epsilon is None else parse_epsilon(epsilon)
+    asked = Asked(epsilon, frozen, switches, edits, reason_codes, adverse, group, hide, promote, top, signed)
     sample = parse_rows(rows)
 
     import nullsight as ns
     from nullsight.audits.execution import clear_checkpoint
     from nullsight.cli.loading import open_cluster, open_explainer, open_model
     from nullsight.files.inputs import MOST_ROWS, read_inputs
-    from nullsight.goals.topk import top_reason
     from nullsight.models.loading.files import names_factory
     from nullsight.reports.junit import write_junit
     from nullsight.reports.terminal import logged_progress
@@ -138,33 +114,18 @@ def audit(
         )
     read = partial(read_inputs, model=module, label=label, drop=drop or ())
     loaded = read(data, most=None if isinstance(sample, str) else max(MOST_ROWS, sample or 0))
-    columns = getattr(loaded.inputs, "columns", ())
-    names = list(columns) if all(isinstance(column, str) for column in columns) else []
-    others = None if reference is None else read(reference, names=names or None, most=MOST_ROWS)
-
-    def features(given: list[str] | None) -> Any:
-        return given and [int(each) if each.isdecimal() and each not in names else each for each in given]
-
-    goal: Any = ns.Hide(features(hide)) if hide else ns.Promote(features(promote)) if promote else None
-    if top or signed:
-        goal = ns.TopK(top, signed=signed) if top else top_reason(math.prod(loaded.inputs[:1].shape), signed=True)
-    if reason_codes:
-        groups = {name: features(columns) for name, columns in map(parse_group, group or ())}
-        goal = ns.ReasonCodes(reason_codes, adverse=1 if adverse is None else adverse, groups=groups or None)
+    others = None if reference is None else read(reference, names=column_names(loaded.inputs) or None, most=MOST_ROWS)
     typical = (others or loaded).inputs
     with open_cluster(scheduler) as executor, logged_progress():
         report = ns.audit(
             module,
             loaded.inputs,
             explainers=explainer and [open_explainer(each, model=module, reference=typical) for each in explainer],
-            goal=goal,
+            goal=asked.goal(loaded.inputs),
             target=target,
             reference=others and others.inputs,
             seed=seed,
-            epsilon=ns.Std(size) if in_deviations and size is not None else size,
-            frozen=features(frozen),
-            switches=switches,
-            edits=edits,
+            **asked.amendments(loaded.inputs),
             fixes="all" if fixes == "all" else fixes == "quick",
             rows=sample,
             sweep=sweep,

@@ -1,4 +1,4 @@
-"""`nullsight`. Exit status: 0 done, 1 a gate or a replay failed, 2 bad input, 3 a crash."""
+"""`nullsight`. Exit status: 0 done, 1 a gate, a replay or a repair failed, 2 bad input, 3 a crash."""
 
 import atexit
 import gc
@@ -9,6 +9,7 @@ import typer
 
 from nullsight.cli.audit import audit, demo
 from nullsight.cli.concepts import concepts
+from nullsight.cli.repair import repair
 from nullsight.cli.reproduce import reproduce
 from nullsight.cli.verify import verify
 from nullsight.errors import InputError, printable
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, audit, concepts, verify, reproduce):
+for command in (demo, audit, repair, concepts, verify, reproduce):
     app.command()(command)
 
 

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from nullsight.attacks.runner import in_scope, provers
+from nullsight.defences.reasons import never_displaced
 from nullsight.errors import InputError
 from nullsight.goals.base import strongest, weakest
+from nullsight.goals.displacement import Displacement
 from nullsight.goals.distance import Distance
 from nullsight.models.guard import guarded
 from nullsight.threats.threat import Threat
 from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import FULL_PROOF, Effort
 from nullsight.verifier.scenario import Brief, check_scope, open_scenario
 from nullsight.verifier.verdicts import is_random
 
@@ -33,6 +36,7 @@ class Certificate:
     reason: str
     vacuous: bool
     _case: Case = field(repr=False)
+    _thorough: bool = field(repr=False)
 
     def top_k(self, k: int = 1) -> Tensor:
         """For each input, whether it is proved that the k features of greatest magnitude stay the top k."""
@@ -65,7 +69,12 @@ class Certificate:
                 # Tightening a few features can settle the question; where dozens are in doubt, it will not.
                 if (hopeful := open_ & (open_.sum(1, keepdim=True) <= (16 if case.large else 128))).any():
                     open_ = contested(*_ranges(some, hopeful))
-                proved[rows] = ~open_.any(1)
+                doubted = open_.any(1)
+                if self._thorough and doubted.any():
+                    doubted[doubted.clone()] = ~never_displaced(
+                        some[doubted], Displacement(k), Effort(proof=FULL_PROOF)
+                    )
+                proved[rows] = ~doubted
         return proved
 
 
@@ -78,11 +87,14 @@ def certify(
     scope: str = "symmetry",
     target: Any = None,
     reference: Any = None,
+    thorough: bool = False,
 ) -> Certificate:
     """Bound every attribution of `x`, for the predicted class unless `target` says otherwise.
 
-    In the symmetry scope this needs an invariant or affine explainer. In the scope `any` it needs a ReLU or leaky ReLU
-    MLP, and the gradient, input × gradient, integrated gradients or SmoothGrad of a logit.
+    In the symmetry scope this needs an invariant or affine explainer. In the scope `any` it needs a ReLU, leaky ReLU,
+    tanh or sigmoid MLP, and the gradient, input × gradient, integrated gradients or SmoothGrad of a logit. There, if
+    `thorough`, `top_k` and `radius` bound each gap between two attributions itself, which proves far more than their
+    ranges do, and can take seconds a row.
     """
     check_scope(scope)
     with open_scenario(model, x, Brief([explainer], threat, Distance(), reference)) as scenario:
@@ -105,7 +117,7 @@ def certify(
     lower, upper, clean = (
         scenario.model.schema.present(each.reshape(len(case), *case.shape)) for each in (lower, upper, case.state.clean)
     )
-    return Certificate(lower, upper, clean, scope, reason, vacuous, case)
+    return Certificate(lower, upper, clean, scope, reason, vacuous, case, thorough and scope == "any")
 
 
 def _ranges(case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
@@ -130,6 +142,6 @@ def _largest_budget(holds: Callable[[Tensor], Tensor], case: Case) -> Tensor:
 _NEEDS = {
     "symmetry": "The symmetry scope needs an invariant or affine explainer, and a model without data-dependent "
     "branches. ns.harden makes any explainer invariant.",
-    "any": "The scope 'any' needs a plain ReLU or leaky ReLU MLP, and the gradient, input × gradient, integrated "
-    "gradients or SmoothGrad of a logit. ns.attack works on the rest.",
+    "any": "The scope 'any' needs a plain ReLU, leaky ReLU, tanh or sigmoid MLP, and the gradient, input × gradient, "
+    "integrated gradients or SmoothGrad of a logit. ns.attack works on the rest.",
 }

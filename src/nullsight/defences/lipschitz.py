@@ -11,7 +11,7 @@ from nullsight.errors import InputError
 from nullsight.models.model import predict
 from nullsight.models.opening import open_model
 from nullsight.models.targets import as_target
-from nullsight.proofs.chains import read_chain
+from nullsight.proofs.networks.chains import read_chain
 
 
 @dataclass(frozen=True)

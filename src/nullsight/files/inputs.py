@@ -36,6 +36,7 @@ class Loaded:
 
     inputs: pd.DataFrame | np.ndarray | images.ImageFiles
     notes: tuple[str, ...] = ()
+    labels: pd.Series | None = None
 
 
 def read_inputs(
@@ -195,5 +196,6 @@ def _from_table(
         values[name] = columns.as_values(frame.iloc[:, position], str(name), levels, path)
         if len(levels) and (unseen := [each for each in values[name].dropna().unique().tolist() if each not in levels]):
             notes.append(f"The column {name!r} has categories that the model was not fitted on: {listed(unseen)}.")
+    labels = next((frame.iloc[:, position] for position, why in reasons.items() if why == _THE_LABEL), None)
     frame = pd.DataFrame(values, copy=False)
-    return Loaded(frame.set_axis(range(len(kept)), axis=1) if final is None else frame, tuple(notes))
+    return Loaded(frame.set_axis(range(len(kept)), axis=1) if final is None else frame, tuple(notes), labels)

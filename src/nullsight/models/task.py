@@ -75,6 +75,10 @@ class Task:
             return self._given(logits)[:, -1].long()
         return logits.argmax(1)
 
+    def towards(self, classes: Tensor) -> Tensor:
+        """−1 for a class that a low output favours, as class 0 of a one-logit model; otherwise 1."""
+        return 2 * classes - 1 if self.outputs == 1 and not self.regressor else torch.ones_like(classes)
+
     def decisions(self, logits: Tensor) -> Tensor:
         """All that the model decides of each row, [rows, decisions]."""
         if self.kind == "multi-label":

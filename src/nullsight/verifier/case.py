@@ -121,10 +121,9 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
             f"The explainer {explainer.name} gives NaN or infinite attributions for row {indices[row]}{cause}."
         )
     seeds = row_seeds(question.seed, indices)
-    sign = 2 * classes - 1 if task.outputs == 1 and not task.regressor else torch.ones_like(classes)
     shape = clean.shape[1:]
     names = schema.names if shape == x.shape[1:] else None
-    context = RowContext(shape, names, question.total, indices, seeds, sign, schema.by_column)
+    context = RowContext(shape, names, question.total, indices, seeds, task.towards(classes), schema.by_column)
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
     state, calm = GoalState(clean, question.goal.mark(clean, context)), torch.zeros_like(clean[:, 0])
     parts: Any = question.goal, question.space, question.hold, shape, x, classes, logits, seeds.to(x.device), state

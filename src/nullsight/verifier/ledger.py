@@ -10,15 +10,23 @@ from nullsight.errors import InputError
 from nullsight.verifier.case import Case
 from nullsight.verifier.judge import Judgement, judge
 
+# Most rows are proved or given up long before this, so the mean is a tenth of it.
+FULL_PROOF = 4.0
+
 
 @dataclass(frozen=True)
 class Effort:
     """A `thorough` attack goes on improving rows that are already forged. A `brief` one, for a side measure, leaves out
-    the dearest searches and proofs. Searches stop at their next step after the `deadline`."""
+    the dearest searches and proofs. Searches stop at their next step after the `deadline`. A network's dear proof may
+    do a count of work for each row that would take about `proof` seconds on one core."""
 
     thorough: bool = False
     brief: bool = False
     deadline: float | None = None
+    proof: float = 0.0
+
+    def expired(self) -> bool:
+        return self.deadline is not None and time.time() > self.deadline
 
 
 def deadline_after(time_budget: float | None) -> float | None:
@@ -60,7 +68,7 @@ class Ledger:
         return (~self.closed).nonzero()[:, 0] if self.thorough else self.survivors()
 
     def out_of_time(self) -> bool:
-        self.interrupted |= self.effort.deadline is not None and time.time() > self.effort.deadline
+        self.interrupted |= self.effort.expired()
         return self.interrupted
 
     def submit(self, rows: Tensor, candidates: Tensor, source: str) -> Tensor:

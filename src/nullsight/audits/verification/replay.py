@@ -15,7 +15,7 @@ from nullsight.reports.attributions import AttributionFinding, Witnesses
 from nullsight.symmetries.discovery import examples_of
 from nullsight.verifier.case import Case, make_case
 from nullsight.verifier.judge import judge
-from nullsight.verifier.ledger import Effort
+from nullsight.verifier.ledger import FULL_PROOF, Effort
 from nullsight.verifier.scenario import Scenario
 
 
@@ -70,7 +70,9 @@ class Replay:
             if len(rows):
                 case = self._case(rows, x if by_node else x[rows], None if target is None else target[rows])
                 # A prover may need the searches to have settled a row's easy cases, so the whole attack is run.
-                proved = 0 if case is None or not provers(case) else int(run(case, Effort()).certified.sum())
+                proved = (
+                    0 if case is None or not provers(case) else int(run(case, Effort(proof=FULL_PROOF)).certified.sum())
+                )
                 if proved < len(rows):
                     yield f"{len(rows) - proved} of its certificates could not be proved again"
                     return

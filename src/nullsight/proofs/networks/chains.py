@@ -12,6 +12,7 @@ from nullsight.models.model import Model, is_large
 from nullsight.models.passes.dispatch import Watch, tree_leaves
 from nullsight.models.passes.functions import ESCAPES, Calls, has_backward_hooks
 from nullsight.models.passes.readouts import plain
+from nullsight.proofs.networks.activations import IDENTITY, LOGISTIC, TANH, Activation, Rectifier
 from nullsight.symmetries.operations import name_of
 from nullsight.symmetries.operator import Operator
 from nullsight.symmetries.tracing import Tracer
@@ -29,12 +30,14 @@ _MOST_ENTRIES = 2**23
 class AffineLayer:
     """z = weight·h + bias, in float64, and the activation that follows.
 
-    `leak` is its slope below zero (1 after the last layer), or None if it is not piecewise linear.
+    `activation` is the identity after the last layer, and None if proofs do not know it. The bias is read off a rounded
+    result, and `bias_size` is the size of the numbers that it was rounded at.
     """
 
     weight: Tensor
     bias: Tensor
-    leak: float | None
+    bias_size: Tensor
+    activation: Activation | None
     steepest: float
 
 
@@ -47,22 +50,21 @@ def read_chain(network: Model, x: Tensor) -> list[AffineLayer] | None:
     with torch.enable_grad(), Calls(ESCAPES | {"detach"}, reader.escape), Watch(reader.handle):
         logits = network.logits(reader.source)
     if network.readout is plain:
-        reader.close(logits, 1.0, 1.0)
+        reader.close(logits, IDENTITY, 1.0)
     if not reader.plain or not reader.stretches or not torch.equal(reader.stretches[-1][2].flatten(), logits.flatten()):
         return None
     links = []
-    for tracer, source, result, leak, steepest in reader.stretches:
+    for tracer, source, result, activation, steepest in reader.stretches:
         if source.shape[:1] != (1,):
             return None
         operator = Operator.from_tracers([tracer], source)
         if operator.outputs != result.numel() or operator.outputs * operator.columns > _MOST_ENTRIES:
             return None
-        weight = operator.matrix()
-        links.append(
-            AffineLayer(weight, result.flatten().double() - weight @ source.flatten().double(), leak, steepest)
-        )
-    links[-1] = replace(links[-1], leak=1.0, steepest=1.0)
-    return links if any(link.leak is None for link in links) or _agrees(links, network, x) else None
+        weight, start = operator.matrix(), source.flatten().double()
+        bias = result.flatten().double() - weight @ start
+        links.append(AffineLayer(weight, bias, bias.abs() + weight.abs() @ start.abs(), activation, steepest))
+    links[-1] = replace(links[-1], activation=IDENTITY, steepest=1.0)
+    return links if any(link.activation is None for link in links) or _agrees(links, network, x) else None
 
 
 def _agrees(links: list[AffineLayer], network: Model, x: Tensor) -> bool:
@@ -76,7 +78,7 @@ def _agrees(links: list[AffineLayer], network: Model, x: Tensor) -> bool:
 
     def chained(h: Tensor) -> Tensor:
         for link in links:
-            h = torch.nn.functional.leaky_relu(h @ link.weight.T + link.bias, link.leak or 0.0)
+            h = (link.activation or IDENTITY)(h @ link.weight.T + link.bias)
         return h @ mix
 
     real = gradient(lambda at: network.logits(at).double() @ mix, x).flatten(1).double()
@@ -89,7 +91,7 @@ class _Reader:
     """Traces each stretch between two activations on its own."""
 
     def __init__(self, source: Tensor) -> None:
-        self.stretches: list[tuple[Tracer, Tensor, Tensor, float | None, float]] = []
+        self.stretches: list[tuple[Tracer, Tensor, Tensor, Activation | None, float]] = []
         self.plain = True
         self._open(source)
 
@@ -97,10 +99,10 @@ class _Reader:
         self.source, self._start, self._tracer = source, source.detach().clone(), Tracer()
         self._tracer.follow(source)
 
-    def close(self, result: Tensor, leak: float | None, steepest: float) -> None:
+    def close(self, result: Tensor, activation: Activation | None, steepest: float) -> None:
         self.plain &= not self._tracer.pinned and self._tracer.node(result) is not None
         self._tracer.pin(result)
-        self.stretches.append((self._tracer, self._start, result.detach().clone(), leak, steepest))
+        self.stretches.append((self._tracer, self._start, result.detach().clone(), activation, steepest))
 
     def escape(self, tensor: Tensor) -> None:
         self.plain &= not (self._tracer.varies(tensor) or self._is_stale(tensor))
@@ -116,7 +118,8 @@ class _Reader:
             return self._tracer.handle(operation, args, kwargs)
         leak = {"relu": 0.0, "leaky_relu": args[1] if len(args) > 1 else 0.01}.get(name)
         self.plain &= leak is None or 0 <= leak <= 1
-        self.close(args[0], leak, _STEEPEST[name])
+        activation = {"tanh": TANH, "sigmoid": LOGISTIC}.get(name) if leak is None else Rectifier(leak)
+        self.close(args[0], activation, _STEEPEST[name])
         result = operation(*args, **kwargs)
         self._open(result)
         return result

@@ -1,0 +1,68 @@
+"""The threat and the goal, from the options that state them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nullsight.cli.settings import parse_epsilon, parse_group
+from nullsight.errors import InputError
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The options as they were typed. They are checked at once, before anything slow is imported."""
+
+    epsilon: str | None
+    frozen: list[str] | None
+    switches: int | None
+    edits: int | None
+    reason_codes: int | None
+    adverse: str | None
+    group: list[str] | None
+    hide: list[str] | None
+    promote: list[str] | None
+    top: int | None
+    signed: bool
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.hide, self.promote, self.top or self.signed, self.reason_codes))) > 1:
+            raise InputError("There is one goal. Pass only one of --hide, --promote, --top and --reason-codes.")
+        if (self.adverse or self.group) and not self.reason_codes:
+            raise InputError("--adverse and --group go with --reason-codes. Pass that too.")
+        if self.epsilon is not None:
+            parse_epsilon(self.epsilon)
+
+    def amendments(self, inputs: Any) -> dict[str, Any]:
+        """To the inferred threat, under the names that `audit` gives them."""
+        import nullsight as ns
+
+        size, in_deviations = (None, False) if self.epsilon is None else parse_epsilon(self.epsilon)
+        epsilon = ns.Std(size) if in_deviations and size is not None else size
+        frozen = _features(self.frozen, inputs)
+        return {"epsilon": epsilon, "frozen": frozen, "switches": self.switches, "edits": self.edits}
+
+    def goal(self, inputs: Any) -> Any:
+        """None for the default one."""
+        import nullsight as ns
+        from nullsight.goals.topk import top_reason
+
+        if self.hide or self.promote:
+            return (ns.Hide if self.hide else ns.Promote)(_features(self.hide or self.promote, inputs))
+        if self.reason_codes:
+            groups = {name: _features(columns, inputs) for name, columns in map(parse_group, self.group or ())}
+            adverse = 1 if self.adverse is None else self.adverse
+            return ns.ReasonCodes(self.reason_codes, adverse=adverse, groups=groups or None)
+        if self.top:
+            return ns.TopK(self.top, signed=self.signed)
+        return top_reason(math.prod(inputs[:1].shape), signed=True) if self.signed else None
+
+
+def column_names(inputs: Any) -> list[str]:
+    """Empty unless the inputs are a table whose columns have names."""
+    columns = getattr(inputs, "columns", ())
+    return list(columns) if all(isinstance(column, str) for column in columns) else []
+
+
+def _features(given: list[str] | None, inputs: Any) -> Any:
+    names = column_names(inputs)
+    return given and [int(each) if each.isdecimal() and each not in names else each for each in given]

@@ -1,0 +1,79 @@
+"""`nullsight repair`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from nullsight.cli import options
+from nullsight.cli.questions import Asked
+from nullsight.errors import InputError, printable
+
+
+def repair(
+    model: options.Model,
+    data: Annotated[str, Argument(help="Typical rows, such as the training set, in a table file.", metavar="DATA")],
+    out: Annotated[
+        Path | None, Option(help="The new model's file. Unset, the old one's name with -repaired.", dir_okay=False)
+    ] = None,
+    explainer: Annotated[
+        str | None, Option(help="The one that you serve: ig, tree-shap, … or module:factory. Unset, the usual one.")
+    ] = None,
+    agreement: Annotated[float, Option(help="The share of decisions that must stay as they are.")] = 0.97,
+    label: Annotated[str | None, Option(help="The column of true labels, to report accuracy.")] = None,
+    drop: options.Drop = None,
+    epsilon: options.Epsilon = None,
+    frozen: options.Frozen = None,
+    switches: options.Switches = None,
+    edits: options.Edits = None,
+    reason_codes: options.ReasonCodes = None,
+    adverse: options.Adverse = None,
+    group: options.Group = None,
+    hide: options.Hide = None,
+    promote: options.Promote = None,
+    top: options.Top = None,
+    signed: options.Signed = False,
+    task: options.Task = None,
+    cutoff: options.Cutoff = None,
+    weights: options.Weights = None,
+    trust: options.Trust = False,
+    device: options.Device = None,
+    seed: Annotated[int, Option(min=0, help="The same seed gives the same model.")] = 0,
+) -> None:
+    """Write a new model whose explanations are harder to forge. Exit with 1 if no repair helps."""
+    asked = Asked(epsilon, frozen, switches, edits, reason_codes, adverse, group, hide, promote, top, signed)
+
+    import nullsight as ns
+    from nullsight.cli.loading import open_explainer, open_model
+    from nullsight.explainers.registry import default_names
+    from nullsight.files.inputs import MOST_ROWS, read_inputs
+    from nullsight.models.loading.files import names_factory
+    from nullsight.models.loading.saving import choose_writer
+    from nullsight.verifier.scenario import Brief, open_scenario
+
+    module = ns.adapt(open_model(model, weights, device, trust=trust), task=task, cutoff=cutoff)
+    write, suffix = choose_writer(model, module)
+    source = (weights or Path("model") if names_factory(model) else Path(model)).expanduser()
+    out = out or source.with_name(f"{source.stem}-repaired{suffix}")
+    if out.exists() and any(Path(each).exists() and out.samefile(each) for each in (source, data)):
+        raise InputError(f"--out is {out}, which is an input. Name a new file.")
+    if not out.parent.is_dir():
+        raise InputError(f"--out is {out}, but there is no folder {out.parent}.")
+    loaded = read_inputs(data, module, label=label, drop=drop or (), most=MOST_ROWS)
+    rows, goal = loaded.inputs, asked.goal(loaded.inputs)
+    with open_scenario(module, rows, Brief(goal=goal, seed=seed, amendments=asked.amendments(rows))) as scenario:
+        threat, usual = scenario.resolved.threat, default_names(scenario.model, scenario.x)[0]
+    served = open_explainer(explainer or usual, model=module, reference=rows)
+    found = ns.attempt_repair(
+        module, rows, served, threat, goal=goal, labels=loaded.labels, agreement=agreement, seed=seed
+    )
+    notes = [*loaded.notes, *[f"No explainer was named, so it is for {usual}."] * (explainer is None)]
+    print(printable("\n".join([str(found), *notes])), file=sys.stderr if found.refusal else sys.stdout)
+    if found.refusal:
+        raise Exit(1)
+    try:
+        write(found.model, out)
+    except OSError as error:
+        raise InputError(f"Could not write {out}: {error}") from error
+    print(f"\nThe new model is {printable(str(out))}. Audit it on rows that it has not seen.")

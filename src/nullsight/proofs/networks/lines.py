@@ -1,0 +1,39 @@
+"""Functions of one number that are straight between given points, and how far they rise above a parabola."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+TINY = 1e-100
+
+
+@dataclass(frozen=True)
+class Lines:
+    """intercept + gradient·η for left ≤ η ≤ right. The last axis counts the pieces of one function."""
+
+    left: Tensor
+    right: Tensor
+    intercept: Tensor
+    gradient: Tensor
+
+    @classmethod
+    def through(cls, points: Tensor, values: Tensor) -> Self:
+        """Joining `points`, in rising order; where two coincide, so must their values."""
+        left, right = points[..., :-1], points[..., 1:]
+        gradient = values.diff() / (right - left).clamp_min(1e-9)
+        return cls(left, right, values[..., :-1] - gradient * left, gradient)
+
+    def peak(self, linear: Tensor, quadratic: Tensor) -> Tensor:
+        """The greatest value of the function less linear·η + quadratic·η², exactly."""
+        linear, quadratic = linear[..., None], quadratic[..., None]
+        with torch.no_grad():
+            gradient = self.gradient - linear
+            # On a piece that does not curve downwards, this runs off to the higher of the two ends.
+            pull = torch.addcmul(gradient, quadratic.clamp_max(0), self.left + self.right, value=-1)
+            places = pull.add_(TINY).div_(2 * quadratic.clamp_min(TINY**2)).clamp_(self.left, self.right)
+            best = (gradient - quadratic * places).mul_(places).add_(self.intercept).argmax(-1, keepdim=True)
+            place = places.gather(-1, best)
+        value = self.intercept.gather(-1, best) + (self.gradient.gather(-1, best) - linear - quadratic * place) * place
+        return value[..., 0]

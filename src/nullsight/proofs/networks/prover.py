@@ -1,0 +1,179 @@
+"""The provers for networks: a case is read as a `Question`, and its goal as objectives."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nullsight.edits.table import TableEdits
+from nullsight.explainers.base import as_points
+from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
+from nullsight.explainers.gradients.smoothgrad import SmoothGrad
+from nullsight.goals.base import GoalState, Objective, direction
+from nullsight.proofs.intervals import Interval, IntervalProver, out_of_reach, rounding
+from nullsight.proofs.networks.activations import IDENTITY
+from nullsight.proofs.networks.branching import best_degree, excludes, least_effort
+from nullsight.proofs.networks.chains import AffineLayer, read_chain
+from nullsight.proofs.networks.enclosures import attribution_range, enclose, gradient_range
+from nullsight.proofs.networks.question import Points, Question, Window
+from nullsight.symmetries.cut import Cut
+from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Effort
+from nullsight.verifier.steps import Prover
+
+# Numbers in the objectives of one batch of rows, which has about two objectives a feature.
+_BATCH = 2**21
+
+
+class Propagation(IntervalProver):
+    """Ranges over the whole box, whether or not the output is held. They cost about three explanations."""
+
+    method = "bounds on the gradient were propagated through every move in the budget"
+
+    def applies(self, case: Case) -> bool:
+        explainer, space, encoder = case.explainer, case.space, case.model.encoder
+        known = type(explainer) in (Gradient, InputXGradient, IntegratedGradients, SmoothGrad)
+        if not known or explainer.output != "logit" or getattr(explainer, "directions", None) is not None:
+            return False
+        # A limit on the columns only narrows the box, but a switch leaves it.
+        if space.box is None or space.invisible or (isinstance(space, TableEdits) and space.switches):
+            return False
+        if encoder is None:
+            return not case.x.isnan().any() and _chain(case) is not None
+        stays = not space.box.epsilon[encoder.source[encoder.level >= 0]].any()
+        return stays and not isinstance(explainer, SmoothGrad) and _chain(case) is not None
+
+    def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:
+        return _ranges(case, _question(case), 0 if tight is False else 1)
+
+
+class DualBounds(Prover):
+    """The goal's own objectives, bounded over the moves that hold the output, within `effort.proof` a row."""
+
+    method = "the goal itself was bounded, by linear and semidefinite relaxations of the network and its gradient"
+    dear = True
+
+    def applies(self, case: Case) -> bool:
+        return Propagation().applies(case)
+
+    def excludes(self, case: Case, effort: Effort) -> Tensor:
+        proved = torch.zeros_like(case.erratic)
+        if effort.proof < least_effort(_question(case[:1])):
+            return proved
+        rows = torch.arange(len(case), device=proved.device)
+        for some in rows.split(min(32, max(1, _BATCH // case.x[0].numel() ** 2))):
+            if not effort.expired():
+                proved[some] = _decide(case[some], effort.proof)
+        return proved
+
+
+def _decide(case: Case, effort: float) -> Tensor:
+    question = _question(case)
+    if (window := _window(case)) is not None:
+        question = replace(question, points=question.points.with_input(), window=window)
+    state = GoalState(case.state.clean.double(), case.state.mark.double())
+    lower, upper = _ranges(case, question, 0 if case.goal.exhaustive else best_degree(question))
+    error = rounding(case, torch.maximum(lower.abs(), upper.abs()))
+    lower, upper = lower - error, upper + error
+    if case.goal.exhaustive:
+        objectives = _in_slots(case, case.goal.starts(state, lower, upper), error)
+        proved = excludes(question, objectives, effort)
+    else:
+        proved = out_of_reach(case, lower, upper)
+    # A range that misses the clean attributions describes some other model, and proves nothing.
+    return proved & ((lower <= state.clean) & (state.clean <= upper)).all(1)
+
+
+def _in_slots(case: Case, objectives: Iterable[Objective], error: Tensor) -> list[Objective]:
+    """The objectives over the chain's inputs, each raised by what an `error` in every attribution could add."""
+    found, encoder = [], case.model.encoder
+    for each in objectives:
+        gain, slope = each.gain, torch.zeros_like(each.gain) if each.slope is None else each.slope
+        offset = (error * (gain.abs() + slope)).sum(1) + (0 if each.offset is None else each.offset)
+        if encoder is not None:
+            # A column's attribution is the sum over its slots, whose magnitude is at least the sum with any one sign.
+            summed = encoder.source.bincount(minlength=encoder.columns) > 1
+            gain, slope = gain - slope * summed * direction(case.state.clean), slope * ~summed
+            gain, slope = gain[:, encoder.source], slope[:, encoder.source]
+        found.append(Objective(gain, slope, offset=offset))
+    return found
+
+
+def _ranges(case: Case, question: Question, degree: int) -> Interval:
+    lower, upper = attribution_range(question, gradient_range(question, enclose(question, degree)))
+    encoder = case.model.encoder
+    return (lower, upper) if encoder is None else (encoder.gather(lower), encoder.gather(upper))
+
+
+def _chain(case: Case) -> list[AffineLayer] | None:
+    """What follows the model's encoder, with a hidden layer that does nothing if it has none."""
+    model, encoder = case.model, case.model.encoder
+    chain = read_chain(model, case.x) if encoder is None else read_chain(model.body, encoder(case.x))
+    if chain is None or any(layer.activation is None for layer in chain):
+        return None
+    zero = torch.zeros_like(chain[-1].bias)
+    return chain if len(chain) > 1 else [*chain, AffineLayer((zero + 1).diag(), zero, zero, IDENTITY, 1.0)]
+
+
+def _question(case: Case) -> Question:
+    explainer, encoder, chain, x = case.explainer, case.model.encoder, _chain(case), case.x.flatten(1)
+    assert chain is not None
+    low, high = case.box.moves(case.x)
+    slack = 3 * case.box.slack(x.abs().nan_to_num(0) + (high - low).to(x)) * (high > low)
+    centre, radius = x.double() + (low + high) / 2, (high - low) / 2 + slack
+    baseline = None
+    if isinstance(explainer, IntegratedGradients):
+        baseline = as_points(explainer.baseline, case.x, case.model).flatten(1).double().expand_as(centre)
+    if encoder is not None:
+        centre, radius, baseline = (
+            encoder(centre),
+            encoder.of_numbers(radius),
+            None if baseline is None else encoder(baseline),
+        )
+
+    one, nowhere = centre.new_ones(1), torch.zeros_like(centre[:1])
+    if isinstance(explainer, IntegratedGradients):
+        scales, weights = (each.to(centre) for each in explainer.nodes())
+        points = Points(scales, weights, nowhere.expand(len(scales), -1), "product")
+    elif isinstance(explainer, SmoothGrad):
+        draws = torch.cat([noise for noise, _ in explainer.noisy(Cut(case.model), case.x[:1])]).flatten(1).double()
+        points = Points(one.expand(len(draws)), one.expand(len(draws)) / len(draws), draws, "gradient")
+    elif isinstance(explainer, Gradient):
+        points = Points(one, one, nowhere, "magnitude" if explainer.absolute else "gradient")
+    else:
+        points = Points(one, one, nowhere, "product")
+    # A model in float64 is given the error of a cruder one, which covers the proof's own arithmetic too.
+    resolution = max(32 * torch.finfo(x.dtype).eps, 1e-9)
+    baseline = torch.zeros_like(centre) if baseline is None else baseline
+    return Question(chain, points, resolution, centre, radius, baseline, case.target)
+
+
+def _window(case: Case) -> Window | None:
+    """Linear conditions on the logits that every valid edit meets; None where none is known."""
+    task, logits, hold = case.model.task, case.logits.double(), case.hold
+    mix = torch.eye(task.outputs).to(logits).expand(len(logits), -1, -1)
+    # The clean logits are rounded too, and a twin agrees with the user's own object only to about this.
+    slack = max(32 * torch.finfo(case.logits.dtype).eps, 1e-5) * (1 + logits.abs().amax(1, keepdim=True))
+    if hold.keep == "logits" and hold.tolerance == torch.inf:
+        return None
+    if hold.keep == "logits":
+        return Window(mix, logits - hold.tolerance - slack, logits + hold.tolerance + slack)
+    if task.link not in ("softmax", "independent") or (
+        task.link == "independent" and task.kind != "multi-label" and task.outputs > 1
+    ):
+        return None
+    chances, tolerance = task.probabilities(logits), hold.tolerance + 1e-5 if hold.keep == "probabilities" else 1.0
+    least, most = (chances - tolerance).clamp_min(0), (chances + tolerance).clamp_max(1)
+    if task.outputs == 1 or task.link == "independent":
+        low, high, given = least.logit(), most.logit(), logits >= task.threshold
+        low, high = low.where(~given, low.clamp_min(task.threshold)), high.where(given, high.clamp_max(task.threshold))
+        # A logit at the threshold itself may count either way.
+        unclear = (logits - task.threshold).abs() <= slack
+        return Window(mix, low.masked_fill(unclear, -torch.inf) - slack, high.masked_fill(unclear, torch.inf) + slack)
+    # Under a softmax, each logit's distance below the decided class's is the logarithm of their probabilities' ratio.
+    label = task.labels(case.logits)[:, None]
+    low, high = least.gather(1, label).log() - most.log(), most.gather(1, label).log() - least.log()
+    low = low.maximum(task.threshold * (2 * label - 1).to(low) * (torch.arange(task.outputs).to(label) != label))
+    return Window(mix.gather(1, label[..., None].expand(-1, 1, task.outputs)) - mix, low - 2 * slack, high + 2 * slack)

@@ -1,0 +1,85 @@
+"""What a proof for a network is asked about. Everything is flat and in float64."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from nullsight.goals.base import Rows
+from nullsight.proofs.networks.chains import AffineLayer
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True)
+class Points:
+    """The explainer takes Σ weight·∇F(baseline + scale·(x − baseline) + shift), for positive scales.
+
+    `scales` and `weights` are [points], and `shifts` [points, features]. The attributions are that `gradient`, its
+    `magnitude`, or its `product` with x − baseline.
+    """
+
+    scales: Tensor
+    weights: Tensor
+    shifts: Tensor
+    form: Literal["gradient", "magnitude", "product"]
+
+    def with_input(self) -> "Points":
+        """With x itself as a last point of no weight, which is where the output is held."""
+        scales, weights, shifts = self.scales, self.weights, self.shifts
+        return Points(
+            torch.cat([scales, scales.new_ones(1)]),
+            torch.cat([weights, weights.new_zeros(1)]),
+            torch.cat([shifts, torch.zeros_like(shifts[:1])]),
+            self.form,
+        )
+
+    def last(self) -> "Points":
+        return Points(self.scales[-1:], self.weights[-1:], self.shifts[-1:], self.form)
+
+
+@dataclass(frozen=True)
+class Window(Rows):
+    """Only inputs with low ≤ mix·logits ≤ high count. `mix` is [rows, conditions, outputs]; an end may be infinite."""
+
+    mix: Tensor
+    low: Tensor
+    high: Tensor
+
+
+@dataclass(frozen=True)
+class Question(Rows):
+    """The attributions of output `target` [rows], for every x within `radius` of `centre` [rows, features].
+
+    The chain has at least one hidden layer. `rounding` bounds the relative error of each sum that the model computes.
+    With a `window`, the last of the points is x itself.
+    """
+
+    chain: Sequence[AffineLayer]
+    points: Points
+    rounding: float
+    centre: Tensor
+    radius: Tensor
+    baseline: Tensor
+    target: Tensor
+    window: Window | None = None
+
+    def __len__(self) -> int:
+        return len(self.centre)
+
+
+def joined(parts: Sequence[Part]) -> Part:
+    """The rows of all the parts, which are alike: tensors, None, or tuples or dataclasses of such."""
+    first: Any = parts[0]
+    others: Any = parts
+    if first is None or len(parts) == 1:
+        return parts[0]
+    if isinstance(first, Tensor):
+        first = torch.cat(list(others))
+    elif isinstance(first, tuple):
+        first = tuple(map(joined, zip(*others, strict=True)))
+    else:
+        first = type(first)(*(joined([getattr(part, field.name) for part in parts]) for field in fields(first)))
+    return first

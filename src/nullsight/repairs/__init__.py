@@ -1,0 +1,1 @@
+"""Changing a model so that its explanations are harder to forge."""

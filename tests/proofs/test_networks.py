@@ -1,0 +1,123 @@
+"""Bounds for small networks, against every point of a dense grid."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from nullsight.explainers.calculus import gauss_legendre
+from nullsight.goals.base import Objective
+from nullsight.proofs.networks.activations import IDENTITY, LOGISTIC, TANH, Rectifier
+from nullsight.proofs.networks.branching import excludes
+from nullsight.proofs.networks.chains import AffineLayer
+from nullsight.proofs.networks.descent import minimise
+from nullsight.proofs.networks.dual import Dual, Relaxation
+from nullsight.proofs.networks.enclosures import attribution_range, enclose, gradient_range
+from nullsight.proofs.networks.lines import Lines
+from nullsight.proofs.networks.question import Points, Question, Window
+
+ROWS = 8
+ACTIVATIONS = [
+    (nn.ReLU(), Rectifier(0.0)),
+    (nn.Tanh(), TANH),
+    (nn.LeakyReLU(0.2), Rectifier(0.2)),
+    (nn.Sigmoid(), LOGISTIC),
+    (nn.ReLU(), Rectifier(0.0)),
+]
+
+
+def drawn(seed):
+    """A question, and by autograd the attributions on a grid over each box, with which of them are in the window."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    features, depth = 2 + (seed % 7 == 0), 1 + seed % 3
+    sizes, chain, modules = [features, *[6] * depth, 2], [], []
+    for index, (before, after) in enumerate(itertools.pairwise(sizes)):
+        module, activation = (
+            ACTIVATIONS[(seed + index * (seed % 2)) % 5] if index < depth else (nn.Identity(), IDENTITY)
+        )
+        weight, bias = 1.5 * normal(after, before) / before**0.5, 0.5 * normal(after) * (seed % 11 > 0)
+        chain.append(AffineLayer(weight, bias, bias.abs(), activation, 1.0))
+        modules.append(module)
+
+    def logits(h):
+        for layer, module in zip(chain, modules, strict=True):
+            h = module(h @ layer.weight.T + layer.bias)
+        return h
+
+    one, nowhere = torch.ones(5, dtype=torch.float64), torch.zeros(5, features, dtype=torch.float64)
+    points = [
+        Points(*(each.double() for each in gauss_legendre(5)), nowhere, "product"),
+        Points(one[:1], one[:1], nowhere[:1], ("gradient", "magnitude", "product")[seed // 4 % 3]),
+        Points(*(each.double() for each in gauss_legendre(5)), nowhere, "product"),
+        Points(one, one / 5, 0.3 * normal(5, features), "gradient"),
+    ][seed % 4]
+    centre, baseline, radius = normal(ROWS, features), 0.5 * normal(ROWS, features), 0.5 * normal(ROWS, features).abs()
+    radius[0, 0] = 0
+    target, window = torch.arange(ROWS) % 2, None
+    sides = [torch.linspace(-1, 1, 41 if features == 2 else 13, dtype=torch.float64)] * features
+    x = centre + radius * torch.cartesian_prod(*sides)[:, None]
+    inside = torch.ones(x.shape[:2], dtype=torch.bool)
+    if seed // 3 % 3:
+        mix = normal(ROWS, seed // 3 % 3, 2)
+        clean, width = (mix @ logits(centre)[..., None])[..., 0], 0.03 * normal(*mix.shape[:2]).abs()
+        window = Window(mix, clean - width, (clean + width).index_fill(0, torch.tensor([1, 2]), torch.inf))
+        held = (mix @ logits(x)[..., None])[..., 0]
+        inside = ((window.low <= held) & (held <= window.high)).all(-1)
+    at = torch.lerp(baseline, x, points.scales[:, None, None, None]) + points.shifts[:, None, None]
+    (slopes,) = torch.autograd.grad(logits(at.requires_grad_())[..., torch.arange(ROWS), target].sum(), at)
+    found = torch.tensordot(points.weights, slopes, 1)
+    found = {"gradient": found, "magnitude": found.abs(), "product": found * (x - baseline)}[points.form]
+    points = points if window is None else points.with_input()
+    question = Question(chain, points, 1e-10, centre, radius, baseline, target, window)
+    objective = Objective(normal(ROWS, features), normal(ROWS, features).relu())
+    best = objective.terms(found).sum(-1).where(inside, -torch.inf).amax(0)
+    return question, found, inside, replace(objective, offset=-best)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_no_point_of_a_dense_grid_passes_a_bound(seed):
+    question, found, inside, objective = drawn(seed)
+    for degree in (0, 1, 2):
+        enclosure = enclose(question, degree)
+        lower, upper = attribution_range(question, gradient_range(question, enclosure))
+        assert ((lower <= found) & (found <= upper))[inside].all()
+    # The grid's best is put at 1, so the descent goes as low as it can.
+    objective = replace(objective, offset=objective.offset + 1)
+    dual = Dual(Relaxation.of(question, enclosure), objective, *gradient_range(question, enclosure))
+    assert (minimise(dual)[0] >= 1 - 1e-9).all()
+    generator = torch.Generator().manual_seed(seed)
+    for scale in (0.03, 0.3, 3):
+        anything = {name: at + scale * torch.randn(at.shape, generator=generator) for name, at in dual.start().items()}
+        dual.confine(anything)
+        assert (dual.bound(anything, 0.1)[0] >= 1 - 1e-9).all()
+
+
+@pytest.mark.parametrize("seed", [6, 16])
+def test_halving_proves_what_is_nearly_reached_and_never_what_is(seed):
+    question, _, _, objective = drawn(seed)
+    reached, missed = (replace(objective, offset=objective.offset + best) for best in (1 + 1e-6, 0.95))
+    assert not excludes(question, [missed, reached], 0.3).any()
+    assert excludes(question, [missed], 0.3).sum() >= ROWS - 2
+    assert not excludes(question, [missed], 0).any()
+
+
+def test_the_held_output_proves_what_the_box_alone_cannot():
+    """Input × gradient of x₀ + x₁ sums to the output."""
+    one = torch.ones(1, 2, dtype=torch.float64)
+    chain = [AffineLayer(weight, one[0, :1] * 0, one[0, :1], IDENTITY, 1.0) for weight in (one, one[:, :1])]
+    points = Points(one[0, :1], one[0, :1], 0 * one, "product").with_input()
+    question = Question(chain, points, 1e-10, 0 * one, one, 0 * one, torch.tensor([0]))
+    window = Window(one[None, :, :1], -0.5 * one[:, :1], 0.5 * one[:, :1])
+    assert not excludes(question, [Objective(one)], 1)
+    assert excludes(replace(question, window=window), [Objective(one)], 1)
+
+
+def test_a_flat_line_under_a_falling_parabola_peaks_at_its_ends():
+    flat = Lines.through(torch.tensor([-1.0, 1.0]).double(), torch.zeros(1, 2).double())
+    assert flat.peak(torch.zeros(1).double(), -torch.ones(1).double()) == 1

@@ -1,0 +1,135 @@
+"""The networks' provers on real models, against the explainers themselves."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from torch import nn
+from zoo import inputs, made
+
+import nullsight as ns
+from nullsight.goals.base import GoalState
+from nullsight.goals.displacement import Displacement
+from nullsight.proofs.networks.prover import DualBounds, _window
+from nullsight.verifier.ledger import Effort
+from nullsight.verifier.scenario import Brief, open_scenario
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+X, IG = 4 * inputs(12, 5) - 2, ns.IntegratedGradients(steps=8)
+
+
+def network(activation=nn.ReLU, outputs=2):
+    layers = lambda: (nn.Linear(5, 12), activation(), nn.Linear(12, 8), activation(), nn.Linear(8, outputs))  # noqa: E731
+    return made(lambda: nn.Sequential(*layers()))
+
+
+def edited(x, epsilon, count=200):
+    """Corners of each row's box and points inside it, [count · rows, features]."""
+    return (x + epsilon * (4 * inputs(count, *x.shape, seed=3) - 2).clamp(-1, 1)).flatten(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "explainer"),
+    [(nn.Tanh, IG), (nn.Sigmoid, ns.Gradient(absolute=True)), (nn.ReLU, IG), (nn.Tanh, ns.SmoothGrad(0.2, 4))],
+)
+def test_a_certificate_holds_over_the_whole_box(activation, explainer):
+    model = network(activation)
+    certificate = ns.certify(model, X, explainer, ns.Threat(0.1), scope="any", target=0, thorough=True)
+    found = explainer(model, edited(X, 0.1), 0).view(-1, *X.shape)
+    assert ((certificate.lower <= found) & (found <= certificate.upper)).all()
+    stays, proved = (found.abs().argmax(2) == certificate.attributions.abs().argmax(1)).all(0), certificate.top_k(1)
+    assert not (proved & ~stays).any()
+    assert proved.sum() >= 0.6 * stays.sum() > 0
+
+
+@pytest.mark.parametrize("goal", [ns.TopK(1), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.2)])
+def test_no_forged_row_is_proved(goal):
+    model, threat = network(outputs=1), ns.Threat(0.25)
+    model[-1].bias.data -= 0.5
+    forged = ns.attack(model, X, IG, threat, goal).forged
+    with open_scenario(model, X, Brief([IG], threat, goal)) as scenario:
+        proved = DualBounds().excludes(scenario.case(IG), Effort(proof=0.1))
+    assert forged.any()
+    assert not (proved & forged).any()
+
+
+@pytest.mark.parametrize("keep", ["logits", "probabilities", "label"])
+@pytest.mark.parametrize(
+    ("outputs", "stated"),
+    [(1, {}), (1, {"cutoff": 0.4}), (2, {"cutoff": 0.6}), (3, {}), (3, {"task": "multi-label", "cutoff": 0.45})],
+)
+def test_the_window_holds_every_output_that_the_judge_accepts(keep, outputs, stated):
+    model, threat = ns.adapt(network(outputs=outputs), **stated), ns.Threat(0.1, keep=keep, tolerance=0.1)
+    with open_scenario(model, X, Brief([IG], threat)) as scenario:
+        case = scenario.case(IG)[torch.arange(3000) % len(X)]
+    case = replace(case, logits=6 * inputs(3000, outputs, seed=4) - 3)
+    logits = case.logits + (2 * inputs(3000, outputs) - 1) * 4 * inputs(3000, 1, seed=2) ** 4
+    window, valid = _window(case), case.drift(logits) <= 0.1
+    held = (window.mix @ logits.double()[..., None])[..., 0]
+    inside = ((window.low <= held) & (held <= window.high)).all(1)
+    assert inside[valid].all()
+    assert inside[~valid].double().mean() < 0.5
+
+
+def test_dear_proofs_are_made_when_they_are_read_and_are_verified():
+    model, threat = network(), ns.Threat(0.2)
+    result, stale = (ns.attack(model, X, IG, threat) for _ in range(2))
+    assert (result.certified ^ result.forged).sum() >= len(X) - 1
+    report = ns.audit(
+        model, X, explainers=[IG], threat=threat, scopes=["any"], sweep=False, fixes=False, progress=False
+    )
+    assert report.findings[0].counts["certified"] == result.certified.sum() > result._ledger.certified.sum()
+    assert ns.verify(report, model)
+    model[0].weight.data += 0.01
+    with pytest.raises(ns.InputError, match="has changed since"):
+        stale.certified  # noqa: B018
+
+
+def test_a_pipeline_with_categories_and_blanks_is_proved():
+    table = pd.DataFrame(inputs(90, 3).double().numpy(), columns=list("abc")).assign(kind=np.resize(list("xyz"), 90))
+    table.loc[::4, "b"] = np.nan
+    steps = make_column_transformer(
+        (OneHotEncoder(), ["kind"]), remainder=make_pipeline(SimpleImputer(), StandardScaler())
+    )
+    pipeline = make_pipeline(steps, MLPClassifier((8, 8), max_iter=30, random_state=0)).fit(table, table["a"] > 0.5)
+    rows, threat = table[:12], ns.Threat(0.03)
+    explainer = ns.IntegratedGradients(table[5:6], 8)
+    certificate = ns.certify(pipeline, rows, explainer, threat, scope="any", reference=table, thorough=True)
+    moved = pd.concat([rows] * 200, ignore_index=True)
+    moved[list("abc")] += edited(torch.zeros(12, 3), 0.03).double().numpy()
+    found = explainer(pipeline, moved).view(200, 12, 4)
+    assert ((certificate.lower <= found) & (found <= certificate.upper)).all()
+    stays, proved = (found.abs().argmax(2) == certificate.attributions.abs().argmax(1)).all(0), certificate.top_k(1)
+    assert proved.any()
+    assert not (proved & ~stays).any()
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_a_displacement_is_the_best_of_its_objectives(signed):
+    clean, other = 2 * inputs(50, 5).double() - 1, 2 * inputs(50, 5, seed=2).double() - 1
+    for goal in (Displacement(2, signed=signed), Displacement(3, place=1, signed=signed)):
+        state = GoalState(clean, goal.marks(clean, 2 * (torch.arange(50) % 2) - 1))
+        values = torch.stack([each.value(other) for each in goal.starts(state, other, other)])
+        assert torch.allclose(values[0], goal.score(state, other))
+        assert (values.diff(dim=0) <= 1e-12).all()
+
+
+def test_a_served_reason_of_any_edit_is_a_reason_of_the_honest_row():
+    model, threat = network(), ns.Threat(0.1, bounds=(-2, 2))
+    served = ns.proved_reasons(IG, model, X, threat, k=2)
+    submitted = edited(X, 0.1, 3)
+    given, plain = (each(model, submitted, 0).view(3, *X.shape) for each in (served, IG))
+    honest = IG(model, X, 0)
+    top = honest.abs() >= honest.abs().topk(2).values[:, -1:]
+    assert ((given == 0) | (top & (given == plain) & (given.sign() == honest.sign()))).all()
+    assert (given != 0).sum(2).double().mean() > 1
+    assert (plain.abs().topk(2).indices.sort().values != honest.abs().topk(2).indices.sort().values).any()
+    with pytest.raises(ns.InputError, match="Nothing can be proved"):
+        ns.proved_reasons(IG, network(nn.GELU), X, threat)
