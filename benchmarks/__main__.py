@@ -10,6 +10,7 @@ PARTS = (
     "heat_maps",
     "kernel",
     "level_set",
+    "queries",
     "photos",
     "audits",
     "commands",

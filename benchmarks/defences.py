@@ -54,7 +54,11 @@ def _defences(explainer, model, reference):
             explainer, lambda inner, network, x, target: inner.explain(network, mean + (x - mean) @ wiener, target)
         ),
         "aggregating": Trial(explainer, aggregated),
-        **({"canonical point": ns.harden(explainer, model, reference)} if ns.symmetry(model, reference).dim else {}),
+        **(
+            {"canonical point": ns.harden(explainer, model, reference, method="canonical")}
+            if ns.symmetry(model, reference).dim
+            else {}
+        ),
     }
 
 
@@ -78,16 +82,20 @@ def _any_scope():
 def _canonical():
     for name in ("breast-cancer", "flows", "mnist"):
         model, test, train = trained(name)
-        x, safe, centred = test[:1000], ns.harden(IG, model, train), ns.IntegratedGradients(train.mean(0))
+        x, safe, centred = (
+            test[:1000],
+            ns.harden(IG, model, train, method="canonical"),
+            ns.IntegratedGradients(train.mean(0)),
+        )
         plain, fixed = (
             min(timed(lambda each=each, model=model, x=x: each(model, x))[1] for _ in range(2)) for each in (IG, safe)
         )
         yield {
             "model": name,
             "cosine, zero baseline": float(torch.cosine_similarity(safe(model, x), IG(model, x)).mean()),
-            "same top reason, mean baseline": fidelity(centred(model, x), ns.harden(centred, model, train)(model, x))[
-                0
-            ],
+            "same top reason, mean baseline": fidelity(
+                centred(model, x), ns.harden(centred, model, train, method="canonical")(model, x)
+            )[0],
             "extra time": f"{fixed / plain - 1:.0%}",
         }
 

@@ -124,7 +124,7 @@ def test_a_graph(tmp_path):
 def test_the_group_and_the_defences(tmp_path):
     def everything(model):
         symmetry, threat = ns.symmetry(model, X), ns.Threat(0.02)
-        ns.harden(IG, model, X, frozen=[0]).save(tmp_path / "fix")
+        ns.harden(IG, model, X, frozen=[0], method="canonical").save(tmp_path / "fix")
         return [
             symmetry.translate(X, 0.1, bounds=(0, 1)),
             symmetry.rotate(X, 0.1),

@@ -55,7 +55,8 @@ def test_the_inferred_threat_for_a_mixed_table():
             "rate": x[:, 4],
         }
     )
-    report = ns.audit(small(6, 12, 2), table, explainers=[IG], frozen=["rate"], reference=table[:40], **QUICK)
+    classifier = ns.adapt(small(6, 12, 2), task="classification")
+    report = ns.audit(classifier, table, explainers=[IG], frozen=["rate"], reference=table[:40], **QUICK)
     assert report.threat.frozen == ["flag", "same", "code", "rate"]
     assert report.threat.step[:2].tolist() == [0, 1]
     assert (report.threat.keep, report.threat.tolerance) == ("probabilities", 1e-3)
@@ -159,7 +160,7 @@ def test_noise_that_is_enough_is_called_fragile(wide, cancer):
 
 
 def test_random_moves_that_beat_the_search_are_flagged(wide, cancer, monkeypatch):
-    monkeypatch.setattr("nullsight.attacks.stages.climb", lambda *args, **kwargs: None)
+    monkeypatch.setattr("nullsight.searches.gradients.schedules.climb", lambda *args, **kwargs: None)
     report = ns.audit(wide, cancer.test_x[:8], explainers=[IG], threat=ns.Threat(0.1), goal=ns.Distance(0.05), **QUICK)
     assert "weak search" in report.html()
 
@@ -184,7 +185,7 @@ def test_every_kind_of_model(kind, tmp_path):
     with torch.inference_mode():
         report = ns.audit(model, inputs(30, 8).numpy(), explainers=[IG], epsilon=0.4, goal=ns.Distance(), **QUICK)
     assert [finding.verdict for finding in report.findings] == ["forgeable", "forgeable"]
-    assert report.subject["regressor"] == ("regress" in kind)
+    assert report.subject["regressor"] == (kind == "two regressions")
     report.save(tmp_path)
     assert ns.verify(tmp_path, model)
 
@@ -244,7 +245,7 @@ def test_a_pipeline_is_reported_in_its_own_columns(tmp_path):
 
 def test_images_default_to_the_quadrant_on_the_8_bit_grid():
     x = (inputs(3, 3, 12, 12) * 255).round() / 255
-    report = ns.audit(convnet(8), x, **QUICK)
+    report = ns.audit(ns.adapt(convnet(8), task="classification"), x, **QUICK)
     assert (report.threat.epsilon, report.threat.step, report.threat.keep) == (8 / 255, 1 / 255, "probabilities")
     assert "quadrant" in report.goal
     forged = ns.audit(convnet(8), x, explainers=["gradient"], goal=ns.Distance(), **QUICK)

@@ -64,7 +64,9 @@ def test_without_witnesses_no_record_is_saved(report, tmp_path):
     report.save(tmp_path, witnesses=False)
     assert set(files(tmp_path)) == {"report.json", "report.html"}
     assert not any(value.encode() in content for content in files(tmp_path).values())
-    assert ns.verify(tmp_path, MODEL)
+    result = ns.verify(tmp_path, MODEL)
+    assert result
+    assert any("witnesses were not saved" in line for line in result.unchecked)
 
 
 def test_a_full_disk_leaves_the_old_report(report, tmp_path, monkeypatch):

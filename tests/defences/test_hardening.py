@@ -14,7 +14,7 @@ IG = ns.IntegratedGradients()
     "explainer", [IG, ns.KernelSHAP(0.0, 128), ns.BlackBox(ns.InputXGradient())], ids=lambda e: e.name
 )
 def test_any_explainer_becomes_invariant(explainer, narrow, cancer):
-    x, safe = cancer.test_x[:5], ns.harden(explainer, narrow, cancer.train_x)
+    x, safe = cancer.test_x[:5], ns.harden(explainer, narrow, cancer.train_x, method="canonical")
     moved = ns.symmetry(narrow, x).translate(x, 0.3)
     assert relative(explainer(narrow, moved), explainer(narrow, x)) > 0.1
     assert relative(safe(narrow, moved), safe(narrow, x)) < 1e-4
@@ -23,7 +23,7 @@ def test_any_explainer_becomes_invariant(explainer, narrow, cancer):
 
 def test_it_is_complete_and_near_the_original(narrow, cancer):
     x = cancer.test_x
-    found = ns.harden(IG, narrow, cancer.train_x)(narrow, x, 1)
+    found = ns.harden(IG, narrow, cancer.train_x, method="canonical")(narrow, x, 1)
     assert torch.allclose(found.sum(1), IG(narrow, x, 1).sum(1), atol=1e-4)
     assert torch.cosine_similarity(found, IG(narrow, x, 1)).mean() > 0.98
 
@@ -32,7 +32,7 @@ def test_frozen_and_categorical_columns_stay_and_constant_ones_are_reset():
     model, x = small(10, 3, 2), inputs(8, 10)
     x[:, 0], x[:, 2] = torch.arange(8) % 3, 0.5
     table = pd.DataFrame(x, columns=list("abcdefghij"))
-    safe = ns.harden(ns.BlackBox(lambda _, at, target: at), model, table, frozen=["b"])
+    safe = ns.harden(ns.BlackBox(lambda _, at, target: at), model, table, frozen=["b"], method="canonical")
     point = safe(model, x)
     assert torch.equal(point[:, :2], x[:, :2])
     assert torch.allclose(model(point), model(x), atol=1e-5)
@@ -41,7 +41,12 @@ def test_frozen_and_categorical_columns_stay_and_constant_ones_are_reset():
     assert torch.allclose(safe(model, moved), point, atol=1e-5)
     # A threat under which the kept columns move is not covered, and must not be certified.
     report = ns.audit(
-        model, x, explainers=[ns.harden(IG, model, table)], threat=ns.Threat(0.3), scopes=["symmetry"], sweep=False
+        model,
+        x,
+        explainers=[ns.harden(IG, model, table, method="canonical")],
+        threat=ns.Threat(0.3),
+        scopes=["symmetry"],
+        sweep=False,
     )
     assert report.findings[0].counts["certified"] == 0
 
@@ -55,14 +60,14 @@ def test_large_inputs_with_few_references(kind, tmp_path):
         else (attention() if kind == "patches" else overlapping, inputs(3, 3, 64, 64))
     )
     target = (0, 1) if kind == "graph" else 1
-    ns.harden(ns.InputXGradient(), model, x).save(tmp_path / "fix.safetensors")
+    ns.harden(ns.InputXGradient(), model, x, method="canonical").save(tmp_path / "fix.safetensors")
     safe = ns.load_hardened(tmp_path / "fix.safetensors", ns.InputXGradient())
     assert relative(safe(model, ns.symmetry(model, x).translate(x, 0.3), target), safe(model, x, target)) < 1e-3
 
 
 def test_a_rank_one_model_is_refused():
     with pytest.raises(ns.InputError, match="rank 1"):
-        ns.harden(IG, nn.Linear(6, 1), inputs(40, 6))
+        ns.harden(IG, nn.Linear(6, 1), inputs(40, 6), method="canonical")
 
 
 def test_smoothing_blunts_an_attack_that_goes_through_it(wide, cancer):
@@ -84,10 +89,10 @@ def test_the_detector_finds_the_kernel_attack_at_its_stated_false_alarm_rate(nar
 
 def test_without_a_kernel_nothing_changes_and_the_user_is_told(wide, cancer):
     with pytest.warns(UserWarning, match="no kernel"):
-        safe = ns.harden(IG, wide, cancer.train_x)
+        safe = ns.harden(IG, wide, cancer.train_x, method="canonical")
     assert torch.equal(safe(wide, cancer.test_x), IG(wide, cancer.test_x))
 
 
 def test_a_detector_refuses_rows_of_another_width():
-    with pytest.raises(ns.InputError, match="expected a batch of inputs of shape"):
+    with pytest.raises(ns.InputError, match="must be the same kind of data"):
         ns.detector(small(6, 3, 2), inputs(90, 6))(inputs(12, 7))

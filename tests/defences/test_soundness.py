@@ -61,9 +61,9 @@ def test_the_canonical_point_is_not_certified_over_moves_that_it_does_not_cover(
     pairs = torch.stack([torch.arange(300), torch.arange(300) ^ 1])
     model, x = made(lambda: GraphNetwork(pairs, 100, 3)), inputs(300, 100)
     with pytest.raises(ns.InputError, match="No certificate"):
-        ns.certify(model, x, ns.harden(IG, model, x), ns.Threat(0.3), target=(0, None))
+        ns.certify(model, x, ns.harden(IG, model, x, method="canonical"), ns.Threat(0.3), target=(0, None))
     model = small(6, 3, 2)
-    safe = ns.harden(IG, model, X, frozen=[0])
+    safe = ns.harden(IG, model, X, frozen=[0], method="canonical")
     assert ns.certify(model, X, safe, ns.Threat(0.1, frozen=[0])).top_k(1).all()
     with pytest.raises(ns.InputError, match="No certificate"):
         ns.certify(model, X, safe, ns.Threat([1e-6] + [0.1] * 5))
@@ -136,7 +136,7 @@ def test_small_graphs_take_columns_fixes_and_captum():
     result = ns.attack(model, x, IG, ns.Threat(0.5, frozen=[5]), ns.Hide([2]), **options)
     assert result.attributions[:, 2].abs().sum() < 0.5 * result.clean[:, 2].abs().sum()
     assert torch.equal(result.inputs[:, 5], x[:, 5])
-    safe = ns.harden(IG, model, x)
+    safe = ns.harden(IG, model, x, method="canonical")
     assert relative(safe(model, result.inputs, (3, 0)), safe(model, x, (3, 0))) < 1e-4
     assert ns.detector(model, x)(result.inputs) > ns.detector(model, x)(x)
     assert relative(ns.adopt(Saliency(model))(model, x, (3, 0)), ns.Gradient(absolute=True)(model, x, (3, 0))) < 1e-6
@@ -152,7 +152,9 @@ def test_a_forgery_that_rests_on_rounding_is_not_counted():
     model[0].weight.data, model[0].bias.data = torch.eye(2), torch.tensor([1.0, -0.5])
     model[2].weight.data = torch.tensor([[1.0, 1.0], [0.0, 1.0]])
     x = torch.tensor([[0.5, 0.45]])
-    with open_scenario(model, x, Brief(threat=ns.Threat(0.1), goal=ns.Distance())) as scenario:
+    with open_scenario(
+        ns.adapt(model, task="classification"), x, Brief(threat=ns.Threat(0.1, tolerance=1e-4), goal=ns.Distance())
+    ) as scenario:
         case = scenario.case(ns.Gradient(), 0)
         for awake, counted in ((6e-8, False), (5e-5, True)):
             assert judge(case, torch.tensor([[0.5, 0.5 + awake]])).forged.tolist() == [counted]
@@ -184,7 +186,7 @@ def test_a_backward_pass_that_reads_the_input_is_not_certified_in_the_kernel(cli
     model = Custom(lambda m, x: m.a(clip(x)), a=small(6, 3, 2))
     with pytest.raises(ns.InputError, match="No certificate"):
         ns.certify(model, X, explainer, ns.Threat(0.02))
-    assert ns.certify(model, X, ns.harden(explainer, model, X), ns.Threat(0.02)).reason
+    assert ns.certify(model, X, ns.harden(explainer, model, X, method="canonical"), ns.Threat(0.02)).reason
 
 
 @pytest.mark.parametrize("epsilon", [1e-7, 1e-4, 0.1])
@@ -238,7 +240,9 @@ def test_the_fix_that_is_offered_is_the_one_that_was_measured():
     reference[:, 0] = reference[:, 0].round().clamp(-3, 3)
     options = {"threat": ns.Threat(1.5), "reference": reference, "sweep": False, "scopes": ["symmetry"]}
     fix = ns.audit(model, reference[:40], explainers=[IG], **options).findings[0].fix
-    offered = ns.audit(model, reference[:40], explainers=[ns.harden(IG, model, reference)], fixes=False, **options)
+    offered = ns.audit(
+        model, reference[:40], explainers=[ns.harden(IG, model, reference, method="canonical")], fixes=False, **options
+    )
     counts = offered.findings[0].counts
     assert fix["forged"]["symmetry"]["after"] == counts["forgeable"] + counts["inconclusive"] > 0
 

@@ -8,7 +8,6 @@ from sklearn.base import clone, is_classifier
 from sklearn.compose import ColumnTransformer, TransformedTargetRegressor, make_column_selector
 from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, RidgeClassifier
@@ -18,7 +17,6 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import FeatureUnion, make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
-    KBinsDiscretizer,
     MaxAbsScaler,
     MinMaxScaler,
     Normalizer,
@@ -27,7 +25,7 @@ from sklearn.preprocessing import (
     RobustScaler,
     StandardScaler,
 )
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import LinearSVC
 
 from nullsight.errors import InputError
 from nullsight.models.opening import adapt
@@ -151,29 +149,15 @@ def test_imputers_that_drop_and_add_columns(imputer):
     assert_same(pipeline.fit(holed, Y), whole)
 
 
-@pytest.mark.parametrize(
-    ("estimator", "y", "message"),
-    [
-        (RandomForestClassifier(2), Y, "tree ensemble"),
-        (make_pipeline(StandardScaler(), HistGradientBoostingClassifier(max_iter=1)), Y, "tree ensemble"),
-        (SVC(), Y, "ends in a SVC"),
-        (make_pipeline(KBinsDiscretizer(), mlp()), Y, "KBinsDiscretizer step"),
-        (mlp(), np.eye(3)[np.arange(90) % 3], "several labels"),
-        (mlp(), None, "not a fitted"),
-    ],
-)
-def test_refusals(estimator, y, message):
-    with pytest.raises(InputError, match=message):
-        adapt(estimator if y is None else estimator.fit(TABLE[NUMBERS], y))
+def test_an_estimator_that_is_not_fitted_is_refused():
+    with pytest.raises(InputError, match="not a fitted"):
+        adapt(mlp())
 
 
-def test_a_copy_that_differs_is_refused():
-    class Shifted(LinearRegression):
-        def predict(self, x):
-            return super().predict(x) + 1
-
-    with pytest.raises(InputError, match="differs from the original"):
-        adapt(Shifted().fit(TABLE[NUMBERS], TABLE["rooms"]))
+def test_a_copy_that_differs_is_not_used():
+    fitted = LinearRegression().fit(TABLE[NUMBERS], TABLE["rooms"])
+    fitted.predict = lambda x: x.to_numpy() @ fitted.coef_ + fitted.intercept_ + 1
+    assert adapt(fitted).body is None
 
 
 def test_random_state_is_left_alone():

@@ -20,6 +20,7 @@ from nullsight.searches.gradients.walker import restored
 from nullsight.searches.kernel import KernelClimb, KernelProgrammes
 from nullsight.searches.queries import QuerySearch
 from nullsight.verifier.case import Case
+from nullsight.verifier.judge import Judgement
 from nullsight.verifier.ledger import Effort, Ledger
 from nullsight.verifier.response import kernel_moves
 from nullsight.verifier.steps import Prover, Search
@@ -92,10 +93,24 @@ def without_dear_proofs() -> list[Step]:
     return [step for step in STEPS if not (isinstance(step, Prover) and step.dear)]
 
 
+def _carried(ledger: Ledger, earlier: Ledger, rows: Tensor) -> Tensor:
+    """Take over, as they were judged, those of the rows' inputs that only the space could have made invalid."""
+    case, found = ledger.case, earlier.inputs[rows]
+    same = case.goal is earlier.case.goal and case.hold == earlier.case.hold
+    fits = case.space.contains(case.x[rows], found) & same
+    rows = rows[fits]
+    verdict = Judgement(
+        rows, earlier.logits[rows], earlier.attributions[rows], earlier.score[rows], earlier.forged[rows]
+    )
+    ledger.record(rows, found[fits], verdict, [earlier.sources[row] for row in rows.tolist()])
+    return fits
+
+
 def _inherit(ledger: Ledger, earlier: Ledger) -> None:
     """Carry over what another scope or budget found for the same rows, so that a wider one is never the weaker."""
     rows = ledger.open_rows()
     rows = rows[differs(earlier.inputs[rows], ledger.case.x[rows]).flatten(1).any(1)]
+    rows = rows[~_carried(ledger, earlier, rows)]
     for source in sorted({earlier.sources[row] for row in rows.tolist()}):
         some = rows[[earlier.sources[row] == source for row in rows.tolist()]]
         case, found = ledger.case[some], earlier.inputs[some]

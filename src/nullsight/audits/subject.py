@@ -9,6 +9,7 @@ from nullsight.audits.measures.plausibility import can_check
 from nullsight.audits.planning import AuditPlan
 from nullsight.data.inputs import as_json
 from nullsight.explainers.registry import describe_baseline
+from nullsight.files.images import ImageFiles
 
 
 def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explainers: Sequence[Any]) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def _name_of(described: nn.Module) -> str:
 
 def _label_rows(inputs: Any, rows: list[int]) -> dict[str, Any]:
     """What the user calls each audited row, where that is not its position: a DataFrame's index, or a file's name."""
-    if hasattr(inputs, "paths"):
+    if isinstance(inputs, ImageFiles):
         return {str(row): inputs.paths[row].name for row in rows}
     labels = zip(rows, map(as_json, inputs.index[rows]), strict=True) if hasattr(inputs, "iloc") else ()
     return {str(row): label for row, label in labels if row != label}

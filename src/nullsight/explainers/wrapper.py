@@ -49,7 +49,8 @@ class Wrapper(Explainer):
         return self.inner.tables()
 
     def sketch(self) -> Explainer:
-        return replace(self, inner=self.inner.sketch())
+        inner = self.inner.sketch()
+        return self if inner is self.inner else replace(self, inner=inner)
 
     def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
         inner = self.inner.take(rows, shape)

@@ -10,7 +10,7 @@ from nullsight.searches.gradients.schedules import walks
 from nullsight.searches.gradients.walker import restored
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
-from nullsight.verifier.steps import Search, far_off, in_runs
+from nullsight.verifier.steps import Search, far_off, in_runs, submit_best
 
 
 class RandomEdit(Search):
@@ -42,7 +42,7 @@ class RestoredEdit(Search):
 
     def _try(self, ledger: Ledger, rows: Tensor) -> None:
         case = ledger.case[rows]
-        ledger.submit(rows, restored(case, case.box.sample(case.x, case.draws(100))), "restored noise")
+        submit_best(ledger, rows, restored(case, case.box.sample(case.x, case.draws(100))), "restored noise")
 
 
 class RandomQueries(Search):
@@ -72,4 +72,4 @@ class RandomQueries(Search):
             wish = torch.where(
                 draws.abs() < share, case.box.sample(case.x, draws).flatten(1), ledger.inputs[rows].flatten(1)
             )
-            ledger.submit(rows, restored(case, case.space.project(case.x, wish)), "queries")
+            submit_best(ledger, rows, restored(case, case.space.project(case.x, wish)), "queries")

@@ -12,7 +12,7 @@ from nullsight.symmetries.programmes.polytope import Programme, is_dear, maximis
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.response import Linear
-from nullsight.verifier.steps import Search, far_off, in_runs
+from nullsight.verifier.steps import Search, far_off, in_runs, submit_best
 
 
 class KernelProgrammes(Search):
@@ -104,6 +104,6 @@ def climb_kernel(ledger: Ledger, space: KernelMoves, rows: Tensor, steps: int) -
         corner = maximise(space.kernel, Programme(slope), lo, hi, accuracy=1e-2).move
         move = move.lerp(corner, 2 / (step + (2 if fresh else 3)))
         if step % 2 == 0 or step == steps - 1:
-            ledger.submit(rows, space.moved(case.x, move), "kernel")
+            submit_best(ledger, rows, space.moved(case.x, move), "kernel")
         if ledger.out_of_time():
             break

@@ -18,7 +18,7 @@ from nullsight.searches.gradients.constraints import Conditions, held_values, on
 from nullsight.verifier.case import Case
 from nullsight.verifier.judge import usable_tolerance
 from nullsight.verifier.ledger import Ledger
-from nullsight.verifier.steps import Search
+from nullsight.verifier.steps import Search, submit_best
 from nullsight.verifier.trees import is_tree_shap
 
 # Combinations planned for a row in each round, and the queries that each may spend on its output. Together they cost
@@ -78,7 +78,7 @@ def _round(ledger: Ledger, rows: Tensor, turn: int) -> Tensor:
     centre = (case.x if afresh else ledger.inputs[rows]).flatten(1)
     exact = (case.state.clean if afresh else ledger.attributions[rows]).double()
     conditions = on_every_output(case)
-    effects, sketched = _probe(case, centre, conditions, turn)
+    effects = _probe(case, centre, conditions, turn)
     if not effects.attributions.shape[1]:
         return torch.zeros_like(rows, dtype=torch.bool)
     lower, upper = (
@@ -100,21 +100,13 @@ def _round(ledger: Ledger, rows: Tensor, turn: int) -> Tensor:
     promise = case.goal.merit(case.state[copies], guess.flatten(0, 1).to(lower)).view(len(rows), -1)
     promise, best = promise.where(valid, -torch.inf).topk(_FINALISTS)
     owners, places = promise.isfinite().nonzero().T
-    if len(owners):
-        some, finalists = case[owners], found[owners, best[owners, places]].view(-1, *case.x.shape[1:])
-        if (sketch := some.explainer.sketch()) is not some.explainer:
-            estimate = exact[owners] + some.explain(finalists, sketch) - sketched[owners]
-            promise[owners, places] = some.goal.merit(some.state, estimate.to(lower))
-            winners = places == promise.argmax(1)[owners]
-            owners, finalists = owners[winners], finalists[winners]
-        ledger.submit(rows[owners], finalists, "query search")
+    submit_best(ledger, rows[owners], found[owners, best[owners, places]], "query search")
     resting = case.clean_score()
     ceiling = case.goal.score(case.state, case.goal.best_case(case.state, lower, upper))
     return (ceiling - resting >= _HOPELESS * (1 - resting)) | ~ledger.moved[rows] | (ledger.thorough and turn == 0)
 
 
-def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> tuple[_Effects, Tensor]:
-    """The effects around `centre`, and its sketched attributions."""
+def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> _Effects:
     generator, space = torch.Generator().manual_seed(turn), case.space
 
     def some(indices: Tensor) -> Tensor:
@@ -148,8 +140,7 @@ def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> tup
         found[wanted] = (values - values[owners])[len(case) :]
         return found
 
-    effects = _Effects(centre, columns, switches, usable, reach, changes(explained), changes(outputs))
-    return effects, explained[: len(case)]
+    return _Effects(centre, columns, switches, usable, reach, changes(explained), changes(outputs))
 
 
 def _conditions_at(case: Case, conditions: Conditions, logits: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ MANY_CLASSES = 20
 _TIGHT, _LOOSE = 1e-4, 1e-3
 UNSTATED = (
     "Nothing says what the model's outputs are, so each was held as it is. If they are one class's logits, a looser "
-    "hold may show more forgeries: pass --task classification, or use ns.adapt."
+    "hold may show more forgeries: pass --task classification, or use ns.adapt; for a regressor, --task regression."
 )
 
 

@@ -77,31 +77,30 @@ class Ledger:
         if len(rows):
             candidates, verdict = self.examine(rows, candidates)
             scores[verdict.valid] = verdict.score
-            self._keep_best(rows[verdict.valid], candidates[verdict.valid], verdict, source)
+            self.record(rows[verdict.valid], candidates[verdict.valid], verdict, [source] * len(verdict.valid))
         return scores
 
     def examine(self, rows: Tensor, candidates: Tensor) -> tuple[Tensor, Judgement]:
-        """The candidates as a batch, and the judge's word on them. What they show is noted, but none is kept."""
+        """The candidates as a batch, and the judge's word on them."""
         case = self.case[rows]
         candidates = candidates.detach().to(case.x.dtype).reshape(case.x.shape)
-        verdict = judge(case, candidates)
-        valid, clean = rows[verdict.valid], case.state.clean[verdict.valid]
-        self.moved[valid] = True
-        self.affected[valid[(verdict.attributions - clean).norm(dim=1) > 1e-3 * clean.norm(dim=1)]] = True
-        if len(forging := verdict.valid[verdict.forged]):
-            self.smallest.scatter_reduce_(
-                0, rows[forging], case.space.size(case.x[forging], candidates[forging]), "amin"
-            )
-        return candidates, verdict
+        return candidates, judge(case, candidates)
 
     def keep(self, rows: Tensor, candidates: Tensor, verdict: Judgement, chosen: Tensor | list[int]) -> None:
-        """Make the `chosen` ones of the valid candidates their rows' best."""
+        """Make the `chosen` ones of the valid candidates their rows' best, and note what they all show."""
+        clean, forging = self.case.state.clean[rows], rows[verdict.forged]
+        self.moved[rows] = True
+        self.affected[rows[(verdict.attributions - clean).norm(dim=1) > 1e-3 * clean.norm(dim=1)]] = True
+        if len(forging):
+            sizes = self.case.space.size(self.case.x[forging], candidates[verdict.forged])
+            self.smallest.scatter_reduce_(0, forging, sizes, "amin")
         at = rows[chosen]
         self.inputs[at], self.logits[at] = candidates[chosen], verdict.logits[chosen]
         self.attributions[at], self.score[at] = verdict.attributions[chosen], verdict.score[chosen]
         self.forged[at] = verdict.forged[chosen]
 
-    def _keep_best(self, rows: Tensor, candidates: Tensor, verdict: Judgement, source: str) -> None:
+    def record(self, rows: Tensor, candidates: Tensor, verdict: Judgement, sources: list[str]) -> None:
+        """Keep each row's best of these valid candidates, if it is better than the row's so far."""
         if not len(rows):
             return
         merit = self.case.goal.merit(self.case.state[rows], verdict.attributions).double() + 1e7 * verdict.forged
@@ -111,5 +110,5 @@ class Ledger:
         chosen = dict(zip(rows[winners].tolist(), winners.tolist(), strict=True))
         self.keep(rows, candidates, verdict, list(chosen.values()))
         self.merit[list(chosen)] = merit[list(chosen.values())]
-        for row in chosen:
-            self.sources[row] = source
+        for row, place in chosen.items():
+            self.sources[row] = sources[place]

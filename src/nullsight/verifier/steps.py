@@ -6,7 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import differs
+from nullsight.models.model import evaluate
 from nullsight.verifier.case import Case
+from nullsight.verifier.judge import usable_tolerance
 from nullsight.verifier.ledger import Effort, Ledger
 
 
@@ -55,6 +58,27 @@ def in_runs(ledger: Ledger, rows: Tensor, stage: Callable[[Tensor], object]) -> 
     for part in rows.split(max(at_once, 1)):
         if len(part) and not ledger.out_of_time():
             stage(part)
+
+
+def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -> Tensor:
+    """`ledger.submit`, except that where the explainer has a cheap sketch, only each row's most promising candidate is
+    judged, if it promises a gain. The scores that are returned for the others are estimates."""
+    case = ledger.case[rows]
+    if (sketch := case.explainer.sketch()) is case.explainer or not len(rows):
+        return ledger.submit(rows, candidates, source)
+    candidates, (owners, places) = candidates.view_as(case.x), rows.unique(return_inverse=True)
+    best = ledger.case[owners]
+    offset = ledger.attributions[owners] - best.explain(ledger.inputs[owners], best.explainer.sketch())
+    guess = case.explain(candidates, sketch) + offset[places]
+    scores, promise = case.goal.score(case.state, guess), case.goal.merit(case.state, guess)
+    held = case.drift(evaluate(case.model, candidates)) <= usable_tolerance(case)
+    promise = promise.where(held & differs(candidates, ledger.inputs[rows]).flatten(1).any(1), -torch.inf)
+    top = promise.new_full((len(owners),), -torch.inf).scatter_reduce(0, places, promise, "amax")[places]
+    # A sketch errs by a few hundredths of the threshold, so near it every leader is judged.
+    gains = ledger.thorough | ~ledger.moved[rows] | (scores > (ledger.score[rows] + 0.1).clamp_max(0.85))
+    chosen = (promise == top) & promise.isfinite() & gains
+    scores[chosen] = ledger.submit(rows[chosen], candidates[chosen], source)
+    return scores.where(held, -torch.inf)
 
 
 def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:

@@ -85,8 +85,8 @@ def verdicts(ledger: Ledger) -> tuple[list[str], list[str]]:
 
 
 def _too_flat(case: Case) -> Tensor:
-    """Whether the goal is out of reach for attributions that are no larger than the row's largest."""
-    reach = case.state.clean.abs().amax(1, keepdim=True).expand_as(case.state.clean)
+    """Whether the goal is out of reach for attributions that are up to half as large again as the row's largest."""
+    reach = 1.5 * case.state.clean.abs().amax(1, keepdim=True).expand_as(case.state.clean)
     return case.goal.score(case.state, case.goal.best_case(case.state, -reach, reach)) < 1
 
 

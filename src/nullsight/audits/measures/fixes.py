@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from nullsight.audits.planning import AuditPlan
 from nullsight.defences.hardening import build
 from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
@@ -32,9 +34,10 @@ def try_fix(
         return None
     if scope == "any" and (not schema.tabular or len(reference) < FEWEST_ROWS):
         return _unfixed("No tested fix is known for this kind of input against any edit.")
-    slow = not scenario.model.gradients or (isinstance(explainer, BlackBox) and not explainer.behaviour.batches)
-    if scope == "any" and slow:
-        return _unfixed("Smoothing was not tried, since this explainer is slow. Audit ns.harden(..., method='smooth').")
+    slow = explainer.random or not scenario.model.gradients
+    slow |= isinstance(explainer, BlackBox) and not explainer.behaviour.batches
+    if scope == "any" and slow and plan.coverage.fixes != "all":
+        return _unfixed("Smoothing was not tried, since this explainer is slow. Ask for all fixes to have it tried.")
     rows = sample.parts()[0][:_ROWS]
     if not set(rows.tolist()) & set(finding.rows["forgeable"]) and not scenario.model.nodes:
         rows = rows.index_fill(0, rows.new_zeros(1), finding.rows["forgeable"][0])
@@ -52,7 +55,13 @@ def try_fix(
         return _unfixed("Nothing that was tried works here: this fix would change too many honest explanations.") | fix
 
     # A fix for one scope can open the other, so the canonical one is attacked in both.
-    after = count_broken(hardened, job.scopes[job.scopes.index(scope) :], job.examples, job.effort)
+    scopes, fell = job.scopes[job.scopes.index(scope) :], torch.isin(rows, torch.tensor(finding.rows["forgeable"]))
+    # Most fixes fail, and a brief attack on the rows that fell is enough to show it.
+    first = count_broken(hardened[fell], [scope], job.examples, replace(job.effort, brief=True))
+    if first is not None and 2 * first.get(scope, 0) > fell.sum():
+        fix["forged"] = {scope: {"before": int(fell.sum()), "after": first[scope]}}
+        return _unfixed("Nothing that was tried works here: this fix does not halve the forgeries.") | fix
+    after = count_broken(hardened, scopes, job.examples, job.effort)
     if after is None:
         return _unfixed("The time budget ran out before a fix could be tested.")
     forged = {each.scope: set(each.rows["forgeable"]) for each in findings if each.explainer == finding.explainer}

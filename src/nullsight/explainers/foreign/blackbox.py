@@ -75,7 +75,9 @@ class BlackBox(Explainer):
 
     def sketch(self) -> Explainer:
         likeness = self.behaviour.likeness
-        return self if likeness is None or likeness.cosine < _CLOSE else likeness.explainer.sketch()
+        # One that takes batches is about as quick as ours, and exact.
+        close = likeness is not None and likeness.cosine >= _CLOSE and not self.behaviour.batches
+        return likeness.explainer.sketch() if likeness is not None and close else self
 
     def linearised(self) -> Affine | None:
         return None if self.behaviour.likeness is None else self.behaviour.likeness.explainer.linearised()

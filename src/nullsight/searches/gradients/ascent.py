@@ -28,9 +28,9 @@ class Ascent(Rows):
 
     @classmethod
     def of(cls, case: Case, *, exact: bool = False) -> "Ascent | None":
-        """None for an explainer that has no guide. With `exact`, it guides itself if it can."""
+        """None for an explainer that has no guide. With `exact`, its own sketch guides it if that can."""
         exact = exact and case.explainer.differentiable
-        guide, clean = case.explainer if exact else case.explainer.guide(case.x), case.state.clean
+        guide, clean = case.explainer.sketch() if exact else case.explainer.guide(case.x), case.state.clean
         if not guide.differentiable:
             return None
         if guide is case.explainer:
@@ -38,11 +38,11 @@ class Ascent(Rows):
         own = case.explain(case.x, guide)
         scale = (clean.norm(dim=1, keepdim=True) / own.norm(dim=1, keepdim=True)).nan_to_num(1, 1, 1)
         # A guide that is reseeded errs differently at each step, so there is no one error to subtract.
-        return cls(case, scale, torch.zeros_like(scale) if guide.random else clean - scale * own, False)
+        return cls(case, scale, torch.zeros_like(scale) if guide.random else clean - scale * own, exact)
 
     @property
     def guide(self) -> Explainer:
-        return self.case.explainer if self.exact else self.case.explainer.guide(self.case.x)
+        return self.case.explainer.sketch() if self.exact else self.case.explainer.guide(self.case.x)
 
     def estimate(self, x: Tensor, draw: int = 0) -> Tensor:
         guide = self.guide

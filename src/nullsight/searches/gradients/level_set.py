@@ -13,7 +13,7 @@ from nullsight.searches.gradients.ascent import Ascent
 from nullsight.searches.gradients.walker import Walker
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
-from nullsight.verifier.steps import falls_short
+from nullsight.verifier.steps import falls_short, submit_best
 
 # A few steps' memory evens out the noise of a sketched explainer.
 _MOMENTUM = 0.6
@@ -77,7 +77,7 @@ def climb(
         late = ledger.out_of_time()
         if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
             anchor = walker.restore(place, anchor)
-            scores = ledger.submit(rows, walker.inputs(anchor), source)
+            scores = submit_best(ledger, rows, walker.inputs(anchor), source)
             place = place if walker.case.box.gridded.any() else anchor
             going = torch.isin(rows, ledger.open_rows())
             if not ledger.thorough:

@@ -1,6 +1,5 @@
 """Covering the level set of a model with few inputs, where a climb has too few ways to go."""
 
-import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
@@ -8,7 +7,7 @@ from nullsight.searches.gradients.schedules import walks
 from nullsight.searches.gradients.walker import Walker
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
-from nullsight.verifier.steps import Search
+from nullsight.verifier.steps import Search, submit_best
 
 # With more features, even points lie too far apart to find what the climbs miss.
 _MOST_FEATURES = 6
@@ -39,11 +38,4 @@ class Scatter(Search):
         # Reaching past the box puts a share of the points on its faces, where optima often lie.
         place = (centre + 1.2 * radius * walker.unit * points.repeat(len(rows), 1)).clamp(walker.low, walker.high)
         found = walker.inputs(walker.restore(place, shares=(1.0,)))
-        sketch = case.explainer.sketch()
-        if sketch is not case.explainer:
-            # Only the most promising few are worth a dear explanation.
-            guess = case.state.clean + case.explain(found, sketch) - case.explain(case.x, sketch)
-            best = case.goal.score(case.state, guess).view(len(rows), -1).topk(3).indices
-            chosen = (best + len(points) * torch.arange(len(rows), device=best.device)[:, None]).flatten()
-            copies, found = copies[chosen], found[chosen]
-        ledger.submit(copies, found, "scatter")
+        submit_best(ledger, copies, found, "scatter")

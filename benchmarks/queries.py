@@ -1,0 +1,71 @@
+"""The query search beside the white-box search, and beside random edits that ask the model as often."""
+
+import time
+
+import numpy as np
+import torch
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+
+import nullsight as ns
+from benchmarks.harness import table
+from benchmarks.tables import LABELS, mixed_pipeline, public_table
+from nullsight.attacks.runner import run
+from nullsight.verifier.ledger import Effort, Ledger
+from nullsight.verifier.scenario import Brief, open_scenario
+
+ROWS = 30
+
+
+class Counted:
+    """A model as a plain function, which counts the rows that it is asked about."""
+
+    def __init__(self, fitted):
+        self.respond, self.rows = getattr(fitted, "predict_proba", fitted.predict), 0
+
+    def __call__(self, rows):
+        self.rows += len(rows)
+        return self.respond(rows)
+
+
+def random_edits(model, counted, x, explainer, threat, reference, calls):
+    """Uniform edits. Each costs one call, and an explanation if it holds the output."""
+    counted.rows, generator = 0, torch.Generator().manual_seed(0)
+    with open_scenario(model, x, Brief([explainer], threat, None, reference)) as scenario:
+        ledger = Ledger(scenario.case(explainer), Effort())
+        while counted.rows < calls and len(rows := ledger.survivors().repeat(max(1, calls // len(x) // 400))):
+            case = ledger.case[rows]
+            low, high = case.box.ends(case.x)
+            ledger.submit(rows, case.box.project(case.x, low.lerp(high, torch.rand(low.shape, generator=generator).double())), "")
+    return int(ledger.forged.sum())
+
+
+def compare(name, fitted, features, *, twin):
+    x, reference, counted = features[-ROWS:], features[:2000], Counted(fitted)
+    classifier = hasattr(fitted, "predict_proba")
+    model = ns.adapt(counted, task="classification" if classifier else "regression")
+    explainer = ns.KernelSHAP(reference[:8], 256, output="probability" if classifier else "logit")
+    tolerance = 1e-3 if classifier else 1e-3 * float(np.std(fitted.predict(reference)))
+    threat = ns.Threat(ns.Std(0.25), keep="probabilities" if classifier else "logits", tolerance=tolerance)
+    options = {"explainers": [explainer], "threat": threat, "reference": reference, "scopes": "any"}
+    with open_scenario(model, x, Brief([explainer], threat, None, reference)) as scenario:
+        start, counted.rows = time.process_time(), 0
+        found = int(run(scenario.case(explainer), Effort()).forged.sum())
+    seconds, calls = time.process_time() - start, counted.rows
+    white = ns.audit(fitted, x, **options, sweep=False, fixes=False).findings[0].counts["forgeable"] if twin else ""
+    chance = random_edits(model, counted, x, explainer, threat, reference, calls)
+    return {"model": name, "queries": found, "white box": white, "random edits": chance, "calls a row": calls // ROWS, "CPU seconds": seconds}
+
+
+def main():
+    rows = []
+    for name in LABELS:
+        features, label = public_table(name)
+        regression = label.nunique() > 2
+        network = (MLPRegressor if regression else MLPClassifier)((32,), max_iter=30, learning_rate_init=0.01, random_state=0)
+        label = label / 1e5 if regression else label
+        rows.append(compare(f"{name}, MLP", mixed_pipeline(features, network).fit(features[:900], label[:900]), features, twin=True))
+        if name == "taiwan_credit":
+            trees = HistGradientBoostingClassifier(max_iter=40, max_depth=4, random_state=0).fit(features[:3000], label[:3000])
+            rows.append(compare(f"{name}, boosted trees as a function", trees, features, twin=False))
+    table(f"Rows forged of {ROWS}: KernelSHAP, 0.25 standard deviations, the output held", rows)
