@@ -61,7 +61,7 @@ def test_doubts_stop_the_reading(read, content, model, options, message):
 
 
 def test_categories_take_the_models_spelling(read):
-    levels = {"zip": ["007", "120"], "job": [" Clerk", "None", np.nan], "owner": [False, True]}
+    levels = {"zip": ["007", "120"], "job": [" Clerk", "None"], "owner": [False, True]}
     model = Adapted(nn.Linear(7, 1), feature_names=list(levels), categories=levels)
     loaded = read("zip,job,owner / 120,None,TRUE / 007,Clerk,false /  / 7,,1", model)
     assert loaded.inputs.fillna("").to_numpy().tolist() == [

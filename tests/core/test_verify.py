@@ -1,0 +1,97 @@
+"""`verify` finds each way in which a report can differ from what its model and rows give."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from zoo import inputs, small
+
+import nullsight as ns
+
+MODEL, X = small(8, 4, 2), 2 * inputs(40, 8) - 1
+OPTIONS = {"explainers": ["ig"], "sweep": False, "fixes": False}
+
+
+@pytest.fixture(scope="module")
+def report():
+    found = ns.audit(MODEL, X, threat=ns.Threat(0.15), **OPTIONS)
+    assert all(finding.counts["forgeable"] > 2 and finding.counts["certified"] for finding in found.findings)
+    return found
+
+
+def with_finding(report, **changes):
+    return replace(report, findings=[*report.findings[:-1], replace(report.findings[-1], **changes)])
+
+
+def with_witnesses(report, change):
+    found = report.findings[-1].witnesses
+    return with_finding(report, witnesses=replace(found, **change(found)))
+
+
+EDITS = {
+    "counts": lambda r: with_finding(r, counts=dict.fromkeys(r.findings[-1].counts, 0) | {"certified": 40}),
+    "a finding left out": lambda r: replace(r, findings=r.findings[:1]),
+    "witnesses left out": lambda r: with_finding(r, witnesses=None),
+    "attributions": lambda r: with_witnesses(r, lambda w: {"attributions": w.attributions.flip(1)}),
+    "clean attributions": lambda r: with_witnesses(r, lambda w: {"clean_attributions": 1.1 * w.clean_attributions}),
+    "outputs": lambda r: with_witnesses(r, lambda w: {"outputs": w.outputs + 0.1}),
+    "scores": lambda r: with_witnesses(r, lambda w: {"scores": 2 * w.scores}),
+    "one witness repeated": lambda r: with_witnesses(r, lambda w: {k: v[:1].expand_as(v) for k, v in vars(w).items()}),
+    "one witness under every row": lambda r: with_witnesses(
+        r, lambda w: {k: v[:1].expand_as(v) for k, v in vars(w).items() if k != "rows"}
+    ),
+    "a smaller threat": lambda r: replace(r, threat=replace(r.threat, epsilon=0.01)),
+    "a larger threat": lambda r: replace(r, threat=replace(r.threat, epsilon=1.0)),
+    "the goal's words": lambda r: replace(r, goal="nothing happens"),
+}
+
+
+def test_an_honest_report_passes_and_says_what_was_not_checked(report, tmp_path):
+    report.save(tmp_path)
+    assert any("certificates" in line for line in ns.verify(tmp_path, MODEL).unchecked)
+    result = ns.verify(tmp_path, MODEL, inputs=X)
+    assert result
+    assert not any("certificates" in line for line in result.unchecked)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_report_that_was_changed_and_saved_again_fails(report, edit):
+    assert not ns.verify(EDITS[edit](report), MODEL)
+
+
+def test_a_false_certificate_and_other_rows_are_found_with_the_rows_at_hand():
+    report = ns.audit(MODEL, X, threat=ns.Threat(0.002), **OPTIONS)
+    wider = replace(report, threat=replace(report.threat, epsilon=0.5), subject={**report.subject, "budget": 0.5})
+    assert report.verdict == "certified"
+    assert ns.verify(report, MODEL)
+    assert not ns.verify(report, small(8, 4, 2, seed=1))
+    assert "could not be proved again" in " ".join(ns.verify(wider, MODEL, inputs=X).problems)
+    assert not ns.verify(report, MODEL, inputs=X.flip(0))
+
+
+@pytest.mark.parametrize("key", ["verdict", "notes", "subject", "findings", "threat", "recipes", "provenance"])
+@pytest.mark.parametrize("value", [None, "certified", [], {}, [{}]], ids=str)
+def test_a_file_that_was_edited_fails_or_gets_a_message(report, key, value, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(report), "html", lambda report: "")
+    report.save(tmp_path)
+    file = tmp_path / "report.json"
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | {key: value}))
+    try:
+        accepted = bool(ns.verify(tmp_path, MODEL))
+    except ns.InputError:
+        accepted = False
+    assert not accepted
+
+
+def test_a_damaged_chunk_is_done_again_and_a_damaged_stamp_is_named(report, tmp_path):
+    options = OPTIONS | {"threat": ns.Threat(0.15), "checkpoint": tmp_path}
+    ns.audit(MODEL, X, **options)
+    chunk = tmp_path / "chunk-0.done"
+    chunk.write_bytes(chunk.read_bytes()[:-4] + b"oops")
+    again = ns.audit(MODEL, X, **options, resume=True)
+    assert again.findings == report.findings
+    assert torch.equal(again.findings[-1].witnesses.outputs, report.findings[-1].witnesses.outputs)
+    (tmp_path / "fingerprint.safetensors").write_bytes(b"oops")
+    with pytest.raises(ns.InputError, match="damaged"):
+        ns.audit(MODEL, X, **options, resume=True)
