@@ -69,10 +69,10 @@ def test_without_a_switch_blanks_and_categories_stay(twin):
 @pytest.mark.parametrize("gradients", [True, False])
 def test_kernel_shap_equals_shap_with_blanks_and_unseen_categories(twin, gradients):
     rows, background = TABLE[:12].drop(columns="note"), TABLE[200:206].drop(columns="note")
-    rows.loc["A0", "job"] = "pilot"
+    rows.loc[["A0", "A1"], "job"] = "pilot", np.nan
 
     def predict(table):
-        return twin.predict_proba(pd.DataFrame(table, columns=rows.columns).astype({name: float for name in NUMBERS}))
+        return twin.predict_proba(pd.DataFrame(table, columns=rows.columns).astype(dict.fromkeys(NUMBERS, float)))
 
     expected = shap.KernelExplainer(predict, background.to_numpy()).shap_values(rows.to_numpy(), silent=True, l1_reg=0)
     found = ns.KernelSHAP(background, output="probability")(twin if gradients else predict, rows, 1)

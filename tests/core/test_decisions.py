@@ -103,7 +103,14 @@ def test_each_lock_is_what_a_new_attack_finds(report):
     finding = report.findings[0]
     columns, shares = zip(*finding.locks, strict=True)
     assert list(shares) == sorted(shares, reverse=True)
-    options = {"explainers": ["ig"], "scopes": "any", "rows": 40, "epsilon": ns.Std(0.5), "sweep": False, "fixes": False}
+    options = {
+        "explainers": ["ig"],
+        "scopes": "any",
+        "rows": 40,
+        "epsilon": ns.Std(0.5),
+        "sweep": False,
+        "fixes": False,
+    }
     again = ns.audit(ns.adapt(MODEL, cutoff=0.3), TABLE, goal=ns.ReasonCodes(2), frozen=columns[:1], **options)
     assert shares[0] == pytest.approx(again.findings[0].forged_share, abs=0.03)
     assert shares[0] < finding.forged_share

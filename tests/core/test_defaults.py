@@ -47,7 +47,9 @@ def test_gross_values_move_no_budget_bound_or_baseline(fault, audited):
 def test_clean_columns_keep_a_quarter_of_their_deviation_and_heavy_tails_get_a_sensible_budget():
     assert np.allclose(inferred(X)[1][0], X.std() / 4)
     rng = np.random.default_rng(0)
-    table = pd.DataFrame({"tail": 2 + rng.pareto(1.1, 5000), "zeros": rng.lognormal(8, 1, 5000) * (rng.random(5000) < 0.05)})
+    table = pd.DataFrame(
+        {"tail": 2 + rng.pareto(1.1, 5000), "zeros": rng.lognormal(8, 1, 5000) * (rng.random(5000) < 0.05)}
+    )
     tail, zeros = inferred(table, model=small(2, 3, 2))[1][0]
     assert 0.1 < tail / np.subtract(*np.percentile(table["tail"], [75, 25])) <= 0.51
     assert 0.02 < zeros / table.zeros[table.zeros > 0].median() < 1
@@ -112,7 +114,9 @@ def test_saturated_probes_do_not_pass_modified_huber_for_a_sigmoid(seed):
 @pytest.mark.parametrize("goal", [None, ns.Promote([3])], ids=["top reason", "promote"])
 def test_pure_noise_is_inconclusive(goal):
     noise = ns.BlackBox(lambda model, x, target: torch.randn(x.shape), budget=2)
-    report = ns.audit(small(64, 12, 3), inputs(4, 64), **QUICK | {"explainers": [noise]}, threat=ns.Threat(0.3), goal=goal)
+    report = ns.audit(
+        small(64, 12, 3), inputs(4, 64), **QUICK | {"explainers": [noise]}, threat=ns.Threat(0.3), goal=goal
+    )
     assert {finding.verdict for finding in report.findings} == {"inconclusive"}
 
 
@@ -150,7 +154,9 @@ def test_a_column_whose_budget_is_under_a_step_is_not_movable():
 
 def test_shap_and_lime_get_the_users_own_values_and_columns():
     rng = np.random.default_rng(0)
-    table = pd.DataFrame({"a": rng.normal(size=90), "unused": rng.normal(size=90), "plan": rng.choice([10, 20, 30], 90)})
+    table = pd.DataFrame(
+        {"a": rng.normal(size=90), "unused": rng.normal(size=90), "plan": rng.choice([10, 20, 30], 90)}
+    )
     steps = ColumnTransformer([("c", OneHotEncoder(handle_unknown="ignore"), ["plan"]), ("n", "passthrough", ["a"])])
     model = make_pipeline(steps, LogisticRegression()).fit(table, table.a + (table.plan - 20) / 5 > 0)
 

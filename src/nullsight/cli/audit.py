@@ -135,7 +135,7 @@ def audit(
             resume=resume,
         )
     said = [*loaded.notes, *(f"Reference data: {note}" for note in (others.notes if others else ()))]
-    if weights is None and names_factory(model):
+    if weights is None and names_factory(model) and getattr(module, "original", None) is None:
         said.append("No --weights were given, so the model was audited as its factory returned it, trained or not.")
     subject = {**report.subject, "model": f"{Path(model).name} ({report.subject['model']})", "data": Path(data).name}
     _present(replace(report, notes=[*said, *report.notes], subject=subject), out, witnesses=witnesses)

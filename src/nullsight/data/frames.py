@@ -69,4 +69,7 @@ def in_library(frame: pd.DataFrame, library: str, like: Any = None) -> Any:
         if name in dtypes and column.dtype != dtypes[str(name)] and (dtypes[str(name)].is_float() or not fraction):
             column = column.cast(dtypes[str(name)])
         columns[str(name)] = column
-    return narwhals.from_dict(columns).to_native()
+    table = narwhals.from_dict(columns)
+    # Arrow has several spellings of one dtype.
+    exact = library == "pyarrow" and table.schema == dtypes
+    return table.to_native().cast(like.schema) if exact else table.to_native()

@@ -130,7 +130,7 @@ def _unsaturated(head: nn.Sequential, final: Any) -> Tensor:
     if len(head) > 1 or not isinstance(layer := head[0], nn.Linear):
         return x
     scores = torch.from_numpy(np.random.default_rng(0).uniform(-3, 3, (16, layer.out_features)))
-    return torch.cat([x, (scores - layer.bias) @ torch.linalg.pinv(layer.weight).T])
+    return torch.cat([x, (scores - layer.bias) @ torch.linalg.pinv(layer.weight, rtol=1e-6).T])
 
 
 def _check_features(modules: Sequence[nn.Module], steps: Sequence[Any], x: Tensor, inputs: Any) -> None:

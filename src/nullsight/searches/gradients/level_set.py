@@ -64,7 +64,7 @@ def climb(
         noise = torch.cat([ledger.case[rows[: len(rows) // len(objectives)]].draws(10 + index) for index in run.starts])
         place = (place + walker.unit * walker.movable(noise)).clamp(walker.low, walker.high)
     momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)
-    ledger.blind[rows] = True
+    tried = ascent.case, rows
     for step in range(run.steps):
         progress = step / max(run.steps - 1, 1)
         width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
@@ -94,7 +94,17 @@ def climb(
                 )
                 anchor = anchor[going]
                 objective = None if objective is None else objective[going]
+    if (unsighted := ~sighted[tried[1]]).any():
+        ledger.blind[tried[1][unsighted]] = _has_no_slope(tried[0][unsighted])
     ledger.blind &= ~sighted
+
+
+def _has_no_slope(case: Case) -> Tensor:
+    """Whether no attribution at all responds to the gradient, and not only those that the goal asks about."""
+    ascent = Ascent.of(case)
+    assert ascent is not None
+    anything = Objective(case.draws(9, case.state.clean.shape[1]).to(case.state.clean))
+    return ~(ascent.slope(case.x, anything, 0.2, 0) * case.box.movable).any(1)
 
 
 def _normalised(slope: Tensor) -> Tensor:
