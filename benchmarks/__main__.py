@@ -7,6 +7,7 @@ import torch
 
 PARTS = (
     "explainers",
+    "tree_shap",
     "heat_maps",
     "kernel",
     "level_set",
