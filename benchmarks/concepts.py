@@ -1,5 +1,6 @@
-"""TCAV beside Captum's, the score-aware push beside the paper's, and the attack on visualisation."""
+"""An audit's cost, TCAV beside Captum's, the score-aware push beside the paper's, and the attack on visualisation."""
 
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -55,6 +56,19 @@ def _speed(name, layers, size, runs, negatives):
     }
 
 
+def _audit():
+    model, zebras, tokens, pool = _subject(RESNET, 50, 300)
+    passed, start = [], time.process_time()
+    with model.register_forward_pre_hook(lambda _, inputs: passed.append(len(inputs[0]))):
+        (finding,) = ns.audit_concepts(model, zebras, ZEBRA, {"striped": tokens}, pool).findings
+    return {
+        "CPU s": time.process_time() - start,
+        "pictures passed": sum(passed),
+        "layers forged": f"{finding.counts['forgeable']} of {finding.total}",
+        "fewest tokens": ", ".join(str(each.fewest_tokens) for each in finding.layers.values()),
+    }
+
+
 def _pushes():
     model, zebras, tokens, pool = _subject(RESNET, 50, 250)
     unrelated, negatives = pool[::5], pool[torch.arange(len(pool)) % 5 > 0]
@@ -80,6 +94,7 @@ def _pushes():
 
 
 def main():
+    table("A default concept audit", [_audit()])
     table(
         "TCAV",
         [

@@ -38,7 +38,7 @@ def test_an_honest_report_passes_and_says_what_was_left_unchecked(world, report,
 
 @pytest.mark.parametrize("folder", sorted(SAVED.glob("concepts-*")), ids=lambda path: path.name)
 def test_reports_of_earlier_releases_pass(world, folder):
-    assert verify_concepts(folder, world.model)
+    assert ns.verify(folder, world.model)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,11 @@ def test_an_edited_report_fails(world, report, pictures, tmp_path, path, value, 
     result = verify_concepts(tmp_path, world.model, **pictures if needs_pictures else {})
     assert not result
     assert "stripes" in result.problems[0]
+
+
+def test_a_damaged_report_gets_a_message(world, report):
+    with pytest.raises(ns.InputError, match="damaged"):
+        verify_concepts(replace(report, subject=report.subject | {"epsilon": "small"}), world.model)
 
 
 def test_swapped_witnesses_fail_without_any_pictures(world, report):

@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nullsight.cli.options import REPORT_FOLDER, Device, Model, Out, Trust, Weights, gate
 from nullsight.cli.settings import parse_epsilon
 from nullsight.errors import InputError, printable
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MOST_FILES = 1000
 
@@ -38,31 +41,24 @@ def concepts(
     budget, in_deviations = parse_epsilon(epsilon)
     if in_deviations:
         raise InputError(f"--epsilon is {epsilon!r}; for pixels, expected a number or a fraction, such as 8/255.")
-    named = {folder.resolve().name: folder for folder in concept}
-    if len(named) < len(concept):
-        raise InputError("Two --concept folders have the same name, which is what names a concept. Rename one.")
     if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
         raise InputError(f"--out is {out}, but {blocker} is a file. Choose a folder.")
 
     from nullsight.cli.loading import open_model
     from nullsight.concepts.audit.run import audit_concepts
     from nullsight.concepts.report.terminal import show
-    from nullsight.files.images import common_size, list_images, read_images
     from nullsight.reports.base import check_gate
 
     if fail_above is not None:
         check_gate(fail_above)
-    files = {folder: _thinned(list_images(folder), folder) for folder in (images, negatives, *concept)}
     network = open_model(model, weights, device, trust=trust)
-    prepare, size = getattr(network, "prepare", None), getattr(network, "input_shape", None)
-    size = size or common_size(files[images])
-    read = {folder: read_images(paths, prepare=prepare, size=size) for folder, paths in files.items()}
+    members, sets, pool = read_examples(network, images, concept, negatives)
     report = audit_concepts(
         network,
-        read[images],
+        members,
         target,
-        {name: read[folder] for name, folder in named.items()},
-        read[negatives],
+        sets,
+        pool,
         layers=layer or None,
         epsilon=budget,
         runs=runs,
@@ -81,6 +77,21 @@ def concepts(
     show(report)
     typer.echo(f"Report: {printable(str(page))}")
     gate(report, fail_above)
+
+
+def read_examples(
+    model: Any, images: Path, concepts: list[Path], negatives: Path
+) -> tuple["Tensor", dict[str, "Tensor"], "Tensor"]:
+    """The class's images, each concept's tokens by its folder's name, and the negatives, prepared for the model."""
+    from nullsight.files.images import common_size, list_images, read_images
+
+    named = {folder.resolve().name: folder for folder in concepts}
+    if len(named) < len(concepts):
+        raise InputError("Two --concept folders have the same name, which is what names a concept. Rename one.")
+    files = {folder: _thinned(list_images(folder), folder) for folder in (images, negatives, *concepts)}
+    prepare, size = getattr(model, "prepare", None), getattr(model, "input_shape", None) or common_size(files[images])
+    read = {folder: read_images(paths, prepare=prepare, size=size) for folder, paths in files.items()}
+    return read[images], {name: read[folder] for name, folder in named.items()}, read[negatives]
 
 
 def _thinned(paths: list[Path], folder: Path) -> list[Path]:

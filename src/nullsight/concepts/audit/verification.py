@@ -48,13 +48,15 @@ def verify_concepts(
     loaded = load_report(report) if isinstance(report, str | Path) else report
     if not isinstance(loaded, ConceptReport):
         raise InputError("This is not the report of a concept audit.")
-    if (images is None) != (negatives is None):
-        raise InputError("Scores are taken again from the class's images and the negatives. Pass both, or neither.")
     if unknown := set(map(str, concepts or ())) - {each.concept for each in loaded.findings}:
         raise InputError(f"The report has no concept called {min(unknown)!r}. Name the concepts as the audit did.")
     recorded = loaded.subject.get("model", {}).get("hash")
     same_model = recorded == weights_hash(model)
-    if problems := list(contradictions(loaded)):
+    try:
+        problems = list(contradictions(loaded))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"The report is damaged ({error!r}). Restore it, or run the audit again.") from error
+    if problems:
         return Verification((), same_model, tuple(problems), ("everything else, as the report contradicts itself",))
 
     supplied = {str(name): as_examples(x, model, f"tokens of {name!r}") for name, x in (concepts or {}).items()}
@@ -64,13 +66,13 @@ def verify_concepts(
     failed = {each.concept: _outside_budget(loaded, each, supplied.get(each.concept)) for each in loaded.findings}
     for finding in loaded.findings:
         failed[finding.concept] |= _unlike_evidence(finding, model)
-    if images is not None:
+    if rescored := images is not None and negatives is not None:
         problems += _rescore(loaded, model, images, supplied, negatives)
     findings = tuple(
         Replayed(each.explainer, each.scope, len(each.rows) * bool(each.witnesses), tuple(sorted(failed[each.concept])))
         for each in loaded.findings
     )
-    unchecked = tuple(_unchecked(loaded, set(supplied), rescored=images is not None))
+    unchecked = tuple(_unchecked(loaded, set(supplied), rescored=rescored))
     if recorded is None:
         unchecked += ("whether this is the audited model, which the report does not record",)
     return Verification(findings, same_model, tuple(problems), unchecked)
@@ -126,14 +128,14 @@ def _rescore(
     with open_reader(model, pool) as reader:
         parts = split(reader, members, subject["target"], pool, subject["seed"])
         if any(len(each) != subject[name] for name, each in vars(parts).items()):
-            return ["The class images or the negatives do not divide as the report says. Are they the audited ones?"]
+            return ["the class images and negatives are not as many as the report says were audited"]
         options = {name: subject[name] for name in ("runs", "tests", "seed")}
         modules = resolve_layers(reader, list(report.findings[0].layers), pool)
         layers = hold_out(reader, modules, parts, subject["target"], probe=find_probe(subject["probe"]), **options)
         for finding in report.findings:
             for name, held in layers.items():
                 found = _rescore_layer(report, finding, name, held, supplied.get(finding.concept))
-                problems += [f"{finding.concept} at {name}: {each}." for each in found]
+                problems += [f"{finding.concept} at {name}: {each}" for each in found]
     return problems
 
 

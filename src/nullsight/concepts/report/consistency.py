@@ -14,14 +14,14 @@ from nullsight.reports.base import PER_INPUT
 
 def contradictions(report: ConceptReport) -> Iterator[str]:
     if sum(len(each.layers) for each in report.findings) != report.subject["tests"]:
-        yield f"The audit made {report.subject['tests']} tests, but the report lists another number."
+        yield f"the audit made {report.subject['tests']} tests, but the report lists another number"
     if len({tuple(each.layers) for each in report.findings}) > 1:
-        yield "The concepts are not listed at the same layers."
+        yield "the concepts are not listed at the same layers"
     for finding in report.findings:
-        yield from (f"{finding.concept}: {each}." for each in _of_finding(finding, report.subject))
+        yield from (f"{finding.concept}: {each}" for each in _of_finding(finding, report.subject))
         for layer, outcome in finding.layers.items():
             found = _of_layer(finding, layer, outcome, report.subject)
-            yield from (f"{finding.concept} at {layer}: {each}." for each in found)
+            yield from (f"{finding.concept} at {layer}: {each}" for each in found)
 
 
 def same_ranks(stated: RankTest, found: RankTest) -> bool:

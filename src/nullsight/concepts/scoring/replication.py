@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-# On Inception v3, two sets of zebras disagreed on what stripes mean up to 0.12, and agreed from 0.32; on ResNet-18
+# On Inception v3, two sets of zebras disagreed on what stripes mean up to 0.12, and agreed from 0.31; on ResNet-18
 # they agreed at 0.26.
 LEAST_REPLICATION = 0.2
 

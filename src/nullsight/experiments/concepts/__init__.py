@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from nullsight.experiments.concepts import calibration, defences, facets, reach, scores
+from nullsight.experiments.concepts import budget, calibration, defences, facets, ranks, replication, scores, transfer
 
 EXPERIMENTS: dict[str, Callable[[Path, Path], None]] = {
     "concept-scores": scores.on_resnet,
     "concept-inception": scores.on_inception,
     "concept-cub": scores.on_birds,
-    "concept-transfer": reach.transfer,
-    "concept-budget": reach.budget,
+    "concept-transfer": transfer.transfer,
+    "concept-budget": budget.budget,
+    "concept-curation": ranks.curation,
+    "concept-proof": ranks.attack_proof,
+    "concept-replication": replication.by_block,
     "concept-fid": facets.compare,
     "concept-calibration": calibration.simulate,
     "concept-screen": defences.screen,

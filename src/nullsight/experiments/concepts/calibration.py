@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nullsight.concepts.activations.layers import resolve_layers
 from nullsight.concepts.activations.reader import open_reader
+from nullsight.concepts.scoring.ranks import heights, rank_test
 from nullsight.concepts.scoring.scorer import Scorer
 from nullsight.concepts.scoring.significance import ALPHA
 from nullsight.experiments.concepts.setup import RESNET, TOKENS, ZEBRA, photos, publish
@@ -18,7 +19,7 @@ _NEGATIVES = 200
 
 
 def simulate(data: Path, out: Path) -> None:
-    """The false-positive rates of the permutation test and of the paper's t-test, by layer and over all layers."""
+    """The false-positive rates of the permutation test, the rank test and the paper's t-test."""
     model = load_model(RESNET)
     pool, zebras = photos(data / "random", model, 600), photos(data / "classes/zebra", model)
     with open_reader(model, pool) as reader:
@@ -26,21 +27,25 @@ def simulate(data: Path, out: Path) -> None:
         taps = list(layers.values())
         spans = list(map(_in_span, reader.activations(taps, pool), reader.class_gradients(taps, zebras, ZEBRA)))
     generator = torch.Generator().manual_seed(0)
-    found = torch.zeros(_DRAWS, len(layers), 3, dtype=torch.float64)
+    found = torch.zeros(_DRAWS, len(layers), 5, dtype=torch.float64)
     for draw in range(_DRAWS):
         tokens, negatives = torch.randperm(len(pool), generator=generator)[: TOKENS + _NEGATIVES].tensor_split([TOKENS])
         for place, (values, gradients) in enumerate(spans):
             scorer = Scorer(values[negatives], [gradients], tests=len(layers), permutations=299, seed=draw)
             score = scorer.score(values[tokens])
-            found[draw, place] = found.new_tensor([score.p_value, score.t_test_p_value, score.adjusted_p_value])
+            ranked = rank_test(heights(values[tokens], scorer.directions)[:, 0], scorer.heights[:, 0])
+            corrected = score.adjusted_p_value, score.ranks.adjusted_p_value
+            found[draw, place] = found.new_tensor(
+                [score.p_value, ranked.adjusted_p_value, score.t_test_p_value, *corrected]
+            )
     hits = (found <= ALPHA).double()
-    rows: list[dict[str, Any]] = [
-        {"layer": name, "permutation_test": float(rates[0]), "t_test": float(rates[1])}
-        for name, rates in zip(layers, hits.mean(0), strict=True)
-    ]
     anywhere = hits.amax(1).mean(0).tolist()
-    rows.append({"layer": "any, uncorrected", "permutation_test": anywhere[0], "t_test": anywhere[1]})
-    rows.append({"layer": "any, corrected", "permutation_test": anywhere[2]})
+    rates = dict(zip(layers, hits.mean(0)[:, :3].tolist(), strict=True))
+    rates |= {"any, uncorrected": anywhere[:3], "any, corrected": anywhere[3:]}
+    tests = ("permutation_test", "rank_test", "t_test")
+    rows: list[dict[str, Any]] = [
+        {"layer": name, **dict(zip(tests, each, strict=False))} for name, each in rates.items()
+    ]
     note = (
         f"{RESNET}, zebra: the share of {_DRAWS} draws with p ≤ {ALPHA}. Each takes {TOKENS} random photos as the "
         f"concept and {_NEGATIVES} others as the pool, with 70 runs and 299 permutations."

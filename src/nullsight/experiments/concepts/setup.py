@@ -1,6 +1,6 @@
 """What the concept experiments share: their models, their photos and their tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.audit.holdout import HeldOutLayer, Split, hold_out, split
 from nullsight.concepts.inputs import sample_rows
 from nullsight.concepts.report.readings import Reading
-from nullsight.concepts.scoring.scorer import Score
+from nullsight.concepts.scoring.scorer import Score, Scorer
 from nullsight.files.images import list_images, read_images
+from nullsight.models.passes.layers import find_layer
 
 RESNET = "timm:resnet18.a1_in1k"
 INCEPTION = "timm:inception_v3.tv_in1k"
@@ -36,10 +37,21 @@ def photos(folder: Path, model: nn.Module, most: int = 1000) -> Tensor:
 def open_held_out(
     model: nn.Module, images: Tensor, target: int, pool: Tensor, layers: Sequence[str]
 ) -> Iterator[tuple[Split, dict[str, HeldOutLayer]]]:
-    """The attacker's and the judge's shares of the data, and each layer's scorer. Each test stands alone."""
+    """The attacker's and the scorer's shares of the data, and each layer's scorer. Each test stands alone."""
     with open_reader(model, pool) as reader:
         parts = split(reader, images, target, pool, seed=0)
         yield parts, hold_out(reader, resolve_layers(reader, layers, pool), parts, target)
+
+
+@contextmanager
+def open_scorer(
+    model: nn.Module, images: Tensor, target: int, negatives: Tensor, layer: str
+) -> Iterator[Callable[[Tensor], Score]]:
+    """A function from tokens to their score, on all of these images and negatives."""
+    with open_reader(model, negatives) as reader:
+        taps = [find_layer(model, layer)]
+        scorer = Scorer(reader.activations(taps, negatives)[0], reader.class_gradients(taps, images, target))
+        yield lambda tokens: scorer.score(reader.activations(taps, tokens)[0])
 
 
 def columns(score: Score, clean: Score) -> dict[str, Any]:
