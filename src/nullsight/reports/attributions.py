@@ -98,14 +98,21 @@ class AttributionReport(Report):
         deciding = self.deciding
         return sorted(
             self.findings,
-            key=lambda each: (each not in deciding, WORST_FIRST.index(each.verdict), -each.forged_share, each.scope),
+            key=lambda each: (
+                each not in deciding,
+                WORST_FIRST.index(each.verdict),
+                -each.forged_share,
+                each.scope,
+                -each.worst_share,
+                -(each.restated or 0),
+            ),
         )
 
     def frame(self) -> "pd.DataFrame":
         """A line for each audited row and finding.
 
         The columns are `row` (the index label), `explainer`, `scope`, `verdict`, `forged_at` and `safe_below` (in
-        multiples of the threat's ε; NaN where there is none), and for a stored witness its `edits` and what was `edited`.
+        multiples of the threat's ε; NaN where there is none), and a stored witness's `edits` and what was `edited`.
         """
         from nullsight.reports.rows import row_frame
 

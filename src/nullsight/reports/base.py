@@ -16,7 +16,8 @@ from nullsight.reports.storage import write_report
 
 PER_INPUT = ("forgeable", "certified", "unbroken", "inconclusive")
 WORST_FIRST = ("forgeable", "inconclusive", "rare", "unbroken", "certified")
-_COMMON = 0.05
+# Forgery is common, and no longer rare, above this share.
+COMMON = 0.05
 
 
 @cache
@@ -58,7 +59,7 @@ class Finding:
 
     @property
     def verdict(self) -> str:
-        if self.interval[0] > _COMMON:
+        if self.interval[0] > COMMON:
             return "forgeable"
         if 2 * self.counts["inconclusive"] > self.total:
             return "inconclusive"

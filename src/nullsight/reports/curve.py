@@ -26,7 +26,8 @@ def budget_curve(findings: Sequence[AttributionFinding]) -> str | None:
     widest = max(point["budget"] for each in findings for point in each.sweep)
     budgets = widest * np.arange(1, _POINTS + 1) / _POINTS
     curves = [(each, *shares_at(each, budgets)) for each in findings if len(each.sweep) > 1]
-    if not (curves := [(each, forged, safe) for each, forged, safe in curves if forged.any() or safe.any()]):
+    # A forgery at the widest budget alone would be a single point.
+    if not (curves := [(each, forged, safe) for each, forged, safe in curves if (forged + safe)[:-1].any()]):
         return None
     across = min(_ACROSS, len(curves))
     down = -(-len(curves) // across)

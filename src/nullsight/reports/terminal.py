@@ -35,6 +35,7 @@ def text(words: str, style: str = "") -> Text:
 def show(report: AttributionReport) -> None:
     """The page's first screen, and a line for each finding."""
     from nullsight.reports.wording.findings import housekeeping
+    from nullsight.reports.wording.subject import baselines
     from nullsight.reports.wording.summary import summarise
 
     console, summary = Console(), summarise(report)
@@ -54,7 +55,7 @@ def show(report: AttributionReport) -> None:
         for line in step.command.splitlines():
             console.print(text(f"   {line}", "cyan"), soft_wrap=True)
     console.print("", _table(report))
-    for note in housekeeping(report):
+    for note in (*(f"Explanations from {each}." for each in baselines(report)), *housekeeping(report)):
         console.print(text(f"• {note}", "dim"))
 
 

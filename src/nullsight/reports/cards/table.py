@@ -69,6 +69,12 @@ class TableCard(Card):
                 return f"“{self._name(broken[0])}” cannot be {number(float(after[broken[0]]), 6)}"
         return super().doubt
 
+    @property
+    def checked(self) -> bool:
+        """Whether the witness was compared with real rows. An audit that runs out of time, or fails to, says so."""
+        missed = any("time budget" in note or "plausibility" in note for note in self.report.notes)
+        return bool(self.report.subject.get("plausibility")) and not missed
+
     def change(self) -> str:
         moves = [f"“{each.name}” {each.move}" for each in self.fields[:3]]
         return f"changing {counted(self.edits, 'fields')} ({'such as ' * (self.edits > 3)}{joined(moves)})"

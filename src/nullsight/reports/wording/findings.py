@@ -37,6 +37,7 @@ class Trial:
     finding: AttributionFinding
     forged: int
     rows: int
+    switched: bool = False
 
     @property
     def count(self) -> str:
@@ -46,16 +47,20 @@ class Trial:
 def neighbour_rules(report: AttributionReport, neighbour: Mapping[str, Any]) -> str:
     if neighbour["switches"] <= report.threat.switches:
         return "If only the decision must stay the same"
-    both = neighbour["keep"] != report.threat.keep
-    return f"If{', as well,' * both} one category or blank may be switched{' too' * (not both)}"
+    if neighbour["keep"] != report.threat.keep:
+        return "If only the decision must stay, and one category or blank may be switched"
+    return "If one category or blank may be switched too"
 
 
 def neighbours(report: AttributionReport) -> list[Trial]:
     """For each looser threat that was tried, the explainer that fared worst under it."""
+    stated = report.threat.switches
     trials = [
-        Trial(neighbour_rules(report, each), finding, each["forged"], each["rows"])
+        Trial(neighbour_rules(report, each), finding, each["forged"], each["rows"], each["switches"] > stated)
         for finding in report.worst_first
         for each in finding.neighbours
+        # What kept the search from working under the stated threat makes a zero mean nothing here.
+        if each["forged"] or finding.verdict != "inconclusive"
     ]
     return [
         max((each for each in trials if each.rules == rules), key=lambda each: each.forged / each.rows)
@@ -63,9 +68,15 @@ def neighbours(report: AttributionReport) -> list[Trial]:
     ]
 
 
+def worst_neighbour(report: AttributionReport) -> Trial | None:
+    """None if no looser threat forged anything."""
+    forged = (each for each in neighbours(report) if each.forged)
+    return max(forged, key=lambda each: each.forged / each.rows, default=None)
+
+
 def untried(report: AttributionReport) -> str:
     """A sentence for a report that has no neighbours to show, though there are looser threats."""
-    if neighbours(report) or report.subject["regressor"] or report.threat.keep == "label":
+    if any(each.neighbours for each in report.findings) or report.subject["regressor"] or report.threat.keep == "label":
         return ""
     return "Looser rules, under which only the decision must stay the same, were not tested."
 
@@ -76,8 +87,8 @@ def most_restated(report: AttributionReport) -> AttributionFinding:
 
 def reservation(report: AttributionReport) -> str:
     """Why a report without forgeries is still no comfort, to follow "but"; empty if nothing shows that."""
-    if any(each.forged for each in neighbours(report)):
-        return "slightly looser rules allow some"
+    if looser := worst_neighbour(report):
+        return f"under slightly looser rules {percent(looser.forged / looser.rows)} were forged"
     if most_restated(report).restated:
         return "some reasons can still be changed narrowly"
     if not any(each.scope == "any" for each in report.findings):
@@ -117,14 +128,17 @@ def outcome(report: AttributionReport, finding: AttributionFinding) -> str:
         )
     if finding.verdict == "certified":
         return (
-            f"It is proved for each of the {tested} tested, with {name}, that no {edits} lead to an explanation in "
-            f"which {report.goal}, while {held(report)}. The proof covers no other {things}, no larger edit and no "
-            "smaller change."
+            f"For each of the {tested} tested, it is proved that no {edits} can forge the explanation from {name}, "
+            f"given that {held(report)}. Forged means that {report.goal}. The proof covers no other {things}, no "
+            "larger edit and no smaller change."
         )
+    searched = counted(finding.total - counts["inconclusive"], things)
+    proved = "That is no proof: a better search might find some."
+    if counts["certified"]:
+        proved = f"For {counts['certified']:,} it is proved that no such edit exists; for the rest it is not."
     return (
-        f"The search forged none of the {counted(finding.total - counts['inconclusive'], things)} that it could test "
-        f"with {name}, while {held(report)}. {counts['certified']:,} of them are proved safe under these rules; a "
-        f"better search might forge the rest, and up to {percent(finding.worst_share)} of others like them."
+        f"For the {searched} that it could test, the search found no {edits} that rewrote the explanation from {name} "
+        f"while {held(report)}. {proved} Up to {percent(finding.worst_share)} of others like them could be forged."
     )
 
 
@@ -132,14 +146,14 @@ def restated(report: AttributionReport, finding: AttributionFinding) -> str:
     if not finding.restated:
         return ""
     count = counted(finding.restated, ("more " if finding.counts["forgeable"] else "") + report.subject["things"])
-    return f"For {count}, a reason stated by {explainer(finding)} changed too narrowly to count as forged."
+    return f"For {count}, an edit did change a reason from {explainer(finding)}, but too narrowly to count as forged."
 
 
 def cautions(report: AttributionReport) -> list[str]:
     """What limits the trust that the result deserves."""
-    found = [note for note in report.notes if _WEIGHTY.search(note)]
+    found, worst = [note for note in report.notes if _WEIGHTY.search(note)], report.worst_first[0]
     for each in report.deciding:
-        name = f"{explainer(each)} ({SCOPES[each.scope]})"
+        name = explainer(each) + ("" if each.scope == "any" else f" ({SCOPES[each.scope]})")
         if each.weak_search:
             found.append(
                 f"For {name} this was a weak search: random edits forged {each.weak_search:,} that it had missed, so "
@@ -148,6 +162,8 @@ def cautions(report: AttributionReport) -> list[str]:
         found += [
             f"No verdict on {counted(count, report.subject['things'])} for {name}, because {reason}."
             for reason, count in each.reasons.items()
+            # The headline of an inconclusive report gives this one.
+            if not (each is worst and each.verdict == "inconclusive" and len(each.reasons) == 1)
         ]
     return found
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.base import COMMON
 from nullsight.reports.pages import percent
 from nullsight.reports.wording import findings
-from nullsight.reports.wording.subject import allowances, counted, explainer, joined
+from nullsight.reports.wording.subject import allowances, column_name, counted, explainer, joined
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ def steps(report: AttributionReport) -> list[Step]:
         return [
             Step("Do not count this audit as a pass."),
             Step("Have the model's owner remove the cause given above, and audit again."),
+            *([_looser_audit(report)] if findings.worst_neighbour(report) else []),
         ]
     return list(_against_forgeries(report, worst) if worst.counts["forgeable"] else _after_no_forgery(report))
 
@@ -36,11 +38,15 @@ def remedies(report: AttributionReport, finding: AttributionFinding) -> list[Ste
 
 
 def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapping[str, Any]) -> Step:
-    reason = f"Measured: the share forged falls from {percent(advice['before'])} to {percent(advice['after'])}."
-    if advice["kind"] == "locks" and finding.locks[0][1] > advice["after"]:
-        column, share = finding.locks[0]
-        reason += f" Verifying {column!r} alone leaves {percent(share)}."
-    return Step(advice["text"], reason, _command(report, advice["flags"], advice["code"]))
+    action, before, after = advice["text"], percent(advice["before"]), percent(advice["after"])
+    reason = f"Attacked again under the tested rules, the share forged fell from {before} to {after}."
+    if advice["kind"] == "locks":
+        needed = 1 + [share for _, share in finding.locks].index(advice["after"])
+        names = [f"“{each if isinstance(each, str) else column_name(report, each)}”" for each, _ in finding.locks]
+        helps = finding.locks[0][1] < advice["before"]
+        action = f"Check {joined(names[:needed])} against a trusted source before explaining a result."
+        reason += f" Verifying {names[0]} alone leaves {percent(finding.locks[0][1])}." * (needed > 1 and helps)
+    return Step(action, reason, _command(report, advice["flags"], advice["code"]))
 
 
 def _command(report: AttributionReport, flags: str, code: str) -> str:
@@ -56,20 +62,27 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
             f"Measured on {worst.fix['rows']}: the number forged falls from {counts['before']} to {counts['after']}."
         )
         measured = [Step(f"Serve the explainer with the {worst.fix['method']} fix.", reason, worst.fix["code"])]
-    yield from measured[:2]
-    yield Step(
-        f"{'Until then, do' if measured else 'Do'} not rely on the explanations from {explainer(worst)} where someone "
-        "with an interest in them can edit the input.",
-        "" if measured else "This audit measured no remedy that helps.",
+    distrust = (
+        f"not rely on the explanations from {explainer(worst)} where someone with an interest in them can edit the "
+        "input."
     )
+    left = min((each["after"] for each in worst.advice), default=None)
+    if left is not None and left <= COMMON:
+        yield from measured[:2]
+        yield Step(f"Until then, do {distrust}")
+        return
+    why = "" if measured else "This audit measured no remedy that helps."
+    yield Step(f"Do {distrust}", why if left is None else f"The best remedy tried still leaves {percent(left)} forged.")
+    yield from measured[:2]
     if not measured:
         yield Step("Find out who can edit the inputs before they are explained, and take them from a trusted source.")
 
 
 def _after_no_forgery(report: AttributionReport) -> Iterator[Step]:
-    looser = [each for each in findings.neighbours(report) if each.forged]
-    if looser or findings.untried(report):
-        yield _looser_audit(report, looser)
+    if findings.worst_neighbour(report):
+        yield Step("Do not take this as a pass.", "The looser rules fit anyone who fills in their own data.")
+    if findings.worst_neighbour(report) or findings.untried(report):
+        yield _looser_audit(report)
     if not any(each.scope == "any" for each in report.findings):
         yield Step("Audit against any edit before relying on this.", "", "report = ns.audit(model, inputs)")
     if (narrow := findings.most_restated(report)).restated:
@@ -79,21 +92,13 @@ def _after_no_forgery(report: AttributionReport) -> Iterator[Step]:
         )
     if still := [each.name for each in allowances(report) if each.frozen]:
         yield Step(f"Confirm that nobody can edit the frozen fields ({joined(still, 2)}).", "The result assumes it.")
-    yield Step("Check that the edit limit covers what someone could really change, and audit each new model again.")
+    if not findings.worst_neighbour(report):
+        yield Step("Check that the edit limit covers what someone could really change.", "Audit each new model too.")
 
 
-def _looser_audit(report: AttributionReport, looser: list[findings.Trial]) -> Step:
-    action = "Audit again under the looser rules"
-    if not looser:
-        reason = "Someone who wants other reasons needs only the decision to stay."
-    else:
-        worst = max(looser, key=lambda each: each.forged / each.rows)
-        action = "Do not take this as a pass. Audit again under the looser rules, which also measures remedies"
-        reason = f"They fit anyone who fills in their own data, and under them {worst.count} were forged."
-    if report.subject["regressor"] or report.threat.keep == "label":
-        return Step(f"{action}.", reason, _command(report, "--switches 1", "ns.audit(model, inputs, switches=1)"))
-    if any("switched" in each.rules for each in looser):
-        code = "ns.audit(model, inputs, goal=ns.ReasonCodes(4), switches=1)"
-        return Step(f"{action}.", reason, _command(report, "--reason-codes 4 --switches 1", code))
-    code = 'ns.audit(model, inputs, threat=dataclasses.replace(report.threat, keep="label"))'
-    return Step(f"{action}.", reason, code)
+def _looser_audit(report: AttributionReport) -> Step:
+    looser, action = findings.worst_neighbour(report), "Audit again under the looser rules."
+    reason = "That measures which remedies help." if looser else "A forger needs only the decision to stay the same."
+    if looser and looser.switched:
+        return Step(action, reason, _command(report, "--switches 1", "ns.audit(model, inputs, switches=1)"))
+    return Step(action, reason, 'ns.audit(model, inputs, threat=dataclasses.replace(report.threat, keep="label"))')

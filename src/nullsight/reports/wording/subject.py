@@ -140,7 +140,7 @@ def limit(report: AttributionReport) -> str:
     if moving and unit != "units":
         words += f", such as {joined(moving[:3])}"
     if threat.switches:
-        words += f"; up to {counted(threat.switches, 'fields')} may take another category, be blanked or be filled in"
+        words += f"; {counted(threat.switches, 'fields')} may also take another category, be blanked or be filled in"
     return words + ("" if threat.edits is None else f"; at most {counted(threat.edits, 'fields')} may change")
 
 

@@ -32,12 +32,14 @@ def summarise(report: AttributionReport) -> Summary:
     forged = worst.counts["forgeable"]
     narrow = worst if forged else findings.most_restated(report)
     rules = [f"The edit limit: {subject.limit(report)}.", subject.frozen(report, _MOST_FROZEN)]
+    untested = worst.counts["inconclusive"]
+    tested = "Under the tested rules" + f" (no verdict on {untested:,})" * bool(untested)
     return Summary(
         findings.title(report),
         findings.tone(report),
         subject.facts(report),
         list(filter(None, [findings.outcome(report, worst), findings.restated(report, narrow)])),
-        [findings.Trial("Under the tested rules", worst, forged, worst.total), *findings.neighbours(report)],
+        [findings.Trial(tested, worst, forged, worst.total), *findings.neighbours(report)],
         list(filter(None, [*rules, "" if report.verdict == "forgeable" else findings.untried(report)])),
         list(_severity(report, worst) if forged else _leeway(report)),
         remedies.steps(report),
@@ -47,13 +49,18 @@ def summarise(report: AttributionReport) -> Summary:
 
 def _severity(report: AttributionReport, worst: AttributionFinding) -> Iterator[str]:
     things = report.subject["things"]
-    if cards := plainest(report, worst, 1):
-        if cards[0].doubt:
-            yield f"None of the saved forgeries would pass for real: in the plainest, {cards[0].doubt}."
-        else:
-            yield f"The plainest case is {cards[0].title}: {cards[0].change()} {cards[0].effect()}."
+    cards = (card for each in report.worst_first if each in report.deciding for card in plainest(report, each, 1))
+    if believable := next((card for card in cards if not card.doubt), None):
+        other = "" if believable.finding is worst else f", explained by {subject.explainer(believable.finding)}"
+        yield f"The plainest case is {believable.title}{other}: {believable.change()} {believable.effect()}."
+        if worst.implausible:
+            yield f"Of the forgeries, {len(worst.implausible):,} would not pass for real {things}."
+    elif odd := plainest(report, worst, 1):
+        yield f"None of the saved forgeries would pass for real: in the plainest, {odd[0].doubt}."
     sizes = [each for each in worst.measures.get("forged_at", ()) if each is not None and each <= 1]
-    if len(sizes) > 1 and (half := median_high(sizes)) < 0.995:
+    if switched := sizes.count(0):
+        yield f"For {subject.counted(switched, things)}, switching a category or a blank was enough."
+    elif len(sizes) > 1 and (half := median_high(sizes)) < 0.995:
         yield f"Half of the forged {things} needed no more than {subject.times(half)}."
     elif worst.smallest_budget:
         yield f"The smallest forgery took {subject.times(worst.smallest_budget)}."
@@ -62,25 +69,20 @@ def _severity(report: AttributionReport, worst: AttributionFinding) -> Iterator[
             f"The explanation is fragile without an attacker: random edits alone forged {worst.fragile:,} of the "
             f"{worst.total:,}."
         )
-    if worst.implausible and not (cards and cards[0].doubt):
-        yield f"{len(worst.implausible):,} of the forgeries would not pass for real {things}."
 
 
 def _leeway(report: AttributionReport) -> Iterator[str]:
     """How near a report without forgeries came to one."""
+    if looser := findings.worst_neighbour(report):
+        means = "switch one category or blank" if looser.switched else "move the score, short of changing the decision,"
+        yield f"Someone who may also {means} can rewrite the explanation for {looser.count} of those tried."
     if report.verdict == "inconclusive":
-        yield "Unknown: the explanations may be easy to forge, or impossible."
+        yield "Under the tested rules it is unknown: forgery may be easy, or impossible."
         return
-    if looser := [each for each in findings.neighbours(report) if each.forged]:
-        worst = max(looser, key=lambda each: each.forged / each.rows)
-        yield (
-            f"The clean result depends on the rules. Loosened as in the table, they let the explanation be rewritten "
-            f"for {worst.count} of the {report.subject['things']} tried."
-        )
     sizes = [each.smallest_budget for each in report.deciding if each.smallest_budget]
     widest = max(point["budget"] for each in report.deciding for point in each.sweep)
     if sizes:
-        yield f"Under the tested rules, forgeries begin at {subject.times(min(sizes))}."
+        yield f"Larger edits do forge some, from {subject.times(min(sizes))}."
     elif widest > 1:
         yield f"Under the tested rules, none was found at {subject.times(widest)} either."
     else:
