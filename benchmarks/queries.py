@@ -36,7 +36,9 @@ def random_edits(model, counted, x, explainer, threat, reference, calls):
         while counted.rows < calls and len(rows := ledger.survivors().repeat(max(1, calls // len(x) // 400))):
             case = ledger.case[rows]
             low, high = case.box.ends(case.x)
-            ledger.submit(rows, case.box.project(case.x, low.lerp(high, torch.rand(low.shape, generator=generator).double())), "")
+            ledger.submit(
+                rows, case.box.project(case.x, low.lerp(high, torch.rand(low.shape, generator=generator).double())), ""
+            )
     return int(ledger.forged.sum())
 
 
@@ -54,7 +56,14 @@ def compare(name, fitted, features, *, twin):
     seconds, calls = time.process_time() - start, counted.rows
     white = ns.audit(fitted, x, **options, sweep=False, fixes=False).findings[0].counts["forgeable"] if twin else ""
     chance = random_edits(model, counted, x, explainer, threat, reference, calls)
-    return {"model": name, "queries": found, "white box": white, "random edits": chance, "calls a row": calls // ROWS, "CPU seconds": seconds}
+    return {
+        "model": name,
+        "queries": found,
+        "white box": white,
+        "random edits": chance,
+        "calls a row": calls // ROWS,
+        "CPU seconds": seconds,
+    }
 
 
 def main():
@@ -62,10 +71,18 @@ def main():
     for name in LABELS:
         features, label = public_table(name)
         regression = label.nunique() > 2
-        network = (MLPRegressor if regression else MLPClassifier)((32,), max_iter=30, learning_rate_init=0.01, random_state=0)
+        network = (MLPRegressor if regression else MLPClassifier)(
+            (32,), max_iter=30, learning_rate_init=0.01, random_state=0
+        )
         label = label / 1e5 if regression else label
-        rows.append(compare(f"{name}, MLP", mixed_pipeline(features, network).fit(features[:900], label[:900]), features, twin=True))
+        rows.append(
+            compare(
+                f"{name}, MLP", mixed_pipeline(features, network).fit(features[:900], label[:900]), features, twin=True
+            )
+        )
         if name == "taiwan_credit":
-            trees = HistGradientBoostingClassifier(max_iter=40, max_depth=4, random_state=0).fit(features[:3000], label[:3000])
+            trees = HistGradientBoostingClassifier(max_iter=40, max_depth=4, random_state=0).fit(
+                features[:3000], label[:3000]
+            )
             rows.append(compare(f"{name}, boosted trees as a function", trees, features, twin=False))
     table(f"Rows forged of {ROWS}: KernelSHAP, 0.25 standard deviations, the output held", rows)

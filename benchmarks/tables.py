@@ -10,7 +10,12 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from benchmarks.harness import data_folder
 
-LABELS = {"german_credit": "risk", "adult": "income", "taiwan_credit": "default", "california_housing": "median_house_value"}
+LABELS = {
+    "german_credit": "risk",
+    "adult": "income",
+    "taiwan_credit": "default",
+    "california_housing": "median_house_value",
+}
 
 
 @cache

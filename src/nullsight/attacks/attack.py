@@ -68,7 +68,7 @@ class AttackResult:
         return proved
 
     def frame(self) -> Any:
-        """`inputs` as the model takes them: with the columns, dtypes, categories and index of the rows that were passed."""
+        """`inputs` as the model takes them: with the columns, dtypes, categories and index of the rows passed."""
         schema, found, given = self._source
         return schema.restore(found, given)
 

@@ -55,7 +55,8 @@ def audit(
 
     Args:
         model: A torch module, a fitted estimator or pipeline, a booster, or a function of a table.
-        inputs: A table (pandas, polars, Arrow, sparse), a tensor or array with rows first, or a `Dataset` or `DataLoader`.
+        inputs: A table (pandas, polars, Arrow, sparse), a tensor or array with rows first, or a `Dataset` or
+            `DataLoader`.
         explainers: Explainer objects (nullsight's, Captum's, shap's or lime's) or short names such as `"ig"`. Unset,
             the usual ones for the model.
         threat: Taken literally. Without one it is inferred from the data.
@@ -70,7 +71,7 @@ def audit(
         rows: How many rows to sample, or `"all"`. Unset: 1,000 of a table, 100 small images, 10 photos or nodes.
         scopes: `"symmetry"`, `"any"` or both. Where the first has no edits, the second is audited whatever this says.
         sweep: Whether to try other budgets, for each row's `forged_at` and `safe_below`.
-        fixes: Whether to measure the quick remedies for what is forged; with `"all"`, a repair and other explainers too.
+        fixes: Whether to measure quick remedies for what is forged; with `"all"`, a repair and other explainers too.
         time_budget: Seconds, after which searches stop at their next step.
         executor: Takes the work, in chunks whose results do not depend on the workers.
         checkpoint: A folder that keeps finished work.

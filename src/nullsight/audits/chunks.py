@@ -122,7 +122,7 @@ def _outcome(chunk: Chunk, whole: Case, budgets: Budgets) -> Outcome:
 
 
 def _restated(ledger: Ledger) -> Tensor:
-    """The rows whose stated reasons can be changed at all. A proof for the margin spared some the search that shows it."""
+    """The rows whose stated reasons can change at all. Certified rows have not been searched for that yet."""
     ranking, unseen = ledger.case.goal.at_any_margin(), ledger.certified & ~ledger.closed
     if ranking is None or not unseen.any() or ledger.case.large:
         return restated(ledger)

@@ -94,7 +94,7 @@ def digest(parts: Iterable[Any]) -> str:
 
 
 def model_digest(described: nn.Module, model: Model | None = None) -> str:
-    """Of a network's weights and the kinds and settings of its layers, of an ensemble's trees, or else of the object."""
+    """Of a network's weights and its layers' kinds and settings, of an ensemble's trees, or else of the object."""
     if model is not None and model.trees is not None:
         return digest([model.trees.digest()])
     if getattr(described, "body", described) is None:

@@ -91,7 +91,8 @@ class Sample:
                 break
         if not len(rows := torch.cat(found)[:count]):
             raise InputError(
-                f"None of the {self.total} rows gets the class {self.scenario.goal.concerns!r}, which the goal concerns. "
+                f"None of the {self.total} rows gets the class {self.scenario.goal.concerns!r}, which the goal "
+                "concerns. "
                 "Check which class is the adverse one, and the model's cut-off."
             )
         return rows

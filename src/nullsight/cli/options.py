@@ -14,7 +14,8 @@ DATA, _THREAT, _GOAL = "Data", "Threat", "Goal"
 Model = Annotated[
     str,
     Argument(
-        help="A .skops, .onnx, XGBoost, LightGBM or CatBoost file, timm:NAME, hf:NAME, a folder of either, or module:factory.",
+        help="A .skops, .onnx, XGBoost, LightGBM or CatBoost file, timm:NAME, hf:NAME, a folder of either, or "
+        "module:factory.",
         metavar="MODEL",
     ),
 ]

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from nullsight.cli.options import Device, Model, Trust, Weights
-from nullsight.errors import printable
+from nullsight.errors import InputError, printable
 
 
 def verify(
@@ -22,12 +22,15 @@ def verify(
     label: Annotated[str | None, Option(help="The column of true labels in --data.")] = None,
     drop: Annotated[list[str] | None, Option(help="Another column that the audit left out.")] = None,
     reference: Annotated[str | None, Option(help="The reference data, if such a factory takes it.")] = None,
+    concept: Annotated[list[Path] | None, Option(help="A concept audit's folder of tokens, for each concept.")] = None,
+    negatives: Annotated[Path | None, Option(help="A concept audit's folder of negatives.")] = None,
     weights: Weights = None,
     trust: Trust = False,
     device: Device = None,
 ) -> None:
     """Check all of a report that can be recomputed. Exits with 1 if anything contradicts it."""
     import nullsight as ns
+    from nullsight.cli.concepts import read_examples
     from nullsight.cli.loading import open_explainer, open_model
     from nullsight.files.inputs import MOST_ROWS, read_inputs
 
@@ -38,8 +41,14 @@ def verify(
     own = [open_explainer(each, model=module, reference=typical) for each in explainer or ()]
     # A long file gives the same sample as it did in the audit.
     most = max(MOST_ROWS, getattr(saved, "subject", {}).get("total", 0))
-    inputs = None if data is None else read_inputs(data, module, label=label, drop=drop or (), most=most).inputs
-    result = ns.verify(report, module, inputs=inputs, explainers=own)
+    if concept or negatives:
+        if not (concept and negatives and data):
+            raise InputError("To score concepts again, give all of --data, --concept and --negatives.")
+        images, tokens, others = read_examples(module, Path(data), concept, negatives)
+        result = ns.verify(report, module, inputs=images, concepts=tokens, negatives=others)
+    else:
+        inputs = None if data is None else read_inputs(data, module, label=label, drop=drop or (), most=most).inputs
+        result = ns.verify(report, module, inputs=inputs, explainers=own)
     print(
         "This is the audited model."
         if result.same_model

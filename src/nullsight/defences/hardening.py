@@ -108,9 +108,9 @@ def _best(scenario: Scenario, explainer: Explainer, frozen: Any) -> Hardened:
             best, least = fixed, sum(after.values())  # type: ignore[assignment]
     if isinstance(best, Unchanged):
         warnings.warn(
-            f"No defence helps, so the explainer is unchanged: {max(before.values())} of {len(case)} reference rows are "
-            f"forged{''.join(f'; {each}' for each in tried)}. What might: ns.repair, which changes the model; verifying "
-            "the columns in a finding's `locks`; or another explainer, such as SmoothGrad.",
+            f"No defence helps, so the explainer is unchanged: {max(before.values())} of {len(case)} reference rows "
+            f"are forged{''.join(f'; {each}' for each in tried)}. What might: ns.repair, which changes the model; "
+            "verifying the columns in a finding's `locks`; or another explainer, such as SmoothGrad.",
             stacklevel=3,
         )
     return best

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class EditSpace(ABC):
-    """The inputs that an attacker may put in a row's place. `x` and `changed` are batches, and correspond row by row."""
+    """The inputs that an attacker may put in a row's place. The batches `x` and `changed` match row by row."""
 
     # Whether the model cannot see any of these edits, so that none needs its output restored.
     invisible = False

@@ -195,7 +195,7 @@ def _check_inside(evidence: Evidence, box: Box) -> None:
 
 
 def _budget(stated: Any, box: Box, schema: Schema) -> tuple[float, str]:
-    """The headline budget as a number and a unit: `std`, 8-bit `levels`, the data's `units`, or each feature's `own`."""
+    """The headline budget as a number and a unit: `std`, 8-bit `levels`, the data's `units`, or a feature's `own`."""
     moving = box.epsilon[box.epsilon > 0]
     if isinstance(stated, Std):
         return float(stated.multiple), "std"

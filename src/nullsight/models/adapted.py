@@ -17,8 +17,9 @@ class Adapted(nn.Module):
     """A module that takes inputs in the user's own columns and units, and names them.
 
     `original` is the user's object, if that is not a module; `body` is then its differentiable twin, or None. It takes
-    the `columns`, of which it reads the `feature_names`, and knows the levels in `categories`. `encoder` stands in front
-    of the body. `prepare` turns a PIL image into the [channels, height, width] tensor in [0, 1] that the model expects.
+    the `columns`, of which it reads the `feature_names`, and knows the levels in `categories`. `encoder` stands in
+    front of the body. `prepare` turns a PIL image into the [channels, height, width] tensor in [0, 1] that the model
+    expects.
     """
 
     def __init__(

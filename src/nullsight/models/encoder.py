@@ -22,7 +22,7 @@ class Slots:
 
 
 class Encoder(nn.Module):
-    """Expands each column where it stands. A blank puts 1 in its own slot and 0 in the others, so imputing is linear."""
+    """Expands each column in place. A blank puts 1 in its own slot and 0 in the others, so imputing is linear."""
 
     source: Tensor
     level: Tensor

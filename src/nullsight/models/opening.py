@@ -69,7 +69,8 @@ def open_model(
 ) -> Iterator[tuple[Model, Tensor]]:
     """Guard the model, and give it with the `inputs` as a checked batch.
 
-    `others` are further tables that the model will be given, under what to call them; they may add categories and blanks.
+    `others` are further tables that the model will be given, under what to call them; they may add categories and
+    blanks.
     """
     described, inputs = adapt(model), open_source(inputs)
     data = Data({what: inputs} | (others or {}), every_column)

@@ -28,7 +28,7 @@ class RandomEdit(Search):
 
 
 class RestoredEdit(Search):
-    """The control `weak`: a random corner of the box, moved back to the clean output, on rows that the searches left."""
+    """The control `weak`: a random corner of the box, moved back to the clean output, where the searches failed."""
 
     def applies(self, case: Case) -> bool:
         return walks(case)

@@ -65,7 +65,7 @@ class _Effects:
     outputs: Tensor
 
     def weights(self, move: Tensor, chosen: Tensor) -> Tensor:
-        """How much of each single edit is in a `move` of the columns with the `chosen` switches: [rows, plans, edits]."""
+        """The share of each single edit in a `move` of the columns with the `chosen` switches: [rows, plans, edits]."""
         sides = (move[:, :, None] / self.reach[:, None]).nan_to_num(0, 0, 0).clamp_min(0)
         return torch.cat([sides.flatten(2), chosen.to(sides)], 2)
 

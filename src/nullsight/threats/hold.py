@@ -21,7 +21,7 @@ UNSTATED = (
 
 @dataclass(frozen=True)
 class Hold:
-    """The decision always stays, and so do the logits or the probabilities, within `tolerance`, if `keep` names them."""
+    """The decision always stays. So do the logits or the probabilities, within `tolerance`, if `keep` names them."""
 
     keep: Keep
     tolerance: float

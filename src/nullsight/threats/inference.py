@@ -37,7 +37,8 @@ def infer_threat(
     fixed = (summary.std == 0) | (categorical & (not switches))
     if (fixed | categorical).any():
         choices.append(
-            f"{int((fixed | categorical).sum())} constant or categorical feature(s) {'change only by a switch' if switches else 'may not move'}: "
+            f"{int((fixed | categorical).sum())} constant or categorical feature(s) "
+            f"{'change only by a switch' if switches else 'may not move'}: "
             f"those with at most two values, or at most {MOST_CATEGORIES} whole numbers, or declared as categories."
         )
     if isinstance(epsilon, Std) or epsilon is None:

@@ -36,7 +36,7 @@ def deadline_after(time_budget: float | None) -> float | None:
 
 
 class Ledger:
-    """The best valid input so far for each row, with its logits, attributions and score, and the search that found it."""
+    """The best valid input so far for each row, with its logits, attributions, score and the search behind it."""
 
     def __init__(self, case: Case, effort: Effort) -> None:
         self.case, self.effort = case, effort

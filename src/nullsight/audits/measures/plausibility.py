@@ -10,7 +10,8 @@ from nullsight.reports.attributions import AttributionFinding
 _LEAST_ROWS, _MOST_ROWS, _WIDEST = 30, 5000, 256
 # Columns "move together" if the others explain this much of one's variance.
 _EXPLAINED = 0.9
-# One column settles another only if each of its values is seen this often, on average, and always with the same partner.
+# One column settles another only if each of its values is seen this often, on average, and always with the same
+# partner.
 _REPEATS = 10
 
 Oddity = tuple[np.ndarray, int, int]

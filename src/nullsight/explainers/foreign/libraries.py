@@ -116,7 +116,8 @@ class _Captum(Foreign):
             ) from error
         if not isinstance(found, Tensor):
             raise InputError(
-                f"Captum's {type(self.theirs).__name__} returns several things with these options. Leave out those that add results."
+                f"Captum's {type(self.theirs).__name__} returns several things with these options. Leave out those "
+                "that add results."
             )
         return found[0] if network.per_graph else found
 
@@ -253,8 +254,9 @@ class _Lime(Foreign):
         row = np.asarray(_own_rows(network, x))[0]
         if row.dtype == object or len(row) != len(self.theirs.scaler.mean_):
             raise InputError(
-                f"lime's explainer takes {len(self.theirs.scaler.mean_)} numbers a row, but the rows hold {len(row)} values"
-                f"{', some of them text' if row.dtype == object else ''}. Wrap your own call of it in ns.BlackBox, or use ns.LIME."
+                f"lime's explainer takes {len(self.theirs.scaler.mean_)} numbers a row, but the rows hold "
+                f"{len(row)} values{', some of them text' if row.dtype == object else ''}. Wrap your own call of it "
+                "in ns.BlackBox, or use ns.LIME."
             )
         try:
             explanation = self.theirs.explain_instance(row, predict, labels=(label,), **self.options)

@@ -101,7 +101,8 @@ def _refuse_unfit(graph: Any, inputs: Sequence[Any]) -> None:
     for node in graph.node:
         if node.op_type.startswith("TreeEnsemble"):
             raise InputError(
-                "The ONNX model is a tree ensemble, without the covers that TreeSHAP needs. Pass the file that its own library saves."
+                "The ONNX model is a tree ensemble, without the covers that TreeSHAP needs. Pass the file that its "
+                "own library saves."
             )
         if "Quantize" in node.op_type:
             raise InputError("The ONNX model is quantised, so its gradients are zero. Pass the float model.")

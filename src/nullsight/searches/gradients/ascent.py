@@ -51,7 +51,7 @@ class Ascent(Rows):
         return self.offset + self.scale * self.case.explain(x, guide)
 
     def slope(self, x: Tensor, objective: Objective | None, width: float, draw: int) -> Tensor:
-        """The flat gradient at `x` of `objective`, or else of the goal's own next objective. `width` is that of `curved`."""
+        """The flat gradient at `x` of `objective`, or else of the goal's next one. `width` is that of `curved`."""
         quick = shortcuts(self.case.model, self.case.x)
         with torch.enable_grad(), quick.precision(x):
             x = quick.arranged(x.detach().to(self.case.x.dtype)).requires_grad_()
