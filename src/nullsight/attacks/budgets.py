@@ -62,10 +62,12 @@ def measure(headline: Ledger, narrower: Budgets | None) -> Budgets:
         size = budget * ledger.smallest.clamp(max=1)
         forged_at = forged_at.minimum(size.where(headline.forged | (size > 1), budget).where(ledger.forged, torch.inf))
     headline.certified &= ~headline.forged
-    return Budgets(forged_at.where(forged_at.isfinite(), torch.nan), _safe_below(ledgers, forged_at), ledgers)
+    safe_below, forged_at = _safe_below(ledgers, forged_at)
+    return Budgets(forged_at.where(forged_at.isfinite(), torch.nan), safe_below, ledgers)
 
 
-def _safe_below(ledgers: Mapping[float, Ledger], forged_at: Tensor) -> Tensor:
+def _safe_below(ledgers: Mapping[float, Ledger], forged_at: Tensor) -> tuple[Tensor, Tensor]:
+    """And `forged_at` again, since a proof that fails may end at a smaller witness."""
     headline = ledgers[1.0]
     case, effort = headline.case, replace(headline.effort, brief=True)
     safe, steps = at_headline(headline).safe_below.nan_to_num(0, torch.inf), provers(case)
@@ -78,4 +80,6 @@ def _safe_below(ledgers: Mapping[float, Ledger], forged_at: Tensor) -> Tensor:
             ledger = run(scaled, effort, skipped=~wanted, steps=steps)
             # Within a budget that allows no edit, a row is safe too.
             safe[wanted & (ledger.certified | ~scaled.space.has_room(case.x))] = budget
-    return safe.where(safe > 0, torch.nan)
+            smaller = ledger.forged & headline.forged & (budget * ledger.smallest > safe)
+            forged_at = forged_at.minimum(budget * ledger.smallest.where(smaller, torch.inf))
+    return safe.where(safe > 0, torch.nan), forged_at

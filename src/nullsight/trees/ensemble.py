@@ -100,6 +100,14 @@ class Ensemble:
         parts = *children, column, self.cut, np.where(self.blank_left, blank[column], -1), self.mask_at
         return np.stack(parts, axis=1, dtype=np.int32, casting="unsafe")
 
+    @cached_property
+    def layout(self) -> tuple[np.ndarray, ...]:
+        """All bins in one list: each one's column and its two edges, NaN for a blank; and each column's first bin."""
+        sizes = self.splits[-1] + 1
+        above = np.concatenate([np.concatenate([[-np.inf], edges, [np.nan]]) for edges in self.edges])
+        up_to = np.concatenate([np.concatenate([edges, [np.inf, np.nan]]) for edges in self.edges])
+        return np.repeat(np.arange(len(sizes)), sizes), above, up_to, np.append(0, sizes.cumsum())
+
     def digest(self) -> str:
         """A SHA-256 of every split, cover and leaf."""
         found = hashlib.sha256()

@@ -20,7 +20,7 @@ from nullsight.goals.single import RowGoal
 from nullsight.models.memo import remembered
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.search.bins import Reach, join_columns
-from nullsight.trees.search.expansion import Game
+from nullsight.trees.search.expansion import Game, Recent
 from nullsight.trees.search.leaves import Leaves
 from nullsight.trees.search.questions import Point, Question
 from nullsight.trees.walking import raw_outputs
@@ -58,13 +58,10 @@ class Binned:
         x, clean, guide = _array(case.x), _array(case.state.clean), _guide(case)
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
         state = GoalState(torch.from_numpy(clean), case.state.mark.double().cpu())
-        exact = case.explainer.tree_twin(exact=True) is not None
+        games, exact = _games(case, guide, self.groups), case.explainer.tree_twin(exact=True) is not None
         own = clean if case.explainer is guide else _array(guide.explain(case.model, case.x, case.target))
         for row in range(len(case)):
-            game, reach = (
-                _game(case, guide, self.groups, min(int(case.target[row]), raw.shape[1] - 1)),
-                self._reaches[row],
-            )
+            game, reach = games[min(int(case.target[row]), len(games) - 1)], self._reaches[row]
             faithful, scale = abs(clean[row] - own[row]).max() <= error, 1.0
             if not (exact or faithful):
                 # The guide is scaled to the explainer's size, and starts from its attributions.
@@ -156,19 +153,13 @@ def _guide(case: Case) -> TreeSHAP:
     return TreeSHAP(rows[:: -(-len(rows) // _GUIDING_ROWS)])
 
 
-@remembered(lambda case, guide, groups, output: (case.model.trees, id(guide.background), groups, output))
-def _game(case: Case, guide: TreeSHAP, groups: Groups, output: int) -> Game:
-    trees = case.model.trees
-    assert trees is not None
-    return Game(_leaves(case, guide, groups), np.eye(len(trees.base))[output], trees.column_of, len(trees.edges))
-
-
 @remembered(lambda case, guide, groups: (case.model.trees, id(guide.background), groups))
-def _leaves(case: Case, guide: TreeSHAP, groups: Groups) -> Leaves:
-    """A background is set against the trees as they were, since its rows need not be one-hot."""
-    assert case.model.trees is not None
-    leaves = Leaves.of(case.model.trees, guide.background_rows(case.model))
-    return replace(leaves, ensemble=_joined(case.model.trees, groups))
+def _games(case: Case, guide: TreeSHAP, groups: Groups) -> list[Game]:
+    """One for each raw output. A background meets the trees as they were read, since its rows need not be one-hot."""
+    trees, recent = case.model.trees, Recent()
+    assert trees is not None
+    leaves = replace(Leaves.of(trees, guide.background_rows(case.model)), ensemble=_joined(trees, groups))
+    return [Game(leaves, weights, trees.column_of, len(trees.edges), recent) for weights in np.eye(len(trees.base))]
 
 
 @remembered(lambda trees, groups: (trees, groups))

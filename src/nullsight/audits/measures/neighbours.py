@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nullsight.attacks.runner import run, without_dear_proofs
+from nullsight.attacks.runner import run
 from nullsight.audits.planning import AuditPlan
 from nullsight.edits.base import EditSpace
 from nullsight.edits.resolve import resolve
@@ -41,7 +41,7 @@ def measure_neighbours(
     found: list[dict[str, Any]] = []
     earlier: list[Ledger] = []
     for case, switches in threats:
-        earlier = [run(case, replace(job.effort, brief=True), earlier=earlier, steps=without_dear_proofs())]
+        earlier = [run(case, replace(job.effort, brief=True), earlier=earlier)]
         if not earlier[0].interrupted:
             forged = int(earlier[0].forged.sum())
             found.append({"keep": case.hold.keep, "switches": switches, "forged": forged, "rows": len(case)})

@@ -1,5 +1,6 @@
 """Between a row's values and its bins: which bins a threat reaches, and a plain value in each."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,21 +38,21 @@ class Reach:
 
     def moves(self, ensemble: Ensemble, within: list[np.ndarray] | None = None) -> Moves:
         """Every bin that holds such a value, and is `within` each column's mask."""
-        start, blank, allowed = ensemble.bins(self.row[None])[0], ensemble.splits[-1], []
-        for c, (edges, low, high, step) in enumerate(zip(ensemble.edges, self.low, self.high, self.step, strict=True)):
-            found = np.zeros(len(edges) + 2, bool)
-            if c in self.options:
-                found[np.searchsorted(edges, self.options[c])] = True
-            elif low <= high:
-                first, last = np.searchsorted(edges, (low, high))
-                found[first : last + 1] = True
-                if step:
-                    counts = np.floor(edges[first:last] / step)
-                    ends = np.ceil(low / step - _GRID_SLACK) - 1, np.floor(high / step + _GRID_SLACK)
-                    found[first : last + 1] = np.diff(np.concatenate([ends[:1], counts, ends[1:]])) > 0
-            found[-1], found[start[c]] = self.blankable[c], True
-            allowed.append(np.flatnonzero(found if within is None else found & within[c]))
-        categorical = np.isin(np.arange(len(start)), list(self.options))
+        column, above, up_to, first = ensemble.layout
+        low, high, step = self.low[column], self.high[column], self.step[column]
+        found = (above < high) & (low <= up_to) & (low <= high)
+        with np.errstate(all="ignore"):
+            least = np.maximum(np.floor(above / step) + 1, np.ceil(low / step - _GRID_SLACK))
+            found &= (step == 0) | (least <= np.minimum(np.floor(up_to / step), np.floor(high / step + _GRID_SLACK)))
+        for c, options in self.options.items():
+            found[first[c] : first[c + 1]] = False
+            found[first[c] + np.searchsorted(ensemble.edges[c], options)] = True
+        start = ensemble.bins(self.row[None])[0]
+        found[first[1:] - 1], found[first[:-1] + start] = self.blankable, True
+        places = np.flatnonzero(found if within is None else found & np.concatenate(within))
+        ends, places = np.searchsorted(places, first).tolist(), places - first[column[places]]
+        allowed, blank = [places[a:b] for a, b in itertools.pairwise(ends)], ensemble.splits[-1]
+        categorical = np.array([c in self.options for c in range(len(start))])
         return Moves(start, tuple(allowed), categorical, blank, self.switches, self.edits)
 
     def plain(self, ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:

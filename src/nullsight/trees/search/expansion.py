@@ -5,7 +5,8 @@ few choices a column, so the leaf is a small grid, whose mixed differences are t
 choices. Leaves that test the same thresholds share terms, where their contributions cancel before anything is bounded.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ _MOST_CELLS, _MOST_FACTORS = 4096, 12
 _ROOMS = (2**13, 2**16, 2**19, 2**22)
 # Cells, beyond the eight a leaf that three columns take. Past this, the polynomials are too large to be of use.
 _SPARE_CELLS = 2**20
+# About one chunk of an audit's rows, on 300 trees of depth 5.
+_REMEMBERED_BYTES = 2**27
 _SIZES = np.arange(MOST_PLAYERS + 1)
 # (a − 1)!·b!/(a + b)!
 _ORDERS = special.beta(np.maximum(_SIZES, 1)[:, None], _SIZES + 1)
@@ -43,6 +46,23 @@ class Polynomials(NamedTuple):
     factors: np.ndarray
 
 
+class Recent:
+    """The latest expansions of one set of leaves, since the proof and other budgets often ask for the same again."""
+
+    def __init__(self) -> None:
+        self._kept: dict[bytes, tuple[Polynomials | None, int]] = {}
+        self._size = 0
+
+    def recall(self, key: bytes, expand: Callable[[], Polynomials | None]) -> Polynomials | None:
+        if key not in self._kept:
+            found = expand()
+            size = len(key) + sum(each.nbytes for each in found or ())
+            self._kept[key], self._size = (found, size), self._size + size
+            while self._size > _REMEMBERED_BYTES and len(self._kept) > 1:
+                self._size -= self._kept.pop(next(iter(self._kept)))[1]
+        return self._kept[key][0]
+
+
 @dataclass(frozen=True, eq=False)
 class Game:
     """TreeSHAP of the raw outputs' sum under `weights`. Player p's attribution counts towards `reason_of[p]`."""
@@ -51,6 +71,7 @@ class Game:
     weights: np.ndarray
     reason_of: np.ndarray
     reasons: int
+    recent: Recent = field(default_factory=Recent)
 
     @cached_property
     def _payoffs(self) -> tuple[np.ndarray, ...]:
@@ -61,6 +82,10 @@ class Game:
 
     def expand(self, choices: Choices) -> Polynomials | None:
         """None where the polynomials are too large. They are exact wherever the limits on edits and switches hold."""
+        parts = (self.weights, choices.first, choices.bin, choices.switched, [choices.switches, choices.edits])
+        return self.recent.recall(np.concatenate(parts).tobytes(), lambda: self._expand(choices))
+
+    def _expand(self, choices: Choices) -> Polynomials | None:
         leaves, channels = self.leaves, self.reasons + len(self.weights)
         sides, rules = crossings(leaves.ensemble, choices), (quadrature(MOST_PLAYERS // 2), _ORDERS)
         for room in (each for each in _ROOMS if each >= min(4 * len(leaves.nodes), _ROOMS[-1])):
@@ -74,7 +99,7 @@ class Game:
             if cells:
                 used = slice(1, keys[1, 0] + 1)
                 term, channel = np.divmod(keys[1, used], channels)
-                return Polynomials(constant, channel, term, coefficient[used], _factors(keys[0], len(choices.bin)))
+                return Polynomials(constant, channel, term, coefficient[used].copy(), _factors(keys[0], len(choices.bin)))
         return None
 
 
@@ -114,9 +139,9 @@ def _expand(
     failures, events = np.zeros((2, 64), np.int64), np.zeros((2, _MOST_CELLS), np.int64)
     # For each cell of a leaf: the slots that it fails, its term, its edits and switches, and its latest copy. `below`
     # lists, for each column that the cell has left the root of, that column's axis and the cell one step back on it.
-    cell, below = np.zeros((5, _MOST_CELLS), np.int64), np.zeros((_MOST_CELLS, 2 * _MOST_FACTORS), np.int64)
+    cell, below = np.zeros((5, _MOST_CELLS), np.int64), np.empty((_MOST_CELLS, 2 * _MOST_FACTORS), np.int64)
     pattern, term, edits, switches, copy = cell[0], cell[1], cell[2], cell[3], cell[4]
-    grid = np.zeros((_MOST_CELLS, 64))
+    grid = np.empty((_MOST_CELLS, 64))
 
     def number(table: int, key: int) -> int:
         """The number, from 1, that a hash table has given to `key`, or gives it now. `keys[table, 0]` counts them."""

@@ -210,47 +210,60 @@ def evaluate_all(choices: Choices, polynomials: Polynomials, taken: np.ndarray) 
     return polynomials.constant + sums
 
 
-def spans(first: np.ndarray, parent: np.ndarray, barred: np.ndarray, polynomials: Polynomials) -> np.ndarray:
+def spans(choices: Choices, polynomials: Polynomials, part: Problem | None = None) -> np.ndarray:
     """[4, channels]: a lower and an upper bound on each, and estimates of its least and greatest.
 
     A product of factors is at most their mean, which bounds it by a sum over the columns. The estimates leave the
-    products out.
+    products out. The polynomials are over all of the choices, or over those of a `part`, where edits are not counted.
     """
+    if part is None:
+        tree = (choices.first, choices.parent, np.zeros_like(choices.switched), choices.switched)
+    else:
+        tree = (part.first, part.parent, part.barred, np.zeros_like(part.barred))
     order = np.argsort(polynomials.channel.astype(np.uint16), kind="stable")
-    found = np.tile(polynomials.constant, (4, 1))
-    _add_spans(first, parent, barred, polynomials, order, np.zeros((len(parent), 3)), found)
-    return found
+    # For each channel and side: the sum of the columns' gains and the largest, without a switch and then by one.
+    gains = np.zeros((4, 4, len(polynomials.constant)))
+    _add_gains(*tree, polynomials, order, np.zeros((len(tree[1]), 3)), np.zeros((2, 4)), gains)
+    plain, largest, extra, largest_extra = gains
+    plain = np.minimum(plain, choices.edits * largest) if part is None else plain
+    reach = plain + np.minimum(extra, choices.switches * largest_extra)
+    return polynomials.constant + np.array([[-1], [1], [-1], [1]]) * reach
 
 
 @njit(cache=True)
-def _add_spans(
+def _add_gains(
     first: np.ndarray,
     parent: np.ndarray,
     barred: np.ndarray,
+    switched: np.ndarray,
     polynomials: Polynomials,
     order: np.ndarray,
     sums: np.ndarray,
-    found: np.ndarray,
+    best: np.ndarray,
+    gains: np.ndarray,
 ) -> None:
     _, channel, term, coefficient, factors = polynomials
     for place, entry in enumerate(order):
-        t, value, degree = term[entry], coefficient[entry], 0
+        t, k, value, degree = term[entry], channel[entry], coefficient[entry], 0
         while degree < factors.shape[1] and factors[t, degree] >= 0:
             degree += 1
         for j in range(degree):
             sums[factors[t, j], 2 if degree == 1 else 1 if value > 0 else 0] += value / degree
-        if place + 1 < len(order) and channel[order[place + 1]] == channel[entry]:
+        if place + 1 < len(order) and channel[order[place + 1]] == k:
             continue
         for c in range(len(first) - 1):
-            lower = least = np.inf if barred[first[c]] else 0.0
-            upper = most = -lower
+            for side in range(4):
+                best[0, side] = best[1, side] = -np.inf if barred[first[c]] else 0.0
             falls = rises = own = 0.0
             for i in range(first[c] + 1, first[c + 1]):
                 if parent[i] == first[c]:
                     falls = rises = own = 0.0
                 falls, rises, own = falls + sums[i, 0], rises + sums[i, 1], own + sums[i, 2]
-                lower, upper = min(lower, own + falls), max(upper, own + rises)
-                least, most = min(least, own), max(most, own)
                 sums[i, 0] = sums[i, 1] = sums[i, 2] = 0.0
-            for side, reach in enumerate((lower, upper, least, most)):
-                found[side, channel[entry]] += reach
+                kind = np.int64(switched[i])
+                best[kind, 0], best[kind, 1] = max(best[kind, 0], -own - falls), max(best[kind, 1], own + rises)
+                best[kind, 2], best[kind, 3] = max(best[kind, 2], -own), max(best[kind, 3], own)
+            for side in range(4):
+                plain, extra = best[0, side], max(best[1, side] - best[0, side], 0.0)
+                gains[0, side, k], gains[1, side, k] = gains[0, side, k] + plain, max(gains[1, side, k], plain)
+                gains[2, side, k], gains[3, side, k] = gains[2, side, k] + extra, max(gains[3, side, k], extra)

@@ -137,7 +137,7 @@ class _Proof:
             if (problem := self._enter(*nodes.pop())) is None:
                 continue
             self.work -= _ASKING * _NODE + problem.unary.size + problem.coefficients.size
-            lower, upper = spans(problem.first, problem.parent, problem.barred, problem.polynomials())[:2]
+            lower, upper = spans(question.choices, problem.polynomials(), problem)[:2]
             box = lower[None, :reasons] - question.error, upper[None, :reasons] + question.error
             if (upper[reasons:] < 0).any() or question.aim.ceiling(*box)[0] < 1:
                 continue

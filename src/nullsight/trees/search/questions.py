@@ -90,9 +90,7 @@ class Question:
     @cached_property
     def expansion(self) -> Polynomials | None:
         found = self.game.expand(self.choices)
-        if found is not None:
-            found.constant[:] += self.shift
-        return found
+        return found and found._replace(constant=found.constant + self.shift)
 
     @property
     def polynomials(self) -> Polynomials:
@@ -102,8 +100,7 @@ class Question:
     @cached_property
     def spans(self) -> np.ndarray:
         """[4, reasons]: lower and upper bounds on the attributions, and then estimates of their least and greatest."""
-        whole = np.zeros(len(self.choices.bin), bool)
-        return spans(self.choices.first, self.choices.parent, whole, self.polynomials)[:, : self.game.reasons]
+        return spans(self.choices, self.polynomials)[:, : self.game.reasons]
 
     def problem(self, weights: np.ndarray, offset: np.ndarray, window: Window, edits: int | None = None) -> Problem:
         """The channels `offset` + `weights` @ attributions, and then the room that is left under each constraint."""
