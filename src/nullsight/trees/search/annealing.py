@@ -1,5 +1,7 @@
 """Annealing over bins. Each step redraws one column from all of its choices at once."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numba import njit
 
@@ -18,41 +20,47 @@ def anneal(
     problem: Problem,
     slope: np.ndarray,
     curvature: np.ndarray,
+    runs: Iterable[tuple[np.ndarray, int]],
     *,
-    sweeps: int,
     enough: float,
     random: np.random.Generator,
 ) -> tuple[np.ndarray, float]:
     """The best choice for each column that was seen, and its value; −∞ if none kept the constraints.
 
     The value is channel 0, less slope·|a| + ½ curvature·a² for each of the next channels a. The channels after those
-    may not fall below zero. The search stops at a value of `enough`.
+    may not fall below zero. Each of the `runs` starts from the roots, and has a mask of the columns that may move and
+    a number of sweeps. The search stops at a value of `enough`.
     """
     bent, whole = slice(1, 1 + len(slope)), np.vstack([problem.unary, problem.coefficients])
-    free, here = np.flatnonzero(np.diff(problem.first) > 1), problem.constant[bent]
+    movable, here = np.diff(problem.first) > 1, problem.constant[bent]
     pull = whole[:, 0] - whole[:, bent] @ (slope * np.where(here < 0, -1, 1) + curvature * here)
     size = max(float(np.sqrt(pull @ pull)), 1e-100)
     prices = size / np.sqrt(np.einsum("tk,tk->k", whole, whole)).clip(1e-100)
-    # With no column to move, one step still looks at the start.
-    free = free if len(free) else np.zeros(1, np.int64)
-    steps = sweeps * len(free)
-    heats = size / np.sqrt(len(free)) * _HOT * (_COLD / _HOT) ** (np.arange(steps) / steps)
-    schedule = (free[random.integers(len(free), size=steps)], heats, random.random(steps))
-    stakes = (slope, curvature, prices, prices.copy(), _DEARER ** (1 / len(free)), float(enough))
-    absent = np.bitwise_xor.reduce(problem.factors.clip(0), axis=1)
-    fields = (problem.unary.copy(), (problem.factors >= 0).sum(1), absent)
-    best, room = problem.first[:-1].copy(), (np.zeros_like(problem.unary), np.zeros(len(problem.parent)))
-    state = (best.copy(), problem.constant.copy(), best)
-    return best, _walk(problem, holders(problem.factors, len(problem.parent)), schedule, stakes, fields, state, room)
+    held, hot = holders(problem.factors, len(problem.parent)), _HOT * size / np.sqrt(max(movable.sum(), 1))
+    missing, absent = (problem.factors >= 0).sum(1), np.bitwise_xor.reduce(problem.factors.clip(0), axis=1)
+    best, record = problem.first[:-1].copy(), -np.inf
+    room = (np.zeros_like(problem.unary), np.zeros(len(problem.parent)))
+    for mask, sweeps in runs:
+        # With no column to move, the steps still look at the start.
+        free = np.flatnonzero(mask & movable) if (mask & movable).any() else np.zeros(1, np.int64)
+        steps = sweeps * len(free)
+        heats = hot * (_COLD / _HOT) ** (np.arange(steps) / steps)
+        schedule = (free[random.integers(len(free), size=steps)], heats, random.random(steps))
+        stakes = (slope, curvature, prices, prices.copy(), _DEARER ** (1 / len(free)), float(enough), record)
+        fields = (problem.unary.copy(), missing.copy(), absent.copy())
+        state = (problem.first[:-1].copy(), problem.constant.copy(), best)
+        if (record := _walk(problem, held, schedule, stakes, fields, state, room)) >= enough:
+            break
+    return best, record
 
 
 @njit(cache=True, error_model="numpy")
 def _walk(
     problem: Problem, held: tuple, schedule: tuple, stakes: tuple, fields: tuple, state: tuple, room: tuple
 ) -> float:
-    (columns, heats, draws), (slope, curvature, usual, prices, dearer, enough) = schedule, stakes
+    (columns, heats, draws), (slope, curvature, usual, prices, dearer, enough, record) = schedule, stakes
     (at, values, best), (rise, energy), field = state, room, fields[0]
-    channels, constraints, record = len(values), 1 + len(slope), -np.inf
+    channels, constraints = len(values), 1 + len(slope)
     for step, c in enumerate(columns):
         root, end, old = problem.first[c], problem.first[c + 1], at[c]
         for i in range(root + 1, end):

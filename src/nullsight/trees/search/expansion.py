@@ -99,7 +99,9 @@ class Game:
             if cells:
                 used = slice(1, keys[1, 0] + 1)
                 term, channel = np.divmod(keys[1, used], channels)
-                return Polynomials(constant, channel, term, coefficient[used].copy(), _factors(keys[0], len(choices.bin)))
+                return Polynomials(
+                    constant, channel, term, coefficient[used].copy(), _factors(keys[0], len(choices.bin))
+                )
         return None
 
 

@@ -1,12 +1,14 @@
 """The search: annealing on each of the goal's plans, over all columns or, in a large ensemble, a few at a time."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from nullsight.trees.search.annealing import anneal
 from nullsight.trees.search.bins import rows_in
+from nullsight.trees.search.choices import Choices
 from nullsight.trees.search.questions import ENOUGH, Plan, Point, Question
 from nullsight.trees.walking import raw_outputs
 
@@ -18,6 +20,8 @@ _PLANS = 4
 _FOLLOW_UPS = 4
 # A shaken plan sees each attribution moved by this share of its range, and weighs it by about a half to two.
 _SHIFT, _STRESS = 0.25, 0.7
+# Runs for single switches. A table with more columns of categories has a random few tried on each plan.
+_SWITCH_RUNS = 16
 # The sides of a curved window enclose it, so they are drawn in this often until a row keeps it.
 _NARROWINGS = (1.0, 0.7, 0.4)
 # In a large ensemble: the columns that move together, which is what the expansion can afford, and the turns taken.
@@ -62,14 +66,27 @@ def pursue(
     """One run of annealing on one plan, perhaps with fewer `edits` than are allowed."""
     for share in _NARROWINGS:
         problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits), edits)
-        taken, value = anneal(
-            problem, plan.slope[bent], plan.curvature[bent], sweeps=sweeps, enough=enough, random=random
-        )
+        runs = _runs(question.choices, sweeps, random)
+        taken, value = anneal(problem, plan.slope[bent], plan.curvature[bent], runs, enough=enough, random=random)
         if value == -np.inf:
             return None
         if (found := question.point(taken)).held:
             return found
     return None
+
+
+def _runs(choices: Choices, sweeps: int, random: np.random.Generator) -> Iterator[tuple[np.ndarray, int]]:
+    """All columns at once and then, where not all may be switched, the categories a few at a time.
+
+    A switch moves the output so far that a walk seldom trades one for another, so each needs a run of its own.
+    """
+    columns = len(choices.first) - 1
+    yield np.ones(columns, bool), sweeps
+    numeric = np.bincount(choices.column, ~choices.switched, columns) > 1
+    switching = random.permutation(np.flatnonzero((np.diff(choices.first) > 1) & ~numeric))
+    if len(switching) > choices.switches:
+        for start in range(0, len(switching), choices.switches)[:_SWITCH_RUNS]:
+            yield numeric | np.isin(np.arange(columns), switching[start : start + choices.switches]), sweeps // 2
 
 
 def sparsest(question: Question, point: Point, random: np.random.Generator) -> Point:
