@@ -19,7 +19,7 @@ _RUN = "Running"
 
 def demo(
     name: Annotated[
-        Literal["breast-cancer", "digits"], Argument(metavar="[NAME]", help="breast-cancer or digits.")
+        Literal["breast-cancer", "digits", "trees"], Argument(metavar="[NAME]", help="breast-cancer, digits or trees.")
     ] = "breast-cancer",
     out: Out = REPORT_FOLDER,
 ) -> None:

@@ -7,13 +7,15 @@ from nullsight.errors import InputError, suggest
 from nullsight.goals.topk import TopK
 from nullsight.models.opening import adapt
 
-NAMES = ("breast-cancer", "digits")
+NAMES = ("breast-cancer", "digits", "trees")
 
 
 def demo(name: str) -> tuple[str, dict[str, Any]]:
-    """A sentence about the demo, and the arguments of its audit. The model is the paper's: two layers of 16 ReLUs."""
+    """A sentence about the demo, and the arguments of its audit. A network is the paper's: two layers of 16 ReLUs."""
     if name not in NAMES:
         raise InputError(f"There is no demo called {name!r}. {suggest(name, NAMES)}")
+    if name == "trees":
+        return _trees()
     from sklearn import datasets, exceptions, model_selection, neural_network, pipeline, preprocessing
 
     data = datasets.load_breast_cancer(as_frame=True) if name == "breast-cancer" else datasets.load_digits()
@@ -40,3 +42,18 @@ def demo(name: str) -> tuple[str, dict[str, Any]]:
         # Eight by eight pixels leave too little room in a quadrant for the usual goal for images.
         "goal": TopK(10),
     }
+
+
+def _trees() -> tuple[str, dict[str, Any]]:
+    """Boosted trees that say whether a patient's diabetes will advance faster than most."""
+    from sklearn import datasets, ensemble, model_selection
+
+    data = datasets.load_diabetes(as_frame=True, scaled=False)
+    names = {"bp": "blood pressure", "s1": "cholesterol", "s2": "LDL", "s3": "HDL", "s4": "cholesterol / HDL"}
+    features = data.data.rename(columns=names | {"bmi": "BMI", "s5": "log triglycerides", "s6": "blood sugar"})
+    train, test, train_y, test_y = model_selection.train_test_split(
+        features, data.target > data.target.median(), test_size=100, random_state=0
+    )
+    fitted = ensemble.GradientBoostingClassifier(random_state=0).fit(train, train_y)
+    about = f"Trained 100 boosted trees on diabetes ({fitted.score(test, test_y):.0%} accurate on 100 held-out rows)."
+    return about, {"model": adapt(fitted, class_names=["slower", "faster"]), "inputs": test, "reference": train}

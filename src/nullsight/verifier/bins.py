@@ -65,7 +65,7 @@ class Binned:
             faithful, scale = abs(clean[row] - own[row]).max() <= error, 1.0
             if not (exact or faithful):
                 # The guide is scaled to the explainer's size, and starts from its attributions.
-                scale = np.linalg.norm(clean[row]) / max(np.linalg.norm(own[row]), 1e-30)
+                scale = float(np.linalg.norm(clean[row]) / (np.linalg.norm(own[row]) + 1e-30))
                 scale *= -1 if clean[row] @ own[row] < 0 else 1
             within = game.leaves.shared_bins(reach.row) if isinstance(case.space, SameLeaves) else None
             question = Question(
@@ -136,7 +136,7 @@ class Binned:
                     options.pop(column, None)
         low, high = ends[0] - GRID_SLACK * step, ends[1] + GRID_SLACK * step
         shared = (step, options, usual, blankable, switches, edits)
-        return [Reach(*each, *shared) for each in zip(rows, low, high, strict=True)]
+        return [Reach(row, low[at], high[at], *shared) for at, row in enumerate(rows)]
 
 
 @remembered(lambda case: (case.model.trees, id(getattr(case.explainer, "inner", case.explainer))))
