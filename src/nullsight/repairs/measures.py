@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.attacks.runner import STEPS, in_scope, run
+from nullsight.attacks.runner import in_scope, run, without_dear_proofs
 from nullsight.errors import InputError, listed
 from nullsight.goals.reasons import ReasonCodes
 from nullsight.models.links import SCORES_ONLY
@@ -77,7 +77,7 @@ def attacked(case: Case) -> tuple[Tensor, Tensor]:
 
     The query search runs too, since training can hide gradients. Dear proofs do not, as they forge nothing.
     """
-    steps = [step for step in STEPS if not getattr(step, "dear", False)]
+    steps = without_dear_proofs()
     narrow = in_scope(case, "symmetry", case.x)
     earlier = [] if narrow is None else [run(narrow, Effort(brief=True))]
     ledger, queries = run(case, Effort(), earlier=earlier, steps=steps), QuerySearch()

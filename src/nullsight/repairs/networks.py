@@ -38,6 +38,9 @@ _KINK = 0.15
 # The penalty starts at half of the goal's threshold, to leave room for a better attack than one step. The whole
 # explanation's change is charged too: with it, about half as many rows stayed forgeable.
 _SLACK, _CHANGE = 0.5, 3.0
+# A flat explanation has no lead to reach, and no top reason either. So a row is charged this much for losing its top
+# reason's share of the whole, up to a share that is clear enough.
+_FLAT, _PEAK = 3.0, 0.2
 # Decisions are kept by a hinge up to this many logits from the boundary, and these weigh it and the probabilities.
 _MARGIN, _DECISIONS, _CHANCES = 0.3, 10.0, 3.0
 # What is added to all of a softmax's logits changes no probability, and could fake a steady explanation for free.
@@ -97,13 +100,13 @@ class _Lesson:
         moved = box.snap(moved).clamp(box.low.to(base).minimum(base), box.high.to(base).maximum(base))
         return torch.where(box.epsilon > 0, moved, one.where(torch.rand(base.shape).to(base) < 0.05, base))
 
-    def explanation(self, model: Model, target: Tensor) -> Callable[[Tensor], Tensor]:
+    def explanation(self, target: Tensor) -> Callable[[Model, Tensor], Tensor]:
         """A sketch of the explainer with its draws fixed, which is differentiable in the weights too.
 
         It averages gradients: around the row, or on the way from a baseline, which is close to any Shapley value.
         """
-        encoder, count = model.encoder, 1 if self.baselines is None and self.sigma is None else _POINTS
-        body, encode = (model, lambda rows: rows) if encoder is None else (model.body, encoder)
+        encoder, count = self.teacher.encoder, 1 if self.baselines is None and self.sigma is None else _POINTS
+        encode = nn.Identity() if encoder is None else encoder
         shares = ((torch.arange(count) + torch.rand(1)) / count).to(self.x)[:, None, None]
         start = noise = None
         if self.baselines is not None:
@@ -112,7 +115,8 @@ class _Lesson:
             noise = self.sigma * torch.randn(count, 1, self.x.shape[1]).to(self.x)
             noise = noise if encoder is None else encoder.of_numbers(noise)
 
-        def explain(rows: Tensor) -> Tensor:
+        def explain(model: Model, rows: Tensor) -> Tensor:
+            body = model if encoder is None else model.body
             x = encode(rows if rows.requires_grad else rows.clone().requires_grad_())
             at = torch.lerp(start, x, shares) if start is not None else x[None] if noise is None else x + noise
             score = partial(body.score, target=target.repeat(count), output=self.explainer.output)
@@ -134,8 +138,9 @@ class _Lesson:
         assert space.box is not None
         with torch.no_grad():
             target = task.labels(self.teacher.logits(x))
-        explain, rows = self.explanation(student, target), torch.arange(len(x))
-        clean = explain(x)
+        sketch, rows = self.explanation(target), torch.arange(len(x))
+        explain = partial(sketch, student)
+        clean, peak = explain(x), _peak(sketch(self.teacher, x).detach()).clamp(1e-9, _PEAK)
         schema, sign = student.schema, task.towards(target)
         context = RowContext(x.shape[1:], schema.names, self.question.total, rows, rows, sign, schema.by_column)
         state = GoalState(clean, goal.mark(clean.detach(), context))
@@ -150,7 +155,8 @@ class _Lesson:
         uphill = uphill - normal * ((uphill * normal).sum(1) / normal.square().sum(1).clamp_min(1e-30))[:, None]
         edited = explain((start.detach() + 0.75 * (high - low) * uphill.sign()).clamp(low, high).where(moves, corner))
         change = (edited - clean).abs().sum(1) / total(clean)
-        return ((goal.score(state, edited) - _SLACK).relu().log1p() + _CHANGE * change.clamp_max(3)).mean()
+        reach, flatness = (goal.score(state, edited) - _SLACK).relu().log1p(), (1 - _peak(clean) / peak).relu()
+        return (reach + _CHANGE * change.clamp_max(3) + _FLAT * flatness).mean()
 
     def infidelity(self, student: Model) -> Tensor:
         x, task = self.draw(self.x, _COMPARED), student.task
@@ -166,6 +172,11 @@ class _Lesson:
         leads, goals = (_leads(task, task.decisions(wanted), each) for each in (logits, wanted))
         soft = functional.binary_cross_entropy_with_logits(leads, goals.sigmoid(), reduction="none")
         return loss + (_CHANCES * soft + _DECISIONS * (goals.clamp_max(_MARGIN) - leads).relu()).sum(1).mean()
+
+
+def _peak(attributions: Tensor) -> Tensor:
+    """The top reason's share of the whole."""
+    return attributions.abs().amax(1) / total(attributions)
 
 
 def _leads(task: Task, decisions: Tensor, logits: Tensor) -> Tensor:
