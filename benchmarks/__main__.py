@@ -16,6 +16,7 @@ PARTS = (
     "audits",
     "commands",
     "defences",
+    "proofs",
     "repairs",
     "concepts",
     "scoreboard",

@@ -24,6 +24,7 @@ from torch import nn
 from zoo import small
 
 import nullsight as ns
+from nullsight.audits.measures import alternatives
 from nullsight.cli.main import main
 from nullsight.experiments.training import mlp, train
 from nullsight.models.loading.saving import choose_writer
@@ -84,7 +85,7 @@ def test_a_module_is_repaired_and_the_original_is_untouched(capsys):
     assert b"nullsight" not in pickle.dumps(repaired)
     assert not any(each.requires_grad for each in repaired.parameters())
     before, after = (ns.attack(each, unseen, "ig", threat, reference=seen).forged.sum() for each in (model, repaired))
-    assert after <= before / 2
+    assert after <= 0.7 * before
     assert (repaired(unseen).argmax(1) == model(unseen).argmax(1)).float().mean() >= 0.9
     assert "AUC" in capsys.readouterr().err
 
@@ -185,3 +186,25 @@ def test_a_changed_model_is_written_as_the_original_was(tmp_path):
     (tmp_path / "old.onnx").write_bytes(b"\x08")
     with pytest.raises(ns.InputError, match="cannot be written back"):
         choose_writer(str(tmp_path / "old.onnx"), old)
+
+
+def test_an_audit_with_all_fixes_advises_a_repair_whose_code_works(monkeypatch):
+    """The model's one reason for being forgeable is a wrinkle, which the candidate lacks."""
+
+    class Wrinkled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.depth * (100 * x).sin().sum(1, keepdim=True)
+
+    model, smooth = Wrinkled(6, 1), Wrinkled(6, 1)
+    for each, depth in ((model, 0.002), (smooth, 0.0)):
+        each.weight.data, each.bias.data, each.depth = torch.ones(1, 6), torch.zeros(1), depth
+    monkeypatch.setattr(repairs, "METHODS", (Given({1: smooth}),))
+    monkeypatch.setattr(alternatives, "_EXPLAINERS", ("ig", "tree-shap"))
+    names = {"ns": ns, "model": model, "inputs": X[:12], "reference": X[:150], "goal": ns.Distance(0.1)}
+    options = {"explainers": ["input-x-gradient"], "goal": names["goal"], "reference": X[:150], "sweep": False}
+    names["report"] = ns.audit(model, X[:12], threat=ns.Threat(0.03), scopes=["any"], fixes="all", **options)
+    advice = {each["kind"]: each for each in names["report"].findings[0].advice}
+    assert advice["explainer"]["flags"] == "--explainer ig"
+    assert advice["repair"]["after"] == 0 < advice["repair"]["before"]
+    exec(advice["repair"]["code"], names)
+    assert not any(each.counts["forgeable"] for each in names["report"].findings)

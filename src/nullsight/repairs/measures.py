@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.attacks.runner import in_scope, run, without_dear_proofs
+from nullsight.attacks.runner import in_scope, run
 from nullsight.errors import InputError, listed
 from nullsight.goals.reasons import ReasonCodes
 from nullsight.models.links import SCORES_ONLY
@@ -75,12 +75,11 @@ def commonest(case: Case) -> float:
 def attacked(case: Case) -> tuple[Tensor, Tensor]:
     """Which rows a fresh attack forges, and on which it cannot work.
 
-    The query search runs too, since training can hide gradients. Dear proofs do not, as they forge nothing.
+    The query search runs too, since training can hide gradients.
     """
-    steps = without_dear_proofs()
     narrow = in_scope(case, "symmetry", case.x)
     earlier = [] if narrow is None else [run(narrow, Effort(brief=True))]
-    ledger, queries = run(case, Effort(), earlier=earlier, steps=steps), QuerySearch()
+    ledger, queries = run(case, Effort(), earlier=earlier), QuerySearch()
     if not queries.applies(case):
         queries.run(ledger)
     return ledger.forged, ledger.forged.new_tensor([verdict == "inconclusive" for verdict in verdicts(ledger)[0]])

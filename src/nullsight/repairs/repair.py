@@ -91,7 +91,7 @@ def attempt_repair(
     check_count("rows", rows)
     model, reference = adapt(model), open_source(reference)
     with open_scenario(model, reference, Brief([explainer], threat, goal, None, seed)) as scenario:
-        trial, notes = _Trial.of(scenario, model, reference, explainer, rows)
+        trial, notes = _Trial.of(scenario, explainer, rows)
         original, task = scenario.model, scenario.model.task
         if (method := next((each for each in METHODS if each.applies(original, trial.question)), None)) is None:
             raise InputError(
@@ -124,8 +124,6 @@ class _Trial:
     """The reference rows in three parts, by position: to fit on, to choose the strength on, and to judge on."""
 
     scenario: Scenario
-    described: Any
-    reference: Any
     question: Question
     fitting: Tensor
     choosing: Tensor
@@ -133,9 +131,7 @@ class _Trial:
     most_attacked: int
 
     @classmethod
-    def of(
-        cls, scenario: Scenario, described: Any, reference: Any, explainer: Any, rows: int
-    ) -> tuple["_Trial", tuple[str, ...]]:
+    def of(cls, scenario: Scenario, explainer: Any, rows: int) -> tuple["_Trial", tuple[str, ...]]:
         """With notes for the reader."""
         model, x = scenario.model, scenario.x
         if len(x) < _FEWEST_ROWS:
@@ -154,19 +150,19 @@ class _Trial:
         order = torch.randperm(len(x), generator=torch.Generator().manual_seed(scenario.seed))
         held = min(len(x) // 5, _MOST_HELD_OUT)
         parts = order[2 * held :], order[held : 2 * held], order[:held]
-        return cls(scenario, described, reference, replace(question, explainer=portable), *parts, rows), tuple(notes)
+        return cls(scenario, replace(question, explainer=portable), *parts, rows), tuple(notes)
 
     @contextmanager
     def opened(self, candidate: Any) -> Iterator[Model]:
         """A candidate, read afresh from the user's kind of object, with what the user stated of the original."""
-        old, new = self.described, candidate
+        (old, reference), new = self.scenario.given, candidate
         if isinstance(old, Adapted) and not isinstance(new, Adapted):
             stated = {name: getattr(old, name) for name in ("task", "cutoff", "feature_names", "class_names")}
             new = old.changed(body=new) if old.original is None else adapt(new, **stated)
         explainer = self.question.explainer
         tables = {f"explainer's {what}": table for what, table in explainer.tables().items()}
         every_column = self.scenario.model.schema.names != getattr(new, "feature_names", None)
-        with open_model(new, self.reference, tables, every_column=every_column) as (model, _):
+        with open_model(new, reference, tables, every_column=every_column) as (model, _):
             yield replace(model, task=self.scenario.model.task)
 
     def case(self, model: Model, rows: Tensor) -> Case:

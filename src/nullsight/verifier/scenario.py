@@ -56,7 +56,10 @@ class Brief:
 
 @dataclass(frozen=True, eq=False)
 class Scenario:
-    """`x` has all the user's rows, as a batch. `request` is what `resolved` was made from."""
+    """`x` has all the user's rows, as a batch. `request` is what `resolved` was made from.
+
+    `given` are the model and the inputs as the user passed them.
+    """
 
     model: Model
     x: Tensor
@@ -65,6 +68,7 @@ class Scenario:
     resolved: Resolved
     hold: Hold
     brief: Brief
+    given: tuple[Any, Any]
 
     @property
     def seed(self) -> int:
@@ -122,7 +126,7 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
         hold, choices = choose_hold(keep, resolved.threat.tolerance, opened.task, logits, coarse=jumps)
         threat = replace(resolved.threat, keep=hold.keep, tolerance=hold.tolerance)
         resolved = replace(resolved, threat=threat, choices=(*resolved.choices, *choices))
-        yield Scenario(opened, x, goal, request, resolved, hold, brief)
+        yield Scenario(opened, x, goal, request, resolved, hold, brief, (model, inputs))
 
 
 def check_scope(scope: str) -> None:

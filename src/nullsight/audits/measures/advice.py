@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from shlex import quote
 from typing import Any
 
+from nullsight.audits.measures.alternatives import try_explainers, try_repair
 from nullsight.audits.planning import AuditPlan
 from nullsight.errors import listed
+from nullsight.explainers.registry import NAMES
 from nullsight.reports.attributions import AttributionFinding
 
 
@@ -16,6 +18,9 @@ def advise(
     if not finding.counts["forgeable"]:
         return []
     found = [*_locks(finding), *_hardened(finding), *_other_explainers(finding, findings)]
+    if plan.coverage.fixes == "all":
+        found += _repaired(plan, finding)
+        found += [_explainer(*each) for each in try_explainers(plan, finding)] if finding.scope == "any" else []
     return sorted(
         (each for each in found if each["after"] < each["before"]), key=lambda each: each["after"] / each["before"]
     )
@@ -47,13 +52,36 @@ def _hardened(finding: AttributionFinding) -> Iterator[dict[str, Any]]:
 def _other_explainers(finding: AttributionFinding, findings: Sequence[AttributionFinding]) -> Iterator[dict[str, Any]]:
     for other in findings:
         if other.scope == finding.scope == "any" and other.worst_share < finding.forged_share:
-            share, name = (other.counts["forgeable"] + other.counts["inconclusive"]) / other.total, other.explainer
-            code = f"report = ns.audit(model, inputs, explainers=[{name!r}])"
-            yield _entry(
-                "explainer",
-                finding.forged_share,
-                share,
-                f"Explain with {name} instead.",
-                code,
-                f"--explainer {quote(name)}",
-            )
+            share = (other.counts["forgeable"] + other.counts["inconclusive"]) / other.total
+            yield _explainer(other.explainer, finding.forged_share, share)
+
+
+def _explainer(name: str, before: float, after: float) -> dict[str, Any]:
+    code = f"report = ns.audit(model, inputs, explainers=[{name!r}])"
+    return _entry("explainer", before, after, f"Explain with {name} instead.", code, f"--explainer {quote(name)}")
+
+
+def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, Any]]:
+    """A repair is attacked by any edit, so it speaks for that scope alone."""
+    found = try_repair(plan, finding.explainer) if finding.scope == "any" else None
+    if found is None or found.refusal or found.after is None:
+        return
+    before, after, scenario = found.before, found.after, plan.sample.scenario
+    text = (
+        f"Repair the model. That changes {found.changed:.1%} of its decisions, and {found.same_reason:.0%} of rows "
+        "keep their top reason."
+    )
+    named = finding.explainer in NAMES and not any(
+        getattr(each, "name", None) == finding.explainer for each in scenario.brief.explainers
+    )
+    explainer = repr(finding.explainer) if named else "explainer"
+    rows = "inputs" if scenario.brief.reference is None else "reference"
+    goal = "" if scenario.brief.goal is None else ", goal=goal"
+    code = (
+        f"repaired = ns.repair(model, {rows}, {explainer}, report.threat{goal})\n"
+        f"report = ns.audit(repaired, inputs, explainers=[{explainer}], threat=report.threat{goal})"
+    )
+    # Rows on which the attack has stopped working are not counted as mended.
+    left = after.forged + max(0, after.inconclusive - before.inconclusive)
+    flags = f"--explainer {quote(finding.explainer)}" if named else "--explainer MODULE:FACTORY"
+    yield _entry("repair", before.forged / found.attacked, left / found.attacked, text, code, flags)

@@ -16,7 +16,7 @@ from nullsight.proofs.intervals import Interval, IntervalProver, out_of_reach, r
 from nullsight.proofs.networks.activations import IDENTITY
 from nullsight.proofs.networks.branching import best_degree, excludes, least_effort
 from nullsight.proofs.networks.chains import AffineLayer, read_chain
-from nullsight.proofs.networks.enclosures import attribution_range, enclose, gradient_range
+from nullsight.proofs.networks.enclosures import attribution_range, enclose, gradient_range, multiplications
 from nullsight.proofs.networks.question import Points, Question, Window
 from nullsight.symmetries.cut import Cut
 from nullsight.verifier.case import Case
@@ -25,6 +25,10 @@ from nullsight.verifier.steps import Prover
 
 # Numbers in the objectives of one batch of rows, which has about two objectives a feature.
 _BATCH = 2**21
+# The time budget is looked at between batches.
+_ROWS_AT_ONCE = 64
+# For one row's ranges. A network that needs more has too many units that can switch for them to prove anything.
+_MOST_MULTIPLICATIONS = 2e9
 
 
 class Propagation(IntervalProver):
@@ -60,30 +64,37 @@ class DualBounds(Prover):
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         proved = torch.zeros_like(case.erratic)
-        if effort.proof < least_effort(_question(case[:1])):
+        if not effort.proof or multiplications(_question(case[:1]), 1) > _MOST_MULTIPLICATIONS:
             return proved
         rows = torch.arange(len(case), device=proved.device)
-        for some in rows.split(min(32, max(1, _BATCH // case.x[0].numel() ** 2))):
+        for some in rows.split(min(_ROWS_AT_ONCE, max(1, _BATCH // case.x[0].numel() ** 2))):
             if not effort.expired():
                 proved[some] = _decide(case[some], effort.proof)
         return proved
 
 
 def _decide(case: Case, effort: float) -> Tensor:
+    """Ranges that use the held output come first, and are all that a small effort buys."""
     question = _question(case)
     if (window := _window(case)) is not None:
         question = replace(question, points=question.points.with_input(), window=window)
-    state = GoalState(case.state.clean.double(), case.state.mark.double())
-    lower, upper = _ranges(case, question, 0 if case.goal.exhaustive else best_degree(question))
-    error = rounding(case, torch.maximum(lower.abs(), upper.abs()))
+    lower, upper = _ranges(case, question, 1)
+    error, clean = rounding(case, torch.maximum(lower.abs(), upper.abs())), case.state.clean
     lower, upper = lower - error, upper + error
-    if case.goal.exhaustive:
-        objectives = _in_slots(case, case.goal.starts(state, lower, upper), error)
-        proved = excludes(question, objectives, effort)
-    else:
-        proved = out_of_reach(case, lower, upper)
     # A range that misses the clean attributions describes some other model, and proves nothing.
-    return proved & ((lower <= state.clean) & (state.clean <= upper)).all(1)
+    sound = ((lower <= clean) & (clean <= upper)).all(1)
+    proved = out_of_reach(case, lower, upper) & sound
+    if effort < least_effort(question) or not (left := sound & ~proved).any():
+        return proved
+    case, question, error = case[left], question[left], error[left]
+    if case.goal.exhaustive:
+        state = GoalState(case.state.clean.double(), case.state.mark.double())
+        objectives = _in_slots(case, case.goal.starts(state, lower[left], upper[left]), error)
+        proved[left] = excludes(question, objectives, effort)
+    else:
+        lower, upper = _ranges(case, question, best_degree(question))
+        proved[left] = out_of_reach(case, lower - error, upper + error)
+    return proved
 
 
 def _in_slots(case: Case, objectives: Iterable[Objective], error: Tensor) -> list[Objective]:

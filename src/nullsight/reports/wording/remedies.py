@@ -46,6 +46,8 @@ def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapp
         helps = finding.locks[0][1] < advice["before"]
         action = f"Check {joined(names[:needed])} against a trusted source before explaining a result."
         reason += f" Verifying {names[0]} alone leaves {percent(finding.locks[0][1])}." * (needed > 1 and helps)
+    if advice["kind"] == "repair" and report.subject.get("data"):
+        return Step(action, reason, f"nullsight repair … {advice['flags']} --out NEW\nnullsight audit NEW …")
     return Step(action, reason, _command(report, advice["flags"], advice["code"]))
 
 
@@ -74,6 +76,9 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
     why = "" if measured else "This audit measured no remedy that helps."
     yield Step(f"Do {distrust}", why if left is None else f"The best remedy tried still leaves {percent(left)} forged.")
     yield from measured[:2]
+    if report.subject.get("more_fixes"):
+        command = _command(report, "--fixes all", 'report = ns.audit(model, inputs, fixes="all")')
+        yield Step("Measure the slower remedies too: a repaired model, and other explainers.", "", command)
     if not measured:
         yield Step("Find out who can edit the inputs before they are explained, and take them from a trusted source.")
 
