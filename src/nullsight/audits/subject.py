@@ -43,6 +43,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
             for (label, job), chosen in zip(plan.jobs.items(), named, strict=True)
         },
         "plausibility": can_check(plan),
+        "more_fixes": plan.coverage.fixes != "all" and model.schema.tabular,
         "row_labels": _label_rows(inputs, sorted(sample.indices.tolist())),
     }
 
