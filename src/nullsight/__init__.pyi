@@ -16,6 +16,7 @@ from .defences.hardening import harden as harden
 from .defences.hardening import load_hardened as load_hardened
 from .defences.lipschitz import lipschitz as lipschitz
 from .errors import InputError as InputError
+from .experiments.loans import make_loans as make_loans
 from .explainers.base import Explainer as Explainer
 from .explainers.foreign.blackbox import BlackBox as BlackBox
 from .explainers.foreign.libraries import adopt as adopt
