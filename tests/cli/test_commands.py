@@ -109,7 +109,7 @@ def test_bad_input_exits_with_2(run, arguments, message):
     assert "\x1b" not in errors
 
 
-@pytest.mark.parametrize("name", ["breast-cancer", "digits"])
+@pytest.mark.parametrize("name", ["breast-cancer", "digits", "trees"])
 def test_the_demos(run, name):
     status, out, _ = run("demo", name, "--out", "out")
     assert status == 0
