@@ -8,6 +8,7 @@ import torch
 PARTS = (
     "explainers",
     "tree_shap",
+    "tree_search",
     "heat_maps",
     "kernel",
     "level_set",

@@ -146,3 +146,12 @@ def test_another_explainer_is_guided_but_never_certified(measured):
     assert exact.certified.any()
     assert not guided.certified.any()
     assert guided.forged.tolist() == exact.forged.tolist()
+
+
+def test_shaps_own_explainer_is_decided_as_ours_is(measured):
+    model, frame = measured
+    threat = ns.Threat(ns.Std(0.6), tolerance=0.01, keep="probabilities")
+    explainers = (ns.TreeSHAP(), shap.TreeExplainer(model))
+    ours, theirs = (ns.attack(model, frame[:10], each, threat, reference=frame) for each in explainers)
+    assert theirs.certified.any()
+    assert (theirs.forged.tolist(), theirs.certified.tolist()) == (ours.forged.tolist(), ours.certified.tolist())

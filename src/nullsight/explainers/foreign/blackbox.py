@@ -83,7 +83,8 @@ class BlackBox(Explainer):
         return None if self.behaviour.likeness is None else self.behaviour.likeness.explainer.linearised()
 
     def tree_twin(self, *, exact: bool = False) -> Explainer | None:
-        return None if exact or (sketch := self.sketch()) is self else sketch.tree_twin()
+        likeness = self.behaviour.likeness
+        return None if exact or likeness is None or likeness.cosine < _CLOSE else likeness.explainer.tree_twin()
 
     def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         """Built-in explainers that this one might be."""
