@@ -72,7 +72,7 @@ def main():
         features, label = public_table(name)
         regression = label.nunique() > 2
         network = (MLPRegressor if regression else MLPClassifier)(
-            (32,), max_iter=30, learning_rate_init=0.01, random_state=0
+            hidden_layer_sizes=(32,), max_iter=30, learning_rate_init=0.01, random_state=0
         )
         label = label / 1e5 if regression else label
         rows.append(
