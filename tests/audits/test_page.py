@@ -76,7 +76,7 @@ def test_the_first_screen_says_what_was_found_how_bad_it_is_and_what_to_do(forge
     move = int((witness.inputs - witness.clean_inputs)[0, 3])
     for shown in (first_screen(forged), words(forged._repr_html_()), on_terminal(forged, capsys)):
         assert forged.provenance["date"] in shown
-        assert "2 rows decided as “decline”" in shown
+        assert "2 rows, all decided as “decline”" in shown
         assert "For 1 of the 2 rows" in shown
         assert f"row -A1: changing 1 field (“x;@late” up by {move:,}) replaces “bills” with “x;@late”" in shown
         assert "Check “x;@late” against a trusted source" in shown

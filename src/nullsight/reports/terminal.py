@@ -55,7 +55,9 @@ def show(report: AttributionReport) -> None:
         for line in step.command.splitlines():
             console.print(text(f"   {line}", "cyan"), soft_wrap=True)
     console.print("", _table(report))
-    for note in (*(f"Explanations from {each}." for each in baselines(report)), *housekeeping(report)):
+    # How files were read is worth checking at once. What the model cannot see is for the page's appendix.
+    notes = [note for note in housekeeping(report) if "cannot see" not in note]
+    for note in (*(f"Explanations from {each}." for each in baselines(report)), *notes):
         console.print(text(f"• {note}", "dim"))
 
 

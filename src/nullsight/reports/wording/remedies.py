@@ -73,7 +73,10 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
         yield from measured[:2]
         yield Step(f"Until then, do {distrust}")
         return
-    why = "" if measured else "This audit measured no remedy that helps."
+    tried = (
+        "No remedy that was tried helps." if worst.locks or (worst.fix or {}).get("method") else "No remedy was tried."
+    )
+    why = "" if measured else tried
     yield Step(f"Do {distrust}", why if left is None else f"The best remedy tried still leaves {percent(left)} forged.")
     yield from measured[:2]
     if report.subject.get("more_fixes"):

@@ -109,19 +109,19 @@ def allowances(report: AttributionReport) -> list[Allowance]:
 def facts(report: AttributionReport) -> dict[str, str]:
     """Which model, data and date. Reports of the first two formats did not record them all."""
     subject, provenance = report.subject, report.provenance
-    model = f"{subject.get('model', 'Name not recorded')} (fingerprint {provenance['model_hash'][:8]})"
+    model = subject.get("model", "Name not recorded")
     if subject.get("cutoff") is not None:
         decision = "each label" if subject["task"] == "multi-label" else class_name(report, 1)
         model += f", deciding {decision} from a probability of {number(100 * subject['cutoff'])}%"
     data = counted(subject["audited"], subject["things"])
-    if (adverse := report.recipes["goal"].get("fields", {}).get("adverse")) is not None:
-        data += f" decided as {class_name(report, adverse) if isinstance(adverse, int) else f'“{adverse}”'}"
     if subject["audited"] < subject["total"]:
-        data += f", out of {subject['total']:,} given"
-    data += f" from {subject['data']}" if subject.get("data") else ""
+        data = f"{subject['audited']:,} of the {counted(subject['total'], subject['things'])}"
+    data += f" in {subject['data']}" if subject.get("data") else ""
+    if (adverse := report.recipes["goal"].get("fields", {}).get("adverse")) is not None:
+        data += f", all decided as {class_name(report, adverse) if isinstance(adverse, int) else f'“{adverse}”'}"
     return {
-        "Model": model,
-        "Data": f"{data} (fingerprint {provenance['data_hash'][:8]})",
+        "Model": f"{model}; fingerprint {provenance['model_hash'][:8]}",
+        "Data": f"{data}; fingerprint {provenance['data_hash'][:8]}",
         "Date": provenance.get("date", "Not recorded"),
     }
 
