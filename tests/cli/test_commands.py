@@ -53,6 +53,16 @@ def test_audit_gate_and_verify(run, tmp_path):
     assert (status, "not the audited model" in out) == (1, True)
 
 
+@pytest.mark.parametrize("records", [True, False])
+def test_the_rows_and_the_terminal_hold_records_only_with_witnesses(run, records):
+    options = ("--explainer", "ig", "--hide", "age", "--epsilon", "1std", "--fixes", "none", "--rows", "8")
+    _, out, errors = run("audit", *QUICK, *options, "--witnesses" if records else "--no-witnesses")
+    rows = pd.read_csv("out/rows.csv")
+    assert rows.verdict.tolist() == ns.load_report("out").frame().verdict.tolist()
+    assert (rows.edited.notna().any(), "plainest case" in out) == (records, records)
+    assert "100% searched" in errors
+
+
 def test_a_settings_file_is_overridden_by_the_command_line(run, tmp_path):
     (tmp_path / "audit.toml").write_text(
         'explainer = ["gradient"]\nrows = 7\nepsilon = 0.001\nfrozen = "age"\nfail-above = 0.9\nwitnesses = false'

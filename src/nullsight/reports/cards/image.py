@@ -98,7 +98,7 @@ class ImageCard(Card):
     def _overlay(self, axes: "Axes", heat: Tensor) -> None:
         left, right, bottom, top = extent = axes.images[0].get_extent()
         scaled = _scaled(heat).numpy()
-        axes.imshow(scaled, cmap="autumn", vmin=0, vmax=1, alpha=0.9 * scaled, extent=(left, right, bottom, top))
+        axes.imshow(scaled, cmap="autumn", vmin=0, vmax=1, alpha=0.7 * scaled, extent=(left, right, bottom, top))
         if (region := self.region) is not None:
             # A border of zeros closes the outline where the region meets the image's edge.
             fine = np.pad(np.kron(region.numpy(), np.ones((4, 4))), 1)
