@@ -15,8 +15,8 @@ from torch import nn
 from zoo import inputs, made
 
 import nullsight as ns
-from nullsight.goals.base import GoalState
-from nullsight.goals.displacement import Displacement
+from nullsight.goals.base import GoalState, RowContext
+from nullsight.goals.displacement import Displacement, necessary_gaps
 from nullsight.proofs.networks.prover import DualBounds, _window
 from nullsight.verifier.ledger import Effort
 from nullsight.verifier.scenario import Brief, open_scenario
@@ -49,7 +49,7 @@ def test_a_certificate_holds_over_the_whole_box(activation, explainer):
     assert proved.sum() >= 0.6 * stays.sum() > 0
 
 
-@pytest.mark.parametrize("goal", [ns.TopK(1), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.2)])
+@pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(2), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.2)])
 def test_no_forged_row_is_proved(goal):
     model, threat = network(outputs=1), ns.Threat(0.25)
     model[-1].bias.data -= 0.5
@@ -119,6 +119,18 @@ def test_a_displacement_is_the_best_of_its_objectives(signed):
         values = torch.stack([each.value(other) for each in goal.starts(state, other, other)])
         assert torch.allclose(values[0], goal.score(state, other))
         assert (values.diff(dim=0) <= 1e-12).all()
+
+
+@pytest.mark.parametrize("goal", [ns.TopK(2), ns.TopK(3), ns.TopK(4, signed=True), ns.TopK(5, margin=0.3)])
+def test_whatever_replaces_half_of_the_top_opens_a_necessary_gap(goal):
+    clean, rows = 2 * inputs(2000, 9).double() - 1, torch.arange(2000)
+    other = clean + 3 * inputs(2000, 1, seed=3) * (2 * inputs(2000, 9, seed=2) - 1)
+    state = GoalState(clean, goal.mark(clean, RowContext(clean.shape[1:], None, 2000, rows, rows, 2 * (rows % 2) - 1)))
+    widest = torch.stack([each.value(other) for each in necessary_gaps(goal, state, clean - 1, clean + 1)]).amax(0)
+    met = goal.score(state, other) >= 1
+    assert met.sum() > 50
+    assert (widest[met] >= 1).all()
+    assert (widest[~met] < 1).sum() > 100
 
 
 def test_a_served_reason_of_any_edit_is_a_reason_of_the_honest_row():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.goals.base import Goal, GoalState, Objective, RowContext, direction, strongest, total
+from nullsight.goals.topk import TopK
 
 _HOLDER, _RIVAL = 2, 1
 # The score's unit, as a share of the clean Σ|attribution|. It is that of the default goal, which provers are tuned for.
@@ -68,3 +69,19 @@ class Displacement(Goal):
             lowered = torch.zeros_like(lower).scatter(1, holders.gather(1, pair // reach.shape[1]), 1)
             gain = raised[:, :width] - raised[:, width:-1] - sign * lowered
             yield Objective(gain / (_UNIT * total(state.clean))[:, None], offset=torch.ones_like(gain[:, 0]))
+
+
+def necessary_gaps(goal: TopK, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
+    """Objectives of which one at least reaches 1 wherever `goal` is met, for k above 1.
+
+    If h of the top k are overtaken by h others, then one of any k − h + 1 of them is overtaken, by a feature outside
+    any h − 1 that are set aside. So the firmest reasons are kept, and the likeliest rivals are set aside.
+    """
+    inside = state.mark != 0
+    sign = state.mark.sum(1, keepdim=True).sign() if goal.signed else direction(state.clean)
+    likely = torch.where(sign > 0, upper, -lower) if goal.signed else strongest(lower, upper).abs()
+    holders = (state.clean * sign).masked_fill(~inside, -torch.inf).topk(goal.k - goal.half + 1).indices
+    aside = likely.masked_fill(inside, -torch.inf).topk(goal.half - 1).indices
+    marks = sign * (_RIVAL * ~inside).to(lower).scatter(1, aside, 0).scatter(1, holders, _HOLDER)
+    for gap in Displacement(goal.k, signed=goal.signed).starts(GoalState(state.clean, marks), lower, upper):
+        yield Objective(gap.gain, offset=torch.full_like(lower[:, 0], 1 - goal.margin / goal.k / _UNIT))

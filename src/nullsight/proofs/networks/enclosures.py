@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nullsight.goals.base import Rows
-from nullsight.proofs.networks.activations import Activation, Interval
+from nullsight.proofs.networks.activations import Activation, Interval, Rectifier
 from nullsight.proofs.networks.chains import AffineLayer
 from nullsight.proofs.networks.lines import TINY, Lines
 from nullsight.proofs.networks.question import Question, joined
@@ -24,7 +24,7 @@ _KNOTS = 9
 # Each pass narrows the units that the output's own polynomial rests on. A fourth changes nothing that counts.
 _OUTPUT_PASSES = 3
 # Numbers in one tensor, to stay in the processor's cache.
-_BATCH = 2**20
+_BATCH = 2**19
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Enclosure:
 
 
 @dataclass(frozen=True)
-class _Polynomial:
+class _Polynomial(Rows):
     """middle + terms·m ± error, where each monomial m of ξ is scaled to [−1, 1]. `terms` has one more axis."""
 
     middle: Tensor
@@ -89,9 +89,14 @@ class _Polynomial:
 
 def enclose(question: Question, degree: int) -> Enclosure:
     """`degree` is that of the polynomials: 0 for intervals alone, which cannot use the held output; 1 or 2."""
-    size = len(question.points.scales) * max(len(layer.weight) for layer in question.chain) * _terms(question, degree)
-    rows = torch.arange(len(question), device=question.centre.device)
-    return joined([_enclosed(question[some], degree) for some in rows.split(max(1, _BATCH // size))])
+    size = max(len(layer.weight) for layer in question.chain) * _terms(question, degree)
+    found = []
+    for rows in _batches(question, size):
+        some = question[rows]
+        zero = _held(some, degree) if degree and some.window is not None else None
+        for part in _batches(some, size * len(question.points.scales)):
+            found.append(_enclosed(some[part], degree, None if zero is None else zero[part]))
+    return joined(found)
 
 
 def multiplications(question: Question, degree: int) -> int:
@@ -105,21 +110,26 @@ def _terms(question: Question, degree: int) -> int:
     return (1, features, features * (features + 3) // 2)[degree]
 
 
-def _enclosed(question: Question, degree: int) -> Enclosure:
-    zero = None
-    if degree and question.window is not None:
-        window, at_input = question.window, replace(question, points=question.points.last())
-        for _ in range(_OUTPUT_PASSES):
-            *_, logits = _forward(at_input, question.chain, degree, zero)
-            assert logits is not None
-            mix = window.mix[:, None]
-            held = _Polynomial(
-                (mix @ logits.middle[..., None])[..., 0],
-                mix @ logits.terms,
-                (mix.abs() @ logits.error[..., None])[..., 0],
-            )
-            low, high = _intersection(held.range(), (window.low[:, None], window.high[:, None]))
-            zero = _Polynomial(held.middle - (low + high) / 2, held.terms, held.error + (high - low) / 2)
+def _batches(question: Question, size: int) -> Sequence[Tensor]:
+    return torch.arange(len(question), device=question.centre.device).split(max(1, _BATCH // size))
+
+
+def _held(question: Question, degree: int) -> _Polynomial | None:
+    """Polynomials that are 0 for every input in the window, [rows, 1, conditions]."""
+    window, at_input, zero = question.window, replace(question, points=question.points.last()), None
+    assert window is not None
+    for _ in range(_OUTPUT_PASSES):
+        *_, logits = _forward(at_input, question.chain, degree, zero)
+        assert logits is not None
+        mix = window.mix[:, None]
+        middle, error = (mix @ logits.middle[..., None])[..., 0], (mix.abs() @ logits.error[..., None])[..., 0]
+        held = _Polynomial(middle, mix @ logits.terms, error)
+        low, high = _intersection(held.range(), (window.low[:, None], window.high[:, None]))
+        zero = _Polynomial(middle - (low + high) / 2, held.terms, error + (high - low) / 2)
+    return zero
+
+
+def _enclosed(question: Question, degree: int, zero: _Polynomial | None) -> Enclosure:
     ranges, directions, _ = _forward(question, question.chain[:-1], degree, zero)
 
     last = question.chain[-1].weight
@@ -201,10 +211,16 @@ def _forward(
 
 def _fit(activation: Activation, low: Tensor, high: Tensor, degree: int, rounding: float) -> tuple[Tensor, ...]:
     """The activation over its range, as constant + linear·η + quadratic·η² ± error for η from −1 to 1."""
-    knots = activation.knots(low, high, rounding, _KNOTS)
-    middle, ends = (low + high) / 2, (knots.values[..., 0], knots.values[..., -1])
-    linear = (ends[1] - ends[0]) / 2
-    quadratic = ((ends[0] + ends[1]) / 2 - activation(middle)) * (degree == 2)
+    bottom, top = activation(low), activation(high)
+    linear, chord = (top - bottom) / 2, (top + bottom) / 2
+    if degree == 1 and isinstance(activation, Rectifier):
+        # It lies between its chord and that chord lowered to the kink.
+        gap = (1 - activation.leak) * (-low).relu() * high.relu() / (2 * (high - low).clamp_min(TINY))
+        return chord - gap, linear, torch.zeros_like(gap), gap
+    knots, quadratic = (
+        activation.knots(low, high, rounding, _KNOTS),
+        (chord - activation((low + high) / 2)) * (degree == 2),
+    )
     shares = (2 * (knots.points - low[..., None]) / (high - low).clamp_min(TINY)[..., None] - 1).clamp(-1, 1)
     above = Lines.through(shares, knots.values).peak(linear, quadratic)
     below = Lines.through(shares, -knots.values).peak(-linear, -quadratic)
@@ -228,7 +244,8 @@ def _from_first(
     if degree == 2:
         one, other = torch.triu_indices(along.shape[-1], along.shape[-1], device=along.device)
         parts.append((quadratic, along[..., one] * along[..., other] * torch.where(one == other, 0.5, 2.0)))
-    terms = torch.cat([(weight * factor[:, :, None]).flatten(1, 2) @ monomials for factor, monomials in parts], -1)
+    found = [(weight * factor[:, :, None]).flatten(1, 2) @ monomials for factor, monomials in parts]
+    terms = torch.cat(found, -1) if degree == 2 else found[0]
     return _Polynomial(constant @ weight.T, terms.unflatten(1, (-1, len(weight))), (error + noise) @ weight.abs().T)
 
 

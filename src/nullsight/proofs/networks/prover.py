@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
 from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
 from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.goals.base import GoalState, Objective, direction
+from nullsight.goals.displacement import necessary_gaps
+from nullsight.goals.topk import TopK
 from nullsight.proofs.intervals import Interval, IntervalProver, out_of_reach, rounding
 from nullsight.proofs.networks.activations import IDENTITY
 from nullsight.proofs.networks.branching import best_degree, excludes, least_effort
@@ -87,10 +90,10 @@ def _decide(case: Case, effort: float) -> Tensor:
     if effort < least_effort(question) or not (left := sound & ~proved).any():
         return proved
     case, question, error = case[left], question[left], error[left]
-    if case.goal.exhaustive:
+    if (goal := case.goal).exhaustive or isinstance(goal, TopK):
         state = GoalState(case.state.clean.double(), case.state.mark.double())
-        objectives = _in_slots(case, case.goal.starts(state, lower[left], upper[left]), error)
-        proved[left] = excludes(question, objectives, effort)
+        gaps = partial(necessary_gaps, goal) if isinstance(goal, TopK) and goal.k > 1 else goal.starts
+        proved[left] = excludes(question, _in_slots(case, gaps(state, lower[left], upper[left]), error), effort)
     else:
         lower, upper = _ranges(case, question, best_degree(question))
         proved[left] = out_of_reach(case, lower - error, upper + error)
