@@ -49,7 +49,8 @@ _OUTPUTS, _COMMON = 0.1, 30.0
 
 class Distillation(Method):
     name = "a copy of the network was trained to give the same outputs, with steadier explanations"
-    strengths = (0.02, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
+    # From 0.02 to 14: a rare class bears the least, and well-parted classes the most.
+    strengths = tuple(round(0.02 * 1.6**step, 3) for step in range(15))
 
     def applies(self, model: Model, question: Question) -> bool:
         if not model.gradients or not model.schema.tabular or question.space.box is None:
