@@ -86,7 +86,7 @@ def _beside_chance(name, kind):
     }
 
 
-def _large(name, model, rows=5):
+def _large(name, model, rows=10):
     train, label, test = split("taiwan_credit")
     model.fit(train, label)
     options = {"reference": train, "scopes": ["any"], "sweep": False, "fixes": False, "progress": False}

@@ -15,7 +15,7 @@ from nullsight.goals.single import RowGoal
 from nullsight.trees.search import expansion
 from nullsight.trees.search.bins import Reach, rows_in
 from nullsight.trees.search.expansion import Game
-from nullsight.trees.search.forging import forge
+from nullsight.trees.search.forging import forge, forge_by_blocks
 from nullsight.trees.search.leaves import Leaves
 from nullsight.trees.search.proving import prove
 from nullsight.trees.search.questions import Question
@@ -220,15 +220,15 @@ def test_an_ensemble_too_large_to_expand_is_searched_a_few_columns_at_a_time(mon
     )
     expand, window = Game.expand, Window.between(*np.outer([-0.01, 0.01], np.ones(len(trees.base))))
 
-    def only_small(self, choices):
-        return expand(self, choices) if min(choices.edits, (np.diff(choices.first) > 1).sum()) <= 3 else None
+    def only_small(self, choices, room):
+        return expand(self, choices, room) if min(choices.edits, (np.diff(choices.first) > 1).sum()) <= 3 else None
 
     monkeypatch.setattr(expansion.Game, "expand", only_small)
     for row in data.rows[~np.isnan(data.rows).any(1)][:5]:
         reach, random = reach_of(data, row, 1.0), np.random.default_rng(0)
         question = Question(game, reach.moves(trees), aim_at(ns.Distance(50), explain(row[None])[0]), window, window)
         assert not prove(question, effort=1, random=random).proved
-        found = forge(question, effort=1, random=random)
+        found = forge_by_blocks(question, random)
         rows = np.stack([row, reach.plain(trees, found.bins)])
         assert found.attributions == pytest.approx(explain(rows)[1], abs=1e-9)
         assert abs(np.diff(raw_outputs(trees, rows), axis=0)).max() <= 0.01

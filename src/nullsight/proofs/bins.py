@@ -40,7 +40,7 @@ class BranchAndBound(Prover):
             return
         binned, found = Binned(ledger.case[rows]), []
         effort = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else 1.0
-        for place, (question, faithful) in enumerate(binned.questions()):
+        for place, (question, faithful) in enumerate(binned.questions(brief=ledger.effort.brief)):
             if ledger.out_of_time():
                 break
             if faithful:

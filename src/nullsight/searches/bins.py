@@ -18,7 +18,7 @@ class BinSearch(Search):
         return is_binned(case)
 
     def run(self, ledger: Ledger) -> None:
-        from nullsight.trees.search.forging import forge, sparsest
+        from nullsight.trees.search.forging import forge, forge_by_blocks, sparsest
         from nullsight.verifier.bins import Binned
 
         if not len(rows := ledger.open_rows()):
@@ -28,14 +28,19 @@ class BinSearch(Search):
         # A wider lead is no better a forgery of the reasons, but a longer distance is.
         greedy, exact = ledger.thorough and case.goal.at_any_margin() is None, case.explainer.tree_twin() is not None
         binned = Binned(case)
-        for place, (question, _) in enumerate(binned.questions()):
+        for place, (question, _) in enumerate(binned.questions(brief=brief)):
             if ledger.out_of_time():
                 break
-            random = np.random.default_rng((int(case.seeds[place]), 0))
-            for _ in range(1 if exact or brief else _GUIDED_TRIES):
-                if (point := forge(question, effort=effort, random=random, greedy=greedy or not exact)) is not None:
-                    plainer = exact and point.forges and not (brief or greedy)
-                    found.append((place, sparsest(question, point, random) if plainer else point))
-            # Every bin was open to the search, so a row that could not move has no fault to report.
-            ledger.exhausted[rows[place]] |= question.expansion is not None
+            random, points = np.random.default_rng((int(case.seeds[place]), 0)), []
+            if question.expansion is not None:
+                # Every bin is open to the search, so a row that cannot move has no fault to report.
+                ledger.exhausted[rows[place]] = True
+                for _ in range(1 if exact or brief else _GUIDED_TRIES):
+                    points.append(forge(question, effort=effort, random=random, greedy=greedy or not exact))
+            elif ledger.thorough and not brief:
+                # On an unpruned forest this finds a few more than the query search does, at seven times its cost.
+                points.append(forge_by_blocks(question, random))
+            for point in filter(None, points):
+                plainer = exact and point.forges and not (brief or greedy)
+                found.append((place, sparsest(question, point, random) if plainer else point))
         binned.submit(ledger, rows, found, "search over bins")

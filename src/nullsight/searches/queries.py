@@ -37,10 +37,11 @@ _ROWS_AT_ONCE = 64
 class QuerySearch(Search):
     def applies(self, case: Case) -> bool:
         numeric = case.space.box is not None and not case.space.invisible and not case.large
-        return numeric and not is_tree_shap(case) and (not case.model.gradients or isinstance(case.space, TableEdits))
+        return numeric and (not case.model.gradients or isinstance(case.space, TableEdits))
 
     def run(self, ledger: Ledger) -> None:
-        hopeful = torch.ones_like(ledger.closed)
+        # The search over bins leaves nothing to find, unless the ensemble was too large for it.
+        hopeful = ~(ledger.exhausted & is_tree_shap(ledger.case))
         for turn in range(2 if ledger.effort.brief else _ROUNDS):
             rows = ledger.open_rows()
             for part in rows[hopeful[rows]].split(_ROWS_AT_ONCE):

@@ -20,7 +20,7 @@ from nullsight.goals.single import RowGoal
 from nullsight.models.memo import remembered
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.search.bins import Reach, join_columns
-from nullsight.trees.search.expansion import Game, Recent
+from nullsight.trees.search.expansion import ROOMS, Game, Recent
 from nullsight.trees.search.leaves import Leaves
 from nullsight.trees.search.questions import Point, Question
 from nullsight.trees.walking import raw_outputs
@@ -52,7 +52,7 @@ class Binned:
     def trees(self) -> Ensemble:
         return _joined(self.case.model.trees, self.groups)
 
-    def questions(self) -> Iterator[tuple[Question, bool]]:
+    def questions(self, *, brief: bool = False) -> Iterator[tuple[Question, bool]]:
         """Each row's question, and whether that has the row's own attributions and all of its edits."""
         case, (output_error, error) = self.case, rounding(self.trees)
         x, clean, guide = _array(case.x), _array(case.state.clean), _guide(case)
@@ -76,12 +76,11 @@ class Binned:
                 error,
                 np.append(0 * own[row] if faithful else clean[row] - scale * own[row], 0 * raw[row]),
                 partial(self._confirms, row),
+                ROOMS[-2 if brief else -1],
             )
             faithful &= self._hot[row] and question.expansion is not None
-            yield (
-                question,
-                bool(faithful and abs(question.polynomials.constant[: x.shape[1]] - clean[row]).max() <= error),
-            )
+            start = question.polynomials.constant[: x.shape[1]] if faithful else np.inf
+            yield question, bool(abs(start - clean[row]).max() <= error)
 
     def _confirms(self, row: int, bins: np.ndarray) -> bool:
         return bool(original_agrees(self.case[row : row + 1], self.plain([row], [bins])))

@@ -22,7 +22,7 @@ from nullsight.trees.shap.values import quadrature
 # A leaf's grid has a cell for every set of the columns that it varies with, so this many cells allow 12 factors.
 _MOST_CELLS, _MOST_FACTORS = 4096, 12
 # Coefficients. The largest room takes 160 MB. Boosted trees need about four a leaf, and a failed try is cheap.
-_ROOMS = (2**13, 2**16, 2**19, 2**22)
+ROOMS = (2**13, 2**16, 2**19, 2**22)
 # Cells, beyond the eight a leaf that three columns take. Past this, the polynomials are too large to be of use.
 _SPARE_CELLS = 2**20
 # About one chunk of an audit's rows, on 300 trees of depth 5.
@@ -80,15 +80,15 @@ class Game:
         channel = self.reasons + ensemble.output[ensemble.tree_of[nodes]].astype(np.int64)
         return ensemble.leaf_values(self.weights)[nodes], reason, ensemble.value[nodes].astype(float), channel
 
-    def expand(self, choices: Choices) -> Polynomials | None:
-        """None where the polynomials are too large. They are exact wherever the limits on edits and switches hold."""
-        parts = (self.weights, choices.first, choices.bin, choices.switched, [choices.switches, choices.edits])
-        return self.recent.recall(np.concatenate(parts).tobytes(), lambda: self._expand(choices))
+    def expand(self, choices: Choices, room: int) -> Polynomials | None:
+        """None past `room` coefficients. The polynomials are exact wherever the limits on edits and switches hold."""
+        parts = (self.weights, choices.first, choices.bin, choices.switched, [choices.switches, choices.edits, room])
+        return self.recent.recall(np.concatenate(parts).tobytes(), lambda: self._expand(choices, room))
 
-    def _expand(self, choices: Choices) -> Polynomials | None:
+    def _expand(self, choices: Choices, most: int) -> Polynomials | None:
         leaves, channels = self.leaves, self.reasons + len(self.weights)
         sides, rules = crossings(leaves.ensemble, choices), (quadrature(MOST_PLAYERS // 2), _ORDERS)
-        for room in (each for each in _ROOMS if each >= min(4 * len(leaves.nodes), _ROOMS[-1])):
+        for room in (each for each in ROOMS if min(4 * len(leaves.nodes), most) <= each <= most):
             # One hash table numbers the terms, and one the pairs of a term and a channel.
             places, keys = np.zeros((2, 2 * room), np.int32), np.zeros((2, room + 1), np.int64)
             constant, coefficient = np.zeros(channels), np.zeros(room + 1)

@@ -25,7 +25,7 @@ _SWITCH_RUNS = 16
 # The sides of a curved window enclose it, so they are drawn in this often until a row keeps it.
 _NARROWINGS = (1.0, 0.7, 0.4)
 # In a large ensemble: the columns that move together, which is what the expansion can afford, and the turns taken.
-_BLOCK, _TURNS = 3, 6
+_BLOCK, _TURNS = 3, 10
 # Limits under which a forgery is sought again. Each try costs a third of what the first search did.
 _FEW_EDITS = (2, 4, 6)
 
@@ -33,7 +33,7 @@ _FEW_EDITS = (2, 4, 6)
 def forge(question: Question, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
     """The best row found that holds the output. Unless `greedy`, the search stops at the first that meets the goal."""
     if question.expansion is None:
-        return _by_blocks(question, effort, random)
+        return None
     aim, (lower, upper, least, most), best = question.aim, question.spans, None
     count, sweeps = max(1, round(_PLANS * effort**0.5)), max(10, round(SWEEPS * effort**0.5))
     # An exhaustive goal's first plan is of another kind than the rest, and need not be the most promising.
@@ -105,17 +105,20 @@ def better(first: Point | None, second: Point | None) -> Point | None:
     return max(filter(None, (first, second)), key=lambda each: (each.held, each.score), default=None)
 
 
-def _by_blocks(question: Question, effort: float, random: np.random.Generator) -> Point | None:
-    """Each turn frees a few columns, drawn by how far each alone moves the plan, and holds the rest where they are."""
+def forge_by_blocks(question: Question, random: np.random.Generator) -> Point | None:
+    """For a row whose polynomials are too large, at a cost that is linear in the leaves.
+
+    Each turn frees a few columns, drawn by how far each alone moves the plan, and holds the rest where they are.
+    """
     moves, aim, ensemble = question.moves, question.aim, question.game.leaves.ensemble
     singly = replace(question, moves=replace(moves, edits=min(moves.edits, 1)))
     if singly.expansion is None:
         return None
-    best, (least, most) = forge(singly, effort=effort, random=random), singly.spans[2:]
+    best, (least, most) = forge(singly, effort=1, random=random), singly.spans[2:]
     plans = list(itertools.islice(aim.starts(least, most), _PLANS))
     plan = max(plans, key=lambda each: each.ceiling(least, most)) if aim.exhaustive else plans[0]
     bins, size = moves.start, _BLOCK
-    for _ in range(round(_TURNS * effort)):
+    for _ in range(_TURNS):
         if (best is not None and best.forges) or size < 2:
             break
         problem, bent = singly.planned(plan, singly.window)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from nullsight.trees.search.choices import Choices, Moves
-from nullsight.trees.search.expansion import Game, Polynomials
+from nullsight.trees.search.expansion import ROOMS, Game, Polynomials
 from nullsight.trees.search.problems import Problem, combine, evaluate_all, spans
 from nullsight.trees.search.windows import Window
 
@@ -82,6 +82,7 @@ class Question:
     error: float = 0.0
     shift: np.ndarray | float = 0.0
     confirms: Callable[[np.ndarray], bool] | None = None
+    room: int = ROOMS[-1]
 
     @cached_property
     def choices(self) -> Choices:
@@ -89,7 +90,7 @@ class Question:
 
     @cached_property
     def expansion(self) -> Polynomials | None:
-        found = self.game.expand(self.choices)
+        found = self.game.expand(self.choices, self.room)
         return found and found._replace(constant=found.constant + self.shift)
 
     @property
