@@ -96,7 +96,7 @@ def describe_baseline(explainer: Explainer, schema: Schema, *, chosen: bool) -> 
     explainer = getattr(explainer, "inner", explainer)
     kind = next((kind for kind in ("baseline", "background") if hasattr(explainer, kind)), None)
     if kind is None or (points := getattr(explainer, kind)) is None:
-        return ""
+        return "the training rows, as the trees counted them" if explainer.name == "tree-shap" else ""
     if isinstance(points, int | float):
         return f"{points:g} in every feature"
     if not chosen:
