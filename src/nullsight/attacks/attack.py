@@ -1,9 +1,12 @@
 """`ns.attack`: forge the explanations of a batch of inputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nullsight.attacks.runner import in_scope, run
@@ -13,13 +16,15 @@ from nullsight.data.sources import open_source
 from nullsight.errors import InputError, suggest
 from nullsight.goals.base import Goal
 from nullsight.models.guard import guarded
-from nullsight.models.model import evaluate
+from nullsight.models.model import Model, evaluate
+from nullsight.models.targets import split_targets
 from nullsight.proofs.networks.prover import DualBounds
 from nullsight.searches.published import PUBLISHED, Published
 from nullsight.threats.threat import Threat
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import FULL_PROOF, Effort, Ledger, deadline_after
-from nullsight.verifier.scenario import Brief, check_scope, open_scenario
+from nullsight.verifier.scenario import Brief, Scenario, check_scope, open_scenario
+from nullsight.verifier.subgraphs import Edit, refuted
 from nullsight.verifier.verdicts import verdicts
 
 NO_SYMMETRY = "no edit was found that the model cannot see"
@@ -50,7 +55,7 @@ class AttackResult:
     sources: tuple[str, ...]
     reasons: tuple[str, ...]
     _source: tuple[Schema, Tensor, Any] = field(repr=False, compare=False)
-    _ledger: Ledger = field(repr=False, compare=False)
+    _ledgers: list[Ledger] = field(repr=False, compare=False)
 
     @cached_property
     def certified(self) -> Tensor:
@@ -58,14 +63,7 @@ class AttackResult:
 
         A network's dear proofs take longer than the attack, so they are made when this is first read.
         """
-        ledger, prover = self._ledger, DualBounds()
-        proved, rows = ledger.certified.clone(), ledger.survivors()
-        with guarded(ledger.case.model.module):
-            if len(rows) and not ledger.interrupted and prover.applies(case := ledger.case[rows]):
-                if not evaluate(case.model, ledger.case.x).allclose(ledger.case.logits, atol=1e-6):
-                    raise InputError("The model has changed since the attack. Attack it again.")
-                proved[rows] = prover.excludes(case, Effort(proof=FULL_PROOF))
-        return proved
+        return torch.cat([_proved(ledger) for ledger in self._ledgers])
 
     def frame(self) -> Any:
         """`inputs` as the model takes them: with the columns, dtypes, categories and index of the rows passed."""
@@ -113,22 +111,64 @@ def attack(
         raise InputError(f"{method.name} does not stay in the kernel. Use scope='any'.")
     x = open_source(x)
     with open_scenario(model, x, Brief([explainer], threat, goal, reference, seed)) as scenario:
-        case, schema = scenario.case(explainer, target), scenario.model.schema
-        ledger = run(case, effort, steps=[method]) if method is not None else _ensemble(case, scope, effort)
-        found, reasons = ledger or Ledger(case, effort), verdicts(ledger)[1] if ledger else [NO_SYMMETRY] * len(case)
-        before, after = (each.reshape(len(case), *case.shape) for each in (case.state.clean, found.attributions))
-        return AttackResult(
-            schema.shown(found.inputs),
-            found.forged,
-            found.score,
-            schema.present(before),
-            schema.present(after),
-            case.drift(found.logits),
-            tuple(found.sources),
-            tuple(reasons),
-            (schema, found.inputs, x),
-            found,
+        parts = split_targets(scenario.model, target)
+
+        def attempt(model: Model, target: Any) -> tuple[Ledger, list[str]]:
+            case = scenario.case_of(explainer, model, target)
+            if len(parts) > 1 and case.model is model:
+                raise InputError(
+                    "With this model, explainer and goal, the graphs of a batch cannot be attacked apart. Name one "
+                    "with target=(graph, class), or pass one graph."
+                )
+            ledger = run(case, effort, steps=[method]) if method is not None else _ensemble(case, scope, effort)
+            return (ledger, verdicts(ledger)[1]) if ledger else (Ledger(case, effort), [NO_SYMMETRY] * len(case))
+
+        found = [attempt(*part) for part in parts]
+        edits = [
+            Edit(model.node, each.case.model, each.inputs, each.case.target)
+            for (model, _), (each, _) in zip(parts, found, strict=True)
+            if model.node is not None and each.case.model is not model
+        ]
+        wrong = refuted(scenario.model, scenario.x, scenario.hold, edits, invisible=scope == "symmetry")
+        found = [
+            attempt(model.undivided, each) if model.node in wrong else first
+            for (model, each), first in zip(parts, found, strict=True)
+        ]
+        return _result([ledger for ledger, _ in found], [reason for _, each in found for reason in each], scenario, x)
+
+
+def _result(ledgers: list[Ledger], reasons: list[str], scenario: Scenario, given: Any) -> AttackResult:
+    """There is one ledger for all rows, or one for each graph of a batch."""
+    inputs, schema = scenario.x, scenario.model.schema
+    for ledger in ledgers:
+        inputs = ledger.case.model.schema.pasted(ledger.inputs, inputs)
+
+    def presented(flat: Callable[[Ledger], Tensor]) -> Tensor:
+        return reduce(
+            add, (each.case.model.schema.present(flat(each).reshape(-1, *each.case.shape)) for each in ledgers)
         )
+
+    return AttackResult(
+        schema.shown(inputs),
+        *(torch.cat([getattr(each, name) for each in ledgers]) for name in ("forged", "score")),
+        presented(lambda each: each.case.state.clean),
+        presented(lambda each: each.attributions),
+        torch.cat([each.case.drift(each.logits) for each in ledgers]),
+        tuple(source for each in ledgers for source in each.sources),
+        tuple(reasons),
+        (schema, inputs, given),
+        ledgers,
+    )
+
+
+def _proved(ledger: Ledger) -> Tensor:
+    prover, proved, rows = DualBounds(), ledger.certified.clone(), ledger.survivors()
+    with guarded(ledger.case.model.module):
+        if len(rows) and not ledger.interrupted and prover.applies(case := ledger.case[rows]):
+            if not evaluate(case.model, ledger.case.x).allclose(ledger.case.logits, atol=1e-6):
+                raise InputError("The model has changed since the attack. Attack it again.")
+            proved[rows] = prover.excludes(case, Effort(proof=FULL_PROOF))
+    return proved
 
 
 def _ensemble(case: Case, scope: str, effort: Effort) -> Ledger | None:

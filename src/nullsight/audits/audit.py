@@ -2,12 +2,13 @@
 
 import datetime
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
 
 from nullsight.audits.conclusions import Conclusion
+from nullsight.audits.confirmation import Finished, confirmed
 from nullsight.audits.execution import Checkpoint, Execution, run_chunks
 from nullsight.audits.planning import AuditPlan, Coverage, plan_audit
 from nullsight.audits.recipes import Recorder, digest, model_digest, versions
@@ -119,10 +120,15 @@ def audit(
 def _work_through(plan: AuditPlan, execution: Execution, progress: bool) -> Conclusion:
     tallies = {job: {scope: Tally() for scope in job.scopes} for job in plan.jobs.values()}
     with progress_bar(len(plan.sample.indices) * len(tallies), shown=progress) as advance:
-        for chunk, outcomes in run_chunks(plan.chunks(), execution):
+
+        def finished() -> Iterator[Finished]:
+            for chunk, outcomes in run_chunks(plan.chunks(), execution):
+                advance(len(chunk.indices))
+                yield chunk, outcomes
+
+        for chunk, outcomes in confirmed(finished(), plan.sample.scenario):
             for scope, outcome in outcomes.items():
                 tallies[chunk.job][scope].add(outcome)
-            advance(len(chunk.indices))
         return Conclusion.of(plan, tallies)
 
 

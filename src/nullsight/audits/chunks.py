@@ -1,6 +1,7 @@
 """One unit of an audit's work: one explainer on a few rows, through both scopes and every budget."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor
 from nullsight.attacks.budgets import Budgets, at_headline, measure
 from nullsight.attacks.runner import in_scope, run, without_dear_proofs
 from nullsight.attacks.simplify import simplify
+from nullsight.data.graphs import SubgraphSchema
+from nullsight.models.memo import remembering
 from nullsight.models.model import Model
-from nullsight.reports.attributions import Witnesses
+from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
 from nullsight.reports.storage import pack
 from nullsight.verifier.case import Case, Question, make_case
 from nullsight.verifier.ledger import Effort, Ledger
@@ -69,8 +72,8 @@ def from_bytes(content: bytes) -> dict[str, Outcome]:
     tensors = safetensors.torch.load(content)
 
     def witnesses(scope: str) -> Witnesses:
-        return Witnesses(
-            **{key.partition(".")[2]: each for key, each in tensors.items() if key.startswith(f"{scope}.")}
+        return Witnesses.of(
+            {key.partition(".")[2]: each for key, each in tensors.items() if key.startswith(f"{scope}.")}
         )
 
     plain = json.loads(tensors.pop("rows").numpy().tobytes())
@@ -78,12 +81,18 @@ def from_bytes(content: bytes) -> dict[str, Outcome]:
 
 
 def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:
+    # What is worked out for one node's subgraph is of no use for the next.
+    with nullcontext() if chunk.model.undivided is chunk.model else remembering():
+        return _audit(chunk)
+
+
+def _audit(chunk: Chunk) -> dict[str, Outcome]:
     job, whole = chunk.job, chunk.case()
     outcomes, narrower = {}, None
     for scope in job.scopes:
-        case = in_scope(whole, scope, job.examples)
-        # The first rows had this scope, so only a model that turns out to be random lacks it.
-        ledger = run(case or whole, job.effort, earlier=[narrower.ledgers[1.0]] if narrower else [])
+        # The first rows had this scope. A model that turns out to be random lacks it, and so may another subgraph.
+        case = in_scope(whole, scope, job.examples) or replace(whole, space=whole.space.scaled(0))
+        ledger = run(case, job.effort, earlier=[narrower.ledgers[1.0]] if narrower else [])
         if whole.model.schema.tabular:
             forged = ledger.forged.nonzero()[:, 0]
             strongest = forged[ledger.score[forged].argsort(descending=True, stable=True)]
@@ -113,11 +122,14 @@ def _outcome(chunk: Chunk, whole: Case, budgets: Budgets) -> Outcome:
     rows = {"index": chunk.indices.tolist(), "verdict": found, "reason": reasons, "source": ledger.sources}
     before, after = (each.reshape(len(case), *case.shape) for each in (case.state.clean, ledger.attributions))
     parts = (case.target, ledger.score, case.x, ledger.inputs, before, after, case.logits, ledger.logits)
+    witnesses = Witnesses(chunk.indices[forged.cpu()], *(part[forged].cpu() for part in parts))
+    if isinstance(schema := case.model.schema, SubgraphSchema):
+        witnesses = SubgraphWitnesses(**vars(witnesses), nodes=schema.nodes[None][forged].cpu())
     return Outcome(
         rows | {name: each.tolist() for name, each in flags.items()},
         ledger.proofs,
         any(each.interrupted for each in budgets.ledgers.values()),
-        Witnesses(chunk.indices[forged.cpu()], *(part[forged].cpu() for part in parts)),
+        witnesses,
     )
 
 

@@ -78,7 +78,7 @@ class Sample:
             yield self.scenario.x
         else:
             yield from (self.source.content(index) for index in self.indices.tolist())
-        yield self.scenario.model.schema.names
+        yield from self.scenario.model.schema.identity()
 
     def _concerned(self, count: int) -> Tensor:
         """The first `count` rows that get the class which the goal concerns."""

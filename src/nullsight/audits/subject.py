@@ -17,7 +17,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
     model, task, resolved = scenario.model, scenario.model.task, scenario.resolved
     box, named = resolved.space.box, [isinstance(each, str) for each in explainers] or [True] * len(plan.jobs)
     return model.schema.stored() | {
-        "things": "nodes" if model.nodes else model.schema.things,
+        "things": model.things,
         "model": _name_of(described),
         "data": None,
         "audited": len(sample.indices),

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import Any
 
-import torch
-
 from nullsight.audits.chunks import Outcome
 from nullsight.reports.attributions import AttributionFinding, Witnesses
 from nullsight.reports.base import PER_INPUT
@@ -32,12 +30,11 @@ class Tally:
             self._keep_strongest(outcome.witnesses)
 
     def _keep_strongest(self, new: Witnesses) -> None:
-        parts = vars(new)
-        if self.witnesses is not None:
-            parts = {key: torch.cat([old, parts[key]]) for key, old in vars(self.witnesses).items()}
-        room = MOST_WITNESS_BYTES // sum(part[0].nbytes for part in parts.values())
-        order = parts["scores"].argsort(descending=True, stable=True)[: min(MOST_WITNESSES, max(room, 1))]
-        self.witnesses = Witnesses(**{key: part[order] for key, part in parts.items()})
+        kept = new if self.witnesses is None else self.witnesses.joined(new)
+        room = MOST_WITNESS_BYTES // sum(part[0].nbytes for part in vars(kept).values())
+        self.witnesses = kept.take(
+            kept.scores.argsort(descending=True, stable=True)[: min(MOST_WITNESSES, max(room, 1))]
+        )
 
     def finding(
         self, explainer: str, scope: str, class_names: Sequence[str] | None, budgets: Sequence[float], *, ranks: bool

@@ -51,6 +51,11 @@ class Schema:
         return math.prod(self.shape) > LARGE
 
     @property
+    def excerpt(self) -> bool:
+        """Whether an input is some rows of a larger one, in which the model reads them in further ways."""
+        return False
+
+    @property
     def width(self) -> int:
         """How many features a person tells apart in one input."""
         return math.prod(self.shape)
@@ -78,7 +83,7 @@ class Schema:
             raise InputError(
                 f"The {what} have {values.shape[-1]} columns; expected {len(self.names)}: {listed(self.names)}."
             )
-        if values.shape[1:] != self.shape:
+        if not self._fits(values.shape[1:]):
             raise InputError(
                 f"One row of the {what} has shape {tuple(values.shape[1:])}, but one input has {tuple(self.shape)}. "
                 "They must be the same kind of data."
@@ -106,6 +111,10 @@ class Schema:
         """Inputs or attributions, one for each row of a batch, with the axes that the user's inputs had."""
         return values
 
+    def pasted(self, x: Tensor, into: Tensor) -> Tensor:
+        """The user's batch, with what `x` stands in for replaced by it."""
+        return x
+
     def shown(self, x: Tensor) -> Any:
         """A batch as an attack's result gives it."""
         return self.present(x)
@@ -120,6 +129,10 @@ class Schema:
         """What the user calls a column: its name, or else its position."""
         return self.names[column] if self.names else column
 
+    def identity(self) -> list[Any]:
+        """What identifies the data, besides its values."""
+        return [self.names]
+
     def stored(self) -> dict[str, Any]:
         """What a report keeps of this schema, as JSON data."""
         names = self.names or ()
@@ -129,6 +142,9 @@ class Schema:
             "feature_names": list(names) or None,
             "categories": {names[column]: list(map(str, levels)) for column, levels in self.levels.items()},
         }
+
+    def _fits(self, shape: torch.Size) -> bool:
+        return shape == self.shape
 
     def _batch(self, inputs: Any, what: str) -> Tensor:
         values = as_tensor(inputs, what)
@@ -156,37 +172,6 @@ class ImageSchema(Schema):
         if values.dtype == torch.uint8:
             raise InputError(f"The {what} are 8-bit images; expected values in [0, 1]. Divide them by 255.")
         return values[:, None] if values.dim() == 3 and self.grey else values
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GraphSchema(Schema):
-    """[nodes, features], of which columns are named and counted. A `lone` graph came without a batch's axis."""
-
-    lone: bool = False
-
-    things = "graphs"
-
-    @property
-    def by_column(self) -> bool:
-        return True
-
-    @property
-    def width(self) -> int:
-        return self.shape[-1]
-
-    @property
-    def chunk_size(self) -> int:
-        return 1
-
-    def observations(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1)
-
-    def present(self, values: Tensor) -> Tensor:
-        return values[0] if self.lone else values
-
-    def _batch(self, inputs: Any, what: str) -> Tensor:
-        values = super()._batch(inputs, what)
-        return values[None] if values.dim() == 2 else values
 
 
 @dataclass(frozen=True)

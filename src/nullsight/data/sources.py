@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from nullsight.data.graphs import as_graph
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
 from nullsight.limits import DATA_BYTES
@@ -44,6 +45,8 @@ class _Dataset(OnDemand):
 
 def open_source(inputs: Any, *, lazy: bool = False) -> Any:
     """The inputs of a `Dataset` or `DataLoader` of x or (x, y), as a batch or, if `lazy` and large, on demand."""
+    if (graph := as_graph(inputs)) is not None:
+        return graph
     if isinstance(inputs, data.DataLoader):
         # A shuffled order would differ from call to call, and no row's number would mean anything.
         whole = isinstance(inputs.sampler, data.RandomSampler | data.SequentialSampler)

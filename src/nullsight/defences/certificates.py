@@ -115,7 +115,7 @@ def certify(
         for end, way in ((lower, -torch.inf), (upper, torch.inf))
     )
     lower, upper, clean = (
-        scenario.model.schema.present(each.reshape(len(case), *case.shape)) for each in (lower, upper, case.state.clean)
+        case.model.schema.present(each.reshape(len(case), *case.shape)) for each in (lower, upper, case.state.clean)
     )
     return Certificate(lower, upper, clean, scope, reason, vacuous, case, thorough and scope == "any")
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import safetensors.torch
 import torch
@@ -60,6 +60,18 @@ class Canonical(Hardened):
     @property
     def response(self) -> Response:
         return "invariant" if self.repeatable else "other"
+
+    @property
+    def local(self) -> bool:  # type: ignore[override]
+        return self.inner.local and self.filter.read is not None and self.filter.order is None
+
+    def narrowed(self, network: Model, x: Tensor) -> tuple[Model, Tensor, Explainer]:
+        # A filter that mixes the nodes needs all of them.
+        return super().narrowed(network, x) if len(self.filter.mean) == x.shape[-1] else (network, x, self)
+
+    def on_nodes(self, nodes: Tensor, shape: torch.Size) -> Self:
+        kept = None if self.filter.kept is None else self.filter.kept.view(shape)[nodes.cpu()].flatten()
+        return replace(self, inner=self.inner.on_nodes(nodes, shape), filter=replace(self.filter, kept=kept))
 
     def covers(self, complete: bool, frozen: Tensor) -> bool:
         return complete and (self.filter.kept is None or not (self.filter.kept.to(frozen.device) & ~frozen).any())

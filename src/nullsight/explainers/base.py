@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.data.graphs import SubgraphSchema
 from nullsight.data.inputs import aligned, as_tensor, is_finite, is_frame
 from nullsight.edits.kernel import Response
 from nullsight.errors import InputError
 from nullsight.models.memo import remembered
 from nullsight.models.model import MODEL_ERRORS, Model, predict, require_gradients, rows_per_pass
 from nullsight.models.opening import open_model
-from nullsight.models.targets import as_target, split_node
+from nullsight.models.targets import as_target, split_targets
 from nullsight.models.task import Output
 
 _POINTS = ("baseline", "background")
@@ -42,6 +43,8 @@ class Explainer(ABC):
     trusts_gradients: ClassVar[bool] = True
     # Whether it must be given the columns that the model ignores as well.
     reads_every_column: ClassVar[bool] = False
+    # Whether it credits nothing that the model cannot reach, and so can be given a node's receptive field alone.
+    local: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.output not in ("logit", "probability"):
@@ -53,19 +56,23 @@ class Explainer(ABC):
     def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
         """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
         with open_model(model, x, self.tables(), every_column=self.reads_every_column) as (network, batch):
-            network, target = split_node(network, target)
-            if target is None:
-                target = network.task.labels(predict(network, batch))
-            else:
-                target = as_target(network, target, len(batch))
-            # A pass that only checks the model would cost as much as a gradient, so it is run once something is amiss.
-            try:
-                attributions = self.explain(network, batch, target)
-            except MODEL_ERRORS:
-                predict(network, batch[:1])
-                raise
-            if not is_finite(attributions):
-                predict(network, batch)
+            found = [self._explain_checked(*each, batch) for each in split_targets(network, target)]
+        return sum(found[1:], found[0])
+
+    def _explain_checked(self, network: Model, target: Any, batch: Tensor) -> Tensor:
+        network, batch, explainer = self.narrowed(network, batch)
+        if target is None:
+            target = network.task.labels(predict(network, batch))
+        else:
+            target = as_target(network, target, len(batch))
+        # A pass that only checks the model would cost as much as a gradient, so it is run once something is amiss.
+        try:
+            attributions = explainer.explain(network, batch, target)
+        except MODEL_ERRORS:
+            predict(network, batch[:1])
+            raise
+        if not is_finite(attributions):
+            predict(network, batch)
         return network.schema.present(attributions)
 
     @abstractmethod
@@ -132,6 +139,24 @@ class Explainer(ABC):
             return self
         changes: dict[str, Any] = {
             "baseline": as_tensor(baseline, "baselines")[rows if isinstance(rows, slice) else rows.cpu()]
+        }
+        return replace(self, **changes)
+
+    def narrowed(self, network: Model, x: Tensor) -> "tuple[Model, Tensor, Explainer]":
+        """The model, the inputs and this explainer for only the nodes that the prediction depends on, if it can."""
+        # Random draws depend on the number of nodes, and a replay without the graph could not cut it in the same way.
+        usable = self.local and (not self.random or getattr(network.schema, "structure", None) is not None)
+        part = network.part() if usable else network
+        if not isinstance(schema := part.schema, SubgraphSchema):
+            return network, x, self
+        return part, x[:, schema.nodes], self.on_nodes(schema.nodes, x.shape[1:])
+
+    def on_nodes(self, nodes: Tensor, shape: torch.Size) -> Self:
+        """This explainer for some rows of node features of this shape, with those rows of its baseline or the like."""
+        changes: dict[str, Any] = {
+            name: as_tensor(value, name)[..., nodes.cpu(), :]
+            for name, value in vars(self).items()
+            if tuple(getattr(value, "shape", ()))[-2:] == shape
         }
         return replace(self, **changes)
 

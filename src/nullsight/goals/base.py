@@ -94,6 +94,11 @@ class Goal(ABC):
         return False
 
     @property
+    def local(self) -> bool:
+        """Whether it scores a graph's attributions the same without the nodes whose attributions are always zero."""
+        return False
+
+    @property
     def convex(self) -> bool:
         """Whether the one objective from `starts` is the whole goal."""
         return False

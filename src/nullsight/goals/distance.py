@@ -25,6 +25,10 @@ class Distance(Goal):
     def __post_init__(self) -> None:
         check_share("threshold", self.threshold, most=torch.inf)
 
+    @property
+    def local(self) -> bool:
+        return True
+
     def describe(self) -> str:
         return f"it changes by {100 * self.threshold:.3g}% of its own length (the L2 norm)"
 

@@ -29,6 +29,10 @@ _MOST_SIGN_CASES = 5
 class _Named(Goal):
     features: Any
 
+    @property
+    def local(self) -> bool:
+        return getattr(self.features, "ndim", 1) < 2
+
     def mark(self, clean: Tensor, context: RowContext) -> Tensor:
         mask = feature_mask(self.features, context.shape, context.names, type(self).__name__, columns=context.by_column)
         if not mask.any():

@@ -50,6 +50,10 @@ class TopK(Goal):
         return self.k == 1
 
     @property
+    def local(self) -> bool:
+        return True
+
+    @property
     def half(self) -> int:
         return (self.k + 1) // 2
 

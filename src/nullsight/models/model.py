@@ -78,36 +78,32 @@ class Model:
         """What `run` gave for `count` inputs, as [rows, outputs]."""
         return out if out.dim() == 2 and len(out) == count else out.reshape(count, -1)
 
+    @property
+    def things(self) -> str:
+        """What it predicts for, in the plural."""
+        return self.schema.things
+
+    @property
+    def unpicked(self) -> "Model":
+        """This model with the outputs of every node, if one node's were picked."""
+        return self
+
+    @property
+    def undivided(self) -> "Model":
+        """This model, with no `part` but itself."""
+        return self
+
     def at(self, node: int) -> "Model":
         """This model of a graph's nodes, as a classifier of one of them."""
         raise InputError(f"The target names node {node}, but the model predicts for no nodes.")
 
+    def part(self) -> "Model":
+        """A model with the same output that takes only some of the nodes, or else this one."""
+        return self
 
-@dataclass(frozen=True, eq=False)
-class GraphModel(Model):
-    """A model of node-feature matrices. One that is `per_graph` takes a single matrix a call.
-
-    If it predicts for a number of `nodes`, `node` picks the one that is explained and held.
-    """
-
-    per_graph: bool = False
-    nodes: int | None = None
-    node: int | None = None
-
-    def logits(self, x: Tensor) -> Tensor:
-        if not self.per_graph:
-            return super().logits(x)
-        return self.rows(torch.stack([self.run(graph) for graph in x.clone()]), len(x))
-
-    def rows(self, out: Tensor, count: int) -> Tensor:
-        if self.node is None or self.nodes is None:
-            return super().rows(out, count)
-        return out.reshape(count, self.nodes, -1)[:, self.node]
-
-    def at(self, node: int) -> Model:
-        if self.nodes is None or not 0 <= node < self.nodes:
-            raise InputError(f"The target names node {node}, but the model predicts for {self.nodes or 'no'} nodes.")
-        return replace(self, node=node)
+    def reach(self, x: Tensor) -> Tensor | bool:
+        """The flat mask of the features that the output can depend on, near the inputs `x`."""
+        return True
 
 
 def require_gradients(model: Model, what: str) -> None:

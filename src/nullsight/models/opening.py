@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from nullsight.data.sources import open_source
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
-from nullsight.models.adapters.base import Adapter, Data
-from nullsight.models.adapters.modules import Modules, expected_by
+from nullsight.models.adapters.base import Adapter, Data, expected_by
+from nullsight.models.adapters.graphs import Graphs
+from nullsight.models.adapters.modules import Modules
 from nullsight.models.adapters.queries import Queries
 from nullsight.models.adapters.trees import Trees
 from nullsight.models.adapters.twins import Twins
@@ -19,7 +20,7 @@ from nullsight.models.model import Model
 from nullsight.models.task import Kind
 
 # The first adapter that takes a model makes it. `Queries` takes anything, so it comes last.
-ADAPTERS: tuple[Adapter, ...] = (Modules(), Trees(), Twins(), Queries())
+ADAPTERS: tuple[Adapter, ...] = (Graphs(), Modules(), Trees(), Twins(), Queries())
 
 
 def adapt(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nullsight.reports.base import WORST_FIRST, Finding, Report
 from nullsight.threats.threat import Threat
@@ -32,6 +33,51 @@ class Witnesses:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @staticmethod
+    def of(parts: Mapping[str, Tensor]) -> "Witnesses":
+        return (SubgraphWitnesses if "nodes" in parts else Witnesses)(**parts)
+
+    def take(self, places: Tensor | slice) -> Self:
+        return replace(self, **{name: part[places] for name, part in vars(self).items()})
+
+    def joined(self, other: Self) -> Self:
+        return replace(self, **{name: torch.cat([part, getattr(other, name)]) for name, part in vars(self).items()})
+
+
+@dataclass(frozen=True, eq=False)
+class SubgraphWitnesses(Witnesses):
+    """Inputs and attributions are those of the graph's `nodes` alone, [witnesses, nodes]; the others are unchanged.
+
+    A witness with fewer nodes than the largest is filled up with the node −1, and zeros.
+    """
+
+    nodes: Tensor
+
+    def joined(self, other: Self) -> Self:
+        size = max(self.nodes.shape[1], other.nodes.shape[1])
+        return Witnesses.joined(self._resized(size), other._resized(size))
+
+    def take(self, places: Tensor | slice) -> Self:
+        taken = super().take(places)
+        return taken._resized(int((taken.nodes >= 0).any(0).sum()))
+
+    def on(self, x: Tensor) -> Witnesses:
+        """The same witnesses with all nodes of the graph whose features are `x`, [nodes, features]."""
+        parts = {name: part for name, part in vars(self).items() if name != "nodes"}
+        real = self.nodes >= 0
+        for name in _BY_NODE:
+            whole = (x if name.endswith("inputs") else torch.zeros_like(x)).to(parts[name]).repeat(len(self), 1, 1)
+            parts[name] = whole.index_put_((real.nonzero()[:, 0], self.nodes[real]), parts[name][real])
+        return Witnesses(**parts)
+
+    def _resized(self, size: int) -> Self:
+        more = size - self.nodes.shape[1]
+        padded = {name: pad(getattr(self, name), (0, 0, 0, more)) for name in _BY_NODE}
+        return replace(self, nodes=pad(self.nodes, (0, more), value=-1), **padded)
+
+
+_BY_NODE = ("clean_inputs", "inputs", "clean_attributions", "attributions")
 
 
 @dataclass(frozen=True)
@@ -162,7 +208,7 @@ class AttributionReport(Report):
 
         findings = []
         for index, stored in enumerate(data["findings"]):
-            witnesses = Witnesses(**parts) if (parts := under(f"findings.{index}.")) else None
+            witnesses = Witnesses.of(parts) if (parts := under(f"findings.{index}.")) else None
             finding = AttributionFinding(**{k: v for k, v in stored.items() if k not in _DERIVED}, witnesses=witnesses)
             measures = {
                 name: [math.inf if each == "inf" else each for each in values]

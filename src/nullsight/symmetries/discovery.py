@@ -1,7 +1,6 @@
 """Tracing a model for its kernel, and confirming the result on the model itself."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +26,7 @@ def examples_of(x: Tensor) -> Tensor:
 @remembered(lambda network, x, layer=None: (network.module, x, layer))
 def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
     """The kernel of the model, or of what follows `layer`, and the shape of one point that it moves."""
-    network = network if network.node is None else replace(network, node=None)  # type: ignore[call-arg]
+    network = network.unpicked
     # A kernel of complete rows is one of rows with blanks too, which stay as they are.
     x = examples_of(x).nan_to_num(0)
     with torch.no_grad():
@@ -48,7 +47,7 @@ def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple
         with torch.enable_grad(), tracer.watch():
             tracer.pin(run(slice(row, row + 1), source))
         tracers.append(tracer)
-        kernel = find_kernel(Operator.from_tracers(tracers, source), points.dtype)
+        kernel = find_kernel(Operator.from_tracers(tracers, source), points.dtype, by_row=network.schema.excerpt)
         # Inputs that were not traced may take branches that read the input in other ways.
         kernel.branched = any(tracer.branched for tracer in tracers)
         row = _first_exception(kernel, run, points, one_by_one=tracer.branched) if kernel.dim else None

@@ -15,10 +15,12 @@ _DENSE_SIDE = 3072
 _LARGEST_BLOCK = 4096
 
 
-def find_kernel(operator: Operator, dtype: torch.dtype) -> Kernel:
-    """The kernel of W, whose weights were stored as `dtype`."""
+def find_kernel(operator: Operator, dtype: torch.dtype, *, by_row: bool = False) -> Kernel:
+    """The kernel of W, whose weights were stored as `dtype`; `by_row`, only the moves that W ignores in any one row."""
     # Half precision is too coarse to tell rounding from a small singular value, so it is judged as float32.
     resolution = 1e-13 if dtype == torch.float64 else 4 * torch.finfo(torch.float32).eps
+    if by_row:
+        return _shared_blocks(operator, operator.shape[0], None, resolution)
     entries = operator.outputs * operator.columns
     dense = entries <= _DENSE_ENTRIES and min(operator.outputs, operator.columns) <= _DENSE_SIDE
     partial = None
@@ -73,21 +75,31 @@ def _shared_blocks(operator: Operator, blocks: int, order: Tensor | None, resolu
         return torch.randn(shape, generator=generator).to(operator.device, torch.float64)
 
     layout = Blocks(random(0, size), blocks, order, lambda: random(0))
-    probe = layout.split(random(1, operator.columns))
-    passes = math.ceil(size / blocks)
-    units = torch.eye(passes * blocks, size, dtype=torch.float64, device=operator.device).reshape(passes, blocks, size)
-    gram = torch.cat([layout.split(operator.gram(layout.join(part)))[0] for part in units])[:size]
-    image = layout.split(operator.gram(layout.join(probe)))
-    complete = bool((image - probe @ gram).norm() <= 1e-10 * image.norm())
+    # The rank is mostly far below a block's size, so the sketch grows only until it spans a further draw.
+    most = min(size, operator.outputs) + 16
+    for count in sorted({min(each, most) for each in (64, 256, most)}):
+        draws = (operator.adjoint(random(1, operator.outputs)) for _ in range(math.ceil(count / blocks)))
+        samples = torch.cat([layout.split(each)[0] for each in draws])
+        # Mixing, and not choosing, keeps a block that is read differently from the rest.
+        sketch = random(count, len(samples)) @ samples if len(samples) > 2 * count else samples
+        rows = row_space(sketch, resolution)
+        check = layout.split(operator.adjoint(random(1, operator.outputs)))[0]
+        basis = Blocks(rows, blocks, order, lambda: random(0)).basis
+        if (check - check @ basis.T @ basis).norm() <= 1e-10 * check.norm():
+            break
 
-    count = min(size, operator.outputs) + 16
-    samples = torch.cat(
-        [layout.split(operator.adjoint(random(1, operator.outputs)))[0] for _ in range(math.ceil(count / blocks))]
-    )
-    # Mixing, and not choosing, keeps a block that is read differently from the rest.
-    sketch = random(count, len(samples)) @ samples if len(samples) > 2 * count else samples
+    # If WᵀW is one matrix on each block, then a pass shows what it does to as many vectors as there are blocks.
+    units = torch.cat([basis, basis.new_zeros(-len(basis) % blocks if len(basis) else blocks, size)])
+    images = torch.cat([layout.split(operator.gram(layout.join(part)))[0] for part in units.split(blocks)])[
+        : len(basis)
+    ]
+    probe = layout.split(random(1, operator.columns))
+    image = layout.split(operator.gram(layout.join(probe)))
+    complete = bool((image - probe @ basis.T @ images).norm() <= 1e-10 * image.norm())
 
     def spectrum() -> Tensor:
-        return torch.linalg.eigvalsh(gram).flip(0).clamp_min(0).sqrt() if complete else torch.linalg.svdvals(sketch)
+        if not complete or not len(basis):
+            return torch.linalg.svdvals(sketch)
+        return torch.linalg.eigvalsh(images @ basis.T).flip(0).clamp_min(0).sqrt()
 
-    return Blocks(row_space(sketch, resolution), blocks, order, spectrum, complete=complete)
+    return Blocks(rows, blocks, order, spectrum, complete=complete)

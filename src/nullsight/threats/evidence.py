@@ -81,7 +81,7 @@ class Evidence:
 
     @cached_property
     def _gross_inputs(self) -> Tensor:
-        if self.reference is None:
+        if self.reference is None or not self.schema.tabular:
             return self._gross_given
         pooled = self._gross(torch.cat([self.x, self.typical[:: -(-len(self.typical) // 20_000)]]))
         found = pooled[pooled < len(self.x)]

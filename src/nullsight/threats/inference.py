@@ -34,6 +34,13 @@ def infer_threat(
         choices.insert(0, "Each feature may move by 0.25 of its standard deviation in the reference data.")
     declared = feature_mask(sorted({*schema.levels, *schema.marked}), own.low.shape, None, "categories")
     categorical = (own.categorical & summary.categorical) | declared
+    if amounts := schema.things == "graphs" and bool((categorical | (summary.std == 0)).all()):
+        categorical = declared
+        choices.append(
+            "Every node feature is an indicator or a small count, which would leave nothing to move, so they are read "
+            "as amounts. A forgery then holds fractions: it shows how the explainer behaves, and not that whole "
+            "values can do the same."
+        )
     fixed = (summary.std == 0) | (categorical & (not switches))
     if (fixed | categorical).any():
         choices.append(
@@ -52,7 +59,7 @@ def infer_threat(
             )
     if frozen is not None:
         fixed = fixed | feature_mask(frozen, own.low.shape, schema.names, "frozen")
-    whole = own.whole & summary.whole
+    whole = own.whole & summary.whole & (not amounts)
     if stepped := int((whole & ~fixed & ~categorical).sum()):
         choices.append(f"{stepped} feature(s) hold whole numbers, and stay whole.")
     numbered = set((categorical & ~fixed).nonzero()[:, 0].tolist()) - set(schema.levels) if schema.tabular else set()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.data.graphs import SubgraphSchema
 from nullsight.edits.base import EditSpace
 from nullsight.edits.box import Box
 from nullsight.errors import InputError
@@ -111,6 +112,7 @@ def row_seeds(seed: int, indices: Tensor) -> Tensor:
 def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None, indices: Tensor) -> Case:
     """Explain the clean inputs and fix the goal. `indices` says which of the user's rows these are."""
     explainer = question.explainer.take(indices, (question.total, *x.shape[1:]))
+    model, x, explainer, space = _narrowed(model, x, explainer, question)
     logits, task, schema = predict(model, x), model.task, model.schema
     classes = task.labels(logits) if target is None else target
     clean = explainer.explain(model, x, classes)
@@ -126,9 +128,23 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     context = RowContext(shape, names, question.total, indices, seeds, task.towards(classes), schema.by_column)
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
     state, calm = GoalState(clean, question.goal.mark(clean, context)), torch.zeros_like(clean[:, 0])
-    parts: Any = question.goal, question.space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
+    parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
     case = Case(model, explainer, *parts, calm, calm.bool())  # type: ignore[call-arg]
     return _with_noise(case) if explainer.random else case
+
+
+def _narrowed(
+    model: Model, x: Tensor, explainer: Explainer, question: Question
+) -> tuple[Model, Tensor, Explainer, EditSpace]:
+    """The same for only the nodes that the prediction depends on, if the question can be asked of those alone."""
+    space = question.space
+    if model.node is None or not question.goal.local or not isinstance(space, Box):
+        return model, x, explainer, space
+    part, x, explainer = explainer.narrowed(model, x)
+    if isinstance(schema := part.schema, SubgraphSchema):
+        space = Box(*(each.view(model.schema.shape)[schema.nodes].flatten() for each in vars(space).values()))
+        space = space.without(schema.fixed.repeat_interleave(schema.width))
+    return part, x, explainer, space
 
 
 def _with_noise(case: Case) -> Case:

@@ -24,7 +24,7 @@ def kernel_moves(case: Case, examples: Tensor) -> KernelMoves | None:
     )
     if not case.model.gradients or space.box is None or limited:
         return None
-    kernel, _ = discover(case.model, examples)
+    kernel, _ = discover(case.model, examples if examples.shape[1:] == case.x.shape[1:] else case.x)
     # A column that cannot take one whole step cannot move at all.
     box = space.box.without(~space.box.movable).continuous()
     if not kernel.dim_without(box.epsilon == 0):

@@ -95,7 +95,10 @@ class Scenario:
 
     def case(self, explainer: Any, target: Any = None) -> Case:
         """The case of all the user's rows."""
-        model, target = split_node(self.model, target)
+        return self.case_of(explainer, *split_node(self.model, target))
+
+    def case_of(self, explainer: Any, model: Model, target: Any) -> Case:
+        """The same for a `model` whose node, if it needs one, is picked."""
         classes, total = self.classes(model, target, len(self.x)), len(self.x)
         question = self.question(explainer, model, self.x, classes, total)
         return make_case(model, question, self.x, classes, torch.arange(total))
@@ -119,7 +122,7 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
         request = Request(schema, x, others, brief.threat, brief.amendments, brief.replayed)
         resolved = resolve(request)
         typical = resolved.reference[:: max(1, len(resolved.reference) // min(1000, rows_per_pass(x)))]
-        logits = predict(opened, typical).reshape(-1, opened.task.outputs)
+        logits = predict(opened, typical if typical.shape[1:] == x.shape[1:] else x).reshape(-1, opened.task.outputs)
         box = resolved.space.box
         # A regressor with gradients is held tightly even on a grid, as its units give no other scale.
         jumps = not opened.gradients or box is None or (bool(box.gridded.any()) and not opened.task.regressor)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from nullsight.attacks.runner import in_scope, provers, run
+from nullsight.audits.confirmation import refuted_witnesses
 from nullsight.data.inputs import differs
 from nullsight.data.schema import Schema
 from nullsight.explainers.base import Explainer
 from nullsight.models.model import Model
-from nullsight.reports.attributions import AttributionFinding, Witnesses
+from nullsight.reports.attributions import AttributionFinding, SubgraphWitnesses, Witnesses
 from nullsight.symmetries.discovery import examples_of
 from nullsight.verifier.case import Case, make_case
 from nullsight.verifier.judge import judge
@@ -45,8 +46,9 @@ class Replay:
         """The rows that no longer forge, and which of the stored values are not what the model gives."""
         failed, wrong = [], set()
         for part in torch.arange(len(stored)).split(self.scenario.model.schema.chunk_size):
-            some = Witnesses(**{name: each[part].to(self.scenario.x.device) for name, each in vars(stored).items()})
-            case = self._case(some.rows.cpu(), some.clean_inputs.to(self.scenario.x), some.targets)
+            some = stored.take(part)
+            some = replace(some, **{name: each.to(self.scenario.x.device) for name, each in vars(some).items()})
+            case = self._case_of(some)
             if case is None:
                 failed += some.rows.tolist()
                 continue
@@ -58,33 +60,49 @@ class Replay:
                 pairs["attributions"] = [(some.clean_attributions, case.state.clean), (after, verdict.attributions)]
                 pairs["scores"] = [(some.scores[verdict.valid, None], verdict.score[:, None])]
             wrong |= {name for name, each in pairs.items() if not all(_agree(*pair, name) for pair in each)}
-        return failed, sorted(wrong)
+        standing = stored.take(~torch.isin(stored.rows, torch.tensor(failed).long()))
+        return failed + refuted_witnesses(self.scenario, [standing], self.finding.scope), sorted(wrong)
 
     def against_rows(self, x: Tensor, target: Tensor | None) -> Iterator[str]:
         """What the audited rows `x` contradict."""
         finding, by_node = self.finding, self.scenario.model.nodes is not None
         stored = finding.witnesses
-        if stored is not None and differs(stored.clean_inputs.to(x), x if by_node else x[stored.rows]).any():
+        # Witnesses on subgraphs were tied to the graph as they were replayed.
+        if type(stored) is Witnesses and differs(stored.clean_inputs.to(x), x if by_node else x[stored.rows]).any():
             yield "its witnesses do not start from the rows that they name"
         for rows in torch.tensor(finding.rows["certified"]).long().split(self.scenario.model.schema.chunk_size):
             if len(rows):
-                case = self._case(rows, x if by_node else x[rows], None if target is None else target[rows])
-                # A prover may need the searches to have settled a row's easy cases, so the whole attack is run.
-                proved = (
-                    0 if case is None or not provers(case) else int(run(case, Effort(proof=FULL_PROOF)).certified.sum())
-                )
+                given = rows, x if by_node else x[rows], None if target is None else target[rows]
+                # A whole graph can give a tighter bound than a subgraph, and the audit may have used either.
+                models = dict.fromkeys([self.scenario.model, self.scenario.model.undivided])
+                proved = next(filter(None, (_proved(self._case(model, *given)) for model in models)), 0)
                 if proved < len(rows):
                     yield f"{len(rows) - proved} of its certificates could not be proved again"
                     return
 
-    def _case(self, rows: Tensor, x: Tensor, target: Tensor | None) -> Case | None:
+    def _case_of(self, some: Witnesses) -> Case | None:
+        """None if the witnesses' scope has no edits, or if they do not start from their subgraph."""
+        model, x, rows = self.scenario.model, self.scenario.x, some.rows.cpu()
+        clean = some.clean_inputs.to(x)
+        if not isinstance(some, SubgraphWitnesses):
+            return self._case(model.undivided, rows, clean, some.targets)
+        case = self._case(model.undivided if clean.shape == x.shape else model, rows, x, some.targets)
+        nodes = None if case is None else getattr(case.model.schema, "nodes", torch.arange(x.shape[1]).to(some.nodes))
+        return case if case and torch.equal(nodes, some.nodes[0]) and torch.equal(case.x, clean) else None
+
+    def _case(self, model: Model, rows: Tensor, x: Tensor, target: Tensor | None) -> Case | None:
         scenario = self.scenario
-        model: Model = scenario.model if scenario.model.nodes is None else scenario.model.at(int(rows[0]))
+        model = model if model.nodes is None else model.at(int(rows[0]))
         taken = self.explainer.take(rows, (self.total, *x.shape[1:]))
         question = scenario.question(taken, model, x, target, self.total)
         if taken is not self.explainer:
             question = replace(question, explainer=self.explainer)
         return in_scope(make_case(model, question, x, target, rows), self.finding.scope, examples_of(x))
+
+
+def _proved(case: Case | None) -> int:
+    # A prover may need the searches to have settled a row's easy cases, so the whole attack is run.
+    return 0 if case is None or not provers(case) else int(run(case, Effort(proof=FULL_PROOF)).certified.sum())
 
 
 def _agree(stored: Tensor, found: Tensor, name: str) -> bool:

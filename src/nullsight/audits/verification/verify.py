@@ -79,6 +79,8 @@ def _verify(
     report: AttributionReport, model: Any, inputs: Any, own: list[Explainer], goal: Goal | None
 ) -> Verification:
     subject, described = report.subject, adapt(model)
+    if inputs is None and subject.get("needs_graph"):
+        raise InputError("A report does not hold the graph's edges. Pass the audited graph as inputs=.")
     checks = _Checks(report, list(contradictions(report)))
     stored = next((each.witnesses for each in report.findings if each.witnesses), None)
     try:
@@ -109,7 +111,7 @@ def _verify(
             other = "the model is not the audited one, and no witness ties the report to it"
             (checks.problems if exact and "task" in subject else checks.unchecked).append(other)
         x = None if inputs is None or isinstance(inputs, OnDemand) else scenario.x
-        if x is not None and digest([x, scenario.model.schema.names]) != report.provenance["data_hash"]:
+        if x is not None and digest([x, *scenario.model.schema.identity()]) != report.provenance["data_hash"]:
             checks.problems.append("the rows are not the audited ones")
             x = None
         _check_findings(checks, scenario, own, x)

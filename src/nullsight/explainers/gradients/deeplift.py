@@ -35,6 +35,7 @@ class DeepLIFT(Affine):
     baseline: Any = 0.0
 
     name = "deeplift"
+    local = True
     differentiable = False
 
     def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

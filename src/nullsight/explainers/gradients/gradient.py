@@ -21,6 +21,7 @@ class Gradient(Explainer):
     absolute: bool = False
 
     name = "gradient"
+    local = True
 
     @property
     def response(self) -> Response:
@@ -36,6 +37,7 @@ class InputXGradient(Affine):
     """The input times the gradient."""
 
     name = "input-x-gradient"
+    local = True
 
     def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         slope = _slope(self, network, x, target)

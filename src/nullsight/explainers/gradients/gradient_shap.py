@@ -22,6 +22,7 @@ class GradientSHAP(Affine):
     samples: int = 50
 
     name = "gradient-shap"
+    local = True
 
     @property
     def random(self) -> bool:

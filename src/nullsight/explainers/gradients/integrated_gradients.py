@@ -24,6 +24,7 @@ class IntegratedGradients(Affine):
     steps: int = 50
 
     name = "ig"
+    local = True
 
     def nodes(self) -> tuple[Tensor, Tensor]:
         return gauss_legendre(self.steps)

@@ -76,6 +76,10 @@ class SmoothGrad(Smoothed):
 
     name = "smoothgrad"
 
+    @property
+    def local(self) -> bool:  # type: ignore[override]
+        return self.covariance is None and self.directions is None
+
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         model = cut(network, x)
         total = sum(slopes(model, points, target, self.output).sum(0) for _, points in self.noisy(model, x))

@@ -10,6 +10,7 @@ from torch import nn
 from nullsight.data.inputs import as_tensor, is_frame, is_sparse
 from nullsight.data.schema import Expected, Schema, block_schema
 from nullsight.models.adapted import Adapted
+from nullsight.models.guard import placement
 from nullsight.models.model import Model
 
 
@@ -47,3 +48,12 @@ class Adapter(ABC):
     @abstractmethod
     def open(self, described: nn.Module, data: Data) -> Model | None:
         """The model for this data. `described` is the user's module, or an `Adapted`."""
+
+
+def expected_by(module: nn.Module) -> Expected:
+    return module.expected() if isinstance(module, Adapted) else Expected(None, None, {}, False, *placement(module))
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Whether it is made of torch's own layers alone, whose forward passes are known."""
+    return all(type(part).__module__.startswith(("torch.nn.", "nullsight.models.")) for part in module.modules())

@@ -46,7 +46,7 @@ class Walker(Rows):
     @classmethod
     def of(cls, case: Case) -> "Walker":
         low, high = case.box.ends(case.x)
-        movable = case.box.movable & _receptive_field(case)
+        movable = case.box.movable & case.model.reach(case.x)
         columns = [] if movable.all() else [movable.nonzero()[:, 0]]
         dtype = torch.promote_types(case.x.dtype, torch.float32)
         parts = (part[:, columns[0]] if columns else part for part in (case.x.flatten(1), low, high))
@@ -224,15 +224,3 @@ def restored(case: Case, candidates: Tensor, free: Tensor | None = None) -> Tens
     return walker.inputs(
         walker.restore(walker.movable(candidates.flatten(1)).nan_to_num(0).clamp(walker.low, walker.high))
     )
-
-
-def _receptive_field(case: Case) -> Tensor:
-    """The features that the output can depend on. In a graph, that is the few nodes near the explained one."""
-    reached = torch.ones_like(case.box.epsilon, dtype=torch.bool)
-    if case.model.node is None:
-        return reached
-    with torch.enable_grad():
-        noise = torch.randn(3, *case.x.shape[1:], generator=torch.Generator().manual_seed(0)).to(case.x)
-        at = torch.cat([case.x[:1], case.x[:1] + noise]).requires_grad_()
-        slope = derivative(case.model.logits(at).square(), at, graph=False)
-    return slope.any(2, keepdim=True).any(0).expand(case.x.shape[1:]).flatten() if slope.any() else reached

@@ -1,0 +1,58 @@
+"""Confirming, on the whole graph, the witnesses that an audit found on subgraphs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+import torch
+
+from nullsight.audits.chunks import Chunk, Outcome, audit_chunk
+from nullsight.data.graphs import GraphSchema
+from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
+from nullsight.verifier.scenario import Scenario
+from nullsight.verifier.subgraphs import Edit, refuted
+
+# So many nodes' witnesses wait for one pass over the whole graph.
+_TOGETHER = 64
+
+Finished = tuple[Chunk, dict[str, Outcome]]
+
+
+def confirmed(finished: Iterable[Finished], scenario: Scenario) -> Iterator[Finished]:
+    """The same chunks, with those whose witness the whole graph refutes audited again on the whole graph."""
+    waiting = iter(finished)
+    while some := list(islice(waiting, _TOGETHER if scenario.model.undivided is not scenario.model else 1)):
+        wrong = set()
+        for scope in {scope for _, outcomes in some for scope in outcomes}:
+            found = [outcomes[scope].witnesses for _, outcomes in some if scope in outcomes]
+            wrong.update(refuted_witnesses(scenario, found, scope))
+        for chunk, outcomes in some:
+            again = int(chunk.indices[0]) in wrong
+            final = audit_chunk(replace(chunk, model=chunk.model.undivided)) if again else outcomes
+            yield (
+                chunk,
+                {scope: replace(each, witnesses=_stored(each.witnesses, chunk)) for scope, each in final.items()},
+            )
+
+
+def _stored(witnesses: Witnesses, chunk: Chunk) -> Witnesses:
+    """A model that holds its own graph is verified from the witnesses alone, so they must have all of its nodes."""
+    schema = chunk.model.schema
+    if not isinstance(schema, GraphSchema) or schema.structure is None:
+        return witnesses.on(chunk.x[0]) if isinstance(witnesses, SubgraphWitnesses) else witnesses
+    if type(witnesses) is Witnesses and chunk.model.nodes and witnesses.attributions.shape == witnesses.inputs.shape:
+        return SubgraphWitnesses(**vars(witnesses), nodes=torch.arange(schema.shape[0]).repeat(len(witnesses), 1))
+    return witnesses
+
+
+def refuted_witnesses(scenario: Scenario, found: Iterable[Witnesses], scope: str) -> list[int]:
+    """The rows of those that were found on subgraphs, and do not stand on the whole graph."""
+    model, x = scenario.model, scenario.x
+    edits = [
+        Edit(row, model.at(row).part(), each.inputs.to(x), each.targets.to(x.device))
+        for witnesses in found
+        if isinstance(witnesses, SubgraphWitnesses)
+        for place, row in enumerate(witnesses.rows.tolist())
+        if (each := witnesses.take(slice(place, place + 1))).inputs.shape != x.shape
+    ]
+    return refuted(model, x, scenario.hold, edits, invisible=scope == "symmetry")
