@@ -147,7 +147,7 @@ def test_a_saved_audit_is_verified_against_its_graph(tmp_path):
     stored = report.findings[-1].witnesses
     assert len(stored) == 3 and stored.inputs.shape[1] < 40
     report.save(tmp_path)
-    assert f"Node {int(stored.rows[0])}" in report.html()
+    assert any(f"node {row}: " in report.html() for row in stored.rows.tolist())
     assert ns.verify(tmp_path, model, inputs=data)
     rewired = Data(x=data.x, edge_index=lattice(3000, seed=1).edge_index)
     assert "the rows are not the audited ones" in ns.verify(tmp_path, model, inputs=rewired).problems
@@ -171,7 +171,7 @@ def test_indicators_are_audited_without_a_threat():
     data = lattice()
     data.x = (data.x > 0.7).float()
     report = ns.audit(made(Two), data, rows=2, reference=lattice(150).update({"x": data.x[:150]}), **QUICK)
-    assert not any(finding.counts["inconclusive"] for finding in report.findings)
+    assert [finding.reasons for finding in report.findings] == [{}, {}]
     assert any("fractions" in choice for choice in report.choices)
 
 

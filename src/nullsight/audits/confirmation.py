@@ -53,6 +53,6 @@ def refuted_witnesses(scenario: Scenario, found: Iterable[Witnesses], scope: str
         for witnesses in found
         if isinstance(witnesses, SubgraphWitnesses)
         for place, row in enumerate(witnesses.rows.tolist())
-        if (each := witnesses.take(slice(place, place + 1))).inputs.shape != x.shape
+        if (each := witnesses.take(slice(place, place + 1)).trimmed()).inputs.shape != x.shape
     ]
     return refuted(model, x, scenario.hold, edits, invisible=scope == "symmetry")

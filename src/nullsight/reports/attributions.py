@@ -58,9 +58,9 @@ class SubgraphWitnesses(Witnesses):
         size = max(self.nodes.shape[1], other.nodes.shape[1])
         return Witnesses.joined(self._resized(size), other._resized(size))
 
-    def take(self, places: Tensor | slice) -> Self:
-        taken = super().take(places)
-        return taken._resized(int((taken.nodes >= 0).any(0).sum()))
+    def trimmed(self) -> Self:
+        """Without the filling that all of them have."""
+        return self._resized(int((self.nodes >= 0).any(0).sum()))
 
     def on(self, x: Tensor) -> Witnesses:
         """The same witnesses with all nodes of the graph whose features are `x`, [nodes, features]."""

@@ -46,7 +46,7 @@ class Replay:
         """The rows that no longer forge, and which of the stored values are not what the model gives."""
         failed, wrong = [], set()
         for part in torch.arange(len(stored)).split(self.scenario.model.schema.chunk_size):
-            some = stored.take(part)
+            some = stored.take(part).trimmed() if isinstance(stored, SubgraphWitnesses) else stored.take(part)
             some = replace(some, **{name: each.to(self.scenario.x.device) for name, each in vars(some).items()})
             case = self._case_of(some)
             if case is None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nullsight.data.inputs import differs
-from nullsight.reports.attributions import AttributionReport, Witnesses
+from nullsight.reports.attributions import AttributionReport, SubgraphWitnesses, Witnesses
 from nullsight.reports.cards.base import Card
 from nullsight.reports.cards.reasons import Reason, describe_effect, find_reasons
 from nullsight.reports.pages import COLOURS, number
@@ -101,6 +101,8 @@ class TableCard(Card):
 
     def _name(self, at: int) -> str:
         *place, last = (int(each) for each in np.unravel_index(at, self.inputs[0].shape))
+        if isinstance(self.witnesses, SubgraphWitnesses):
+            place = self.witnesses.nodes[self.index, place].tolist()
         where = f"{'node' if self.report.subject['graph'] else 'channel'} {', '.join(map(str, place))}: "
         return where * bool(place) + column_name(self.report, last)
 
