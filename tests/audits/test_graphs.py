@@ -170,8 +170,11 @@ def test_a_model_that_is_closed_over_its_edges_keeps_whole_witnesses():
 def test_indicators_are_audited_without_a_threat():
     data = lattice()
     data.x = (data.x > 0.7).float()
-    report = ns.audit(made(Two), data, rows=2, reference=lattice(150).update({"x": data.x[:150]}), **QUICK)
-    assert [finding.reasons for finding in report.findings] == [{}, {}]
+    report = ns.audit(
+        made(Two), data, goal=ns.Distance(0.1), rows=2, reference=lattice(150).update({"x": data.x[:150]}), **QUICK
+    )
+    assert report.subject["movable"] == data.x.numel()
+    assert report.findings[-1].counts["forgeable"] == 2
     assert any("fractions" in choice for choice in report.choices)
 
 
