@@ -19,6 +19,7 @@ PARTS = (
     "defences",
     "proofs",
     "repairs",
+    "text",
     "concepts",
     "scoreboard",
 )

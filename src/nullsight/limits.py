@@ -9,6 +9,7 @@ MODEL_BYTES = 8 * 2**30
 DATA_BYTES = 2 * 2**30
 IMAGE_PIXELS = 64_000_000
 COLUMNS = 10_000
+TEXT_CHARACTERS = 50_000
 # Nodes times the outputs of a leaf. Reading this many takes about 2 GB.
 TREE_VALUES = 12_000_000
 

@@ -65,7 +65,7 @@ def test_refusals(tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="--trust"):
         load_model(tmp_path)
-    with pytest.raises(InputError, match="token ids"):
+    with pytest.raises(InputError, match="expected a sequence classifier"):
         load_model(f"hf:{tmp_path}", trust=True)
     with pytest.raises(InputError, match="Did you mean"):
         load_model("timm:resnet81.a1_in1k")

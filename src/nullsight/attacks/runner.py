@@ -11,6 +11,7 @@ from nullsight.edits.base import EditSpace
 from nullsight.proofs.bins import BranchAndBound
 from nullsight.proofs.kernel import AffineBounds, Invariance
 from nullsight.proofs.networks.prover import DualBounds, Propagation
+from nullsight.proofs.text import SameTokens, erased_edits
 from nullsight.searches.bins import BinSearch
 from nullsight.searches.chance import RandomEdit, RandomQueries, RestoredEdit
 from nullsight.searches.gradients.later_layer import LaterLayer
@@ -19,6 +20,8 @@ from nullsight.searches.gradients.schedules import LargeLevelSet, LevelSet
 from nullsight.searches.gradients.walker import restored
 from nullsight.searches.kernel import KernelClimb, KernelProgrammes
 from nullsight.searches.queries import QuerySearch
+from nullsight.searches.text.disguises import DisguiseSearch
+from nullsight.searches.text.swaps import SwapSearch
 from nullsight.verifier.case import Case
 from nullsight.verifier.judge import Judgement
 from nullsight.verifier.ledger import Effort, Ledger
@@ -32,6 +35,7 @@ Step = Search | Prover
 # Each step that applies to a case runs in this order, on the rows that the earlier ones left undecided.
 STEPS: tuple[Step, ...] = (
     Invariance(),
+    SameTokens(),
     AffineBounds(),
     Propagation(),
     RandomEdit(),
@@ -44,6 +48,8 @@ STEPS: tuple[Step, ...] = (
     LaterLayer(),
     Scatter(),
     QuerySearch(),
+    DisguiseSearch(),
+    SwapSearch(),
     RandomQueries(),
     RestoredEdit(),
     AffineBounds(dear=True),
@@ -51,7 +57,7 @@ STEPS: tuple[Step, ...] = (
 )
 
 # Each gives the edits of a case that its model cannot see, or None. They get a few example rows to find them on.
-SYMMETRIES: tuple[Callable[[Case, Tensor], EditSpace | None], ...] = (kernel_moves, same_leaves)
+SYMMETRIES: tuple[Callable[[Case, Tensor], EditSpace | None], ...] = (kernel_moves, same_leaves, erased_edits)
 
 
 def run(

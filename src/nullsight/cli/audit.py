@@ -60,6 +60,9 @@ def audit(
         str | None, Option(help="The column of true labels, to leave out.", rich_help_panel=options.DATA)
     ] = None,
     drop: options.Drop = None,
+    text: Annotated[
+        str | None, Option(help="The column of strings, for a model of text.", rich_help_panel=options.DATA)
+    ] = None,
     reference: Annotated[
         str | None, Option(help="Typical data, such as the training set.", rich_help_panel=options.DATA)
     ] = None,
@@ -112,7 +115,7 @@ def audit(
             f"There is nothing to resume in {printable(str(out))}, so the audit starts from the beginning.",
             file=sys.stderr,
         )
-    read = partial(read_inputs, model=module, label=label, drop=drop or ())
+    read = partial(read_inputs, model=module, label=label, drop=drop or (), text=text)
     loaded = read(data, most=None if isinstance(sample, str) else max(MOST_ROWS, sample or 0))
     others = None if reference is None else read(reference, names=column_names(loaded.inputs) or None, most=MOST_ROWS)
     typical = (others or loaded).inputs

@@ -20,6 +20,7 @@ def verify(
         Option(help="The audited data, or a concept audit's class images, to check proofs and rows against."),
     ] = None,
     label: Annotated[str | None, Option(help="The column of true labels in --data.")] = None,
+    text: Annotated[str | None, Option(help="The column of strings in --data, for a model of text.")] = None,
     drop: Annotated[list[str] | None, Option(help="Another column that the audit left out.")] = None,
     reference: Annotated[str | None, Option(help="The reference data, if such a factory takes it.")] = None,
     concept: Annotated[list[Path] | None, Option(help="A concept audit's folder of tokens, for each concept.")] = None,
@@ -37,7 +38,9 @@ def verify(
     saved = ns.load_report(report)
     module = open_model(model, weights, device, trust=trust)
     names = getattr(saved, "subject", {}).get("feature_names")
-    typical = None if reference is None else read_inputs(reference, module, names=names, most=MOST_ROWS).inputs
+    typical = (
+        None if reference is None else read_inputs(reference, module, names=names, most=MOST_ROWS, text=text).inputs
+    )
     own = [open_explainer(each, model=module, reference=typical) for each in explainer or ()]
     # A long file gives the same sample as it did in the audit.
     most = max(MOST_ROWS, getattr(saved, "subject", {}).get("total", 0))
@@ -47,7 +50,11 @@ def verify(
         images, tokens, others = read_examples(module, Path(data), concept, negatives)
         result = ns.verify(report, module, inputs=images, concepts=tokens, negatives=others)
     else:
-        inputs = None if data is None else read_inputs(data, module, label=label, drop=drop or (), most=most).inputs
+        inputs = (
+            None
+            if data is None
+            else read_inputs(data, module, label=label, drop=drop or (), most=most, text=text).inputs
+        )
         result = ns.verify(report, module, inputs=inputs, explainers=own)
     print(
         "This is the audited model."

@@ -70,6 +70,10 @@ class Schema:
         """How many inputs are searched side by side."""
         return 4 if self.large else 250 if self.tabular else 50
 
+    def absent(self, x: Tensor) -> Tensor | None:
+        """Where inputs differ in length, the features that each lacks, [rows, width]. They are never reasons."""
+        return None
+
     def observations(self, x: Tensor) -> Tensor:
         """A batch as the rows that statistics are taken over."""
         return x

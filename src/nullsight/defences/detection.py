@@ -11,8 +11,10 @@ from nullsight.data.schema import Schema
 from nullsight.defences.canonical import Filter, canonical_filter
 from nullsight.defences.conformal import calibrate, least_clean
 from nullsight.defences.population import Population
+from nullsight.defences.text import TextDetector, text_detector
 from nullsight.models.model import predict, require_gradients
 from nullsight.models.opening import open_model
+from nullsight.models.text.readers import TextModel
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks, Kernel
 
@@ -50,10 +52,12 @@ class Detector:
         return squares.quantile(0.1, dim=1).sqrt()
 
 
-def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detector:
+def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detector | TextDetector:
     """Fit on two thirds of the clean `reference` rows, and set the threshold on the rest (split conformal)."""
     needed = least_clean(false_alarm)
     with open_model(model, reference, what="reference data") as (network, rows):
+        if isinstance(network, TextModel):
+            return text_detector(network.reader, rows, false_alarm)
         require_gradients(network, "ns.detector")
         predict(network, rows[:2])
         kernel, _ = discover(network, rows)

@@ -13,6 +13,7 @@ from torch import Tensor
 from nullsight.data.inputs import feature_mask
 from nullsight.data.summary import summarise
 from nullsight.defences.canonical import Filter, canonical_filter
+from nullsight.defences.text import Normalised, normalised
 from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
 from nullsight.defences.wrappers import FORMAT, Canonical, Hardened, Smooth, Unchanged
 from nullsight.errors import InputError, suggest
@@ -20,6 +21,7 @@ from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.libraries import adopt
 from nullsight.goals.base import Goal
 from nullsight.models.model import Model, predict, require_gradients
+from nullsight.models.text.readers import TextModel
 from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Blocks
 from nullsight.threats.threat import Threat
@@ -55,7 +57,7 @@ def harden(
         frozen: Columns that nobody can edit.
         method: `"canonical"` explains the likeliest input that the model cannot tell from the given one. That stops
             every edit which the model cannot see, and often makes other edits stronger. `"smooth"` averages over 16
-            noisy copies of the input.
+            noisy copies of the input. `"normalised"`, which text gets, explains the string as the model reads it.
         threat: What to measure the methods against. Unset, the inferred threat.
         goal: What counts as forged in that measure.
     """
@@ -65,8 +67,8 @@ def harden(
     brief = Brief([explainer], threat if method is None else Threat(0), goal, amendments=amendments)
     with open_scenario(model, reference, brief) as scenario:
         inner = scenario.explainer(explainer)
-        if method is not None:
-            return build(method, inner, scenario.model, scenario.reference, frozen)
+        if method is not None or isinstance(scenario.model, TextModel):
+            return build(method or "normalised", inner, scenario.model, scenario.reference, frozen)
         return _best(scenario, inner, frozen)
 
 
@@ -134,14 +136,16 @@ def _kept(model: Model, reference: Tensor, frozen: Any) -> Tensor:
 
 
 def _smooth(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Smooth:
-    if len(reference) < 2 or not reference.is_floating_point():
+    if len(reference) < 2 or not reference.is_floating_point() or isinstance(model, TextModel):
         raise InputError("Smoothing needs several reference rows of numbers, to learn how much each feature varies.")
     spread = reference.flatten(1).float().std(0).nan_to_num(0)
     return Smooth(explainer, _NOISE * spread * ~_kept(model, reference, frozen), seed=explainer.seed)
 
 
-def _canonical(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Canonical:
+def _canonical(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Hardened:
     """Without a kernel each orbit is one point, and the explainer is unchanged."""
+    if isinstance(model, TextModel):
+        return normalised(explainer, model, reference, frozen)
     require_gradients(model, "The canonical fix")
     kernel, kept = discover(model, reference)[0], _kept(model, reference, frozen)
     if not kernel.dim:
@@ -160,7 +164,11 @@ def _canonical(explainer: Explainer, model: Model, reference: Tensor, frozen: An
     return Canonical(explainer, canonical_filter(kernel, reference, kept)[0], seed=explainer.seed)
 
 
-METHODS: dict[str, Callable[[Explainer, Model, Tensor, Any], Hardened]] = {"canonical": _canonical, "smooth": _smooth}
+METHODS: dict[str, Callable[[Explainer, Model, Tensor, Any], Hardened]] = {
+    "canonical": _canonical,
+    "smooth": _smooth,
+    "normalised": normalised,
+}
 
 
 def load_hardened(path: str | Path, explainer: Any) -> Hardened:
@@ -175,6 +183,8 @@ def load_hardened(path: str | Path, explainer: Any) -> Hardened:
     inner = adopt(explainer)
     if metadata["method"] == Unchanged.method:
         return Unchanged(inner, seed=inner.seed)
+    if metadata["method"] == Normalised.method:
+        return Normalised(inner, seed=inner.seed)
     if metadata["method"] == Smooth.method:
         return Smooth(inner, parts["sigma"], seed=inner.seed)
     loaded = Filter(parts["mean"], *(parts.get(name) for name in ("read", "write", "order", "kept")))

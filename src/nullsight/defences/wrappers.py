@@ -88,6 +88,7 @@ class Unchanged(Hardened):
     """`inner` as it is: what `harden` gives where no defence helps."""
 
     method = "none"
+    takes_text = True
 
     @property
     def name(self) -> str:  # type: ignore[override]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ class EditSpace(ABC):
 
     # Whether the model cannot see any of these edits, so that none needs its output restored.
     invisible = False
+    # How far the output may move where the threat does not say, if these edits call for a default of their own.
+    usual_tolerance: ClassVar[float | None] = None
 
     @property
     def box(self) -> "Box | None":
@@ -45,6 +47,10 @@ class EditSpace(ABC):
     @abstractmethod
     def size(self, x: Tensor, changed: Tensor) -> Tensor:
         """For each row, the least multiple of the budget that allows the change, in float64."""
+
+    def around(self, x: Tensor, reasons: Tensor, invariant: bool) -> Self:
+        """This space, once the rows' top `reasons` are known, and whether their explainer is said to be `invariant`."""
+        return self
 
     def describe(self) -> list[str]:
         """What a reader should know of this space, beyond its threat."""

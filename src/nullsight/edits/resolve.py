@@ -12,7 +12,10 @@ from nullsight.data.schema import Schema
 from nullsight.edits.base import EditSpace
 from nullsight.edits.box import Box
 from nullsight.edits.table import TableEdits
+from nullsight.edits.text.resolve import word_edits
 from nullsight.errors import InputError
+from nullsight.models.model import Model
+from nullsight.models.text.readers import TextModel
 from nullsight.threats.evidence import Evidence
 from nullsight.threats.inference import FEWEST_ROWS, infer_threat
 from nullsight.threats.threat import Std, Threat, numbers
@@ -28,12 +31,16 @@ class Request:
     `x` and `reference` are batches in the schema's encoding. Rows that are being `replayed` were checked before.
     """
 
-    schema: Schema
+    model: Model
     x: Tensor
     reference: Tensor | None
     threat: Threat | None
     amendments: Mapping[str, Any]
     replayed: bool = False
+
+    @property
+    def schema(self) -> Schema:
+        return self.model.schema
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,20 @@ def resolve(request: Request) -> Resolved:
     return next(filter(None, (resolver(request) for resolver in RESOLVERS)))
 
 
+def _resolve_text(request: Request) -> Resolved | None:
+    if not isinstance(request.model, TextModel):
+        return None
+    threat, space, choices = word_edits(request, request.model)
+    return Resolved(
+        threat, space, request.x if request.reference is None else request.reference, space.share, "words", choices
+    )
+
+
 def _resolve_numbers(request: Request) -> Resolved:
+    if request.threat is not None and request.threat.synonyms is not None:
+        raise InputError(
+            f"The threat has synonyms, but the inputs are {request.schema.things}, not text. Leave them out."
+        )
     schema, threat, choices = request.schema, request.threat, list[str]()
     evidence = Evidence(schema, request.x, request.reference)
     stated = request.amendments.get("epsilon") if threat is None else threat.epsilon
@@ -101,7 +121,7 @@ def _resolve_numbers(request: Request) -> Resolved:
 
 
 # The first that returns something is used, so that numbers come last.
-RESOLVERS: tuple[Callable[[Request], Resolved | None], ...] = (_resolve_numbers,)
+RESOLVERS: tuple[Callable[[Request], Resolved | None], ...] = (_resolve_text, _resolve_numbers)
 
 
 def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:

@@ -19,6 +19,7 @@ from nullsight.models.model import MODEL_ERRORS, Model, predict, require_gradien
 from nullsight.models.opening import open_model
 from nullsight.models.targets import as_target, split_targets
 from nullsight.models.task import Output
+from nullsight.models.text.readers import TextModel
 
 _POINTS = ("baseline", "background")
 
@@ -60,7 +61,7 @@ class Explainer(ABC):
         return sum(found[1:], found[0])
 
     def _explain_checked(self, network: Model, target: Any, batch: Tensor) -> Tensor:
-        network, batch, explainer = self.narrowed(network, batch)
+        network, batch, explainer = self.suited(network).narrowed(network, batch)
         if target is None:
             target = network.task.labels(predict(network, batch))
         else:
@@ -107,6 +108,14 @@ class Explainer(ABC):
     def covers(self, complete: bool, frozen: Tensor) -> bool:
         """Whether `response` holds of every move of the other features, given a kernel that is `complete` or not."""
         return True
+
+    def suited(self, network: Model) -> "Explainer":
+        """This explainer in the form that the model's inputs call for: for text, one that weighs words."""
+        if not isinstance(network, TextModel):
+            return self
+        from nullsight.explainers.text.forms import for_text
+
+        return for_text(self)
 
     def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> "Explainer":
         """This explainer, with whatever it has to learn from examples before it is attacked."""

@@ -18,10 +18,12 @@ from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
 from nullsight.explainers.perturbation.lime import CLIME, LIME
 from nullsight.explainers.perturbation.occlusion import Occlusion
+from nullsight.explainers.text.forms import named_for_text
 from nullsight.explainers.tree_shap import TreeSHAP
 from nullsight.models.links import SCORES_ONLY
 from nullsight.models.model import Model
 from nullsight.models.task import Output
+from nullsight.models.text.readers import TextModel
 
 _WIDEST_FOR_SHAP = 64
 
@@ -73,6 +75,8 @@ NAMES = tuple(_BUILDERS)
 
 
 def named_explainer(name: str, model: Model, reference: Tensor, seed: int) -> Explainer:
+    if isinstance(model, TextModel):
+        return named_for_text(name, model, seed)
     if name not in _BUILDERS:
         raise InputError(f"There is no explainer called {name!r}. {suggest(name, NAMES)}")
     return _BUILDERS[name](_Data(model, reference, seed))
@@ -81,6 +85,9 @@ def named_explainer(name: str, model: Model, reference: Tensor, seed: int) -> Ex
 def default_names(model: Model, x: Tensor) -> tuple[str, ...]:
     """What people most often ship for this kind of model and input."""
     schema = model.schema
+    if isinstance(model, TextModel):
+        # On a transformer, one explanation by lime or ig takes as long as ten by occlusion.
+        return ("occlusion",)
     if model.players is not None and (model.trees is not None or model.players.contributions is not None):
         return ("tree-shap",)
     # Only a pipeline's twin has a gradient in a blank.

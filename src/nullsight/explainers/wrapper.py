@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -16,6 +16,8 @@ class Wrapper(Explainer):
     inner: Explainer
 
     uses_gradients = False
+    # Whether it can wrap an explainer of text.
+    takes_text: ClassVar[bool] = False
 
     @property
     def differentiable(self) -> bool:  # type: ignore[override]

@@ -19,6 +19,7 @@ from nullsight.errors import InputError, listed
 from nullsight.files import arrays, columns, images
 from nullsight.files.names import Names
 from nullsight.files.tables import read_table
+from nullsight.models.adapters.text import reads_text
 from nullsight.models.guard import guarded, placement
 from nullsight.models.scikit.blocks import placeholder_names
 
@@ -34,7 +35,7 @@ class Loaded:
     A DataFrame's index holds the file's row numbers. `ImageFiles` reads only the images that are asked for.
     """
 
-    inputs: pd.DataFrame | np.ndarray | images.ImageFiles
+    inputs: pd.DataFrame | pd.Series | np.ndarray | images.ImageFiles
     notes: tuple[str, ...] = ()
     labels: pd.Series | None = None
 
@@ -47,17 +48,20 @@ def read_inputs(
     drop: Sequence[str] = (),
     names: Sequence[str] | None = None,
     most: int | None = None,
+    text: str | None = None,
 ) -> Loaded:
     """Read a table, a npy or npz file (`file.npz:NAME` picks an array), an image or a folder of images.
 
     Columns are matched by name to the model's, or else to `names`. A file read with `names` is a companion of another,
     such as reference data, and need not have the `label` and `drop` columns. Of a CSV file with over `most` rows, a
-    random sample of that many is kept.
+    random sample of that many is kept. With `text`, the inputs are that column's strings.
     """
     picked = re.fullmatch(r"(.+\.npz):(.+)", str(path))
     path = Path(picked[1] if picked else path).expanduser()
     extra = dict.fromkeys([drop] if isinstance(drop, str) else drop, "as asked")
     extra |= {} if label is None else {label: _THE_LABEL}
+    if text is not None or reads_text(model):
+        return _from_column(path, text, most)
     if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
         return _from_images(path, model)
     if path.suffix.lower() in (".npy", ".npz"):
@@ -97,6 +101,17 @@ def _takes(model: nn.Module, *shape: int) -> bool:
     except (RuntimeError, IndexError, ValueError, AssertionError):
         return False
     return True
+
+
+def _from_column(path: Path, name: str | None, most: int | None) -> Loaded:
+    if name is None:
+        raise InputError(f"The model reads text. Name the column of {path} that holds it, with --text COLUMN.")
+    frame = read_table(path, names=[name], texts=[name], most=most)
+    column = frame.iloc[:, columns.locate(frame, [name], path, "of text")[0]]
+    if column.isna().all():
+        raise InputError(f"The column {name!r} of {path} is empty. Name the one that holds the text.")
+    blanks = [f"Rows without text were left out: {listed(column.index[column.isna()].tolist())}."] * column.hasnans
+    return Loaded(column.dropna().astype(str), (*frame.attrs["notes"], *blanks))
 
 
 def _from_images(path: Path, model: nn.Module) -> Loaded:

@@ -30,6 +30,7 @@ class RowContext:
     """What a goal may need to know of the inputs: one attribution's shape and names; each row's index and seed.
 
     `sign` is −1 for a row whose class is favoured by a *low* output (class 0 of a one-logit model), and 1 otherwise.
+    `absent` marks the padding of rows that have fewer features than others.
     """
 
     shape: torch.Size
@@ -39,6 +40,7 @@ class RowContext:
     seeds: Tensor
     sign: Tensor
     by_column: bool = False
+    absent: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class GoalState(Rows):
 
     clean: Tensor
     mark: Tensor
+    absent: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,10 @@ class Goal(ABC):
     @abstractmethod
     def score(self, state: GoalState, a: Tensor) -> Tensor:
         """How far the attributions `a` get. The threshold is met at 1, and never by the clean ones."""
+
+    def leaders(self, state: GoalState) -> Tensor:
+        """The clean explanation's top reasons, with those that only rounding keeps out of them."""
+        return state.clean.abs() >= (1 - TIE) * state.clean.abs().amax(1, keepdim=True)
 
     def merit(self, state: GoalState, a: Tensor) -> Tensor:
         """Which of two results is better, when both or neither meet the threshold."""

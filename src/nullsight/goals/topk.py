@@ -74,12 +74,12 @@ class TopK(Goal):
                 f"explanation has {clean.shape[1]}. Choose a smaller k."
             )
         sign = context.sign[:, None].to(clean)
-        top = (clean * sign if self.signed else clean.abs()).topk(self.k).indices
+        top = _last(clean * sign if self.signed else clean.abs(), clean, context.absent).topk(self.k).indices
         return torch.zeros_like(clean).scatter(1, top, sign.expand(-1, self.k))
 
     def score(self, state: GoalState, a: Tensor) -> Tensor:
         rank, inside = self._rank(state, a), state.mark != 0
-        tied = self._tied(state)
+        tied = self.leaders(state)
         challenger = rank.masked_fill(tied, -torch.inf).topk(self.half).values[:, -1]
         holder = rank.masked_fill(~inside, torch.inf).topk(self.half, largest=False).values[:, -1]
         if self.k > 1:
@@ -96,7 +96,7 @@ class TopK(Goal):
         return score if self.k == 1 else self.replaced(state, a) + score / (2 + 2 * score.abs())
 
     def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
-        inside = self._tied(state)
+        inside = self.leaders(state)
         if self.signed:
             overtaken = torch.where(inside == (self._sign(state) > 0), lower, upper)
         else:
@@ -140,7 +140,7 @@ class TopK(Goal):
         inside, features = state.mark != 0, state.clean.shape[1]
         reach = torch.where(self._sign(state) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
         sides = reach.shape[1] // features
-        reach = reach.masked_fill(self._tied(state).repeat(1, sides), -torch.inf)
+        reach = reach.masked_fill(self.leaders(state).repeat(1, sides), -torch.inf)
         for _ in range(sides * (features - 1)):
             best = reach.argmax(1, keepdim=True)
             reach.scatter_(1, best, -torch.inf)
@@ -153,11 +153,10 @@ class TopK(Goal):
             return Objective(self._sign(state) * (raised.abs() - lowered) / lead)
         return Objective(raised / lead, lowered / lead)
 
-    def _tied(self, state: GoalState) -> Tensor:
-        """The top features, and those that only rounding keeps out of them."""
+    def leaders(self, state: GoalState) -> Tensor:
         rank = self._rank(state, state.clean)
         edge = rank.masked_fill(state.mark == 0, torch.inf).amin(1, keepdim=True)
-        return rank >= edge - TIE * rank.abs().amax(1, keepdim=True)
+        return rank >= edge - TIE * state.clean.abs().amax(1, keepdim=True)
 
     def _lead(self, state: GoalState) -> Tensor:
         return self.margin / self.k * total(state.clean)
@@ -166,10 +165,15 @@ class TopK(Goal):
         return state.mark.sum(1, keepdim=True).sign()
 
     def _rank(self, state: GoalState, a: Tensor) -> Tensor:
-        return a * self._sign(state) if self.signed else a.abs()
+        return _last(a * self._sign(state) if self.signed else a.abs(), state.clean, state.absent)
 
     def _reversal(self, state: GoalState) -> Tensor:
         return -state.mark.abs() * state.clean.sign()
+
+
+def _last(rank: Tensor, clean: Tensor, absent: Tensor | None) -> Tensor:
+    """The ranks, with padding far behind every feature."""
+    return rank if absent is None else rank.where(~absent, -10 * _FAR * total(clean)[:, None])
 
 
 def top_reason(features: int, *, signed: bool = False) -> TopK:

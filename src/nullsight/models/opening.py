@@ -13,6 +13,7 @@ from nullsight.models.adapters.base import Adapter, Data, expected_by
 from nullsight.models.adapters.graphs import Graphs
 from nullsight.models.adapters.modules import Modules
 from nullsight.models.adapters.queries import Queries
+from nullsight.models.adapters.text import Texts
 from nullsight.models.adapters.trees import Trees
 from nullsight.models.adapters.twins import Twins
 from nullsight.models.guard import guarded
@@ -20,7 +21,7 @@ from nullsight.models.model import Model
 from nullsight.models.task import Kind
 
 # The first adapter that takes a model makes it. `Queries` takes anything, so it comes last.
-ADAPTERS: tuple[Adapter, ...] = (Graphs(), Modules(), Trees(), Twins(), Queries())
+ADAPTERS: tuple[Adapter, ...] = (Texts(), Graphs(), Modules(), Trees(), Twins(), Queries())
 
 
 def adapt(

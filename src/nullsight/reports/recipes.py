@@ -9,10 +9,13 @@ from torch import Tensor
 
 import nullsight
 from nullsight.defences.canonical import Filter
+from nullsight.defences.text import Normalised
 from nullsight.defences.wrappers import Canonical, Smooth, Unchanged
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.blackbox import BlackBox
+from nullsight.explainers.text.libraries import WordLIME
+from nullsight.explainers.text.words import WordIG, WordOcclusion
 from nullsight.goals.base import Goal
 
 
@@ -20,7 +23,8 @@ from nullsight.goals.base import Goal
 def known_classes() -> dict[str, type]:
     public = {name: getattr(nullsight, name) for name in nullsight.__all__ if name[0].isupper()}  # type: ignore[attr-defined]
     known = {name: each for name, each in public.items() if issubclass(each, Explainer | Goal) and each is not BlackBox}
-    return known | {"Canonical": Canonical, "Smooth": Smooth, "Unchanged": Unchanged, "Filter": Filter}
+    inner = (Canonical, Smooth, Unchanged, Normalised, Filter, WordIG, WordLIME, WordOcclusion)
+    return known | {each.__name__: each for each in inner}
 
 
 def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:

@@ -40,7 +40,7 @@ class Hold:
 
 
 def choose_hold(
-    keep: Keep | None, tolerance: float | None, task: Task, logits: Tensor, *, coarse: bool
+    keep: Keep | None, tolerance: float | None, task: Task, logits: Tensor, *, coarse: bool, usual: float | None = None
 ) -> tuple[Hold, list[str]]:
     """Fill in what the threat leaves unset, and say why. `logits` are typical, and move in jumps if `coarse`."""
     if task.regressor and keep not in (None, "logits"):
@@ -50,13 +50,13 @@ def choose_hold(
     keep = keep or ("probabilities" if loose and probable else "logits")
     if tolerance is not None:
         return Hold(keep, float(tolerance)), []
-    tolerance, choices = _TIGHT if keep == "logits" and not loose else _LOOSE, []
+    tolerance, choices = usual or (_TIGHT if keep == "logits" and not loose else _LOOSE), []
     values = logits.double()
     spreads = values.std(0) if len(values) > 1 else values[:0, 0]
     spread = float(spreads[spreads > 0].min() if (spreads > 0).any() else values.abs().max())
     rounding = 4 * torch.finfo(logits.dtype).eps * (float(values.abs().max()) if keep == "logits" else 1.0)
     if task.regressor:
-        share = _LOOSE if loose and coarse else _TIGHT
+        share = usual or (_LOOSE if loose and coarse else _TIGHT)
         tolerance = max(share * spread, 2 * rounding)
         choices.append(f"The model is a regressor, so its prediction is held to {share:.2%} of its spread.")
     elif task.kind is None:

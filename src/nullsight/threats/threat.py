@@ -31,7 +31,8 @@ class Threat:
     It is taken literally: it has no bounds or frozen columns but those given. Categories change only by a switch.
 
     Attributes:
-        epsilon: How far each number may move: a number, one per feature, or `Std(multiple)`.
+        epsilon: How far each number may move: a number, one per feature, or `Std(multiple)`. For text, the share
+            of the words that may be swapped.
         bounds: The lowest and highest valid value; None for an open end.
         keep: What must not change besides the decision: `"logits"` (the raw outputs), `"probabilities"`, or `"label"`
             for nothing more.
@@ -45,6 +46,7 @@ class Threat:
             the runs of 0/1 columns that sum to one in every row.
         categorical: Columns of numbers that stand for categories, each with the values that it may take.
         blankable: The columns that may be blanked. Unset, those in which the reference data has blanks.
+        synonyms: For text, the words that may stand for each word. Unset, nullsight's own list for English.
     """
 
     epsilon: Any
@@ -59,6 +61,7 @@ class Threat:
     one_hot: Sequence[Sequence[str | int]] | None = None
     categorical: Mapping[str | int, Sequence[float]] | None = None
     blankable: Sequence[str | int] | None = None
+    synonyms: Mapping[str, Sequence[str]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.epsilon, Std):
@@ -71,6 +74,10 @@ class Threat:
                 raise InputError(f"{name} is {count!r}; expected a whole number of columns, from 0 up.")
         if self.keep not in (None, *get_args(Keep)):
             raise InputError(f"keep is {self.keep!r}; expected one of {', '.join(map(repr, get_args(Keep)))}.")
+        if self.synonyms is not None and not (
+            isinstance(self.synonyms, Mapping) and all(map(_is_entry, self.synonyms.items()))
+        ):
+            raise InputError("synonyms must give each word a list of words, such as {'film': ['movie']}.")
         if self.bounds is not None:
             if not hasattr(self.bounds, "__len__") or len(self.bounds) != 2:
                 raise InputError(f"bounds is {self.bounds!r}; expected a pair (lowest, highest).")
@@ -108,6 +115,10 @@ def numbers(name: str, value: Any) -> Tensor:
         return torch.as_tensor(plain, dtype=torch.float64).detach().cpu()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} is {value!r}; expected a number, or one number per feature.") from error
+
+
+def _is_entry(entry: tuple[Any, Any]) -> bool:
+    return isinstance(entry[1], list | tuple) and all(isinstance(word, str) for word in (entry[0], *entry[1]))
 
 
 def _check_size(name: str, value: Any) -> None:

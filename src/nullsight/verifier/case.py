@@ -125,9 +125,12 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     seeds = row_seeds(question.seed, indices)
     shape = clean.shape[1:]
     names = schema.names if shape == x.shape[1:] else None
-    context = RowContext(shape, names, question.total, indices, seeds, task.towards(classes), schema.by_column)
+    context = RowContext(
+        shape, names, question.total, indices, seeds, task.towards(classes), schema.by_column, schema.absent(x)
+    )
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
-    state, calm = GoalState(clean, question.goal.mark(clean, context)), torch.zeros_like(clean[:, 0])
+    state, calm = GoalState(clean, question.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
+    space = space.around(x, question.goal.leaders(state), explainer.response == "invariant")
     parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
     case = Case(model, explainer, *parts, calm, calm.bool())  # type: ignore[call-arg]
     return _with_noise(case) if explainer.random else case

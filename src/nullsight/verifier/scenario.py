@@ -80,7 +80,9 @@ class Scenario:
 
     def explainer(self, given: Any) -> Explainer:
         """The explainer that a short name, or anybody's object, stands for."""
-        return named_explainer(given, self.model, self.reference, self.seed) if isinstance(given, str) else adopt(given)
+        if isinstance(given, str):
+            return named_explainer(given, self.model, self.reference, self.seed)
+        return adopt(given).suited(self.model)
 
     def classes(self, model: Model, target: Any, total: int) -> Tensor | None:
         """The class to explain for each of `total` rows; None for the predicted one."""
@@ -119,14 +121,16 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
         if keep in ("probabilities", "label"):
             opened = replace(opened, task=opened.task.classifying())
         others = None if reference is None else schema.encode(reference, "reference data")
-        request = Request(schema, x, others, brief.threat, brief.amendments, brief.replayed)
+        request = Request(opened, x, others, brief.threat, brief.amendments, brief.replayed)
         resolved = resolve(request)
         typical = resolved.reference[:: max(1, len(resolved.reference) // min(1000, rows_per_pass(x)))]
         logits = predict(opened, typical if typical.shape[1:] == x.shape[1:] else x).reshape(-1, opened.task.outputs)
         box = resolved.space.box
         # A regressor with gradients is held tightly even on a grid, as its units give no other scale.
         jumps = not opened.gradients or box is None or (bool(box.gridded.any()) and not opened.task.regressor)
-        hold, choices = choose_hold(keep, resolved.threat.tolerance, opened.task, logits, coarse=jumps)
+        hold, choices = choose_hold(
+            keep, resolved.threat.tolerance, opened.task, logits, coarse=jumps, usual=resolved.space.usual_tolerance
+        )
         threat = replace(resolved.threat, keep=hold.keep, tolerance=hold.tolerance)
         resolved = replace(resolved, threat=threat, choices=(*resolved.choices, *choices))
         yield Scenario(opened, x, goal, request, resolved, hold, brief, (model, inputs))

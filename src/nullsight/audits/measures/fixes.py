@@ -19,6 +19,7 @@ _ROWS = 60
 _COSTS = {
     "canonical": "It explains the likeliest input that the model cannot tell from the given one, so it may credit a "
     "feature that equals its baseline. It stops only edits that the model cannot see.",
+    "normalised": "It explains the text as the model reads it, and so stops only edits that the model cannot see.",
     "smooth": "It averages over 16 noisy copies of the input, so it takes 16 times as long, and the attributions no "
     "longer add up to exactly the model's output. It makes forgery harder, not impossible.",
 }

@@ -14,6 +14,7 @@ from nullsight.audits.sampling import first_look
 from nullsight.audits.verification.consistency import contradictions
 from nullsight.audits.verification.replay import Replay, recoded
 from nullsight.data.sources import OnDemand, open_source
+from nullsight.data.text.schema import specimens, to_texts
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.libraries import adopt
@@ -97,7 +98,7 @@ def _verify(
         own, report.threat, goal, None, report.provenance["seed"], {}, True, subject.get("every_column", False)
     )
     if inputs is not None:
-        brief = replace(brief, reference=_specimens(report, None) if "table" in subject else None)
+        brief = replace(brief, reference=_specimens(report, None) if {"table", "words"} & set(subject) else None)
     rows = (
         _specimens(report, None if stored is None else stored.clean_inputs)
         if inputs is None
@@ -121,6 +122,8 @@ def _verify(
 def _specimens(report: AttributionReport, clean: Tensor | None) -> Any:
     """Inputs like the audited ones, from which the model is opened as it was."""
     subject = report.subject
+    if "words" in subject:
+        return [*specimens(subject), *to_texts(torch.empty(0, 0) if clean is None else clean[:3])]
     if clean is None:
         low, high = (end.expand(subject["shape"]) for end in report.threat.ends())
         middle = ((low + high) / 2).nan_to_num(0, 0, 0).clamp(low, high).round()

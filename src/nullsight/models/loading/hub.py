@@ -1,4 +1,4 @@
-"""timm and Hugging Face image models, by name or from a folder, with their own preprocessing."""
+"""timm and Hugging Face models, by name or from a folder, with their own preprocessing."""
 
 import json
 from dataclasses import dataclass
@@ -13,8 +13,7 @@ from nullsight.errors import InputError, require, suggest
 from nullsight.models.adapted import Adapted
 from nullsight.models.loading.pixels import Normalised, Preprocess, split_preprocessing
 from nullsight.models.task import Kind
-
-_PROBLEMS: dict[str | None, Kind] = {"regression": "regression", "multi_label_classification": "multi-label"}
+from nullsight.models.text.transformer import PROBLEMS, describe_classifier
 
 
 def load_folder(folder: Path, *, trust: bool) -> Adapted:
@@ -75,38 +74,49 @@ class _Processor:
 
 
 def load_transformers(name: str, *, trust: bool) -> Adapted:
-    """A transformers image classifier. A backbone without a head gives its pooled features, never a random head."""
-    library = require("transformers", "vision")
+    """A classifier of texts or images. A backbone without a head gives its pooled features."""
+    library = require("transformers", "text,vision")
     if name.startswith("timm/"):
         return load_timm(name)
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=trust)
     kind = (config.architectures or [type(config).__name__])[0]
     if hasattr(config, "vocab_size") and not hasattr(config, "vision_config"):
-        raise InputError(
-            f"{name} is a {kind}, which works on token ids. Tokens cannot be moved by a small ε, so it cannot be "
-            "audited. Audit a module that takes its embeddings."
-        )
+        if "ForSequenceClassification" not in kind:
+            raise InputError(
+                f"{name} is a {kind}; expected a sequence classifier, which gives logits for a whole text."
+            )
+        body = _weighted(library.AutoModelForSequenceClassification, name, trust=trust)
+        return describe_classifier(body, _tokeniser(library, name, trust=trust))
     classifier = "ForImageClassification" in kind
     if not classifier and not (kind.endswith("Model") and hasattr(config, "num_channels")):
         raise InputError(f"{name} is a {kind}; expected an image classifier. Wrap it in a module that returns logits.")
-    body, loading = (library.AutoModelForImageClassification if classifier else library.AutoModel).from_pretrained(
-        name,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        trust_remote_code=trust,
-        use_safetensors=None if trust else True,
-        output_loading_info=True,
-    )
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{name} has no weights for {', '.join(missing[:4])}, which would be random. Save it whole.")
+    # Fused attention has no second derivative.
+    maker = library.AutoModelForImageClassification if classifier else library.AutoModel
+    body = _weighted(maker, name, trust=trust, attn_implementation="eager")
     return _assemble(
         body,
         _Processor(library.AutoImageProcessor.from_pretrained(name, trust_remote_code=trust)),
         channels=getattr(config, "num_channels", 3),
         class_names=[config.id2label[index] for index in range(config.num_labels)] if classifier else None,
-        task=_PROBLEMS.get(config.problem_type, "classification") if classifier else "regression",
+        task=PROBLEMS.get(config.problem_type, "classification") if classifier else "regression",
         features=not classifier,
     )
+
+
+def _weighted(maker: Any, name: str, *, trust: bool, **options: Any) -> nn.Module:
+    safe = {"trust_remote_code": trust, "use_safetensors": None if trust else True}
+    body, loading = maker.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **safe, **options)
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name} has no weights for {', '.join(missing[:4])}, which would be random. Save it whole.")
+    return body
+
+
+def _tokeniser(library: Any, name: str, *, trust: bool) -> Any:
+    found = library.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+    # Without its files, transformers makes one that knows only the special tokens.
+    if len(found) <= len(found.all_special_tokens):
+        raise InputError(f"{name} has no tokeniser. Save it beside the model with tokenizer.save_pretrained.")
+    return found
 
 
 def _assemble(

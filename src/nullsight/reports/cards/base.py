@@ -89,6 +89,11 @@ class Card(ABC):
         """Before and after the edit."""
         return self.witnesses.clean_attributions[self.index].double(), self.witnesses.attributions[self.index].double()
 
+    @property
+    def absent(self) -> Tensor | None:
+        """The padding among the attributions, as a batch of one."""
+        return None
+
     @cached_property
     def goal(self) -> Goal | None:
         """None for a goal that is the user's own code."""
@@ -108,10 +113,10 @@ class Card(ABC):
         names = subject["feature_names"] if attributions.shape == self.inputs[0].shape else None
         seeds, by_column = row_seeds(self.report.provenance["seed"], rows), bool(subject["graph"] or names)
         context = RowContext(
-            attributions.shape, names, subject["total"], rows, seeds, torch.tensor([self.sign]), by_column
+            attributions.shape, names, subject["total"], rows, seeds, torch.tensor([self.sign]), by_column, self.absent
         )
         flat = attributions.reshape(1, -1)
-        return GoalState(flat, goal.mark(flat, context))
+        return GoalState(flat, goal.mark(flat, context), self.absent)
 
     def outputs(self) -> list[tuple[str, str, str]]:
         """What the model gives, by name, before and after the edit."""

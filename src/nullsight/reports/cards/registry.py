@@ -4,9 +4,10 @@ from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.cards.base import Card
 from nullsight.reports.cards.image import ImageCard
 from nullsight.reports.cards.table import TableCard
+from nullsight.reports.cards.text import TextCard
 
 # The first that applies is used, so that the card for any block of numbers comes last.
-CARDS: tuple[type[Card], ...] = (ImageCard, TableCard)
+CARDS: tuple[type[Card], ...] = (TextCard, ImageCard, TableCard)
 
 
 def cards_of(report: AttributionReport, finding: AttributionFinding) -> list[Card]:

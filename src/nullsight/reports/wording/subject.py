@@ -129,6 +129,11 @@ def facts(report: AttributionReport) -> dict[str, str]:
 def limit(report: AttributionReport) -> str:
     """The headline budget in the inputs' own units, to follow "The edit limit:"."""
     size, unit, threat = report.subject["budget"], report.subject["budget_unit"], report.threat
+    if unit == "words":
+        swaps = (
+            f"up to {number(100 * size, 3)}% of the words (at least one), but not the top reason, may become synonyms"
+        )
+        return f"{swaps if size else 'no word may be swapped'}; edits that the model cannot see are not limited"
     amounts = {
         "std": f"{number(size, 3)} of its usual spread (standard deviation)",
         "levels": f"{number(size, 3)} of 255 brightness levels",

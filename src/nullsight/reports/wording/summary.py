@@ -59,7 +59,8 @@ def _severity(report: AttributionReport, worst: AttributionFinding) -> Iterator[
         yield f"None of the saved forgeries would pass for real: in the plainest, {odd[0].doubt}."
     sizes = [each for each in worst.measures.get("forged_at", ()) if each is not None and each <= 1]
     if switched := sizes.count(0):
-        yield f"For {subject.counted(switched, things)}, switching a category or a blank was enough."
+        free = "an edit that the model cannot see" if things == "sentences" else "switching a category or a blank"
+        yield f"For {subject.counted(switched, things)}, {free} was enough."
     elif len(sizes) > 1 and (half := median_high(sizes)) < 0.995:
         yield f"Half of the forged {things} needed no more than {subject.times(half)}."
     elif worst.smallest_budget:

@@ -1,0 +1,38 @@
+"""From a threat to the edits of sentences."""
+
+from typing import TYPE_CHECKING
+
+from nullsight.data.text.schema import to_texts
+from nullsight.edits.text.spaces import WordEdits
+from nullsight.edits.text.synonyms import english
+from nullsight.errors import InputError
+from nullsight.models.text.readers import TextModel
+from nullsight.threats.threat import Std, Threat, numbers
+
+if TYPE_CHECKING:
+    from nullsight.edits.resolve import Request
+
+# As in Sinha et al. (2021).
+_SHARE = 0.1
+_FOR_NUMBERS = ("bounds", "frozen", "step", "switches", "edits", "one_hot", "categorical", "blankable")
+_SOURCE = (
+    "Synonyms come from nullsight's own list of English words, which has some for {} of these {} texts. A wider list "
+    "may forge more: pass one as ns.Threat(0.1, synonyms=...)."
+)
+_COUNTED = 1000
+
+
+def word_edits(request: "Request", model: TextModel) -> tuple[Threat, WordEdits, list[str]]:
+    """The threat, whose epsilon is the share of the words that may be swapped, its space, and what was chosen."""
+    amended = {name: value for name, value in request.amendments.items() if value is not None}
+    threat = request.threat or Threat(**{"epsilon": _SHARE} | amended)
+    stated = {name: value for name, value in threat.settings().items() if value not in (None, 0, [])}
+    if unsuited := [name for name in _FOR_NUMBERS if name in stated]:
+        raise InputError(f"{unsuited[0]} concerns the columns of a table, and these inputs are text. Leave it out.")
+    if isinstance(threat.epsilon, Std) or (share := numbers("epsilon", threat.epsilon)).dim() or share > 1:
+        raise InputError(f"epsilon is {threat.epsilon!r}; for text it is the share of words to swap, such as 0.1.")
+    if threat.synonyms is not None:
+        own = {word.lower(): others for word, others in threat.synonyms.items()}
+        return threat, WordEdits(model.reader, own, float(share)), []
+    space, texts = WordEdits(model.reader, english(), float(share)), to_texts(request.x[:_COUNTED])
+    return threat, space, [_SOURCE.format(sum(bool(space.swaps(text)) for text in texts), len(texts))] * bool(share)

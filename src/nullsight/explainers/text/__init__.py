@@ -1,0 +1,1 @@
+"""Explainers that give one number for each word of a sentence."""

@@ -1,0 +1,1 @@
+"""Models of text, and how each reads a string."""
