@@ -9,6 +9,7 @@ PARTS = (
     "explainers",
     "tree_shap",
     "tree_search",
+    "tree_repair",
     "heat_maps",
     "kernel",
     "level_set",

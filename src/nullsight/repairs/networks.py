@@ -23,6 +23,7 @@ from nullsight.models.guard import seeded
 from nullsight.models.model import Model, predict
 from nullsight.models.targets import as_target
 from nullsight.models.task import Task
+from nullsight.pipelines import flatten
 from nullsight.repairs.base import Method
 from nullsight.searches.gradients.smoothing import curved
 from nullsight.verifier.case import Question
@@ -241,7 +242,5 @@ def _fit(lesson: _Lesson, student: Model, weights: list[nn.Parameter], strength:
 
 def _perceptron(estimator: Any) -> Any:
     """The last step that runs."""
-    from nullsight.models.scikit.description import flatten
-
     final = (flatten(estimator) or [estimator])[-1]
     return _perceptron(final.regressor_) if hasattr(final, "regressor_") else final

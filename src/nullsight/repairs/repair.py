@@ -23,12 +23,13 @@ from nullsight.repairs import measures
 from nullsight.repairs.base import Method
 from nullsight.repairs.networks import Distillation
 from nullsight.repairs.result import Repair
+from nullsight.repairs.trees import Refit
 from nullsight.threats.threat import Threat
 from nullsight.verifier.case import Case, Question, make_case
 from nullsight.verifier.scenario import Brief, Scenario, open_scenario
 
 # The first method that applies to a model repairs it.
-METHODS: tuple[Method, ...] = (Distillation(),)
+METHODS: tuple[Method, ...] = (Refit(), Distillation())
 
 _AGREEMENT = 0.97
 # A fifth of the rows choose the strength and another fifth judge it, up to a number that measures 3% to within 0.5%.

@@ -27,7 +27,7 @@ _STEP, _MOMENTUM, _MEMORY = 0.03, 0.9, 0.99
 def refit_leaves(
     original: Ensemble,
     reference: np.ndarray,
-    edit: Callable[[np.ndarray], np.ndarray],
+    edit: Callable[[np.ndarray, np.random.Generator], np.ndarray],
     strength: float,
     *,
     classifies: bool,
@@ -43,7 +43,7 @@ def refit_leaves(
     shift, mean, square = np.zeros((3, *original.value.shape))
     for step in range(1, steps + 1):
         rows = reference[random.integers(len(reference), size=_ROWS)]
-        rows = np.vstack([rows, edit(rows)])
+        rows = np.vstack([rows, edit(rows, random)])
         reached = _reached(original, rows)
         before, after = _outputs(original, reached), _outputs(fitted, reached)
         error = (after - before) / spread
