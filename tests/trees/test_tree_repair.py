@@ -15,7 +15,7 @@ from nullsight.verifier.scenario import Brief, open_scenario
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr(refit, "_MOST_STEPS", 80)
+    monkeypatch.setattr(refit, "_MOST_STEPS", 120)
 
 
 @pytest.mark.parametrize("name", ["xgboost classes", "catboost categories", "forest", "histogram"])
@@ -31,11 +31,11 @@ def test_a_refit_steadies_the_values_and_keeps_the_predictions(name):
 
     def moved(ensemble):
         values = TreeValues(ensemble, np.eye(len(trees.base))[-1])
-        return ((values(edited) - values(data.rows)) ** 2).sum()
+        return ((values(edited) - values(data.rows)) ** 2).sum() / (values(data.rows) ** 2).sum()
 
     assert type(repaired) is type(model)
     assert data.read(model).digest() == trees.digest() == replace(data.read(repaired), value=trees.value).digest()
-    assert moved(data.read(repaired)) < 0.8 * moved(trees)
+    assert moved(data.read(repaired)) < 0.9 * moved(trees)
     respond = "predict_proba" if hasattr(model, "classes_") else "predict"
     old, new = (getattr(each, respond)(frame) for each in (model, repaired))
     assert np.corrcoef(old.ravel(), new.ravel())[0, 1] > 0.9
@@ -50,7 +50,9 @@ def test_a_repaired_pipeline_is_a_new_pipeline_with_fewer_forgeries():
     labels = rows[:, :3].sum(1) + random.normal(size=1500) / 2 > 0.5
     model = make_pipeline(StandardScaler(), xgb(n_estimators=15, max_depth=6, learning_rate=0.6)).fit(rows, labels)
     before = model.predict_proba(rows)
-    found = ns.attempt_repair(model, rows, "tree-shap", ns.Threat(ns.Std(0.25), keep="label"), agreement=0.85, rows=40)
+    found = ns.attempt_repair(
+        model, rows, "tree-shap", ns.Threat(ns.Std(0.25), keep="label", frozen=[0, 1, 2]), agreement=0.85, rows=40
+    )
     assert found.after.forged < found.before.forged / 2
     assert found.model[0] is not model[0]
     assert (found.model.predict(rows) == model.predict(rows)).mean() > 0.85

@@ -72,9 +72,11 @@ def _instability_gradient(ensemble: Ensemble, rows: np.ndarray, explained: np.nd
         own = rows[np.tile(explained == output, 2)]
         values = TreeValues(ensemble, np.eye(len(ensemble.base))[output])
         clean, edited = np.split(values(own), 2)
-        # The divisor is held still, or the fit would gain by inflating attributions that cancel.
-        pull = 2 * (edited - clean) / (np.abs(clean).sum(1, keepdims=True) ** 2 + 1e-100) / len(explained)
-        found[:, output % found.shape[1]] += values.leaf_gradients(own, np.vstack([-pull, pull]))
+        change, total = edited - clean, np.abs(clean).sum(1, keepdims=True) + 1e-100
+        pull = 2 * change / total**2 / len(explained)
+        # Forgery is relative. Without the divisor's own gradient, the fit would shrink every leaf to nothing.
+        growth = (pull * change).sum(1, keepdims=True) / total * np.sign(clean)
+        found[:, output % found.shape[1]] += values.leaf_gradients(own, np.vstack([-pull - growth, pull]))
     return found
 
 
