@@ -4,6 +4,7 @@ import lightgbm
 import numpy as np
 import pytest
 import xgboost
+from scipy.sparse import csr_matrix
 from sklearn import preprocessing as steps
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
@@ -77,6 +78,15 @@ def test_codes_of_categories_may_be_a_column_of_numbers():
         assert_same_predictions(model, data, data.read(model), tried)
 
 
+def test_a_sparse_matrix_keeps_each_librarys_own_zeros():
+    data = table("whole")
+    rows = data.rows * (abs(data.rows) > 0.5)
+    for model in lgb(), lgb(zero_as_missing=True), xgb():
+        trees = read(model.fit(csr_matrix(rows), data.score > 0), data.levels, csr_matrix)
+        found = trees.predictions(raw_outputs(trees, rows))
+        np.testing.assert_allclose(found, model.predict_proba(csr_matrix(rows))[:, 1:], atol=2e-6)
+
+
 def columns(numbers, words, **options):
     return make_column_transformer((make_pipeline(*numbers), NUMBERS), (make_pipeline(*words), WORDS), **options)
 
@@ -92,6 +102,7 @@ def fill(**options):
 PIPELINES = {
     "scaled": [columns([fill(add_indicator=True), steps.StandardScaler()], [one_hot(drop="first")]), xgb()],
     "sparse": [columns([steps.MaxAbsScaler()], [one_hot()], sparse_threshold=1), xgb()],
+    "sparse zeros": [columns([steps.MaxAbsScaler()], [one_hot()], sparse_threshold=1), lgb()],
     "ranked": [columns([steps.QuantileTransformer(n_quantiles=50)], [steps.TargetEncoder()]), lgb()],
     "falling": [columns([steps.FunctionTransformer(np.negative)], [steps.OrdinalEncoder()]), lgb()],
     "logarithm": [columns([steps.FunctionTransformer(np.log1p), fill()], [one_hot()]), lgb()],

@@ -7,6 +7,7 @@ from typing import Any
 
 import lightgbm
 import numpy as np
+from scipy import sparse
 
 from nullsight.trees.ensemble import Link
 from nullsight.trees.readers.base import (
@@ -26,7 +27,7 @@ _LINKS: dict[str, Link] = {
     **dict.fromkeys(["poisson", "gamma", "tweedie"], "exp"),
     "multiclass": "softmax",
 }
-# LightGBM takes every value this small for zero.
+# LightGBM takes every value this small for zero, unless a sparse matrix stores it.
 _ZERO = float(np.float32(1e-35))
 # The bits of a node's `decision_type`: its kind, where a blank goes, and what counts as a blank.
 _CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_BLANK, _NAN_IS_BLANK = 1, 2, 4, 8
@@ -55,9 +56,10 @@ def read(model: Any, sample: Any) -> Reading:
 
     def encode(table: Any) -> np.ndarray:
         found = coded(table, known)
-        found[np.abs(found) <= _ZERO] = 0
+        if not sparse.issparse(table):
+            found[np.abs(found) <= _ZERO] = 0
         found[:, categorical] = np.trunc(found[:, categorical])
-        found[:, zeroed] = np.where(found[:, zeroed] == 0, np.nan, found[:, zeroed])
+        found[:, zeroed] = np.where(np.abs(found[:, zeroed]) <= _ZERO, np.nan, found[:, zeroed])
         return found
 
     def raw(table: Any) -> np.ndarray:
@@ -88,6 +90,8 @@ def predict(model: Any, table: Any) -> np.ndarray:
 
 
 def contributions(model: Any, table: Any) -> np.ndarray:
+    if _booster(model).params.get("linear_tree"):
+        raise UnreadableError("LightGBM has no SHAP values for linear leaves")
     found = numbers(_booster(model).predict(table, pred_contrib=True))
     return found.reshape(len(found), -1, table.shape[1] + 1)[:, :, :-1]
 
