@@ -76,7 +76,11 @@ class Box(EditSpace):
         return torch.where(draws > 0, high, low).view_as(x)
 
     def size(self, x: Tensor, changed: Tensor) -> Tensor:
-        return ((changed.double() - x.double()).flatten(1).abs() / self.epsilon).nan_to_num(0, 0, 0).amax(1)
+        move = (changed.double() - x.double()).flatten(1).abs()
+        if self.step.any():
+            # Four levels of 8 bits are half of eight, however the pixels were rounded to be stored.
+            move = (whole := self.snap(move)).where((move - whole).abs() <= GRID_SLACK * self.step, move)
+        return (move / self.epsilon).nan_to_num(0, 0, 0).amax(1)
 
     def project(self, x: Tensor, wish: Tensor, only: Tensor | None = None) -> Tensor:
         flat = x.flatten(1)

@@ -173,6 +173,10 @@ class Explainer(ABC):
         """Attributions for any number of checked inputs."""
         return self._chunked(network, x, target, lambda explainer, *rest: explainer.attribute(*rest))
 
+    def explain_fully(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The attributions, and an affine explainer's multipliers if they are dear and come with them."""
+        return self.explain(network, x, target), None
+
     def _chunked(self, network: Model, x: Tensor, target: Tensor, compute: Callable[..., Tensor]) -> Tensor:
         if self.uses_gradients:
             require_gradients(network, self.name)
@@ -203,6 +207,13 @@ class Affine(Explainer):
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         return self.factors(network, x, target)[0]
+
+    def explain_fully(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
+        own = type(self).attribute is Affine.attribute and self.linearised() is self
+        if not own or not network.schema.large or network.encoder is not None:
+            return super().explain_fully(network, x, target)
+        both = self._chunked(network, x, target, lambda explainer, *rest: torch.stack(explainer.factors(*rest), 1))
+        return both[:, 0], both[:, 1]
 
     def multipliers(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         """m, for any number of checked inputs."""

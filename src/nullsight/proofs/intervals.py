@@ -41,5 +41,6 @@ def out_of_reach(case: Case, lower: Tensor, upper: Tensor) -> Tensor:
 def rounding(case: Case, largest: Tensor) -> Tensor:
     """How far the model's own arithmetic may put an attribution up to `largest` from the exact one, [rows, 1]."""
     resolution = torch.finfo(case.x.dtype).eps
-    seen = (case.explain(case.nudged(case.x, 4 * resolution)) - case.state.clean).abs().amax(1, keepdim=True)
+    nudged = case.once("nudged", lambda some: some.explain(some.nudged(some.x, 4 * resolution)))
+    seen = (nudged - case.state.clean).abs().amax(1, keepdim=True)
     return 4 * seen.double() + 16 * resolution * largest.amax(1, keepdim=True)

@@ -1,6 +1,8 @@
 """One question for a search and its judge: these inputs, this explainer, this threat, this goal."""
 
-from dataclasses import dataclass, replace
+import hashlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -53,6 +55,7 @@ class Case(Rows):
     state: GoalState
     noise: Tensor
     erratic: Tensor
+    kept: dict[Hashable, Tensor] = field(default_factory=dict, kw_only=True, repr=False)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -87,6 +90,18 @@ class Case(Rows):
         found = (explainer or self.explainer).explain(self.model, x, self.target)
         return found.flatten(1).to(self.state.clean.dtype)
 
+    def once(self, what: str, compute: "Callable[[Case], Tensor]") -> Tensor:
+        """Something of each clean row that does not depend on the budget. For large inputs it is `kept`, in one store
+        for all cases that are made from this one, since it costs an explanation."""
+        if not self.large:
+            return compute(self)
+        rows = zip(self.x.flatten(1).double().cpu().numpy(), self.target.tolist(), strict=True)
+        keys = [(what, self.model, self.explainer, target, hashlib.sha256(x.tobytes()).digest()) for x, target in rows]
+        if missing := [row for row, key in enumerate(keys) if key not in self.kept]:
+            found = compute(self[torch.tensor(missing, device=self.x.device)])
+            self.kept.update(zip((keys[row] for row in missing), found, strict=True))
+        return torch.stack([self.kept[key] for key in keys])
+
     def reseeded(self, x: Tensor, draw: int) -> Tensor:
         return self.explain(x, replace(self.explainer, seed=self.explainer.seed + draw))
 
@@ -115,7 +130,7 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     model, x, explainer, space = _narrowed(model, x, explainer, question)
     logits, task, schema = predict(model, x), model.task, model.schema
     classes = task.labels(logits) if target is None else target
-    clean = explainer.explain(model, x, classes)
+    clean, multipliers = explainer.explain_fully(model, x, classes)
     if not clean.isfinite().all():
         row = int((~clean.isfinite()).flatten(1).any(1).nonzero()[0])
         cause = ", which has a blank. KernelSHAP takes blanks" if x[row].isnan().any() else ""
@@ -133,6 +148,8 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     space = space.around(x, question.goal.leaders(state), explainer.response == "invariant")
     parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
     case = Case(model, explainer, *parts, calm, calm.bool())  # type: ignore[call-arg]
+    if multipliers is not None:
+        case.once("multipliers", lambda _: multipliers)
     return _with_noise(case) if explainer.random else case
 
 

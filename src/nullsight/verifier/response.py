@@ -95,9 +95,13 @@ class Linear(Rows):
     @classmethod
     def of(cls, case: Case) -> "Linear":
         """For an explainer that has a linearised form with attributions shaped like the input."""
-        explainer = case.explainer.linearised()
-        assert explainer is not None
-        slope = explainer.multipliers(case.model, case.x, case.target).flatten(1).double().nan_to_num(0)
+
+        def multipliers(some: Case) -> Tensor:
+            explainer = some.explainer.linearised()
+            assert explainer is not None
+            return explainer.multipliers(some.model, some.x, some.target)
+
+        slope = case.once("multipliers", multipliers).flatten(1).double().nan_to_num(0)
         state = GoalState(case.state.clean.double(), case.state.mark.double())
         return cls(state, slope, *case.box.moves(case.x))
 

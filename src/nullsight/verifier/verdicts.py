@@ -7,6 +7,7 @@ from nullsight.explainers.calculus import gradient
 from nullsight.goals.base import total
 from nullsight.models.memo import remembered
 from nullsight.models.model import predict, rows_per_pass
+from nullsight.threats.hold import MANY_CLASSES
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
 
@@ -20,6 +21,10 @@ FLAT = "the top reason can be changed, but the explanation is too flat for any c
 OUT_OF_TIME = "the time budget ran out"
 DEAD = "the gradients are zero, so the search had nothing to follow"
 NOT_HELD = "no change kept the output within the tolerance"
+OVERHELD = (
+    "every raw output had to be held, which is more than the search can do; if they are one class's logits, say so "
+    "with --task classification or ns.adapt(model, task='classification')"
+)
 
 
 @remembered(lambda case: (case.model.module, case.hold))
@@ -68,6 +73,7 @@ def verdicts(ledger: Ledger) -> tuple[list[str], list[str]]:
         (case.erratic | (case.noise >= 1) | ((ledger.score >= 1) & case.explainer.random), NOISY),
         (torch.full((len(case),), ledger.interrupted), OUT_OF_TIME),
         (dead, DEAD),
+        (torch.full((len(case),), _overheld(case)), OVERHELD),
         (~ledger.moved & ~ledger.exhausted, NOT_HELD),
         (restated(ledger) & _too_flat(case), FLAT),
     )
@@ -82,6 +88,12 @@ def verdicts(ledger: Ledger) -> tuple[list[str], list[str]]:
         else:
             found.append(("inconclusive" if failure else "unbroken", failure))
     return [verdict for verdict, _ in found], [reason for _, reason in found]
+
+
+def _overheld(case: Case) -> bool:
+    """Whether only an unstated task asks for so many logits of a large input to be held that failing shows nothing."""
+    many = case.model.task.kind is None and case.model.task.outputs > MANY_CLASSES
+    return many and case.large and not case.space.invisible
 
 
 def _too_flat(case: Case) -> Tensor:

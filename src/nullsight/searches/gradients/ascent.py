@@ -52,6 +52,10 @@ class Ascent(Rows):
 
     def slope(self, x: Tensor, objective: Objective | None, width: float, draw: int) -> Tensor:
         """The flat gradient at `x` of `objective`, or else of the goal's next one. `width` is that of `curved`."""
+        return self.survey(x, objective, width, draw)[0]
+
+    def survey(self, x: Tensor, objective: Objective | None, width: float, draw: int) -> tuple[Tensor, Tensor]:
+        """The `slope`, and the estimated attributions at `x`, which come with it for nothing."""
         quick = shortcuts(self.case.model, self.case.x)
         with torch.enable_grad(), quick.precision(x):
             x = quick.arranged(x.detach().to(self.case.x.dtype)).requires_grad_()
@@ -59,12 +63,12 @@ class Ascent(Rows):
                 found = self.estimate(x, draw)
             value = (objective or self.case.goal.follow(self.case.state, found.detach())).value(found)
             try:
-                return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0)
+                return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0), found.detach()
             except RuntimeError as error:
                 if not re.search("not implemented|not supported|differentiate twice", str(error)):
                     raise
                 # A layer without a second derivative leaves the search blind, and the verdict says so.
-                return torch.zeros_like(x).flatten(1)
+                return torch.zeros_like(x).flatten(1), found.detach()
 
     def starts(self) -> Iterator[Objective]:
         """The goal's ways to begin, from a rough idea of how far each attribution can move."""

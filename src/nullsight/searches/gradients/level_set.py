@@ -17,6 +17,8 @@ from nullsight.verifier.steps import falls_short, submit_best
 
 # A few steps' memory evens out the noise of a sketched explainer.
 _MOMENTUM = 0.6
+# A check costs as much as a dozen steps, so after one that fails, a row's estimate must grow this much for another.
+_RAISED = 1.35
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Climb:
 
     `widths` are those of the kinks' bumps at the first and last step. `radius` is the first step's length, in budgets;
     a high `gain` makes features with a small slope move as far as the others. `checks` is how often the output is
-    restored and the result submitted. `resume` begins at the best input so far, `scatter` at a random one.
+    restored and the result submitted. `resume` begins at the best input so far, `scatter` at a random one. A row
+    whose estimated score is `enough` is checked at once, and leaves the run if that forges it.
     """
 
     starts: range
@@ -36,6 +39,7 @@ class Climb:
     gain: float = 1.2
     resume: bool = False
     scatter: bool = False
+    enough: float | None = None
 
 
 def climb(
@@ -65,11 +69,13 @@ def climb(
         place = (place + walker.unit * walker.movable(noise)).clamp(walker.low, walker.high)
     momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)
     tried = ascent.case, rows
+    bars = torch.full_like(ledger.score, run.enough or torch.inf)
     for step in range(run.steps):
         progress = step / max(run.steps - 1, 1)
         width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
         own_objective = objective if progress < 0.3 or ascent.case.goal.exhaustive else None
-        slope = walker.movable(ascent.slope(walker.inputs(place), own_objective, width, step)) * walker.unit
+        slope, estimate = ascent.survey(walker.inputs(place), own_objective, width, step)
+        slope = walker.movable(slope) * walker.unit
         sighted[rows[slope.any(1)]] = True
         momentum = _MOMENTUM * momentum + _normalised(slope)
         radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
@@ -82,18 +88,21 @@ def climb(
             going = torch.isin(rows, ledger.open_rows())
             if not ledger.thorough:
                 going &= ~falls_short(ascent.case, scores, 0.35 + 0.5 * progress) | scores.isinf()
-            if late or not going.any():
-                break
-            if not going.all():
-                ascent, walker, rows, place, momentum = (
-                    ascent[going],
-                    walker[going],
-                    rows[going],
-                    place[going],
-                    momentum[going],
-                )
-                anchor = anchor[going]
-                objective = None if objective is None else objective[going]
+        elif run.enough is not None and not ledger.thorough:
+            promised = ascent.case.goal.score(ascent.case.state, estimate)
+            if (ripe := promised >= bars[rows]).any():
+                some = walker[ripe]
+                submit_best(ledger, rows[ripe], some.inputs(some.restore(place[ripe], shares=(1.0,))), source)
+                bars[rows[ripe]] = _RAISED * promised[ripe].to(bars)
+            going = torch.isin(rows, ledger.open_rows())
+        else:
+            continue
+        if late or not going.any():
+            break
+        if not going.all():
+            ascent, walker, rows = ascent[going], walker[going], rows[going]
+            place, momentum, anchor = place[going], momentum[going], anchor[going]
+            objective = None if objective is None else objective[going]
     if (unsighted := ~sighted[tried[1]]).any():
         ledger.blind[tried[1][unsighted]] = _has_no_slope(tried[0][unsighted])
     ledger.blind &= ~sighted

@@ -1,11 +1,14 @@
 """The level-set search's climbs: cheap ones first, and dearer ones only on the rows that survive."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from nullsight.edits.table import TableEdits
+from nullsight.searches.gradients.constraints import holds_all
 from nullsight.searches.gradients.level_set import Climb, climb
+from nullsight.searches.gradients.walker import Walker
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.steps import Search, far_off, in_runs
@@ -18,9 +21,13 @@ SMALL = (
     Climb(range(3, 9), 32, 4, (0.1, 0.01), radius=0.9, gain=3.0, scatter=True),
     Climb(range(1), 24, 6, (0.03, 0.005), radius=0.2, resume=True),
 )
+# An estimate that leaves room for its own error, and for what restoring the output takes off.
+_ENOUGH = 1.2
+# Most photos fall in a few steps at half the budget, and a witness from there settles both budgets of an audit.
+_DASH = Climb(range(1), 14, 0, (0.3, 0.15), radius=0.5, enough=_ENOUGH)
 # Restoring a photo's output can undo much of a long climb. Gentle ones win that back, and leave little to restore.
 _LARGE = (
-    Climb(range(1), 20, 1, (0.3, 0.1), radius=0.4),
+    Climb(range(1), 20, 1, (0.3, 0.1), radius=0.4, enough=_ENOUGH),
     Climb(range(1), 14, 1, (0.15, 0.08), radius=0.08, resume=True),
     Climb(range(1), 20, 1, (0.15, 0.05), radius=0.05, resume=True),
 )
@@ -64,6 +71,18 @@ class LargeLevelSet(Search):
         return walks(case) and case.large
 
     def run(self, ledger: Ledger) -> None:
+        case, headline = ledger.case, not (ledger.thorough or ledger.effort.brief)
+        if headline and case.model.schema.things == "images" and walks(_halved(case)):
+            dash = partial(climb, ledger, run=_DASH, walker_for=lambda some: Walker.of(_halved(some)))
+            in_runs(ledger, ledger.open_rows(), dash)
         in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_LARGE[0]))
         for run in _LARGE[1 : 2 if ledger.effort.brief else None]:
-            in_runs(ledger, ledger.survivors(), partial(climb, ledger, run=run))
+            rows = ledger.survivors()
+            if holds_all(case) and not ledger.thorough and not case.box.gridded.any():
+                # So few outputs are restored at no loss, and gentle climbs only polish.
+                rows = rows[~far_off(ledger, _AFTER_CLIMB)[rows]]
+            in_runs(ledger, rows, partial(climb, ledger, run=run))
+
+
+def _halved(case: Case) -> Case:
+    return replace(case, space=case.space.scaled(0.5))

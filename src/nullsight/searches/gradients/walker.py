@@ -1,6 +1,7 @@
 """Moving along a level set of the model: steps that keep the output, and Gauss–Newton steps that restore it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class Walker(Rows):
     def movable(self, flat: Tensor) -> Tensor:
         return (flat[..., self.columns[0]] if self.columns else flat).to(self.home.dtype)
 
-    @property
+    @cached_property
     def unit(self) -> Tensor:
         return self.movable(self.case.box.epsilon)
 

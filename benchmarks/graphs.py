@@ -1,0 +1,72 @@
+"""The cost of a node: on its subgraph and on the whole graph, and as the graph grows."""
+
+import time
+from statistics import mean, median
+
+import torch
+from torch_geometric.data import Data
+from torch_geometric.nn import GCN
+
+import nullsight as ns
+from benchmarks.harness import DEVICE, on_cora, table
+from nullsight.models.guard import seeded
+
+NODES = 20
+QUICK = {"sweep": False, "fixes": False, "progress": False}
+
+
+class WholeGraphIG(ns.IntegratedGradients):
+    local = False
+
+
+def _audited(model, inputs, nodes, explainer, epsilon):
+    """The report, and the CPU seconds that it took."""
+    start = time.process_time()
+    options = {"explainers": [explainer], "threat": ns.Threat(epsilon), "target": (nodes, None)}
+    return ns.audit(model, inputs, **options, **QUICK), time.process_time() - start
+
+
+def cora(layers=("GCNConv", "GATConv", "SAGEConv"), compared=3):
+    for layer in layers:
+        model, x, test = on_cora(layer)
+        nodes = test[:: len(test) // NODES]
+        _audited(model, x, nodes[:1], ns.IntegratedGradients(), 0.02)
+        runs = [_audited(model, x, [node], ns.IntegratedGradients(), 0.02) for node in nodes]
+        whole = [_audited(model, x, [node], WholeGraphIG(), 0.02) for node in nodes[:compared]]
+        yield {
+            "layer": layer,
+            "mean seconds": mean(seconds for _, seconds in runs),
+            "median seconds": median(seconds for _, seconds in runs),
+            "forged": f"{sum(report.verdict == 'forgeable' for report, _ in runs)} of {len(runs)}",
+            "mean seconds on the whole graph": mean(seconds for _, seconds in whole),
+            "same verdict": sum(
+                one.verdict == other.verdict for (one, _), (other, _) in zip(runs, whole, strict=False)
+            ),
+        }
+
+
+def growth(sizes=(1_000, 10_000, 100_000), count=12):
+    """Random graphs with four neighbours a node. An audit of more nodes, less one of few, leaves out the fixed costs."""
+    for size in sizes:
+        with seeded(0):
+            edges = torch.stack([torch.arange(size).repeat(2), torch.cat([torch.randperm(size) for _ in range(2)])])
+            data = Data(x=torch.rand(size, 64), edge_index=torch.cat([edges, edges.flip(0)], 1)).to(DEVICE)
+            model = GCN(64, 16, 2, 7).to(DEVICE)
+        if size == sizes[0]:
+            _audited(model, data, [0], ns.IntegratedGradients(), 0.25)
+        (_, few), (report, many) = (
+            _audited(model, data, list(range(nodes)), ns.IntegratedGradients(), 0.25) for nodes in (2, 2 + count)
+        )
+        stored = report.findings[-1].witnesses
+        yield {
+            "nodes": size,
+            "seconds for each further node": (many - few) / count,
+            "seconds for two nodes": few,
+            "forged": f"{report.findings[-1].counts['forgeable']} of {2 + count}",
+            "kB a witness": sum(part[0].nbytes for part in vars(stored).values()) / 1000,
+        }
+
+
+def main():
+    table("An audit of one node of Cora, with IG at ε = 0.02", cora())
+    table("A GCN on ever larger graphs", growth())
