@@ -15,6 +15,7 @@ PARTS = (
     "level_set",
     "queries",
     "photos",
+    "graphs",
     "audits",
     "commands",
     "defences",

@@ -46,7 +46,7 @@ def cora(layers=("GCNConv", "GATConv", "SAGEConv"), compared=3):
 
 
 def growth(sizes=(1_000, 10_000, 100_000), count=12):
-    """Random graphs with four neighbours a node. An audit of more nodes, less one of few, leaves out the fixed costs."""
+    """Random graphs with four neighbours a node. The difference of two audits leaves out the fixed costs."""
     for size in sizes:
         with seeded(0):
             edges = torch.stack([torch.arange(size).repeat(2), torch.cat([torch.randperm(size) for _ in range(2)])])
