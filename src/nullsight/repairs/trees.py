@@ -29,7 +29,8 @@ class Refit(Method):
     def prepare(self, model: Model, question: Question, x: Tensor) -> Callable[[float], Any]:
         from nullsight.trees.refit import refit_leaves
 
-        assert model.trees is not None and model.original is not None
+        assert model.trees is not None
+        assert model.original is not None
         trees, subject, reference = model.trees, model.original.subject, x.cpu().double().numpy()
         final = flatten(subject)[-1]
         reader: Any = reader_for(final)
