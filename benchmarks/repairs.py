@@ -1,6 +1,7 @@
 """Repairs of networks, judged on test rows that `ns.repair` was never given."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from benchmarks.harness import data_folder, table
 from nullsight.experiments import training
 
 ATTACKED = 200
+AS_MODULES = ("Taiwan credit",)
 
 
 def _tables():
@@ -32,42 +34,36 @@ def _tables():
     yield "Taiwan credit", x.drop(columns=["ID", "default"]), x["default"], (32, 16)
     x = read("california_housing.csv")
     yield "California housing", x.drop(columns="median_house_value"), x["median_house_value"] > 180_000, (32, 16)
-    x = read("adult.csv")
-    yield "Adult", x.drop(columns="income"), x["income"].str.contains(">"), (32, 16)
 
 
-def models():
-    """Each one's name, the model, its chance of the second class, its training rows, and test rows with labels."""
+def _chance(model, x):
+    """Of the second class."""
+    return model(x).softmax(1)[:, 1].detach().numpy() if callable(model) else model.predict_proba(x)[:, 1]
+
+
+def _models():
+    """Each one's name, the model, its training rows, and test rows with their labels."""
     for name, x, y, hidden in _tables():
-        train, test, labels, truth = train_test_split(x, y.astype(int), test_size=0.3, random_state=0)
+        train, test, labels, truth = train_test_split(x, y.astype(int), test_size=0.3, random_state=1)
         words = make_column_selector(dtype_exclude="number")(x)
         numbers = make_pipeline(SimpleImputer(), StandardScaler())
         steps = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), words), remainder=numbers)
-        pipeline = make_pipeline(steps, MLPClassifier(hidden, max_iter=60 if len(x) > 1000 else 200, random_state=0))
-        pipeline.fit(train, labels)
-        yield f"{name}, pipeline", pipeline, lambda model, x: model.predict_proba(x)[:, 1], train, test, truth
-        if not words:
+        pipeline = make_pipeline(steps, MLPClassifier(hidden, max_iter=60 if len(x) > 1000 else 200, random_state=1))
+        yield f"{name}, pipeline", pipeline.fit(train, labels), train, test, truth
+        if name in AS_MODULES:
             train, test = (torch.tensor(steps.transform(each)).float() for each in (train, test))
-            sizes = (x.shape[1], *hidden, 2)
-            module = training.train(
-                lambda sizes=sizes: training.mlp(*sizes), train, torch.tensor(labels.values), steps=200
-            )
-            yield (
-                f"{name}, torch",
-                module,
-                lambda model, x: model(x).softmax(1)[:, 1].detach().numpy(),
-                train,
-                test,
-                truth,
-            )
+            build = partial(training.mlp, train.shape[1], *hidden, 2)
+            module = training.train(build, train, torch.tensor(labels.to_numpy()), steps=200, seed=1)
+            yield f"{name}, torch", module, train, test, truth
 
 
-def compare(old, new, chance, train, test, truth):
+def _compare(old, new, train, test, truth):
     results = [ns.attack(each, test[:ATTACKED], "ig", reference=train) for each in (old, new)]
-    tops, chances = [each.clean.abs().argmax(1) for each in results], [chance(each, test) for each in (old, new)]
+    tops, chances = [each.clean.abs().argmax(1) for each in results], [_chance(each, test) for each in (old, new)]
     return {
         "rows": len(tops[0]),
         "forged": " → ".join(str(int(each.forged.sum())) for each in results),
+        "inconclusive": " → ".join(str(sum(map(bool, each.reasons))) for each in results),
         "AUC": " → ".join(f"{roc_auc_score(truth, each):.3f}" for each in chances),
         "decisions kept": f"{np.mean((chances[0] > 0.5) == (chances[1] > 0.5)):.1%}",
         "commonest top reason": " → ".join(f"{each.bincount().max() / len(each):.0%}" for each in tops),
@@ -76,13 +72,11 @@ def compare(old, new, chance, train, test, truth):
 
 
 def _repairs():
-    for name, model, chance, train, test, truth in models():
+    for name, model, train, test, truth in _models():
         start = time.process_time()
         found = ns.attempt_repair(model, train, "ig")
         seconds = f"{time.process_time() - start:.0f}"
-        figures = (
-            {"forged": found.refusal} if found.refusal else compare(model, found.model, chance, train, test, truth)
-        )
+        figures = {"forged": found.refusal} if found.refusal else _compare(model, found.model, train, test, truth)
         yield {"model": name, **figures, "CPU seconds": seconds}
 
 

@@ -108,11 +108,9 @@ def proved_reasons(
 
 
 def _reversible(space: EditSpace) -> EditSpace:
-    """With the way back from every edit, though the honest row may lie outside the bounds or off the grid."""
+    """With the way back from every edit, though the honest row may lie outside the bounds."""
     if isinstance(space, TableEdits):
         return replace(space, numbers=_reversible(space.numbers).box)  # type: ignore[arg-type]
     if not isinstance(space, Box):
         raise InputError("Proved reasons need inputs that are numbers or a table.")
-    return replace(
-        space.continuous(), low=torch.full_like(space.low, -math.inf), high=torch.full_like(space.high, math.inf)
-    )
+    return replace(space, low=torch.full_like(space.low, -math.inf), high=torch.full_like(space.high, math.inf))

@@ -92,15 +92,17 @@ class Dual(Rows):
         }
         for depth, layer in enumerate(relaxation.later):
             found |= {f"{name} {depth}": torch.zeros_like(layer.units.low) for name in ("pivot", "input")}
-        return found | ({} if question.window is None else {"held": torch.zeros_like(question.window.low)})
+        if question.window is not None:
+            found |= {name: torch.zeros_like(question.window.low) for name in ("floor", "ceiling")}
+        return found
 
     def confine(self, multipliers: Multipliers) -> None:
         """Put the multipliers back in the ranges where the bound holds."""
         for name, least in (("sign", -1), ("end", -1), ("up", 0), ("down", 0)):
             multipliers[name].clamp_(least, 1)
         if (window := self.relaxation.question.window) is not None:
-            held = multipliers["held"]
-            held.masked_fill_(torch.where(held > 0, window.low, window.high).isinf(), 0)
+            for name, edge in (("floor", window.low), ("ceiling", window.high)):
+                multipliers[name].clamp_min_(0).masked_fill_(edge.isinf(), 0)
 
     def bound(self, multipliers: Multipliers, softness: float) -> Interval:
         """The bound for each row, and a version for the optimiser whose sharpest corner is rounded by `softness`."""
@@ -201,12 +203,11 @@ class Dual(Rows):
         activation = activation_of(question.chain[-2])
         bottom, top = activation(last.low[:, -1]), activation(last.high[:, -1])
         swing = ((window.mix @ layer.weight).abs() @ (top - bottom)[..., None])[..., 0]
-        price = multipliers["held"] / swing.clamp_min(1e-9)
-        on_logit = (price[:, None] @ window.mix)[:, 0]
-        edge = torch.where(price > 0, window.low, window.high)
-        edge = edge.where(edge.isfinite(), torch.where(price > 0, window.high, window.low)).nan_to_num(0, 0, 0)
+        floor, ceiling = (multipliers[name] / (2 * swing).clamp_min(1e-9) for name in ("floor", "ceiling"))
+        on_logit = ((floor - ceiling)[:, None] @ window.mix)[:, 0]
+        edges = ceiling * window.high.nan_to_num(0, 0, 0) - floor * window.low.nan_to_num(0, 0, 0)
         error = question.rounding * (torch.maximum(-bottom, top) @ layer.weight.abs().T + layer.bias_size)
-        constant = (on_logit * layer.bias + on_logit.abs() * error).sum(1) - (price * edge).sum(1)
+        constant = (on_logit * layer.bias + on_logit.abs() * error).sum(1) + edges.sum(1)
         return pad((on_logit @ layer.weight)[:, None], (0, 0, last.low.shape[1] - 1, 0)), constant
 
 
