@@ -3,14 +3,18 @@
 from collections import defaultdict
 from pathlib import Path
 
+import xgboost
+
 import nullsight as ns
 from benchmarks.harness import RESNET, SHORT, VIT, finding, on_cora, pretrained, table, trained
+from benchmarks.tree_search import split
 from nullsight.explainers.registry import named_explainer
 from nullsight.models.opening import open_model
 from nullsight.reports.pages import percent
 
 PAGE = Path(__file__).parent.parent / "docs" / "scoreboard.md"
 MARK = "<!-- python -m benchmarks scoreboard rewrites everything below this line -->"
+TREES = "boosted trees"
 _ONE_PASS = ("gradient", "input-x-gradient")
 _COMMON = (*_ONE_PASS, "smoothgrad", "ig", "deeplift")
 _TABLES = (*_COMMON, "gradient-shap", "c-lime", "kernel-shap", "occlusion", "lime")
@@ -32,6 +36,9 @@ def _families():
     model, x, nodes = on_cora("GCNConv")
     options = {"threat": ns.Threat(0.02, bounds=(0.0, 1.0)), "target": (nodes[:5], None)}
     yield "GCN", (model, x, x[None], options), (*_ONE_PASS, "ig"), ()
+    train, label, test = split("taiwan_credit")
+    model = xgboost.XGBClassifier(n_estimators=100, max_depth=4, learning_rate=0.1).fit(train, label)
+    yield TREES, (model, test[:100], train, {}), ("tree-shap", "kernel-shap", "occlusion", "lime"), ()
 
 
 def _share(subject, explainer, scope):
@@ -54,13 +61,15 @@ def main():
     boards = {scope: defaultdict(dict) for scope in ("any", "symmetry")}
     for family, subject, explainers, smoothed in _families():
         model, x, reference, _ = subject
-        has_kernel = ns.symmetry(model, x).dim > 0
+        # Trees have a symmetry without a kernel, and so no canonical fix.
+        fix = None if family == TREES else "canonical"
+        has_symmetry = family == TREES or ns.symmetry(model, x).dim > 0
         for short in explainers:
             with open_model(model, reference) as (opened, rows):
                 explainer = named_explainer(short, opened, rows, 0)
             boards["any"][short][family] = _cell(subject, explainer, "any", "smooth" if short in smoothed else None)
-            if has_kernel:
-                boards["symmetry"][short][family] = _cell(subject, explainer, "symmetry", "canonical")
+            if has_symmetry:
+                boards["symmetry"][short][family] = _cell(subject, explainer, "symmetry", fix)
     titles = "Any edit: before → after smoothing", "Edits that the model cannot see: before → after the canonical fix"
     text = "".join(
         f"\n## {title}\n\n{table(title, [{'explainer': short, **cells} for short, cells in board.items()])}\n"
