@@ -38,7 +38,7 @@ def _families():
     yield "GCN", (model, x, x[None], options), (*_ONE_PASS, "ig"), ()
     train, label, test = split("taiwan_credit")
     model = xgboost.XGBClassifier(n_estimators=100, max_depth=4, learning_rate=0.1).fit(train, label)
-    yield TREES, (model, test[:100], train, {}), ("tree-shap", "kernel-shap", "occlusion", "lime"), ()
+    yield TREES, (model, test[:50], train, {}), ("tree-shap", "kernel-shap", "occlusion", "lime"), ()
 
 
 def _share(subject, explainer, scope):

@@ -138,11 +138,13 @@ class Binned:
         return [Reach(row, low[at], high[at], *shared) for at, row in enumerate(rows)]
 
 
-@remembered(lambda case: (case.model.trees, id(getattr(case.explainer, "inner", case.explainer))))
 def _guide(case: Case) -> TreeSHAP:
     """The TreeSHAP that the explainer is, or else the one with its background, if it has one."""
-    if isinstance(twin := case.explainer.tree_twin(), TreeSHAP):
-        return twin
+    return twin if isinstance(twin := case.explainer.tree_twin(), TreeSHAP) else _lookalike(case)
+
+
+@remembered(lambda case: (case.model.trees, id(getattr(case.explainer, "inner", case.explainer))))
+def _lookalike(case: Case) -> TreeSHAP:
     sketch = case.explainer.sketch()
     sketch = getattr(sketch, "inner", sketch)
     points = getattr(sketch, "background", getattr(sketch, "baseline", None))

@@ -130,6 +130,8 @@ class _Proof:
 
     def _by_branching(self) -> bool:
         question, reasons = self.question, self.question.game.reasons
+        if reasons * (len(question.choices.bin) + len(question.polynomials.factors)) > self.work:
+            return False
         whole = question.problem(np.eye(reasons), np.zeros(reasons), question.full_window)
         nodes = [(whole, ~whole.barred)]
         self.work /= max(1.0, np.log10(_rows(whole)) - _FEW_ROWS) ** 2
