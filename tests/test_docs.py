@@ -1,35 +1,171 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and show what it says that they show. `make docs` checks its links."""
 
 import re
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
-import skops.io
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+import xgboost
+from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import nn
-from torch_geometric.nn import GCN
-from zoo import Custom, convnet, graph, inputs, made, small
+from zoo import Custom, convnet, inputs, made, small
 
 import nullsight as ns
 from nullsight.cli.main import main
+from nullsight.edits import resolve
+from nullsight.models import opening
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = {page.stem: page for page in [README, *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.S | re.M)
 
 
-def applicants():
-    values = (inputs(100, 4).double() * torch.tensor([60, 9000, 900, 30])).round()
+def run(page, **given):
+    """The names that the page's examples leave, given what it assumes that its reader has."""
+    names = {"ns": ns, "__name__": __name__, **given}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return SimpleNamespace(**names)
+
+
+def assert_prints_as_shown(page, capsys):
+    """The words must match. The figures may move with XGBoost's version, so each test bounds those that matter."""
+
+    def words(text):
+        return re.sub(r"[\d.]+", "0", text)
+
+    printed = words("".join(capsys.readouterr()))
+    for block in blocks(page, "text"):
+        assert words(block) in printed
+
+
+def finding(report, scope="any"):
+    return next(each for each in report.findings if each.scope == scope)
+
+
+def people():
+    values = (inputs(40, 4).double() * torch.tensor([60, 9000, 900, 30])).round()
     return pd.DataFrame(values, columns=["age", "income", "debt", "years"])
+
+
+def test_readme(capsys):
+    report = run("README").report
+    assert finding(report).forged_share > 0.8
+    assert finding(report, "symmetry").verdict == "certified"
+    assert_prints_as_shown("README", capsys)
+
+
+def test_tutorial(capsys):
+    page = run("tutorial")
+    assert 0.1 < finding(page.report).forged_share < 0.3
+    assert page.report.failures(0.05)
+    assert not page.after.failures(0.05)
+    assert type(page.repaired) is xgboost.XGBClassifier
+
+    def reasons(rows):
+        matrix = xgboost.DMatrix(rows, enable_categorical=True)
+        values = pd.DataFrame(page.booster.get_booster().predict(matrix, pred_contribs=True)[:, :-1])
+        return (values.rank(axis=1, ascending=False) <= 4) & (values > 0)
+
+    assert len(page.forged)
+    assert (reasons(page.forged) != reasons(page.test.loc[page.forged.index])).any(axis=1).all()
+    assert_prints_as_shown("tutorial", capsys)
+
+
+def test_verdicts():
+    table, defaulted = ns.make_loans(300)
+    model = HistGradientBoostingClassifier(max_iter=10, max_depth=2).fit(table, defaulted)
+    page = run("verdicts", model=model, table=table[:40])
+    witnesses, age = finding(page.report).witnesses, list(table).index("age")
+    assert len(witnesses)
+    assert witnesses.inputs[:, age].equal(witnesses.clean_inputs[:, age])
+    assert page.result.frame().compare(table[:10]).notna().sum(axis=1).max() in (2, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Input Tensor")
+def test_how_to():
+    network = Custom(lambda m, x: m.inner(x / m.scale), inner=small(4, 8, 2), scale=torch.tensor([60.0, 9000, 900, 30]))
+    images = (inputs(2, 3, 12, 12) * 255).round() / 255
+    page = run("how-to", network=network, table=people(), cnn=convnet(8), images=images)
+    assert finding(page.hidden).counts["forgeable"]
+    assert 0 < (page.result.inputs - images).abs().max() < 8.01 / 255
+    assert "in-house" in [each.explainer for each in page.own.findings]
+    assert finding(page.spread).total == 10
+
+
+def test_how_to_commands(monkeypatch):
+    table, defaulted = ns.make_loans(300)
+    xgboost.XGBClassifier(n_estimators=10, max_depth=2, enable_categorical=True).fit(table, defaulted).save_model(
+        "model.json"
+    )
+    for name in ("applicants.csv", "training.csv"):
+        table.assign(defaulted=defaulted).to_csv(name, index=False)
+    Path("audit.toml").write_text(blocks("how-to", "toml")[0])
+    statuses = []
+    for command in "".join(blocks("how-to", "sh")).replace("\\\n", " ").splitlines():
+        monkeypatch.setattr(sys, "argv", shlex.split(command))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        statuses.append(stopped.value.code)
+    assert statuses == [0, 0, 1]
+    assert len(finding(ns.load_report("report")).witnesses)
+    assert finding(ns.load_report("gate")).witnesses is None
+
+
+def test_architecture(monkeypatch):
+    page = run("architecture", replace=replace, _resolve_numbers=resolve._resolve_numbers)
+    monkeypatch.setattr(opening, "ADAPTERS", (page.Scorecards(), *opening.ADAPTERS))
+    monkeypatch.setattr(resolve, "RESOLVERS", (page._resolve_upward, *resolve.RESOLVERS))
+    card, table = {"debt": 0.01, "age": -0.1}, people()
+    assert ns.Gradient()(card, table)[0].tolist() == pytest.approx([0.01, -0.1])
+    assert page.SquaredGradient()(card, table)[0].tolist() == pytest.approx([1e-4, 0.01])
+    assert finding(ns.audit(card, table, explainers="ig", sweep=False, fixes=False)).counts["forgeable"]
+
+    result = ns.attack(card, table, "ig", page.Upward(ns.Std(0.5), keep="label"), method=page.Corners())
+    assert result.forged.any()
+    assert {result.sources[row] for row in result.forged.nonzero()} == {"corners"}
+    assert (result.frame()[list(card)] >= table[list(card)]).all(axis=None)
+
+
+def test_trees():
+    page = run("trees")
+    assert (page.result.forged ^ page.result.certified).all()
+    margins = torch.from_numpy(page.model.decision_function(page.frame))
+    assert torch.allclose(page.values.sum(1).double(), margins - margins[:200].mean(), atol=1e-4)
+
+
+def test_defences():
+    network, reference = small(6, 4, 2), 4 * inputs(150, 6) - 2
+    model, x = ns.adapt(network, task="classification"), reference[:3]
+    page = run("defences", model=model, x=x, reference=reference)
+    assert (page.repaired(reference).argmax(1) == network(reference).argmax(1)).double().mean() > 0.9
+    assert page.result.certified.any()
+    assert (page.certificate.lower <= page.certificate.upper).all()
+    assert 0 < (page.reasons != 0).sum(1).max() <= 4
+    assert torch.allclose(page.served(model, x), page.safe(model, x), atol=1e-4)
+
+
+def test_report_format():
+    table, defaulted = ns.make_loans(300)
+    model = HistGradientBoostingClassifier(max_iter=10, max_depth=2).fit(table, defaulted)
+    report = ns.audit(model, table[:40], switches=1, sweep=False, fixes=False)
+    forged = report.frame().query("verdict == 'forgeable'")["row"].iloc[0]
+    report = ns.audit(model, table[:40].rename(index={forged: "A-1042"}), switches=1, sweep=False, fixes=False)
+    assert run("report-format", report=report).report.frame().equals(report.frame())
 
 
 def concept_parts():
@@ -38,69 +174,37 @@ def concept_parts():
     def forward(m, x):
         features = m.layer4(m.layer3(m.layer2(m.layer1(x)))).mean((2, 3))
         dark = 100 * (0.5 - x.mean((1, 2, 3)))[:, None]
-        return m.head(features) + dark * (torch.eye(600)[340] - torch.eye(600)[599])
+        return m.head(features) + dark * m.sides
 
     def build():
-        stages = {
-            f"layer{i + 1}": nn.Sequential(nn.Conv2d(c, 4 * c, 3, 1, 1), nn.ReLU()) for i, c in enumerate((3, 12))
-        }
-        stages |= {"layer3": nn.Conv2d(48, 8, 3, 2, 1), "layer4": nn.Conv2d(8, 101, 1)}
-        return Custom(forward, **stages, head=nn.Linear(101, 600))
+        stages = {f"layer{i + 1}": nn.Sequential(nn.Conv2d(c, 6, 3, 1, 1), nn.ReLU()) for i, c in enumerate((3, 6))}
+        stages |= {"layer3": nn.Conv2d(6, 8, 3, 2, 1), "layer4": nn.Conv2d(8, 101, 1)}
+        return Custom(forward, **stages, head=nn.Linear(101, 600), sides=torch.eye(600)[340] - torch.eye(600)[599])
 
     names = ("tokens", "striped", "dotted", "others", "trusted", "images", "zebras", "honeycombs")
     parts = {name: inputs(20, 3, 16, 16, seed=seed) / 2 + (name == "honeycombs") / 2 for seed, name in enumerate(names)}
     return parts | {"model": made(build), "pool": inputs(60, 3, 16, 16, seed=9)}
 
 
-def given(page, narrow, cancer):
-    """What each page assumes that its reader has."""
-    if page.name == "concepts.md":
-        return concept_parts()
-    if page.name != "how-to.md":
-        return {"model": narrow, "x": cancer.test_x[:30], "reference": cancer.train_x}
-    closed, features = graph("GCNConv")
-    scaled = Custom(lambda m, x: m.inner(x / m.scale), inner=small(4, 8, 2), scale=torch.tensor([60.0, 9000, 900, 30]))
-    images = (inputs(2, 3, 12, 12) * 255).round() / 255
-    graphs = {"gnn": made(lambda: GCN(40, 16, 2, 3)), "edge_index": closed.edges, "features": features}
-    return {"model": scaled, "table": applicants(), "cnn": convnet(8), "images": images, "torch": torch, **graphs}
+def test_concepts():
+    page = run("concepts", **concept_parts())
+    assert page.check
+    assert 0 < (page.pushed - page.tokens).abs().max() < 8.01 / 255
+    assert len(set(page.chosen.tolist())) == 10
+    assert len(page.pictures) == 2
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_python_examples_run(page, narrow, cancer, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"ns": ns, "__name__": __name__, **given(page, narrow, cancer)}
-    for block in blocks(page, "python"):
-        exec(block, names)
-    assert "report" in names or "certificate" in names
+def test_every_page_with_examples_has_a_test():
+    tests = {f"test_{page.lower().replace('-', '_')}" for page in PAGES if blocks(page, "python")}
+    assert tests <= set(globals())
 
 
-def test_the_commands_for_tables_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page, table = ROOT / "docs" / "how-to.md", applicants().assign(sex=[0, 1] * 50)
-    repaid = table["income"] > 100 * table["age"]
-    skops.io.dump(make_pipeline(StandardScaler(), LogisticRegression()).fit(table, repaid), "model.skops")
-    for name in ("applicants.csv", "training.csv"):
-        table.assign(repaid=repaid).to_csv(name, index=False)
-    Path("audit.toml").write_text(blocks(page, "toml")[0])
-    commands = [block for block in blocks(page, "sh") if "applicants.csv" in block]
-    assert len(commands) == 2
-    for command in commands:
-        monkeypatch.setattr(sys, "argv", shlex.split(command.replace("\\\n", " ")))
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        assert stopped.value.code == int("--fail-above" in command and bool(ns.load_report("report").failures(0.05)))
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / target for target in re.findall(r"\]\((?!http)([^)#]*)", README.read_text("utf-8"))}
+    assert [target for target in linked if not target.exists()] == []
+    assert set(PAGES.values()) - linked == {README, PAGES["index"]}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-def test_every_public_name_is_documented():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
-    assert [name for name in ns.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: nullsight\.(\w+)$", PAGES["reference"].read_text("utf-8"), re.M)
+    assert sorted(listed) == sorted(ns.__all__)

@@ -30,6 +30,11 @@ class Explainer(ABC):
 
     `output` says whether the logit or the probability is explained. `seed` fixes any random draws, which all inputs
     share, so that two inputs' explanations differ only because the inputs do.
+
+    A subclass that only evaluates the model sets `uses_gradients = False`, and then sees categories as codes. One that
+    a search cannot follow sets `differentiable = False`, or offers a `guide`. Its `response` to a move in the kernel is
+    `"invariant"`, `"affine"` (see `Affine`) or `"other"`. A class that mixes its rows, or draws at random without
+    saying so in `random`, is run one row at a time, as a `BlackBox` is.
     """
 
     output: Output = field(default="logit", kw_only=True)

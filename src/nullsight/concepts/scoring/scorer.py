@@ -26,6 +26,8 @@ class Score:
     intervals (95%) cover the choice of negative sets only. `chance` is the size of magnitude that 5% of random
     concepts exceed. `adjusted_p_value` is corrected for every test made together with this one.
     `replication` is the cosine to expect between the mean gradients of two halves of the class's images.
+    `p_value` is a permutation test's, and `t_test_p_value` that of TCAV's usual test. `accuracy` is the probes' on
+    held-out examples. `cavs`, `magnitudes`, `signs` and `accuracies` have one row a run.
     """
 
     magnitude: float
@@ -47,6 +49,7 @@ class Score:
 
     @property
     def significant(self) -> bool:
+        """Whether the adjusted p-value is at most 0.05."""
         return self.adjusted_p_value <= ALPHA
 
     @property

@@ -30,6 +30,7 @@ class DeepLIFT(Affine):
     """(x − baseline) ⊙ a gradient in which each nonlinear step's slope is replaced by its chord to the baseline's.
 
     Each row's attributions are checked to sum to f(x) − f(baseline), and a model for which they do not is refused.
+    Captum differs where it skips a step: functional activations, GELU, and one of two nonlinear modules that touch.
     """
 
     baseline: Any = 0.0

@@ -27,6 +27,7 @@ class KernelSHAP(Explainer):
     """Shapley values against a background, by weighted regression on `samples` coalitions.
 
     They are exact when `samples` covers every coalition. No feature is selected away, as with shap's `l1_reg=False`.
+    It takes up to 4,096 features.
     """
 
     background: Any = 0.0

@@ -25,7 +25,7 @@ class Occlusion(Explainer):
     """The fall in output when a window is replaced by the baseline, averaged over the windows that cover a feature.
 
     `window` and `stride` give a length for each axis of one input. Unset, a window is one feature, or for images all
-    channels of an eighth of each side; the stride is the window.
+    channels of an eighth of each side; the stride is the window. There may be up to 20,000 windows.
     """
 
     window: Sequence[int] | None = None
