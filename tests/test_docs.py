@@ -19,6 +19,7 @@ import nullsight as ns
 from nullsight.cli.main import main
 from nullsight.edits import resolve
 from nullsight.models import opening
+from nullsight.repairs import networks
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -148,11 +149,13 @@ def test_trees():
     assert torch.allclose(page.values.sum(1).double(), margins - margins[:200].mean(), atol=1e-4)
 
 
-def test_defences():
-    network, reference = small(6, 4, 2), 4 * inputs(150, 6) - 2
-    model, x = ns.adapt(network, task="classification"), reference[:3]
-    page = run("defences", model=model, x=x, reference=reference)
-    assert (page.repaired(reference).argmax(1) == network(reference).argmax(1)).double().mean() > 0.9
+def test_defences(narrow, cancer, monkeypatch):
+    # A full repair trains four copies, for five times as long each.
+    monkeypatch.setattr(networks, "_STEPS", 80)
+    monkeypatch.setattr(networks.Distillation, "strengths", (0.5,))
+    model, x = ns.adapt(narrow, task="classification"), cancer.test_x[:2]
+    page = run("defences", model=model, x=x, reference=cancer.train_x[:200])
+    assert (page.repaired(cancer.test_x).argmax(1) == narrow(cancer.test_x).argmax(1)).double().mean() > 0.9
     assert page.result.certified.any()
     assert (page.certificate.lower <= page.certificate.upper).all()
     assert 0 < (page.reasons != 0).sum(1).max() <= 4
