@@ -12,7 +12,7 @@ validation:
   anchors: warn
 
 nav:
-  - index.md
+  - Home: index.md
   - Start:
       - Tutorial: tutorial.md
       - verdicts.md
@@ -43,6 +43,7 @@ plugins:
           options:
             heading_level: 3
             show_root_heading: true
+            separate_signature: true
             show_source: false
             show_bases: false
             merge_init_into_class: true

@@ -152,7 +152,7 @@ def test_trees():
 def test_defences(narrow, cancer, monkeypatch):
     # A full repair trains four copies, for five times as long each.
     monkeypatch.setattr(networks, "_STEPS", 80)
-    monkeypatch.setattr(networks.Distillation, "strengths", (0.5,))
+    monkeypatch.setattr(networks.Distillation, "strengths", (4.0,))
     model, x = ns.adapt(narrow, task="classification"), cancer.test_x[:2]
     page = run("defences", model=model, x=x, reference=cancer.train_x[:200])
     assert (page.repaired(cancer.test_x).argmax(1) == narrow(cancer.test_x).argmax(1)).double().mean() > 0.9
