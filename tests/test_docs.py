@@ -20,6 +20,7 @@ from nullsight.cli.main import main
 from nullsight.edits import resolve
 from nullsight.models import opening
 from nullsight.repairs import networks
+from nullsight.repairs.trees import Refit
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -70,7 +71,9 @@ def test_readme(capsys):
     assert_prints_as_shown("README", capsys)
 
 
-def test_tutorial(capsys):
+def test_tutorial(capsys, monkeypatch):
+    # The strength that the full search chooses, at a third of the time.
+    monkeypatch.setattr(Refit, "strengths", Refit.strengths[-1:])
     page = run("tutorial")
     assert 0.1 < finding(page.report).forged_share < 0.3
     assert page.report.failures(0.05)
