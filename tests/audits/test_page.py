@@ -21,6 +21,7 @@ from nullsight.reports.curve import shares_at
 from nullsight.reports.pages import number
 from nullsight.reports.rows import write_rows
 from nullsight.reports.terminal import logged_progress, progress_bar, show
+from nullsight.reports.wording.subject import times
 
 SAVED = Path(__file__).parent.parent / "saved"
 QUICK = {"sweep": False, "fixes": False, "scopes": ["any"], "explainers": [ns.InputXGradient()]}
@@ -79,6 +80,7 @@ def test_the_first_screen_says_what_was_found_how_bad_it_is_and_what_to_do(forge
         assert "2 rows, all decided as “decline”" in shown
         assert "For 1 of the 2 rows" in shown
         assert f"row -A1: changing 1 field (“x;@late” up by {move:,}) replaces “bills” with “x;@late”" in shown
+        assert "editing the input changed at least one reason" in shown
         assert "Check “x;@late” against a trusted source" in shown
         assert "from 50% to 0%" in shown
     assert len(forged._repr_html_()) < 4000
@@ -105,10 +107,17 @@ def test_a_proof_is_worded_as_what_was_proved_beside_the_reasons_that_changed_na
     report = letters(1000.0)
     assert (report.verdict, report.findings[0].restated) == ("certified", 1)
     shown = first_screen(report)
-    for part in ("each of the 2 rows", "by 5% of", "move by up to 1,000", "For 1 row, an edit did change a reason"):
+    for part in (
+        "each of the 2 rows",
+        "by under 5% of",
+        "move by up to 1,000",
+        "For 1 row, an edit did change a reason",
+    ):
         assert part in shown
     assert "headline certified" not in report.html()
     assert 'id="curve"' not in report.html()
+    assert "2 not forged, of which 1 changed narrowly" in words(report.html())
+    assert "interval for rows that were not tested" in words(report.html())
 
 
 def test_the_worst_finding_comes_first(forged):
@@ -150,8 +159,85 @@ def test_a_remedy_that_leaves_many_forged_is_not_offered_as_the_cure(forged):
 def test_a_switch_alone_is_a_forgery_of_no_size(forged):
     measures = {**forged.findings[0].measures, "forged_at": [0.0, None]}
     page = replace(forged, findings=[replace(forged.findings[0], measures=measures, smallest_budget=0.0)]).html()
-    assert "For 1 row, switching a category or a blank was enough" in page
+    assert "Of the 1 forged row, 1 needed only a switch of a category or a blank" in page
+    assert "The smallest forgery needed only a switch" in page
     assert "None was found" not in page
+
+
+def with_finding(report, **changes):
+    return replace(report, findings=[replace(report.findings[0], **changes)])
+
+
+def test_the_lead_example_moves_the_probability_little_and_says_how_far(forged):
+    witness = forged.findings[0].witnesses
+    start = torch.tensor([[0.35], [0.35]]).logit()
+    both = replace(witness.joined(witness), rows=torch.tensor([0, 1]), clean_outputs=start)
+    both = replace(both, outputs=torch.tensor([[0.71], [0.37]]).logit())
+    shown = first_screen(with_finding(forged, witnesses=both))
+    assert "Its score may move" in shown
+    assert "The plainest case is row B2" in shown
+    assert "still “decline”, though the probability of “decline” moves from 35.00% to 37.00%" in shown
+
+
+def test_forgeries_with_an_identical_score_are_on_the_first_screen(forged, capsys):
+    unseen = replace(forged.findings[0], scope="symmetry")
+    report = replace(forged, findings=[*forged.findings, unseen])
+    for shown in (first_screen(report), words(report._repr_html_()), on_terminal(report, capsys)):
+        assert re.search("With an identical score.{,60} 1 of 2", shown)
+    assert "identical" not in first_screen(forged)
+
+
+def test_a_reason_that_only_moved_up_is_not_said_to_have_changed(forged):
+    witness, cut = forged.findings[0].witnesses, torch.tensor([0, 0, 6000.0, 0, 0])
+    lowered = replace(witness, inputs=witness.clean_inputs - cut, attributions=witness.clean_attributions - cut / 1000)
+    report = with_finding(forged, witnesses=lowered)
+    assert "drops “bills” from the reasons given, which moves up “x;@late” (not edited" in first_screen(report)
+    assert "dropped from the reasons" in report.html()
+    assert "Checking “$\\frac{$”, edited in row -A1, would stop that edit" in first_screen(report)
+    assert not re.search("not edited|would stop that edit", first_screen(forged))
+    grown = replace(lowered, attributions=lowered.attributions + torch.tensor([0, 0, 0, 2, 0]))
+    assert "though “x;@late” was not edited" in first_screen(with_finding(forged, witnesses=grown))
+
+
+def test_a_sample_under_looser_rules_is_called_a_sample(clean):
+    report = with_finding(clean, neighbours=[{"keep": clean.threat.keep, "switches": 1, "forged": 32, "rows": 32}])
+    assert "but 100% were forged once a category or blank may be switched" in first_screen(report)
+    assert "32 of 32 (100%) forged, in a sample of 32 of the 40" in first_screen(report)
+    assert "in a sample" not in first_screen(clean)
+
+
+def test_numbers_that_move_are_counted_apart_from_categories_that_switch(forged):
+    subject = {**forged.subject, "categories": {"age": ["young", "old"]}}
+    page = words(replace(forged, threat=ns.Threat(1, switches=1, keep="label"), subject=subject).html())
+    assert page.count("4 numbers could move; 1 category could switch") == 3
+
+
+def test_sizes_are_given_in_words_and_rows_are_counted(forged):
+    assert [times(each).removesuffix(" the edit limit") for each in (0.25, 0.0032, 2, 4)] == [
+        "a quarter of",
+        "0.32% of",
+        "twice",
+        "4 times",
+    ]
+    measures = {"row": [0, 1], "forged_at": [0.25, 0.25], "safe_below": [None, 0.5]}
+    counts = {**forged.findings[0].counts, "forgeable": 2, "certified": 0, "unbroken": 0}
+    page = words(with_finding(forged, measures=measures, counts=counts, certified_budget=0.5).html())
+    assert "Of the 2 forged rows, 2 needed no more than a quarter of the edit limit" in page
+    assert "1 of the 2 rows are proved safe against edits of up to half of the edit limit" in page
+
+
+def test_only_a_complete_sample_is_called_every_declined_row(forged):
+    for complete, said in ((True, ": every one that was decided"), (False, ", all decided")):
+        report = replace(forged, subject={**forged.subject, "total": 9, "complete": complete})
+        assert f"2 of the 9 rows{said} as “decline”" in first_screen(report)
+
+
+def test_the_limit_names_the_fields_whose_tails_lower_it():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(size=300), "paid": rng.normal(size=300) * np.tile([1, 1, 1, 1, 50], 60)})
+    shown = first_screen(ns.audit(linear(1.0, 1.0), table, rows=2, **QUICK))
+    assert "25% of its usual spread" in shown
+    assert "the limit is lower for 'paid', where" in shown
 
 
 def test_the_curve_follows_each_rows_budgets(forged):
@@ -186,7 +272,7 @@ def test_numbers_have_no_exponent(value, shown):
 def test_a_row_is_plotted_by_its_label(forged):
     figure = forged.plot("-A1")
     labels = [each.get_text() for each in figure.axes[0].get_yticklabels()]
-    assert {"bills (left)", "x;@late (entered)"} <= set(labels)
+    assert {"bills\n(dropped from the reasons)", "x;@late\n(added to the reasons)"} <= set(labels)
     for report, row, cause in (
         (forged, "B2", "no forgery to plot"),
         (forged, 0, "was not audited"),

@@ -24,8 +24,8 @@ from nullsight.verifier.verdicts import is_random
 # few rows, whose own verdicts matter, and its effort falls so fast with more that a full sample gets none.
 _PROVED_IN_FULL = 100
 _NO_SYMMETRY = (
-    "No edit of the features that may move was found that the model cannot see (it has no kernel), so there is no "
-    "finding for such edits. That does not make its explanations safe."
+    "No allowed edit was found that the model cannot see, so there is no finding for such edits. That does not make "
+    "its explanations safe."
 )
 
 
@@ -107,5 +107,6 @@ def _set_aside(scenario: Scenario, inputs: Any) -> Iterator[str]:
             labels = table.index[rows].tolist() if hasattr(table, "iloc") else rows
             yield (
                 f"{'Rows' if len(rows) > 1 else 'Row'} {listed(labels)} of the {what} had a value far from all others, "
-                "such as a placeholder or a total, and played no part in setting budgets, bounds or baselines."
+                "such as a placeholder or a total, and played no part in judging what is typical or how far a field "
+                "may be edited."
             )

@@ -42,9 +42,9 @@ def show(report: AttributionReport) -> None:
     console.print(text(summary.title, _STYLES[summary.tone]))
     for name, fact in summary.facts.items():
         console.print(text(f"{name}: {fact}"))
-    looser = [f"{each.rules}: {each.count} forged." for each in summary.trials[1:]]
+    others = [f"{each.rules}: {each.count}." for each in summary.trials[1:]]
     sections = {
-        "What was found": [" ".join(summary.found), *looser, *summary.rules, *summary.cautions],
+        "What was found": [" ".join(summary.found), *others, *summary.rules, *summary.cautions],
         "How bad it is": [" ".join(summary.severity)],
     }
     for heading, lines in sections.items():

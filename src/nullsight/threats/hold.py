@@ -14,8 +14,8 @@ MANY_CLASSES = 20
 # Smooth models can be held nearly to their rounding. A grid, a model that jumps, or many classes leave less freedom.
 _TIGHT, _LOOSE = 1e-4, 1e-3
 UNSTATED = (
-    "Nothing says what the model's outputs are, so each was held as it is. If they are one class's logits, a looser "
-    "hold may show more forgeries: pass --task classification, or use ns.adapt; for a regressor, --task regression."
+    "Nothing says what the model's outputs are, so each had to stay as it is. If they are scores for classes, more "
+    "forgeries may be possible: pass --task classification, or use ns.adapt; for amounts, --task regression."
 )
 
 

@@ -12,17 +12,17 @@ from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
 
 RANDOM_MODEL = "the model gives different outputs for the same input, from call to call or from batch to batch"
-UNCONCERNED = "the row does not get the class that the goal concerns"
-NO_ROOM = "no feature can move within this budget"
+UNCONCERNED = "the row does not get the decision whose reasons are audited"
+NO_ROOM = "no feature can move within the edit limit"
 NO_ATTRIBUTION = "the explanation is zero everywhere"
-UNREACHABLE = "no explanation at all could meet the goal, so the audit tested nothing"
-NOISY = "the explainer's own sampling noise is as large as the effect"
-FLAT = "the top reason can be changed, but the explanation is too flat for any change to reach the margin"
+UNREACHABLE = "no explanation at all could count as forged, so the audit tested nothing"
+NOISY = "the explanation's own random noise is as large as a forgery"
+FLAT = "the top reason can be changed, but the weights are spread too evenly for any change to count as forged"
 OUT_OF_TIME = "the time budget ran out"
-DEAD = "the gradients are zero, so the search had nothing to follow"
-NOT_HELD = "no change kept the output within the tolerance"
+DEAD = "tiny edits have no effect at all, so the search had nothing to follow"
+NOT_HELD = "every edit that was tried moved the model's output too far"
 OVERHELD = (
-    "every raw output had to be held, which is more than the search can do; if they are one class's logits, say so "
+    "every raw output had to be held, which is more than the search can do; if they are scores for classes, say so "
     "with --task classification or ns.adapt(model, task='classification')"
 )
 

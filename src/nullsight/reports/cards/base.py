@@ -16,7 +16,7 @@ from nullsight.models.links import SCORES_ONLY, probabilities
 from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
 from nullsight.reports.pages import drawing, number
 from nullsight.reports.recipes import rebuild
-from nullsight.reports.wording.subject import class_name, counted, explainer, row_label
+from nullsight.reports.wording.subject import adverse, class_name, counted, explainer, row_label
 from nullsight.verifier.case import row_seeds
 
 if TYPE_CHECKING:
@@ -118,10 +118,31 @@ class Card(ABC):
         flat = attributions.reshape(1, -1)
         return GoalState(flat, goal.mark(flat, context), self.absent)
 
+    @property
+    def shift(self) -> float:
+        """How far the edit moved the model's probabilities, or its scores on that scale; 0 if they are held."""
+        if self.report.threat.keep != "label":
+            return 0
+        link = self.report.subject["link"]
+        before, after = probabilities(self._outputs, "independent" if link in SCORES_ONLY else link)
+        return float((after - before).abs().max())
+
+    @property
+    def _outputs(self) -> Tensor:
+        return torch.stack([self.witnesses.clean_outputs[self.index], self.witnesses.outputs[self.index]]).double()
+
+    def result(self) -> str:
+        """A sentence on what became of the decision and of the score behind it."""
+        (name, before, after), *_ = self.outputs()
+        name, decided = name[0].lower() + name[1:], adverse(self.report)
+        decision = f"The decision is still {decided}" if decided else "The decision is the same"
+        if before == after:
+            return f"{decision}, and the {name} stays at {before}."
+        return f"{decision}, though the {name} moves from {before} to {after}."
+
     def outputs(self) -> list[tuple[str, str, str]]:
         """What the model gives, by name, before and after the edit."""
-        subject = self.report.subject
-        both = torch.stack([self.witnesses.clean_outputs[self.index], self.witnesses.outputs[self.index]]).double()
+        subject, both = self.report.subject, self._outputs
         if subject["regressor"] or subject.get("task", "stated") is None:
             shown = range(min(both.shape[1], _SHOWN_OUTPUTS))
             names = [f"Output {at}" for at in shown] if both.shape[1] > 1 else ["Prediction"]

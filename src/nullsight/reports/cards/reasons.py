@@ -6,25 +6,35 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import differs
 from nullsight.goals.base import total
 from nullsight.goals.features import Hide, Promote
 from nullsight.goals.reasons import ReasonCodes
 from nullsight.goals.topk import TopK
 from nullsight.reports.cards.base import Card
-from nullsight.reports.wording.subject import joined
+from nullsight.reports.wording.subject import is_table, joined
 
 _SHOWN = 6
+# Half of the last digit that a card shows of a weight.
+_SAME_WEIGHT = 0.0005
+_FATES = {
+    "left": "dropped from the reasons",
+    "entered": "added to the reasons",
+    "reversed": "now counts the opposite way",
+}
 
 
 @dataclass(frozen=True)
 class Reason:
     """Before and after the edit: its contribution, as a share of the clean Σ|attribution|, and its place among the
-    reasons that are stated (from 1, or None). A `targeted` one is named by the goal."""
+    reasons that are stated (from 1, or None). A `targeted` one is named by the goal, and an `unedited` one is known to
+    have no edited field."""
 
     name: str
     weights: tuple[float, float]
     places: tuple[int | None, int | None]
     targeted: bool
+    unedited: bool
 
     @property
     def fate(self) -> str:
@@ -33,15 +43,27 @@ class Reason:
             return "reversed" if self.weights[0] * self.weights[1] < 0 else ""
         return "left" if before else "entered" if after else "targeted" if self.targeted else ""
 
+    @property
+    def moved_up(self) -> bool:
+        """Whether it became a stated reason only because another fell."""
+        return self.fate == "entered" and self.unedited and abs(self.weights[1] - self.weights[0]) < _SAME_WEIGHT
+
+    @property
+    def remark(self) -> str:
+        return "moved up, itself unchanged" if self.moved_up else _FATES.get(self.fate, self.fate)
+
 
 def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
     """Every stated reason, and the weightiest others. `name` is given a position in the flat attributions."""
     goal, (clean, _) = card.goal, card.attributions
     flat = torch.stack(card.attributions).flatten(1)
     parts, targeted, groups = card.sign * flat, torch.zeros_like(flat[0], dtype=torch.bool), {}
+    by_field = is_table(card.report) and clean.shape == card.inputs[0].shape
+    edited = differs(*card.inputs).expand_as(flat).to(flat) if by_field else torch.ones_like(flat)
     if isinstance(goal, ReasonCodes):
         state = card.state(goal, clean)[torch.zeros(2, dtype=torch.long)]
         parts, stated = goal.contributions(state, flat), goal.listed(state, flat)
+        edited = goal.contributions(state, edited)
         for group, features in (goal.groups or {}).items():
             groups[int(card.state(Hide(features), clean).mark[0].argmax())] = group
     else:
@@ -61,6 +83,7 @@ def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
             (float(shares[0, at]), float(shares[1, at])),
             (before.get(at), after.get(at)),
             bool(targeted[at]),
+            not edited[0, at],
         )
         for at in shown
     ]
@@ -84,9 +107,14 @@ def describe_effect(card: Card, reasons: list[Reason]) -> str:
     targeted = [each for each in reasons if each.targeted]
     several = isinstance(card.goal, ReasonCodes | TopK) and card.goal.k > 1
     if left and entered and not targeted:
+        newcomers = [each for each in reasons if each.fate == "entered"]
+        if all(each.moved_up for each in newcomers):
+            place = "from the reasons given" if several else "as the top reason"
+            return f"drops {left} {place}, which moves up {entered} (not edited, and with the same weight as before)"
+        aside = f", though {entered} was not edited" * (len(newcomers) == 1 and newcomers[0].unedited)
         if several:
-            return f"replaces {left} with {entered} among the reasons given"
-        return f"makes {entered} the top reason in place of {left}"
+            return f"replaces {left} with {entered} among the reasons given{aside}"
+        return f"makes {entered} the top reason in place of {left}{aside}"
     if left and not targeted:
         return f"removes {left} from the reasons given"
     if reversed_ and not targeted:

@@ -8,6 +8,8 @@ from nullsight.reports.cards.text import TextCard
 
 # The first that applies is used, so that the card for any block of numbers comes last.
 CARDS: tuple[type[Card], ...] = (TextCard, ImageCard, TableCard)
+# A reader doubts an example as much for this change of probability as for one more edited field.
+_SHIFT_PER_EDIT = 0.05
 
 
 def cards_of(report: AttributionReport, finding: AttributionFinding) -> list[Card]:
@@ -19,9 +21,10 @@ def cards_of(report: AttributionReport, finding: AttributionFinding) -> list[Car
 
 
 def plainest(report: AttributionReport, finding: AttributionFinding, count: int) -> list[Card]:
-    """The witnesses that a person most readily believes: real-looking ones, with the fewest and smallest edits."""
+    """The witnesses that a person most readily believes: real-looking, with few, small edits and a steady score."""
     sizes = dict(zip(finding.measures.get("row", ()), finding.measures.get("forged_at", ()), strict=True))
     ranked = sorted(
-        cards_of(report, finding), key=lambda each: (bool(each.doubt), each.edits, sizes.get(each.row) or 1)
+        cards_of(report, finding),
+        key=lambda each: (bool(each.doubt), each.edits + each.shift // _SHIFT_PER_EDIT, sizes.get(each.row) or 1),
     )
     return ranked[:count]

@@ -91,7 +91,7 @@ class TableCard(Card):
         for side, (label, colour) in enumerate((("Original", "#9aa5b1"), ("Forged", COLOURS[1]))):
             weights = [100 * each.weights[side] for each in self.reasons]
             axes.barh(places + 0.4 * side - 0.2, weights, 0.4, color=colour, label=label)
-        names = [each.name[:40] + (each.fate and f" ({each.fate})") for each in self.reasons]
+        names = [each.name[:40] + (each.fate and f"\n({each.remark})") for each in self.reasons]
         axes.set_yticks(places, names, parse_math=False)
         axes.invert_yaxis()
         axes.axvline(0, color="#555555", linewidth=0.8)

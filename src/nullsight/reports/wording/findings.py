@@ -7,7 +7,7 @@ from typing import Any
 
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.pages import percent
-from nullsight.reports.wording.subject import SCOPES, counted, explainer, frozen, held, is_table
+from nullsight.reports.wording.subject import SCOPES, counted, explainer, frozen, held, is_table, margin
 
 VERDICTS = {
     "forgeable": "forged",
@@ -41,7 +41,8 @@ class Trial:
 
     @property
     def count(self) -> str:
-        return f"{self.forged:,} of {self.rows:,} ({percent(self.forged / self.rows)})"
+        sample = f", in a sample of {self.rows:,} of the {self.finding.total:,}" * (self.rows < self.finding.total)
+        return f"{self.forged:,} of {self.rows:,} ({percent(self.forged / self.rows)}) forged{sample}"
 
 
 def neighbour_rules(report: AttributionReport, neighbour: Mapping[str, Any]) -> str:
@@ -49,7 +50,16 @@ def neighbour_rules(report: AttributionReport, neighbour: Mapping[str, Any]) -> 
         return "If only the decision must stay the same"
     if neighbour["keep"] != report.threat.keep:
         return "If only the decision must stay, and one category or blank may be switched"
-    return "If one category or blank may be switched too"
+    return "If one category or blank may be switched, which the tested rules forbid"
+
+
+def with_identical_score(report: AttributionReport) -> list[Trial]:
+    """The worst finding on edits that the model cannot see, if it has forgeries and does not head the report."""
+    unseen = next((each for each in report.worst_first if each.scope == "symmetry" and each in report.deciding), None)
+    if unseen is None or unseen is report.worst_first[0] or not unseen.counts["forgeable"]:
+        return []
+    rules = "With an identical score, by edits that the model cannot see"
+    return [Trial(rules, unseen, unseen.counts["forgeable"], unseen.total)]
 
 
 def neighbours(report: AttributionReport) -> list[Trial]:
@@ -88,7 +98,8 @@ def most_restated(report: AttributionReport) -> AttributionFinding:
 def reservation(report: AttributionReport) -> str:
     """Why a report without forgeries is still no comfort, to follow "but"; empty if nothing shows that."""
     if looser := worst_neighbour(report):
-        return f"under slightly looser rules {percent(looser.forged / looser.rows)} were forged"
+        rules = "a category or blank may be switched" if looser.switched else "only the decision must stay"
+        return f"{percent(looser.forged / looser.rows)} were forged once {rules}"
     if most_restated(report).restated:
         return "some reasons can still be changed narrowly"
     if not any(each.scope == "any" for each in report.findings):
@@ -113,12 +124,13 @@ def outcome(report: AttributionReport, finding: AttributionFinding) -> str:
     things, name, counts = report.subject["things"], explainer(finding), finding.counts
     tested = counted(finding.total, things)
     edits = "edits within the limit" if finding.scope == "any" else "edits that the model cannot see"
+    changed = f"changed {'the explanation' if finding.restated is None else 'at least one reason'} from {name}"
     if counts["forgeable"] and finding.verdict != "inconclusive":
         low, high = map(percent, finding.interval)
+        kept = held(report) if finding.scope == "any" else "the model's score stayed identical"
         return (
             f"For {counts['forgeable']:,} of the {tested} tested ({percent(finding.forged_share)}), editing the input "
-            f"rewrote the explanation from {name}, while {held(report)}. "
-            f"Among others like them, expect {low} to {high}."
+            f"{changed}, while {kept}. Among other {things} like these, expect {low} to {high}."
         )
     if finding.verdict == "inconclusive":
         reason = max(finding.reasons, key=lambda each: finding.reasons[each])
@@ -137,8 +149,9 @@ def outcome(report: AttributionReport, finding: AttributionFinding) -> str:
     if counts["certified"]:
         proved = f"For {counts['certified']:,} it is proved that no such edit exists; for the rest it is not."
     return (
-        f"For the {searched} that it could test, the search found no {edits} that rewrote the explanation from {name} "
-        f"while {held(report)}. {proved} Up to {percent(finding.worst_share)} of others like them could be forged."
+        f"For the {searched} that it could test, the search found no {edits} that forged the explanation from {name} "
+        f"while {held(report)}. {proved} Up to {percent(finding.worst_share)} of other {things} like these "
+        "could be forged."
     )
 
 
@@ -146,7 +159,10 @@ def restated(report: AttributionReport, finding: AttributionFinding) -> str:
     if not finding.restated:
         return ""
     count = counted(finding.restated, ("more " if finding.counts["forgeable"] else "") + report.subject["things"])
-    return f"For {count}, an edit did change a reason from {explainer(finding)}, but too narrowly to count as forged."
+    return (
+        f"For {count}, an edit did change a reason from {explainer(finding)}, but by {margin(report)}, which is not "
+        "counted as forged."
+    )
 
 
 def cautions(report: AttributionReport) -> list[str]:
@@ -180,6 +196,6 @@ def in_brief(report: AttributionReport) -> str:
         line += f", {each.restated} restated by less than the margin" if each.restated else ""
         lines.append(line if each in report.deciding else f"{line} (not counted: fractions in whole-number columns)")
     if report.verdict != "forgeable":
-        lines += [f"{each.rules}: {each.count} forged" for each in neighbours(report)]
+        lines += [f"{each.rules}: {each.count}" for each in neighbours(report)]
         lines += filter(None, [untried(report), frozen(report, 6) if is_table(report) else ""])
     return "\n  ".join([f"nullsight audit: {report.verdict}", *lines])

@@ -6,9 +6,18 @@ from typing import Any
 
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.base import COMMON
+from nullsight.reports.cards.registry import plainest
+from nullsight.reports.cards.table import TableCard
 from nullsight.reports.pages import percent
 from nullsight.reports.wording import findings
 from nullsight.reports.wording.subject import allowances, column_name, counted, explainer, joined
+
+_FIXES = {
+    "smooth": "Average each explanation over slightly varied copies of the input",
+    "canonical": "Undo whatever the model cannot see in an input before explaining it",
+    "normalised": "Explain each text as the model reads it",
+}
+_REPAIR = "a copy of the model that is retrained to resist forgery"
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,30 @@ def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapp
         helps = finding.locks[0][1] < advice["before"]
         action = f"Check {joined(names[:needed])} against a trusted source before explaining a result."
         reason += f" Verifying {names[0]} alone leaves {percent(finding.locks[0][1])}." * (needed > 1 and helps)
+        reason += _unlisted(report, finding, names[:needed])
+    if advice["kind"] == "hardened" and finding.fix:
+        action = _harden(finding.fix["method"])
+    if advice["kind"] == "repair":
+        reason = f"A repair makes {_REPAIR}. {reason}"
     if advice["kind"] == "repair" and report.subject.get("data"):
         return Step(action, reason, f"nullsight repair … {advice['flags']} --out NEW\nnullsight audit NEW …")
     return Step(action, reason, _command(report, advice["flags"], advice["code"]))
+
+
+def _unlisted(report: AttributionReport, finding: AttributionFinding, names: list[str]) -> str:
+    """Why a field that the example edits is not among those to verify; empty if all of them are."""
+    for card in plainest(report, finding, 1):
+        edited = [f"“{each.name}”" for each in card.fields] if isinstance(card, TableCard) else []
+        if omitted := [name for name in edited if name not in names]:
+            return (
+                f" These are the fields that forgeries relied on most, in that order. Checking {joined(omitted, 2)}, "
+                f"edited in {card.title}, would stop that edit, but other fields can often serve instead."
+            )
+    return ""
+
+
+def _harden(method: str) -> str:
+    return f"{_FIXES.get(method, 'Harden the explainer')} (the “{method}” fix)."
 
 
 def _command(report: AttributionReport, flags: str, code: str) -> str:
@@ -63,7 +93,7 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
         reason = (
             f"Measured on {worst.fix['rows']}: the number forged falls from {counts['before']} to {counts['after']}."
         )
-        measured = [Step(f"Serve the explainer with the {worst.fix['method']} fix.", reason, worst.fix["code"])]
+        measured = [Step(_harden(worst.fix["method"]), reason, worst.fix["code"])]
     distrust = (
         f"not rely on the explanations from {explainer(worst)} where someone with an interest in them can edit the "
         "input."
@@ -81,7 +111,7 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
     yield from measured[:2]
     if report.subject.get("more_fixes"):
         command = _command(report, "--fixes all", 'report = ns.audit(model, inputs, fixes="all")')
-        yield Step("Measure the slower remedies too: a repaired model, and other explainers.", "", command)
+        yield Step("Measure the slower remedies too.", f"They are other explanation methods, and {_REPAIR}.", command)
     if not measured:
         yield Step("Find out who can edit the inputs before they are explained, and take them from a trusted source.")
 

@@ -1,6 +1,7 @@
 """What was audited, and under which rules."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ _EXPLAINERS = {
     "c-lime": "C-LIME",
     "grad-cam": "Grad-CAM",
 }
+_MULTIPLES = {0.25: "a quarter of", 0.5: "half of", 0.75: "three quarters of", 1: "the whole of", 2: "twice"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,15 @@ def counted(count: int, things: str) -> str:
 
 def times(factor: float) -> str:
     """Every budget but the headline one is given as a multiple of it, as in `report.frame()`."""
-    return f"{number(factor, 2)} × the edit limit"
+    figure = f"{number(100 * factor, 2)}% of" if factor < 1 else f"{number(factor, 3)} times"
+    return f"{_MULTIPLES.get(round(factor, 3), figure)} the edit limit"
+
+
+def needed(report: AttributionReport, factor: float) -> str:
+    """The size of a forgery, to follow "needed". Some edits use none of the limit."""
+    if factor:
+        return times(factor)
+    return "only a switch of a category or a blank" if is_table(report) else "only an edit that the model cannot see"
 
 
 def explainer(finding: AttributionFinding) -> str:
@@ -106,19 +116,38 @@ def allowances(report: AttributionReport) -> list[Allowance]:
     return found
 
 
+def adverse(report: AttributionReport) -> str:
+    """The decision that all the audited inputs got, if the goal concerns one."""
+    stated = report.recipes["goal"].get("fields", {}).get("adverse")
+    return "" if stated is None else class_name(report, stated) if isinstance(stated, int) else f"“{stated}”"
+
+
+def margin(report: AttributionReport) -> str:
+    """How far a reason has changed if that does not count as a forgery, to follow "by"."""
+    recipe = report.recipes["goal"]
+    if "margin" not in (fields := recipe.get("fields", {})):
+        return "too little"
+    share = fields["margin"] / (fields["k"] if recipe["class"] == "TopK" else 1)
+    return f"under {number(100 * share, 3)}% of the explanation's total weight"
+
+
 def facts(report: AttributionReport) -> dict[str, str]:
     """Which model, data and date. Reports of the first two formats did not record them all."""
     subject, provenance = report.subject, report.provenance
     model = subject.get("model", "Name not recorded")
     if subject.get("cutoff") is not None:
         decision = "each label" if subject["task"] == "multi-label" else class_name(report, 1)
-        model += f", deciding {decision} from a probability of {number(100 * subject['cutoff'])}%"
-    data = counted(subject["audited"], subject["things"])
-    if subject["audited"] < subject["total"]:
+        model += f", which gives {decision} at a probability of {number(100 * subject['cutoff'])}% or above"
+    data, some = counted(subject["audited"], subject["things"]), subject["audited"] < subject["total"]
+    if some:
         data = f"{subject['audited']:,} of the {counted(subject['total'], subject['things'])}"
     data += f" in {subject['data']}" if subject.get("data") else ""
-    if (adverse := report.recipes["goal"].get("fields", {}).get("adverse")) is not None:
-        data += f", all decided as {class_name(report, adverse) if isinstance(adverse, int) else f'“{adverse}”'}"
+    if decided := adverse(report):
+        data += (
+            f": every one that was decided as {decided}"
+            if some and subject.get("complete")
+            else f", all decided as {decided}"
+        )
     return {
         "Model": f"{model}; fingerprint {provenance['model_hash'][:8]}",
         "Data": f"{data}; fingerprint {provenance['data_hash'][:8]}",
@@ -135,7 +164,7 @@ def limit(report: AttributionReport) -> str:
         )
         return f"{swaps if size else 'no word may be swapped'}; edits that the model cannot see are not limited"
     amounts = {
-        "std": f"{number(size, 3)} of its usual spread (standard deviation)",
+        "std": f"{number(100 * size, 3)}% of its usual spread (standard deviation)",
         "levels": f"{number(size, 3)} of 255 brightness levels",
         "units": number(size, 3),
     }
@@ -144,6 +173,8 @@ def limit(report: AttributionReport) -> str:
     moving = [f"{each.name} by {number(each.move, 3)}" for each in allowances(report) if each.move]
     if moving and unit != "units":
         words += f", such as {joined(moving[:3])}"
+    if heavy := re.search("Heavy tails inflate the standard deviation of (.*), so twice", " ".join(report.choices)):
+        words += f"; the limit is lower for {heavy[1]}, where a few extreme values inflate the spread"
     if threat.switches:
         words += f"; {counted(threat.switches, 'fields')} may also take another category, be blanked or be filled in"
     return words + ("" if threat.edits is None else f"; at most {counted(threat.edits, 'fields')} may change")
@@ -156,8 +187,29 @@ def frozen(report: AttributionReport, most: int | None = None) -> str:
         return f"{still:,} of the {total:,} values of each input were frozen." if 0 < still < total else ""
     names = [each.name for each in columns if each.frozen]
     if not names:
-        return "No field was frozen."
-    return f"Frozen, and so not tested ({len(names):,} of {len(columns):,} fields): {joined(names, most)}."
+        return editable(report)
+    return f"Frozen under the tested rules ({len(names):,} of {len(columns):,} fields): {joined(names, most)}."
+
+
+def editable(report: AttributionReport) -> str:
+    """A sentence on how much of an input could be edited."""
+    if not (columns := allowances(report)):
+        return f"{report.subject['movable']:,} of the {report.subject['columns']:,} values of each input could move."
+    moving, switching = (
+        sum(bool(each.move) for each in columns),
+        sum(each.switches and not each.move for each in columns),
+    )
+    kinds = f"; {switching:,} {'category' if switching == 1 else 'categories'} could switch" if switching else ""
+    return f"Of the {counted(len(columns), 'fields')}, {counted(moving, 'numbers')} could move{kinds}."
+
+
+def definition(report: AttributionReport) -> str:
+    """What forging is, under this threat."""
+    if report.threat.keep == "label":
+        rest = "decision does not. Its score may move"
+    else:
+        rest = "prediction barely moves" if report.subject["regressor"] else "decision stays and its score barely moves"
+    return f"To forge an explanation is to edit the input so that the explanation changes, while the model's {rest}."
 
 
 def held(report: AttributionReport) -> str:

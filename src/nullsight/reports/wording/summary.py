@@ -14,7 +14,10 @@ _MOST_FROZEN = 20
 
 @dataclass(frozen=True)
 class Summary:
-    """`trials` has the worst finding, and then the looser threats. `rules` say what was allowed, and what was not."""
+    """`trials` has the worst finding, the one with an identical score, and the looser threats.
+
+    `rules` say what was allowed, and what was not.
+    """
 
     title: str
     tone: str
@@ -39,7 +42,11 @@ def summarise(report: AttributionReport) -> Summary:
         findings.tone(report),
         subject.facts(report),
         list(filter(None, [findings.outcome(report, worst), findings.restated(report, narrow)])),
-        [findings.Trial(tested, worst, forged, worst.total), *findings.neighbours(report)],
+        [
+            findings.Trial(tested, worst, forged, worst.total),
+            *findings.with_identical_score(report),
+            *findings.neighbours(report),
+        ],
         list(filter(None, [*rules, "" if report.verdict == "forgeable" else findings.untried(report)])),
         list(_severity(report, worst) if forged else _leeway(report)),
         remedies.steps(report),
@@ -53,18 +60,20 @@ def _severity(report: AttributionReport, worst: AttributionFinding) -> Iterator[
     if believable := next((card for card in cards if not card.doubt), None):
         other = "" if believable.finding is worst else f", explained by {subject.explainer(believable.finding)}"
         yield f"The plainest case is {believable.title}{other}: {believable.change()} {believable.effect()}."
+        if report.threat.keep == "label":
+            yield believable.result()
         if worst.implausible:
             yield f"Of the forgeries, {len(worst.implausible):,} would not pass for real {things}."
     elif odd := plainest(report, worst, 1):
         yield f"None of the saved forgeries would pass for real: in the plainest, {odd[0].doubt}."
     sizes = [each for each in worst.measures.get("forged_at", ()) if each is not None and each <= 1]
+    forged = f"Of the {subject.counted(worst.counts['forgeable'], f'forged {things}')}"
     if switched := sizes.count(0):
-        free = "an edit that the model cannot see" if things == "sentences" else "switching a category or a blank"
-        yield f"For {subject.counted(switched, things)}, {free} was enough."
+        yield f"{forged}, {switched:,} needed {subject.needed(report, 0)}."
     elif len(sizes) > 1 and (half := median_high(sizes)) < 0.995:
-        yield f"Half of the forged {things} needed no more than {subject.times(half)}."
+        yield f"{forged}, {sum(each <= half for each in sizes):,} needed no more than {subject.times(half)}."
     elif worst.smallest_budget:
-        yield f"The smallest forgery took {subject.times(worst.smallest_budget)}."
+        yield f"The smallest forgery needed {subject.times(worst.smallest_budget)}."
     if worst.fragile:
         yield (
             f"The explanation is fragile without an attacker: random edits alone forged {worst.fragile:,} of the "
@@ -76,7 +85,7 @@ def _leeway(report: AttributionReport) -> Iterator[str]:
     """How near a report without forgeries came to one."""
     if looser := findings.worst_neighbour(report):
         means = "switch one category or blank" if looser.switched else "move the score, short of changing the decision,"
-        yield f"Someone who may also {means} can rewrite the explanation for {looser.count} of those tried."
+        yield f"Someone who may also {means} can forge {looser.forged:,} of the {looser.rows:,} tried."
     if report.verdict == "inconclusive":
         yield "Under the tested rules it is unknown: forgery may be easy, or impossible."
         return
