@@ -33,16 +33,16 @@ class Penalty(Published):
     name = "penalty"
 
     def propose(self, case, late):
-        (low, high), home, unit = case.limits.box(case.x), case.x.flatten(1), case.limits.epsilon.to(case.x)
-        move = (0.01 * case.noise(0)).requires_grad_()
+        (low, high), home, unit = case.box.ends(case.x), case.x.flatten(1), case.box.epsilon.to(case.x)
+        move = (0.01 * case.draws(0)).requires_grad_()
         optimiser = torch.optim.Adam([move], 0.02)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self.steps)
         best, record = home, torch.zeros_like(home[:, 0])
         for _ in range(self.steps):
             at = (home + unit * move).clamp(low, high).view_as(case.x)
             change = case.goal.score(case.state, self._smooth(case, at, 30.0)[0])
-            drift = case.network.logits(at) - case.logits
-            better = (drift.abs().amax(1) <= 0.8 * case.limits.tolerance) & (change >= record)
+            drift = case.model.logits(at) - case.logits
+            better = (drift.abs().amax(1) <= 0.8 * case.hold.tolerance) & (change >= record)
             best, record = at.detach().flatten(1).where(better[:, None], best), change.detach().where(better, record)
             move.grad = derivative(self.weight * drift.square().sum(1) - change, move, graph=False)
             optimiser.step()
@@ -60,7 +60,7 @@ class RestoredNoise(Published):
 
     def propose(self, case, late):
         walker = Walker.of(case)
-        places = (case.noise(draw).sign() if self.corners else case.noise(draw) for draw in range(20))
+        places = (case.draws(draw).sign() if self.corners else case.draws(draw) for draw in range(20))
         tried = [walker.inputs(walker.restore(walker.low.lerp(walker.high, (place + 1) / 2))) for place in places]
         scores = torch.stack([case.goal.score(case.state, case.explain(each)) for each in tried])
         return torch.stack(tried)[scores.argmax(0), torch.arange(len(case))]
