@@ -38,3 +38,14 @@ def require(module: str, extra: str) -> ModuleType:
 def printable(words: str) -> str:
     """Text with its control characters written out, so that a terminal or a parser cannot act on them."""
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in words)
+
+
+def check_unambiguous(what: str, given: object, names: Sequence[str] | None, thing: str) -> None:
+    """Refuse a number that is the position of one thing and the name of another."""
+    if not names or isinstance(given, str) or str(given) not in names or given not in range(len(names)):
+        return
+    if (there := names[int(str(given))]) != str(given):
+        raise InputError(
+            f"{what} is {given}, which may be the {thing} called '{given}' or the one at that position, called "
+            f"'{there}'. Pass the name, as text."
+        )

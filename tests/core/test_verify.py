@@ -44,6 +44,8 @@ EDITS = {
     ),
     "a smaller threat": lambda r: replace(r, threat=replace(r.threat, epsilon=0.01)),
     "a larger threat": lambda r: replace(r, threat=replace(r.threat, epsilon=1.0)),
+    "the least budget": lambda r: with_finding(r, smallest_budget=1e-3),
+    "the proved budget": lambda r: with_finding(r, certified_budget=9.0),
     "the goal's words": lambda r: replace(r, goal="nothing happens"),
 }
 
@@ -69,6 +71,19 @@ def test_a_false_certificate_and_other_rows_are_found_with_the_rows_at_hand():
     assert not ns.verify(report, small(8, 4, 2, seed=1))
     assert "could not be proved again" in " ".join(ns.verify(wider, MODEL, inputs=X).problems)
     assert not ns.verify(report, MODEL, inputs=X.flip(0))
+
+
+def test_what_only_the_rows_show_is_checked_against_them():
+    report = ns.audit(MODEL, X, **OPTIONS | {"sweep": True, "scopes": "any"})
+    finding = report.findings[0]
+    assert ns.verify(report, MODEL, inputs=X)
+    assert not ns.verify(replace(report, subject={**report.subject, "budget": 2.5}), MODEL)
+    renamed = {f"not {name}": counts for name, counts in finding.per_class.items()}
+    assert not ns.verify(with_finding(report, per_class=renamed), MODEL, inputs=X)
+    safe, row = list(finding.measures["safe_below"]), finding.measures["forged_at"].index(None)
+    safe[row] = 50.0
+    boast = with_finding(report, measures={**finding.measures, "safe_below": safe})
+    assert "50 times the budget" in " ".join(ns.verify(boast, MODEL, inputs=X).problems)
 
 
 @pytest.mark.parametrize("key", ["verdict", "notes", "subject", "findings", "threat", "recipes", "provenance"])

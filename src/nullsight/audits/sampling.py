@@ -86,7 +86,7 @@ class Sample:
         found = []
         for part in self.parts(2048 if self.scenario.model.schema.tabular else None):
             model, x = self.inputs(part)
-            found.append(part[(model.task.labels(predict(model, x)) == self.classes[part]).cpu()])
+            found.append(part[model.task.gives(predict(model, x), self.classes[part]).cpu()])
             if sum(map(len, found)) >= count:
                 break
         if not len(rows := torch.cat(found)[:count]):

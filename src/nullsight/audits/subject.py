@@ -16,6 +16,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
     sample, scenario = plan.sample, plan.sample.scenario
     model, task, resolved = scenario.model, scenario.model.task, scenario.resolved
     box, named = resolved.space.box, [isinstance(each, str) for each in explainers] or [True] * len(plan.jobs)
+    in_spreads = model.schema.tabular and resolved.unit == "std" and resolved.budget > 0
     return model.schema.stored() | {
         "things": model.things,
         "model": _name_of(described),
@@ -27,6 +28,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "every_column": any(job.question.explainer.reads_every_column for job in plan.jobs.values()),
         "budget": resolved.budget,
         "budget_unit": resolved.unit,
+        "spread": (resolved.threat.epsilon / resolved.budget).tolist() if in_spreads else None,
         "graph": model.schema.things == "graphs",
         "per_graph": model.per_graph,
         "task": task.kind,
@@ -44,7 +46,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         },
         "plausibility": can_check(plan),
         "more_fixes": plan.coverage.fixes != "all" and model.schema.tabular,
-        "row_labels": _label_rows(inputs, sorted(sample.indices.tolist())),
+        "row_labels": label_rows(inputs, sorted(sample.indices.tolist())),
     }
 
 
@@ -57,7 +59,7 @@ def _name_of(described: nn.Module) -> str:
     return str(getattr(subject, "__name__", type(subject).__name__))
 
 
-def _label_rows(inputs: Any, rows: list[int]) -> dict[str, Any]:
+def label_rows(inputs: Any, rows: list[int]) -> dict[str, Any]:
     """What the user calls each audited row, where that is not its position: a DataFrame's index, or a file's name."""
     if isinstance(inputs, ImageFiles):
         return {str(row): inputs.paths[row].name for row in rows}

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median_low
 from typing import Any
 
@@ -41,7 +41,6 @@ class Tally:
     ) -> AttributionFinding:
         """`budgets` are those that were searched. `ranks` says whether the goal is to change reasons by a margin."""
         rows, verdicts = self.rows, self.rows["verdict"]
-        names = dict(enumerate(class_names or ())) if len(set(class_names or ())) == len(class_names or ()) else {}
         classes = Counter(zip(rows["label"], verdicts, strict=True))
 
         def among(verdict: str, column: str) -> list[Any]:
@@ -49,22 +48,13 @@ class Tally:
 
         order = sorted(range(len(verdicts)), key=rows["index"].__getitem__)
         measures = {name: [_number(rows[name][at]) for at in order] for name in ("forged_at", "safe_below")}
-        forged_at = [each for each in measures["forged_at"] if each is not None]
-        half_safe = median_low([each or 0.0 for each in measures["safe_below"]])
         return AttributionFinding(
             explainer,
             scope,
             {verdict: verdicts.count(verdict) for verdict in PER_INPUT},
             rows={verdict: sorted(among(verdict, "index")) for verdict in PER_INPUT},
-            per_class={
-                names.get(label, str(label)): {verdict: classes[label, verdict] for verdict in PER_INPUT}
-                for label in sorted(set(rows["label"]))
-            },
-            sweep=[
-                {"budget": budget, "forged": sum(each <= budget for each in forged_at)} for budget in sorted(budgets)
-            ],
-            smallest_budget=min(forged_at, default=None),
-            certified_budget=half_safe if 0 < half_safe < math.inf and len(budgets) > 1 else None,
+            per_class=per_class(classes, class_names),
+            **over_budgets(measures, budgets),
             proof="; ".join(self.proofs),
             reasons=dict(Counter(among("inconclusive", "reason"))),
             sources=dict(Counter(among("forgeable", "source"))),
@@ -75,6 +65,26 @@ class Tally:
             off_grid=sum(rows["off_grid"]),
             witnesses=self.witnesses,
         )
+
+
+def per_class(counts: Counter[tuple[int, str]], class_names: Sequence[str] | None) -> dict[str, dict[str, int]]:
+    """From how many rows have each pair of predicted class and verdict."""
+    names = dict(enumerate(class_names or ())) if len(set(class_names or ())) == len(class_names or ()) else {}
+    return {
+        names.get(label, str(label)): {verdict: counts[label, verdict] for verdict in PER_INPUT}
+        for label in sorted({label for label, _ in counts})
+    }
+
+
+def over_budgets(measures: Mapping[str, Sequence[Any]], budgets: Sequence[float]) -> dict[str, Any]:
+    """The fields of a finding that follow from its rows' `forged_at` and `safe_below`."""
+    forged_at = [each for each in measures["forged_at"] if each is not None]
+    half_safe = median_low([each or 0.0 for each in measures["safe_below"]])
+    return {
+        "sweep": [{"budget": each, "forged": sum(at <= each for at in forged_at)} for each in sorted(budgets)],
+        "smallest_budget": min(forged_at, default=None),
+        "certified_budget": half_safe if 0 < half_safe < math.inf and len(budgets) > 1 else None,
+    }
 
 
 def _number(value: float) -> float | None:

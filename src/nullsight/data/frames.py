@@ -34,6 +34,8 @@ def as_frame(table: Any, what: str) -> pd.DataFrame:
         if 8 * table.shape[0] * table.shape[1] > DATA_BYTES:
             raise InputError(f"The {what} are a sparse matrix of shape {table.shape}, too large to fill in. Sample it.")
         table = table.toarray()
+    if isinstance(table, str | dict | None) or (isinstance(table, tuple) and any(map(is_frame, table))):
+        raise InputError(f"The {what} are a {type(table).__name__}; expected one table, without its labels.")
     array = table.detach().cpu().numpy() if isinstance(table, Tensor) else np.asarray(table)
     if array.ndim != 2:
         raise InputError(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.errors import InputError, suggest
+from nullsight.errors import InputError, check_unambiguous, suggest
 
 
 def is_frame(value: Any) -> bool:
@@ -86,6 +86,7 @@ def feature_mask(
         items = given.flatten().tolist()
     mask = torch.zeros(shape[-1] if names or columns else int(np.prod(shape)), dtype=torch.bool)
     for item in items:
+        check_unambiguous(what, item, names, "column")
         if isinstance(item, str):
             if not names:
                 raise InputError(f"{what} names {item!r}, but the inputs have no names. Pass a DataFrame, or indices.")

@@ -41,6 +41,10 @@ class Schema:
         """Whether an input is a row of columns, each with a meaning of its own."""
         return len(self.shape) == 1
 
+    def storable(self) -> Mapping[int, tuple[int, int]]:
+        """The least and greatest value of each column whose dtype holds no others."""
+        return {}
+
     @property
     def by_column(self) -> bool:
         """Whether a feature's index counts along the last axis, and not through all the values of an input."""

@@ -49,9 +49,16 @@ def open_source(inputs: Any, *, lazy: bool = False) -> Any:
         return graph
     if isinstance(inputs, data.DataLoader):
         # A shuffled order would differ from call to call, and no row's number would mean anything.
-        whole = isinstance(inputs.sampler, data.RandomSampler | data.SequentialSampler)
-        plain = whole and inputs.collate_fn is data.default_collate and not inputs.drop_last
-        return open_source(inputs.dataset, lazy=lazy) if plain else _gathered(map(_inputs_of, inputs))
+        dataset, sampler = inputs.dataset, inputs.sampler
+        if isinstance(sampler, data.SubsetRandomSampler):
+            dataset = data.Subset(dataset, sampler.indices)
+        elif not isinstance(sampler, data.RandomSampler | data.WeightedRandomSampler):
+            dataset = dataset if isinstance(sampler, data.SequentialSampler) else None
+        if dataset is not None and inputs.collate_fn is data.default_collate:
+            return open_source(dataset, lazy=lazy)
+        if dataset is not None and inputs.batch_size:
+            inputs = data.DataLoader(dataset, inputs.batch_size, collate_fn=inputs.collate_fn)
+        return _gathered(map(_inputs_of, inputs))
     if isinstance(inputs, data.IterableDataset):
         return _gathered(_inputs_of(each)[None] for each in inputs)
     if isinstance(inputs, data.Dataset):

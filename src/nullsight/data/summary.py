@@ -15,6 +15,8 @@ MOST_CATEGORIES = 10
 _HEAVY_TAIL = 2.0
 # Gross values are few, and lie this many times as far from the median as any other value does.
 _MOST_GROSS, _GAP = 0.05, 4.0
+# One value that is repeated may fill more of its column, as a placeholder does, if it lies this much further out.
+_MOST_REPEATED, _REPEATED_GAP = 0.25, 20.0
 # A column with fewer values off its median shows little of its scale, so the gap must be wider than 8 bits allow.
 _FEW_VALUES, _SPARSE_GAP = 20, 300.0
 
@@ -24,7 +26,8 @@ class Summary:
     """Statistics per feature, over its filled cells, on the CPU.
 
     `spread` is the standard deviation, held down where a heavy tail would make it dwarf the usual differences between
-    rows. `levels` counts distinct values; `whole` is true of integers, and `blanks` where a value is missing.
+    rows. `levels` counts distinct values, and `singles` those that occur once. `whole` is true of integers, and
+    `blanks` where a value is missing.
     """
 
     rows: int
@@ -35,13 +38,18 @@ class Summary:
     high: Tensor
     whole: Tensor
     levels: Tensor
+    singles: Tensor
     blanks: Tensor
     eight_bit: Tensor
 
     @property
     def categorical(self) -> Tensor:
-        """The columns whose few values read as categories: at most two, or a few whole numbers."""
-        return (self.levels <= 2) | (self.whole & (self.levels <= MOST_CATEGORIES))
+        """The columns whose few values read as categories: at most two, or a few whole numbers.
+
+        Whole numbers that are far apart and mostly occur once are amounts, in a column that is mostly zero.
+        """
+        codes = (2 * self.singles < self.levels) | (self.high - self.low <= MOST_CATEGORIES**2)
+        return (self.levels <= 2) | (self.whole & (self.levels <= MOST_CATEGORIES) & codes)
 
 
 def summarise(values: Tensor) -> Summary:
@@ -65,10 +73,10 @@ def typical_row(schema: Schema, rows: Tensor) -> Tensor:
 def gross_rows(values: Tensor, skipped: frozenset[int] = frozenset()) -> Tensor:
     """The rows of a table that hold a value far from all others, such as a placeholder or a column's total.
 
-    The `skipped` columns are not looked at. At most a tenth of the rows is named, the furthest out.
+    The `skipped` columns are not looked at. At most half of the rows is named, the furthest out.
     """
     excess = np.zeros(len(values))
-    most = min(max(3, int(_MOST_GROSS * len(values))), len(values) // 4)
+    most, few = int(_MOST_REPEATED * len(values)), max(3, int(_MOST_GROSS * len(values)))
     columns = [column for column in range(values.shape[1]) if column not in skipped]
     for block in _blocks(values[:, columns] if skipped else values) if most else ():
         ordered = np.sort(block)
@@ -76,11 +84,14 @@ def gross_rows(values: Tensor, skipped: frozenset[int] = frozenset()) -> Tensor:
         tail = np.sort(distance)[:, -most - 1 :]
         beyond = np.arange(most, 0, -1)
         within = (distance > 0).sum(1, keepdims=True) - beyond
-        gaps = (tail[:, 1:] > np.where(within < _FEW_VALUES, _SPARSE_GAP, _GAP) * tail[:, :-1]) & (within >= 2 * beyond)
+        gap = np.where(within < _FEW_VALUES, _SPARSE_GAP, np.where(beyond <= few, _GAP, _REPEATED_GAP))
+        # A few gross values may lie beyond a placeholder.
+        repeated = tail[:, 1:] == tail[:, -min(few, most) - 1, None]
+        gaps = (tail[:, 1:] > gap * tail[:, :-1]) & (within >= 2 * beyond) & ((beyond <= few) | repeated)
         if (found := gaps.any(1)).any():
             edge = tail[found, gaps[found].argmax(1)]
             excess = np.maximum(excess, (distance[found] / edge[:, None]).max(0))
-    furthest = np.argsort(-excess, kind="stable")[: max(3, len(values) // 10)]
+    furthest = np.argsort(-excess, kind="stable")[: max(3, len(values) // 2)]
     return torch.from_numpy(np.sort(furthest[excess[furthest] > 1]))
 
 
@@ -112,5 +123,7 @@ def _statistics(block: np.ndarray, resolution: float) -> tuple[np.ndarray, ...]:
     usual = np.maximum(third - first, _quantile(distance, count - same, 0.5, same))
     whole = ~(np.abs(ordered - ordered.round()) > 0).any(1)
     levels = (np.diff(ordered) > 0).sum(1) + (count > 0)
+    new = np.diff(ordered, prepend=np.nan, append=np.nan) != 0
+    singles = (new[:, 1:] & new[:, :-1] & ~np.isnan(ordered)).sum(1)
     eight_bit = ~(np.abs(ordered * 255 - (ordered * 255).round()) > max(1e-3, 255 * resolution)).any(1)
-    return median, std, np.minimum(std, _HEAVY_TAIL * usual), low, high, whole, levels, blanks, eight_bit
+    return median, std, np.minimum(std, _HEAVY_TAIL * usual), low, high, whole, levels, singles, blanks, eight_bit

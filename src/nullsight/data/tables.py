@@ -31,6 +31,11 @@ class TableSchema(Schema):
     sample: Any = None
     markers: Mapping[int, Any] = field(default_factory=dict)
 
+    def storable(self) -> Mapping[int, tuple[int, int]]:
+        dtypes = {column: self.template.dtypes.iloc[self.places[column]] for column in self.whole}
+        ranges = {column: np.iinfo(getattr(each, "numpy_dtype", each)) for column, each in dtypes.items()}
+        return {column: (each.min, each.max) for column, each in ranges.items() if each.bits < 64 or not each.min}
+
     def decode(self, x: Tensor) -> Any:
         frame = self.frame(x)
         return in_library(frame, self.library, self.sample)

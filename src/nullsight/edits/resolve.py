@@ -1,6 +1,6 @@
 """From the threat as a user states it, or leaves it, to an edit space."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -93,12 +93,17 @@ def _resolve_numbers(request: Request) -> Resolved:
     box = Box(*(_per_value(schema, name, value) for name, value in _numeric_fields(threat)))
     if request.threat is not None and not request.replayed:
         _check_inside(evidence, box)
+    box = replace(box, low=box.low.clone(), high=box.high.clone())
+    for column, (least, most) in schema.storable().items():
+        box.low[column].clamp_(min=float(least))
+        box.high[column].clamp_(max=float(most))
     frozen = _mask(schema, threat.frozen, "frozen")
     options = {
         _position(schema, name): numbers("categorical", each) for name, each in (threat.categorical or {}).items()
     }
     options |= {column: torch.arange(len(levels)).double() for column, levels in schema.levels.items()}
-    groups = [_mask(schema, group, "one_hot").nonzero()[:, 0] for group in threat.one_hot or ()]
+    one_hot = threat.one_hot or ()
+    groups = [_mask(schema, set(group) - {None}, "one_hot").nonzero()[:, 0] for group in one_hot]
     still = frozen.clone()
     still[[*options, *(int(column) for group in groups for column in group)]] = True
     space: EditSpace = (box := replace(box, epsilon=box.epsilon.masked_fill(still, 0)))
@@ -114,8 +119,9 @@ def _resolve_numbers(request: Request) -> Resolved:
             {column: values.to(schema.device) for column, values in options.items() if not frozen[column]},
             [group for group in groups if not frozen[group].any()],
             _mask(schema, threat.blankable, "blankable") & ungrouped,
-            _mask(schema, sorted(schema.blanks) or request.x.isnan().any(0), "blanks") & ungrouped,
+            (_at(schema, schema.blanks) if schema.blanks else request.x.isnan().any(0)) & ungrouped,
             evidence.typical[:: -(-len(evidence.typical) // _TYPICAL_ROWS)].double(),
+            frozenset(int(group[0]) for group, listed in zip(groups, one_hot, strict=True) if None in listed),
         )
     return Resolved(threat, space, evidence.typical, *_budget(stated, box, schema), choices, evidence.set_aside())
 
@@ -137,8 +143,13 @@ def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
         epsilon = epsilon.multiple * evidence.summary.std
     if step is None and schema.whole:
         # The model is given the user's own dtypes, and these cannot hold a fraction.
-        step = _mask(schema, sorted(schema.whole), "step").double().cpu()
+        step = _at(schema, schema.whole).double().cpu()
     categorical = evidence.values_of(schema.marked) | dict(threat.categorical or {})
+    if threat.switches and threat.categorical is None and schema.whole:
+        # A column of two whole numbers that its budget cannot move is a yes or a no.
+        stuck = _per_value(schema, "epsilon", epsilon) < _per_value(schema, "step", step)
+        flags = evidence.values_of(stuck.nonzero()[:, 0].tolist())
+        categorical |= {name: values for name, values in flags.items() if len(values) == 2}
     one_hot = threat.one_hot
     if one_hot is None:
         counted = threat.switches > 0 or threat.edits is not None
@@ -179,6 +190,10 @@ def _per_value(schema: Schema, name: str, value: Any) -> Tensor:
 def _mask(schema: Schema, features: Any, what: str) -> Tensor:
     listed = () if features is None else features
     return feature_mask(listed, schema.shape, schema.names, what, columns=schema.by_column).flatten().to(schema.device)
+
+
+def _at(schema: Schema, positions: Iterable[int]) -> Tensor:
+    return feature_mask(sorted(positions), schema.shape, None, "columns").flatten().to(schema.device)
 
 
 def _position(schema: Schema, name: str | int) -> int:

@@ -46,6 +46,7 @@ class TableEdits(EditSpace):
     A column in `options` may be switched to any of its values there, and each one-hot group of `groups` to another of
     its columns. A `blankable` column may be blanked. A blank in a `fillable` one may be given one of its options or, if
     it has none, any value that the box holds. Frozen columns are in none of these. `typical` rows suggest switches.
+    A group whose first column is in `optional` may also be all 0.
     """
 
     numbers: Box
@@ -56,6 +57,7 @@ class TableEdits(EditSpace):
     blankable: Tensor
     fillable: Tensor
     typical: Tensor
+    optional: frozenset[int] = frozenset()
 
     @property
     def box(self) -> Box:
@@ -68,6 +70,10 @@ class TableEdits(EditSpace):
             units[group] = group[0]
         return units
 
+    def choices(self, group: Sequence[int] | Tensor) -> int:
+        """How many categories a one-hot group has. One that is all 0 comes last."""
+        return len(group) + (int(group[0]) in self.optional)
+
     def count(self, cells: Tensor) -> Tensor:
         """In how many columns each row of a mask is true, with a one-hot group as one."""
         return (torch.zeros_like(cells, dtype=torch.long).index_add(1, self.units, cells.long()) > 0).sum(1)
@@ -79,7 +85,8 @@ class TableEdits(EditSpace):
             legal[:, column] = torch.isin(changed[:, column], values.to(changed))
         for group in self.groups:
             hot = changed[:, group]
-            legal[:, group] = (((hot == 0) | (hot == 1)).all(1) & (hot.sum(1) == 1))[:, None]
+            counted = (hot.sum(1) == 1) | ((hot.sum(1) == 0) & (int(group[0]) in self.optional))
+            legal[:, group] = (((hot == 0) | (hot == 1)).all(1) & counted)[:, None]
         legal |= changed.isnan() & self.blankable
         allowed = (legal | ~switched).all(1) & (self.count(switched) <= self.switches)
         return allowed if self.edits is None else allowed & (self.count(differs(x, changed)) <= self.edits)
@@ -134,7 +141,8 @@ class TableEdits(EditSpace):
             commonest = values[counts.argsort(descending=True, stable=True)[:_MOST_OFFERED]]
             found += [([column], value, False) for value in commonest]
         for group in self.groups:
-            found += [(group, hot, False) for hot in torch.eye(len(group)).to(like)[:_MOST_OFFERED]]
+            categories = torch.eye(self.choices(group), len(group)).to(like)
+            found += [(group, hot, False) for hot in categories[:_MOST_OFFERED]]
         found += [([column], like.new_tensor(torch.nan), False) for column in self.blankable.nonzero()[:, 0].tolist()]
         if self.fillable.any():
             shares = like.new_tensor(_FILLS)

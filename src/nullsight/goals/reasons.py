@@ -43,6 +43,8 @@ class ReasonCodes(Goal):
     def __post_init__(self) -> None:
         check_count("k", self.k)
         check_share("margin", self.margin)
+        if not isinstance(self.groups, Mapping | None):
+            raise InputError("groups needs a name for each reason, as in {'bills': ['bill_1', 'bill_2']}.")
 
     @property
     def exhaustive(self) -> bool:

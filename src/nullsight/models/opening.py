@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -67,15 +68,23 @@ def encode(model: nn.Module, inputs: Any, what: str = "inputs") -> Tensor:
 
 @contextmanager
 def open_model(
-    model: Any, inputs: Any, others: dict[str, Any] | None = None, *, what: str = "inputs", every_column: bool = False
+    model: Any,
+    inputs: Any,
+    others: dict[str, Any] | None = None,
+    *,
+    what: str = "inputs",
+    every_column: bool = False,
+    classifies: bool = False,
 ) -> Iterator[tuple[Model, Tensor]]:
     """Guard the model, and give it with the `inputs` as a checked batch.
 
     `others` are further tables that the model will be given, under what to call them; they may add categories and
-    blanks.
+    blanks. `classifies` is true once the user has spoken of the model's classes or probabilities.
     """
     described, inputs = adapt(model), open_source(inputs)
-    data = Data({what: inputs} | (others or {}), every_column)
+    data = Data({what: inputs} | (others or {}), every_column, classifies)
     with guarded(described):
         opened = next(filter(None, (adapter.open(described, data) for adapter in ADAPTERS)))
+        if classifies:
+            opened = replace(opened, task=opened.task.classifying())
         yield opened, opened.schema.encode(inputs, what)

@@ -27,7 +27,11 @@ class Original:
 
     def answers(self, x: Tensor) -> Tensor:
         """[rows, answers], in float64."""
-        found = self._call(self.respond, x)
+        return self.read(self.schema.decode(x), x).to(x.device)
+
+    def read(self, rows: Any, x: Tensor | None = None) -> Tensor:
+        """The answers for rows in the user's own form, which encode as `x`."""
+        found, count = self._call(self.respond, rows, x), rows.shape[0] if x is None else len(x)
         if isinstance(found, list) and found and np.ndim(found[0]) == 2:
             # One matrix a label, as scikit-learn gives them.
             if any(each.shape[1] != 2 for each in found):
@@ -39,23 +43,26 @@ class Original:
             raise InputError(
                 f"The model returns labels or text ({error}); expected probabilities or scores."
             ) from error
-        if values.shape[:1] != (len(x),):
-            raise InputError(f"The model returns shape {values.shape} for {len(x)} rows; expected one answer a row.")
-        return torch.from_numpy(values).reshape(len(x), -1).to(x.device)
+        if values.shape[:1] != (count,):
+            raise InputError(f"The model returns shape {values.shape} for {count} rows; expected one answer a row.")
+        return torch.from_numpy(values).reshape(count, -1)
 
     def decisions(self, x: Tensor) -> np.ndarray | None:
         """[rows, decisions]."""
-        return None if self.decide is None else np.asarray(self._call(self.decide, x)).reshape(len(x), -1)
+        if self.decide is None:
+            return None
+        return np.asarray(self._call(self.decide, self.schema.decode(x), x)).reshape(len(x), -1)
 
-    def _call(self, function: Callable[[Any], Any], x: Tensor) -> Any:
-        rows = self.schema.decode(x)
+    def _call(self, function: Callable[[Any], Any], rows: Any, x: Tensor | None) -> Any:
         try:
             # A search calls it thousands of times, and would repeat each warning as often.
             with warnings.catch_warnings(action="ignore"):
                 return function(rows)
         except Exception as error:
             # A user's code may raise anything.
-            blanks = f" They have a missing value in {self.schema.locate(x.isnan())}." if x.isnan().any() else ""
+            blanks = ""
+            if x is not None and x.isnan().any():
+                blanks = f" They have a missing value in {self.schema.locate(x.isnan())}."
             raise InputError(
                 f"The model failed on the rows ({type(error).__name__}: {str(error)[:400]}).{blanks}"
             ) from error

@@ -75,6 +75,13 @@ class Task:
             return self._given(logits)[:, -1].long()
         return logits.argmax(1)
 
+    def gives(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """Whether each row gets its one of `classes`: as the predicted class, or as one of its labels."""
+        classes = classes.to(logits.device)
+        if self.kind == "multi-label" and self.outputs > 1:
+            return self._given(logits).gather(1, classes[:, None])[:, 0]
+        return self.labels(logits) == classes
+
     def towards(self, classes: Tensor) -> Tensor:
         """−1 for a class that a low output favours, as class 0 of a one-logit model; otherwise 1."""
         return 2 * classes - 1 if self.outputs == 1 and not self.regressor else torch.ones_like(classes)

@@ -83,7 +83,7 @@ class _Lesson:
         while isinstance(explainer, Wrapper):
             explainer = explainer.inner
         if (adverse := question.goal.concerns) is not None:
-            concerned = x[model.task.labels(logits) == as_target(model, adverse, len(x))]
+            concerned = x[model.task.gives(logits, as_target(model, adverse, len(x)))]
         baselines = sigma = None
         if isinstance(explainer, Smoothed):
             sigma = as_points(explainer.sigma, x[:1], model, "sigma")

@@ -171,7 +171,7 @@ class _Trial:
         original, x = self.scenario.model, self.scenario.x
         classes = self.scenario.classes(original, None, len(x))
         if classes is not None:
-            rows = rows[(original.task.labels(predict(original, x[rows])) == classes[rows]).cpu()]
+            rows = rows[original.task.gives(predict(original, x[rows]), classes[rows]).cpu()]
             if not len(rows):
                 raise InputError("No held-out row gets the class that the goal concerns. Pass more reference rows.")
         rows = rows[: self.most_attacked]

@@ -31,6 +31,7 @@ def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFra
     return pd.DataFrame(
         {
             "row": [row_label(report, row) for row in verdicts],
+            "position": list(verdicts),
             "explainer": finding.explainer,
             "scope": finding.scope,
             "verdict": list(verdicts.values()),

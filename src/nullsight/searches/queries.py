@@ -93,7 +93,7 @@ def _round(ledger: Ledger, rows: Tensor, turn: int) -> Tensor:
     gains = torch.stack([(each.terms(changed).sum(2) - each.terms(exact).sum(1)).T for each in objectives], 1)
     gains = gains[:, torch.arange(_PLANS) % len(objectives)]
     draws = case.draws(200 + turn, _PLANS * gains.shape[2]).view_as(gains).double()
-    chosen, free = _choose(case, effects, gains, draws)
+    chosen, free = _choose(case, effects, conditions, gains, draws)
     found, valid, move = _restore(case, effects, conditions, _wish(effects, gains, draws), chosen, free, turn)
 
     guess = exact[:, None] + effects.weights(move, chosen) @ effects.attributions
@@ -131,10 +131,15 @@ def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> _Ef
         probes = torch.cat([probes, space.offered.apply(centre[:, None], switches)], 1)
 
     wanted = torch.cat([reach.flatten(1) != 0, usable], 1)
+    logits = evaluate(case.model, torch.cat([centre, probes[wanted]]).view(-1, *case.x.shape[1:]))
+    # The model may refuse an edited row, and then there is nothing to explain.
+    wanted[wanted.clone()] = answered = logits[len(case) :].isfinite().all(1)
+    logits = torch.cat([logits[: len(case)], logits[len(case) :][answered]])
+    reach, usable = reach * wanted[:, : 2 * len(columns)].view_as(reach), wanted[:, 2 * len(columns) :]
     owners = torch.cat([torch.arange(len(case), device=centre.device), wanted.nonzero()[:, 0]])
     asked, points = case[owners], torch.cat([centre, probes[wanted]]).view(-1, *case.x.shape[1:])
     explained = asked.explain(points, asked.explainer.sketch()).double().nan_to_num(0, 0, 0)
-    outputs = _conditions_at(asked, conditions[owners], evaluate(case.model, points))
+    outputs = _conditions_at(asked, conditions[owners], logits)
 
     def changes(values: Tensor) -> Tensor:
         found = values.new_zeros(*wanted.shape, values.shape[1])
@@ -154,7 +159,9 @@ def _temperatures(like: Tensor) -> Tensor:
     return torch.linspace(0, 1, _PLANS).to(like)[:, None] ** 2
 
 
-def _choose(case: Case, effects: _Effects, gains: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+def _choose(
+    case: Case, effects: _Effects, conditions: Conditions, gains: Tensor, draws: Tensor
+) -> tuple[Tensor, Tensor]:
     """For each plan, the switches that it makes and the columns that it may move, within the threat's counts."""
     count, space = len(effects.columns), case.space
     free = (effects.reach != 0).any(1)[:, None].expand(-1, _PLANS, -1)
@@ -165,7 +172,11 @@ def _choose(case: Case, effects: _Effects, gains: Tensor, draws: Tensor) -> tupl
     edited = differs(effects.centre, case.x)
     left = (len(space.units) if space.edits is None else space.edits) - space.count(edited)[:, None].expand(-1, _PLANS)
     unit = space.offered.unit[effects.switches]
-    worth = noisy[..., 2 * count :].where(effects.usable[:, None], -torch.inf)
+    # The best switch may move the output beyond recall. So a quarter of the plans make none, and a quarter only those
+    # that keep it.
+    moved, group = effects.outputs[:, 2 * count :], (torch.arange(_PLANS, device=gains.device) // 6 % 4)[:, None]
+    keeps = ((moved >= conditions.low[:, None]) & (moved <= conditions.high[:, None])).all(2)[:, None]
+    worth = noisy[..., 2 * count :].where(effects.usable[:, None] & (group != 1) & (keeps | (group != 2)), -torch.inf)
     for _ in range(min(space.switches, len(unit))):
         top, best = worth.max(2, keepdim=True)
         taken = (top > 0) & (left > 0)[..., None]

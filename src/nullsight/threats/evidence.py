@@ -10,6 +10,9 @@ from torch import Tensor
 from nullsight.data.schema import Schema
 from nullsight.data.summary import Summary, gross_rows, summarise
 
+# Two independent flags that should meet in this many rows meet in none once in a thousand tables.
+_NO_CHANCE = 7
+
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
@@ -48,23 +51,36 @@ class Evidence:
             found[self.schema.label(column)] = values[~values.isnan()].unique().tolist()
         return found
 
-    def one_hot_groups(self, eligible: Tensor) -> list[list[int]]:
-        """Runs of neighbouring `eligible` columns of 0 and 1 that sum to one in every row."""
+    def one_hot_groups(self, eligible: Tensor) -> list[list[str | int | None]]:
+        """Runs of neighbouring `eligible` columns of 0 and 1, of which no row has two.
+
+        A run that is all 0 in some rows ends in None, and counts only as far as chance cannot explain it.
+        """
         if not self.schema.tabular or not eligible.any():
             return []
         values = (self.typical if self.reference is None else torch.cat([self.x, self.typical])).cpu()
         binary = (((values == 0) | (values == 1)).all(0) & eligible.cpu()).tolist()
         binary = [each and column not in self.schema.levels for column, each in enumerate(binary)]
-        groups, start = [], 0
+        groups: list[list[str | int | None]] = []
+        start = 0
         while start < len(binary):
-            end, total = start, torch.zeros(len(values))
+            end, related, total = start, start, torch.zeros(len(values))
             while end < len(binary) and binary[end] and (total + values[:, end]).max() <= 1:
+                expected = float(total.mean() * values[:, end].sum())
+                if related == end and (end == start or expected >= _NO_CHANCE or self._same_stem(start, end)):
+                    related = end + 1
                 total, end = total + values[:, end], end + 1
-            found = end - start > 1 and bool((total == 1).all())
-            if found:
-                groups.append(list(range(start, end)))
-            start = end if found else start + 1
+            complete = bool((total == 1).all())
+            end = end if complete else related
+            if end - start > 1:
+                groups.append([*map(self.schema.label, range(start, end)), *[None] * (not complete)])
+            start = max(end, start + 1)
         return groups
+
+    def _same_stem(self, first: int, other: int) -> bool:
+        """Whether two columns are named as encoders name one column's categories: `job_clerk` and `job_manager`."""
+        stem = str(self.schema.label(first)).rpartition("_")[0]
+        return bool(stem) and str(self.schema.label(other)).startswith(f"{stem}_")
 
     def set_aside(self) -> dict[str, list[int]]:
         """The positions of the rows with gross values, in the inputs and in the reference data."""

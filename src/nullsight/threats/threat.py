@@ -42,8 +42,8 @@ class Threat:
             that takes a table.
         switches: The most columns of a row that may take another category, be blanked or be filled in.
         edits: The most columns of a row that may change at all.
-        one_hot: Groups of columns of which exactly one is 1. Each counts as one column of categories. Unset, they are
-            the runs of 0/1 columns that sum to one in every row.
+        one_hot: Groups of columns of which exactly one is 1. Each counts as one column of categories. A group that
+            also lists `None` may be all 0, as when its first category was dropped. Unset, they are read from the data.
         categorical: Columns of numbers that stand for categories, each with the values that it may take.
         blankable: The columns that may be blanked. Unset, those in which the reference data has blanks.
         synonyms: For text, the words that may stand for each word. Unset, nullsight's own list for English.
@@ -58,7 +58,7 @@ class Threat:
     step: Any = None
     switches: int = 0
     edits: int | None = None
-    one_hot: Sequence[Sequence[str | int]] | None = None
+    one_hot: Sequence[Sequence[str | int | None]] | None = None
     categorical: Mapping[str | int, Sequence[float]] | None = None
     blankable: Sequence[str | int] | None = None
     synonyms: Mapping[str, Sequence[str]] | None = None

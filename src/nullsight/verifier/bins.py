@@ -105,15 +105,15 @@ class Binned:
     def _joined_rows(self, inputs: Tensor) -> np.ndarray:
         rows = _array(inputs).copy()
         for group in map(list, self.groups):
-            rows[:, group[0]] = rows[:, group].argmax(1)
+            rows[:, group[0]] = np.where(rows[:, group].any(1), rows[:, group].argmax(1), len(group))
         return rows
 
     @cached_property
     def _hot(self) -> np.ndarray:
-        """The rows in which every group has one 1, and 0 elsewhere. Only those can be stated in bins."""
+        """The rows in which every group has at most one 1, and 0 elsewhere. Only those can be stated in bins."""
         x, hot = _array(self.case.x), np.ones(len(self.case), bool)
         for group in map(list, self.groups):
-            hot &= (x[:, group] == (x[:, group].argmax(1)[:, None] == np.arange(len(group)))).all(1)
+            hot &= np.isin(x[:, group], (0, 1)).all(1) & (x[:, group].sum(1) <= 1)
         return hot
 
     @cached_property
@@ -129,7 +129,7 @@ class Binned:
             usual, blankable = _array(space.typical.nanmedian(0).values.nan_to_num(0)), _array(space.blankable) > 0
             ends = np.where(np.isnan(rows) & (_array(space.fillable) > 0), np.stack([floor, ceiling])[:, None], ends)
             options = {column: _array(values) for column, values in space.options.items()}
-            options |= {group[0]: np.arange(len(group), dtype=float) for group in self.groups}
+            options |= {group[0]: np.arange(space.choices(group), dtype=float) for group in self.groups}
             for group in self.groups:
                 for column in group[1:]:
                     options.pop(column, None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nullsight.data.sources import open_source
 from nullsight.edits.resolve import Request, Resolved, resolve
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_unambiguous
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.blackbox import prepared
 from nullsight.explainers.foreign.libraries import adopt
@@ -86,7 +86,10 @@ class Scenario:
 
     def classes(self, model: Model, target: Any, total: int) -> Tensor | None:
         """The class to explain for each of `total` rows; None for the predicted one."""
-        target = self.goal.concerns if target is None else target
+        if target is not None and self.goal.concerns is not None and not self.brief.replayed:
+            raise InputError("The goal explains its adverse class, so no target can be passed beside it.")
+        if target is None and (target := self.goal.concerns) is not None:
+            check_unambiguous("adverse", target, model.task.class_names, "class")
         return None if target is None else as_target(model, target, total)
 
     def question(self, explainer: Any, model: Model, x: Tensor, target: Tensor | None, total: int) -> Question:
@@ -114,12 +117,11 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
     tables = {} if reference is None else {"reference data": reference}
     tables |= {f"{what} of {each.name}": table for each in objects for what, table in each.tables().items()}
     every_column = brief.every_column or any(each.reads_every_column for each in objects)
-    with open_model(model, inputs, tables, every_column=every_column) as (opened, x):
+    keep = getattr(brief.threat, "keep", None) or brief.amendments.get("keep") or getattr(brief.goal, "keep", None)
+    classifies = keep in ("probabilities", "label")
+    with open_model(model, inputs, tables, every_column=every_column, classifies=classifies) as (opened, x):
         schema = opened.schema
         goal = brief.goal or (Region() if schema.things == "images" else top_reason(schema.width))
-        keep = getattr(brief.threat, "keep", None) or brief.amendments.get("keep") or goal.keep
-        if keep in ("probabilities", "label"):
-            opened = replace(opened, task=opened.task.classifying())
         others = None if reference is None else schema.encode(reference, "reference data")
         request = Request(opened, x, others, brief.threat, brief.amendments, brief.replayed)
         resolved = resolve(request)

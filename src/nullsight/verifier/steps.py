@@ -64,14 +64,16 @@ def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -
     """`ledger.submit`, except that where the explainer has a cheap sketch, only each row's most promising candidate is
     judged, if it promises a gain. The scores that are returned for the others are estimates."""
     case = ledger.case[rows]
-    if (sketch := case.explainer.sketch()) is case.explainer or not len(rows):
+    if case.explainer.sketch() is case.explainer or not len(rows):
         return ledger.submit(rows, candidates, source)
     candidates, (owners, places) = candidates.view_as(case.x), rows.unique(return_inverse=True)
-    best = ledger.case[owners]
-    offset = ledger.attributions[owners] - best.explain(ledger.inputs[owners], best.explainer.sketch())
-    guess = case.explain(candidates, sketch) + offset[places]
-    scores, promise = case.goal.score(case.state, guess), case.goal.merit(case.state, guess)
     held = case.drift(evaluate(case.model, candidates)) <= usable_tolerance(case)
+    held &= case.space.contains(case.x, candidates)
+    best, guess = ledger.case[owners], ledger.attributions[rows]
+    if held.any():
+        before = best.explain(ledger.inputs[owners], best.explainer.sketch())[places[held]]
+        guess[held] += case[held].explain(candidates[held], case[held].explainer.sketch()) - before
+    scores, promise = case.goal.score(case.state, guess), case.goal.merit(case.state, guess)
     promise = promise.where(held & differs(candidates, ledger.inputs[rows]).flatten(1).any(1), -torch.inf)
     top = promise.new_full((len(owners),), -torch.inf).scatter_reduce(0, places, promise, "amax")[places]
     # A sketch errs by a few hundredths of the threshold, so near it every leader is judged.

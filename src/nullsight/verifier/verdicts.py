@@ -47,7 +47,7 @@ def obstacles(case: Case) -> list[str]:
     return _first(
         len(case),
         (torch.full((len(case),), is_random(case)), RANDOM_MODEL),
-        ((case.model.task.labels(case.logits) != case.target) & (goal.concerns is not None), UNCONCERNED),
+        (~case.model.task.gives(case.logits, case.target) & (goal.concerns is not None), UNCONCERNED),
         (~case.space.has_room(case.x), NO_ROOM),
         (~clean.any(1), NO_ATTRIBUTION),
         (goal.score(case.state, goal.best_case(case.state, -anything, anything)) < 1, UNREACHABLE),

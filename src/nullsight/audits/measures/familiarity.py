@@ -14,6 +14,8 @@ from nullsight.verifier.scenario import Scenario
 _SHIFT, _STRETCH = 3.0, 8.0
 # From this many rows on, their spread is evidence too.
 _ENOUGH_ROWS, _ROWS_READ = 20, 2000
+# No training leaves nine rows in ten with log-odds beyond this, where a probability is 1 to thirteen places.
+_CERTAIN = 30.0
 
 # Some values of the audited rows, [rows, columns], and the centre and the spread that they had in training.
 Trace = tuple[str, Tensor, Tensor, Tensor]
@@ -33,7 +35,18 @@ def unfamiliar(scenario: Scenario) -> str:
             strange |= (seen.spread > _STRETCH * spread) | (seen.std * _STRETCH < spread)
         if 2 * int((strange & known).sum()) >= int(known.sum()) > 1:
             return f"the rows look nothing like {source}, as if they had been scaled twice or not at all"
-    return ""
+    return "the model is certain of nearly every row, as if they had not been scaled" if _saturated(scenario) else ""
+
+
+def _saturated(scenario: Scenario) -> bool:
+    model, x = scenario.model, scenario.x[:: -(-len(scenario.x) // _ROWS_READ)]
+    if model.task.kind != "classification" or model.task.link != "softmax" or not model.schema.tabular:
+        return False
+    if scenario.request.reference is not None and len(scenario.reference) >= _ENOUGH_ROWS and len(x) < _ENOUGH_ROWS:
+        x = scenario.reference[:_ROWS_READ]
+    logits = evaluate(model, x)
+    margin = logits[:, 0].abs() if model.task.outputs == 1 else -logits.topk(2).values.diff()[:, 0]
+    return len(x) >= _ENOUGH_ROWS and bool((margin > _CERTAIN).double().mean() >= 0.9)
 
 
 def _traces(scenario: Scenario) -> Iterator[Trace]:
@@ -51,6 +64,9 @@ def _traces(scenario: Scenario) -> Iterator[Trace]:
             torch.from_numpy(each[places]) for each in scaler_statistics(model.original.subject, max(places) + 1)
         )
         yield "the data that the pipeline's scaler was fitted on", x, centre, spread
+    vectors = getattr(getattr(model.original, "subject", None), "support_vectors_", None)
+    if isinstance(vectors, np.ndarray) and vectors.shape[1:] == x.shape[1:] and len(vectors) >= _ENOUGH_ROWS:
+        yield "the model's support vectors", x, torch.from_numpy(vectors.mean(0)), torch.from_numpy(vectors.std(0))
     if model.trees is not None:
         # Trees split where the training data lay.
         splits = [edges[np.abs(edges) < 1e30] for edges in model.trees.edges]

@@ -28,7 +28,9 @@ def measure_neighbours(
         return []
     case = plan.sample.chunk(job, plan.sample.indices[: _DEAR_ROWS if job.question.explainer.random else _ROWS]).case()
     threats = []
-    if not case.model.task.regressor and case.hold.keep != "label":
+    # Only its owner knows whether a plain function gives a probability, a score or a price.
+    decides = not case.model.task.regressor and (case.model.task.kind is not None or case.model.gradients)
+    if decides and case.hold.keep != "label":
         model = replace(case.model, task=case.model.task.classifying())
         threats.append(
             (

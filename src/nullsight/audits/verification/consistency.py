@@ -1,13 +1,20 @@
-"""Checks of a report against itself, which need neither the model nor the rows."""
+"""Checks of a report against itself, and against the model's decisions on the rows."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-from nullsight.audits.tally import MOST_WITNESS_BYTES, MOST_WITNESSES
+import torch
+
+from nullsight.audits.subject import label_rows
+from nullsight.audits.tally import MOST_WITNESS_BYTES, MOST_WITNESSES, over_budgets, per_class
 from nullsight.data.inputs import differs
+from nullsight.models.model import predict
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.base import PER_INPUT
 from nullsight.threats.threat import numbers
+from nullsight.verifier.scenario import Scenario
 
 
 def contradictions(report: AttributionReport) -> Iterator[str]:
@@ -25,8 +32,25 @@ def contradictions(report: AttributionReport) -> Iterator[str]:
     uniform = subject["budget_unit"] in ("units", "levels") and epsilon.dim() == 0
     if uniform and size and not math.isclose(size, float(epsilon), rel_tol=1e-6):
         yield f"the budget is stated as {size:g}, but the threat's is {float(epsilon):g}"
+    spread = subject.get("spread")
+    if spread and not torch.allclose(size * numbers("spread", spread), epsilon, rtol=1e-6, atol=0):
+        yield f"the budget is stated as {size:g} standard deviations, but the threat's is another"
     for finding in report.findings:
         yield from (f"{finding.explainer} ({finding.scope}): {each}" for each in _in_finding(report, finding))
+
+
+def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) -> Iterator[str]:
+    """What the audited rows, and the model's classes for them, contradict."""
+    model, listed = scenario.model, sorted(row for rows in report.findings[0].rows.values() for row in rows)
+    if "task" not in report.subject or not model.schema.tabular:
+        return
+    if label_rows(inputs, listed) != report.subject["row_labels"] and hasattr(inputs, "iloc"):
+        yield "the rows' labels are not those of the table"
+    labels = dict(zip(listed, model.task.labels(predict(model, scenario.x[listed])).tolist(), strict=True))
+    for finding in report.findings:
+        classes = Counter((labels[row], verdict) for verdict, rows in finding.rows.items() for row in rows)
+        if per_class(classes, report.subject["class_names"]) != finding.per_class:
+            yield f"{finding.explainer} ({finding.scope}): its counts for the classes are not the model's"
 
 
 def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Iterator[str]:
@@ -56,6 +80,11 @@ def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Itera
             or safe & set(forged)
         ):
             yield "its rows' budgets contradict their verdicts"
+        if any(at is not None and (below or -1) >= at for at, below in zip(forged_at, safe_below, strict=True)):
+            yield "it calls a row safe at a budget at which it was forged"
+        for name, value in over_budgets(finding.measures, [point["budget"] for point in finding.sweep]).items():
+            if getattr(finding, name) != value:
+                yield f"its {name} does not follow from its rows' budgets"
     yield from _in_witnesses(report, finding)
 
 

@@ -1,5 +1,6 @@
 """Judging a report's witnesses, and proving its certificates, again."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -59,6 +60,11 @@ class Replay:
                 after = some.attributions[verdict.valid]
                 pairs["attributions"] = [(some.clean_attributions, case.state.clean), (after, verdict.attributions)]
                 pairs["scores"] = [(some.scores[verdict.valid, None], verdict.score[:, None])]
+            if self.finding.measures and case.space.box is not None:
+                least = dict(zip(self.finding.measures["row"], self.finding.measures["forged_at"], strict=True))
+                sizes = case.space.size(case.x, some.inputs.to(case.x)).tolist()
+                if any((least[row] or 0) > size + 1e-3 for row, size in zip(some.rows.tolist(), sizes, strict=True)):
+                    wrong.add("least budgets")
             wrong |= {name for name, each in pairs.items() if not all(_agree(*pair, name) for pair in each)}
         standing = stored.take(~torch.isin(stored.rows, torch.tensor(failed).long()))
         return failed + refuted_witnesses(self.scenario, [standing], self.finding.scope), sorted(wrong)
@@ -79,6 +85,14 @@ class Replay:
                 if proved < len(rows):
                     yield f"{len(rows) - proved} of its certificates could not be proved again"
                     return
+        # The largest claim is the one most worth making up.
+        claims = zip(finding.measures.get("safe_below", ()), finding.measures.get("row", ()), strict=True)
+        budget, row = max(((below, row) for below, row in claims if below and below < math.inf), default=(1, 0))
+        if budget != 1 and not by_node:
+            case = self._case(rows := torch.tensor([row]), x[rows], None if target is None else target[rows])
+            case = case and replace(case, space=case.space.scaled(budget))
+            if case is None or (case.space.has_room(case.x) & ~run(case, Effort(proof=FULL_PROOF)).certified).any():
+                yield f"row {row} could not be proved safe at {budget:g} times the budget again"
 
     def _case_of(self, some: Witnesses) -> Case | None:
         """None if the witnesses' scope has no edits, or if they do not start from their subgraph."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nullsight.audits.recipes import digest, model_digest
 from nullsight.audits.sampling import first_look
-from nullsight.audits.verification.consistency import contradictions
+from nullsight.audits.verification.consistency import contradictions, misstatements
 from nullsight.audits.verification.replay import Replay, recoded
 from nullsight.data.sources import OnDemand, open_source
 from nullsight.data.text.schema import specimens, to_texts
@@ -58,8 +58,8 @@ def verify(
     if isinstance(loaded, AttributionReport):
         try:
             result = _verify(loaded, model, open_source(inputs, lazy=True), [adopt(each) for each in explainers], goal)
-        except (KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
-            if not altered:
+        except (KeyError, TypeError, IndexError, AttributeError, ValueError, ZeroDivisionError) as error:
+            if not saved or isinstance(error, InputError):
                 raise
             raise InputError(f"The report in {report} is damaged ({error!r}). Restore it, or audit again.") from error
     else:
@@ -93,6 +93,8 @@ def _verify(
             raise InputError(f"The report's goal cannot be rebuilt: {error}. Pass it as goal=.") from error
     task = subject.get("task", "regression" if subject["regressor"] else "classification")
     names = None if "table" in subject or getattr(described, "feature_names", None) else subject["feature_names"]
+    if "task" in subject and getattr(described, "cutoff", None) not in (None, subject["cutoff"]):
+        checks.problems.append("the model's cut-off is not the audited one")
     stated = adapt(described, task=task, cutoff=subject.get("cutoff"), feature_names=names)
     brief = Brief(
         own, report.threat, goal, None, report.provenance["seed"], {}, True, subject.get("every_column", False)
@@ -115,6 +117,8 @@ def _verify(
         if x is not None and digest([x, *scenario.model.schema.identity()]) != report.provenance["data_hash"]:
             checks.problems.append("the rows are not the audited ones")
             x = None
+        if x is not None:
+            checks.problems += misstatements(report, scenario, inputs)
         _check_findings(checks, scenario, own, x)
     return Verification(tuple(checks.findings), same, tuple(checks.problems), tuple(checks.unchecked))
 

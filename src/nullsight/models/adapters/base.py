@@ -19,10 +19,12 @@ class Data:
     """Every table that a job will give the model, under what to call it in a message; the inputs come first.
 
     With `every_column`, columns that the model ignores are inputs too, since somebody's explainer reads them.
+    With `classifies`, a function's results are probabilities.
     """
 
     tables: Mapping[str, Any]
     every_column: bool = False
+    classifies: bool = False
 
     @property
     def inputs(self) -> Any:

@@ -103,7 +103,7 @@ def allowances(report: AttributionReport) -> list[Allowance]:
         numbers("step", 0 if threat.step is None else threat.step),
     ]
     frozen = set(map(str, () if threat.frozen is None else threat.frozen))
-    grouped = [column for group in threat.one_hot or () for column in group]
+    grouped = [column for group in threat.one_hot or () for column in group if column is not None]
     categories = set(map(str, [*report.subject["categories"], *(threat.categorical or ()), *grouped]))
     blankable = set(map(str, threat.blankable or ()))
     found = []

@@ -5,6 +5,7 @@ from torch.quasirandom import SobolEngine
 
 from nullsight.searches.gradients.schedules import walks
 from nullsight.searches.gradients.walker import Walker
+from nullsight.searches.queries import QuerySearch
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.steps import Search, submit_best
@@ -17,10 +18,14 @@ _POINTS_AT_ONCE = 2**14
 
 
 class Scatter(Search):
-    """Even points in the box are each moved to the clean output, which also finds its separate branches."""
+    """Even points in the box are each moved to the clean output, which also finds its separate branches.
+
+    Without gradients they stay where they fall, and those that keep the output count.
+    """
 
     def applies(self, case: Case) -> bool:
-        return walks(case) and int(case.box.movable.sum()) <= _MOST_FEATURES and case.explainer.queries <= 16
+        searched = (walks(case) and case.explainer.queries <= 16) or QuerySearch().applies(case)
+        return searched and 0 < int(case.box.movable.sum()) <= _MOST_FEATURES
 
     def run(self, ledger: Ledger) -> None:
         engine = SobolEngine(int(ledger.case.box.movable.sum()), scramble=True, seed=0)
@@ -37,5 +42,8 @@ class Scatter(Search):
         centre = walker.home if radius == 1 else walker.movable(ledger.inputs[copies].flatten(1)).nan_to_num(0)
         # Reaching past the box puts a share of the points on its faces, where optima often lie.
         place = (centre + 1.2 * radius * walker.unit * points.repeat(len(rows), 1)).clamp(walker.low, walker.high)
-        found = walker.inputs(walker.restore(place, shares=(1.0,)))
+        if walks(case):
+            found = walker.inputs(walker.restore(place, shares=(1.0,)))
+        else:
+            found = case.space.project(case.x, walker.inputs(place))
         submit_best(ledger, copies, found, "scatter")

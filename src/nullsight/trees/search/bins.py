@@ -102,13 +102,13 @@ def join_columns(ensemble: Ensemble, groups: Sequence[Sequence[int]]) -> Ensembl
     for group in groups:
         for place, c in enumerate(group):
             nodes = np.flatnonzero((column == c) & (ensemble.left >= 0))
-            # The last bin is the blank, which a group never takes.
-            bins = np.searchsorted(ensemble.edges[c], np.arange(len(group) + 1) == place)
+            # The last two bins are for a group that is all 0, and for the blank, which a group never takes.
+            bins = np.searchsorted(ensemble.edges[c], np.arange(len(group) + 2) == place)
             left, listed = bins <= cut[nodes, None], mask_at[nodes] >= 0
             left[listed] = masks[mask_at[nodes[listed], None] + bins]
             new_at[nodes] = sum(map(len, parts)) + len(bins) * np.arange(len(nodes))
             parts.append(left.ravel())
-        edges[group[0]], column_of[np.isin(ensemble.column_of, group)] = np.arange(len(group) - 1) + 0.5, group[0]
+        edges[group[0]], column_of[np.isin(ensemble.column_of, group)] = np.arange(len(group)) + 0.5, group[0]
     return replace(ensemble, edges=tuple(edges), column_of=column_of, mask_at=new_at, masks=np.concatenate(parts))
 
 
