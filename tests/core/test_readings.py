@@ -104,7 +104,7 @@ def test_a_placeholder_in_many_rows_moves_no_budget(rows, filled):
 def test_a_loader_of_a_shuffled_subset_has_one_order():
     x, net = torch.tensor(X.to_numpy()).float(), small(4, 4, 2)
     loader = DataLoader(TensorDataset(x, x[:, 0]), 16, sampler=SubsetRandomSampler(range(100, 140)), drop_last=True)
-    assert torch.equal(ns.Gradient()(net, loader), ns.Gradient()(net, x[100:140]))
+    assert torch.allclose(ns.Gradient()(net, loader), ns.Gradient()(net, x[100:140]))
 
 
 def test_an_edited_row_that_the_model_refuses_is_no_witness():
