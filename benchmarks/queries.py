@@ -14,7 +14,7 @@ from nullsight.attacks.runner import run
 from nullsight.verifier.ledger import Effort, Ledger
 from nullsight.verifier.scenario import Brief, open_scenario
 
-ROWS = 30
+ROWS, GOAL = 30, ns.TopK(1)
 
 
 class Counted:
@@ -31,9 +31,9 @@ class Counted:
 def random_edits(model, counted, x, explainer, threat, reference, calls):
     """Uniform edits. Each costs one call, and an explanation if it holds the output."""
     counted.rows, generator = 0, torch.Generator().manual_seed(0)
-    with open_scenario(model, x, Brief([explainer], threat, None, reference)) as scenario:
+    with open_scenario(model, x, Brief([explainer], threat, GOAL, reference)) as scenario:
         ledger = Ledger(scenario.case(explainer), Effort())
-        while counted.rows < calls and len(rows := ledger.survivors().repeat(max(1, calls // len(x) // 400))):
+        while counted.rows < calls and len(rows := ledger.survivors().repeat(32)):
             case = ledger.case[rows]
             low, high = case.box.ends(case.x)
             ledger.submit(
@@ -48,9 +48,9 @@ def compare(name, fitted, features, *, twin):
     model = ns.adapt(counted, task="classification" if classifier else "regression")
     explainer = ns.KernelSHAP(reference[:8], 256, output="probability" if classifier else "logit")
     tolerance = 1e-3 if classifier else 1e-3 * float(np.std(fitted.predict(reference)))
-    threat = ns.Threat(ns.Std(0.25), keep="probabilities" if classifier else "logits", tolerance=tolerance)
-    options = {"explainers": [explainer], "threat": threat, "reference": reference, "scopes": "any"}
-    with open_scenario(model, x, Brief([explainer], threat, None, reference)) as scenario:
+    threat = ns.Threat(ns.Std(0.75), keep="probabilities" if classifier else "logits", tolerance=tolerance)
+    options = {"explainers": [explainer], "threat": threat, "reference": reference, "scopes": "any", "goal": GOAL}
+    with open_scenario(model, x, Brief([explainer], threat, GOAL, reference)) as scenario:
         start, counted.rows = time.process_time(), 0
         found = int(run(scenario.case(explainer), Effort()).forged.sum())
     seconds, calls = time.process_time() - start, counted.rows
@@ -85,4 +85,4 @@ def main():
                 features[:3000], label[:3000]
             )
             rows.append(compare(f"{name}, boosted trees as a function", trees, features, twin=False))
-    table(f"Rows forged of {ROWS}: KernelSHAP, 0.25 standard deviations, the output held", rows)
+    table(f"Rows forged of {ROWS}: KernelSHAP, 0.75 standard deviations, the output held", rows)
