@@ -147,7 +147,7 @@ def test_architecture(monkeypatch):
 
 def test_trees():
     page = run("trees")
-    assert (page.result.forged ^ page.result.certified).all()
+    assert set(page.report.frame()["verdict"]) == {"forgeable", "certified"}
     margins = torch.from_numpy(page.model.decision_function(page.frame))
     assert torch.allclose(page.values.sum(1).double(), margins - margins[:200].mean(), atol=1e-4)
 
