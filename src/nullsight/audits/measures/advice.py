@@ -14,7 +14,7 @@ from nullsight.reports.attributions import AttributionFinding
 def advise(
     plan: AuditPlan, finding: AttributionFinding, findings: Sequence[AttributionFinding]
 ) -> list[dict[str, Any]]:
-    """Each entry has its `kind`, the forged share `before` and `after`, a sentence, and how to apply it and audit again."""
+    """Each entry has its `kind`, the forged share `before` and `after`, a sentence, and code to apply and audit it."""
     if not finding.counts["forgeable"]:
         return []
     found = [*_locks(finding), *_hardened(finding), *_other_explainers(finding, findings)]
