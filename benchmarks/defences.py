@@ -131,18 +131,7 @@ def _detector():
         }
 
 
-def _reach():
-    for name in ("breast-cancer", "breast-cancer wide", "flows wide"):
-        model, test, train = trained(name)
-        found = ns.audit(
-            model, test[:100], explainers=["ig"], reference=train, scopes=["any"], fixes=False, progress=False
-        ).findings[0]
-        budgets = {"half certified at": found.certified_budget, "smallest forged": found.smallest_budget}
-        yield {"model": name, **{f"{key} (std)": 0.25 * (value or float("nan")) for key, value in budgets.items()}}
-
-
 def main():
     table("Of 100 rows, those forged by any edit (and top-reason agreement)", _any_scope())
     table("The canonical point", _canonical())
     table("The detector, on the kernel attack at ε = 0.1", _detector())
-    table("Proofs over any edit, beside forgeries", _reach())
