@@ -17,6 +17,7 @@ PARTS = (
     "photos",
     "graphs",
     "audits",
+    "default_audit",
     "commands",
     "defences",
     "proofs",
@@ -25,10 +26,13 @@ PARTS = (
     "concepts",
     "scoreboard",
 )
+QUICK_PARTS = ("explainers", "tree_shap", "tree_search", "queries", "default_audit", "graphs", "proofs", "repairs")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run nullsight beside its peers.")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all if none is named")
-chosen = parser.parse_args().parts or PARTS
+parser.add_argument("--quick", action="store_true", help="only the first case of each long table, in the main parts")
+arguments = parser.parse_args()
+chosen = arguments.parts or (QUICK_PARTS if arguments.quick else PARTS)
 if unknown := set(chosen) - set(PARTS):
     parser.error(f"no such part: {', '.join(unknown)}")
 device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"

@@ -37,7 +37,12 @@ def _integrated_gradients():
             *settings(attribute, x, t, (None,), internal_batch_size=(None, 1000, 4000)),
         ]
         yield compared(
-            "IG", name, rows, partial(ns.IntegratedGradients(), model, x, t), peers, 2 if " " in name else 50
+            "IG",
+            name,
+            rows,
+            partial(ns.IntegratedGradients(), model, x, t),
+            peers,
+            2 if " " in name else 20 if rows == 10 else 75,
         )
 
 
@@ -99,7 +104,7 @@ def _model_agnostic(name, model, x, train, predict, output):
         coalitions.cache_clear()
         return ns.KernelSHAP(background, output=output)(model, x, 1)
 
-    yield compared("KernelSHAP", name, len(x), ours, peers, 10)
+    yield compared("KernelSHAP", name, len(x), ours, peers, 10 if "pipeline" in name else 20)
     lime = LimeTabularExplainer(train, random_state=0)
 
     def explain():

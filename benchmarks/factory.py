@@ -27,6 +27,10 @@ def breast_cancer():
     return mlp(30, 16, 16, 2)
 
 
+def twenty_features():
+    return mlp(20, 32, 16, 2)
+
+
 def flows():
     return mlp(23, 8, 8, 7)
 

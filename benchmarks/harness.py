@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import os
 import re
 import subprocess
@@ -9,11 +10,14 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import torch
+from sklearn.datasets import load_digits
 
 import nullsight as ns
 from benchmarks.factory import Gelu, digit_cnn
@@ -23,6 +27,7 @@ from nullsight.models.guard import seeded
 warnings.simplefilter("ignore")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PATIENCE = 0.6
+QUICK = "--quick" in sys.argv
 RESNET, VIT = "timm:resnet18.a1_in1k", "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 # Never used while anything was tuned.
 OTHER_RESNET, OTHER_VIT = "hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224"
@@ -89,7 +94,8 @@ def command(*arguments):
 
 
 def table(title, rows):
-    """Print rows as Markdown, and return that text."""
+    """Print rows as Markdown, and return that text. In a quick run, rows that are made on demand stop after one."""
+    rows = itertools.islice(rows, 1) if QUICK and isinstance(rows, Iterator) else rows
     frame = (
         pd.DataFrame(rows)
         .map(lambda value: f"{value:.3g}" if isinstance(value, float) else str(value))
@@ -108,16 +114,17 @@ def error(found, expected):
 
 @cache
 def _data(name):
-    return (
-        datasets.breast_cancer()
-        if name == "breast-cancer"
-        else datasets.flows(data_folder())
-        if name == "flows"
-        else datasets.digits(data_folder(), name)
-    )
+    if name == "digits":
+        x, y = load_digits(return_X_y=True)
+        x, y = torch.tensor(x / 16).float(), torch.tensor(y)
+        return SimpleNamespace(train_x=x[:1500], train_y=y[:1500], test_x=x[1500:])
+    if name == "breast-cancer":
+        return datasets.breast_cancer()
+    return datasets.flows(data_folder()) if name == "flows" else datasets.digits(data_folder(), name)
 
 
 _OTHERS = {
+    "digits wide": (lambda: training.mlp(64, 96, 48, 10), 300),
     "breast-cancer wide": (lambda: training.mlp(30, 128, 64, 2), 400),
     "flows wide": (lambda: training.mlp(23, 128, 64, 7), 2000),
     "mnist wide": (lambda: training.mlp(784, 1024, 10), 600),

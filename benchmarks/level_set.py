@@ -16,6 +16,7 @@ from nullsight.searches.published import Published
 IG = ns.IntegratedGradients()
 # The budget is one at which nullsight forges most rows.
 MODELS = {
+    "digits wide": (0.1, 48),
     "breast-cancer wide": (0.1, 24),
     "flows wide": (0.1, 24),
     "mnist wide": (0.1, 8),
@@ -144,12 +145,7 @@ def _missed():
 
 def main():
     table("Rows that survive, with logits held to 1e-4", _survivors())
-    table(
-        "Relative L2 change of the explanation",
-        [
-            *(_change(name, IG) for name in MODELS),
-            *(_change(name, ns.InputXGradient()) for name in ("mnist wide", "mnist cnn")),
-        ],
-    )
+    pairs = [(name, IG) for name in MODELS] + [(name, ns.InputXGradient()) for name in ("mnist wide", "mnist cnn")]
+    table("Relative L2 change of the explanation", itertools.starmap(_change, pairs))
     table("Captum's IG as an opaque function", _opaque())
     table("A change of 10%: forged here, but under that in Quantus's MaxSensitivity", _missed())

@@ -66,23 +66,18 @@ def compare(name, fitted, features, *, twin):
     }
 
 
-def main():
-    rows = []
-    for name in LABELS:
+def _models():
+    for name in sorted(LABELS, reverse=True):
         features, label = public_table(name)
         regression = label.nunique() > 2
-        network = (MLPRegressor if regression else MLPClassifier)(
-            hidden_layer_sizes=(32,), max_iter=30, learning_rate_init=0.01, random_state=0
-        )
-        label = label / 1e5 if regression else label
-        rows.append(
-            compare(
-                f"{name}, MLP", mixed_pipeline(features, network).fit(features[:900], label[:900]), features, twin=True
-            )
-        )
+        kind, label = (MLPRegressor, label / 1e5) if regression else (MLPClassifier, label)
+        network = kind(hidden_layer_sizes=(32,), max_iter=30, learning_rate_init=0.01, random_state=0)
+        fitted = mixed_pipeline(features, network).fit(features[:900], label[:900])
+        yield compare(f"{name}, MLP", fitted, features, twin=True)
         if name == "taiwan_credit":
-            trees = HistGradientBoostingClassifier(max_iter=40, max_depth=4, random_state=0).fit(
-                features[:3000], label[:3000]
-            )
-            rows.append(compare(f"{name}, boosted trees as a function", trees, features, twin=False))
-    table(f"Rows forged of {ROWS}: KernelSHAP, 0.75 standard deviations, the output held", rows)
+            trees = HistGradientBoostingClassifier(max_iter=40, max_depth=4, random_state=0)
+            yield compare(f"{name}, boosted trees", trees.fit(features[:3000], label[:3000]), features, twin=False)
+
+
+def main():
+    table(f"Rows forged of {ROWS}: KernelSHAP, 0.75 standard deviations, the output held", _models())

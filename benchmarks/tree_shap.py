@@ -74,7 +74,7 @@ def main():
     first = models["XGBoost"].fit(train, labels)
     for explainer in ns.TreeSHAP(), ns.TreeSHAP(train[:2]):
         explainer(first, rows[:1]), explainer(first, rows[:9])
-    found = [_beside_peers(name, model.fit(train, labels), rows, train[:100]) for name, model in models.items()]
+    found = (_beside_peers(name, model.fit(train, labels), rows, train[:100]) for name, model in models.items())
     table("TreeSHAP: 10,000 rows, 300 trees of depth 5", found)
     large = {
         "250 trees of depth 8": xgboost.XGBClassifier(n_estimators=250, max_depth=8, learning_rate=0.05),
@@ -82,4 +82,4 @@ def main():
         "25 unpruned trees": RandomForestClassifier(25, random_state=0),
         "100 unpruned trees": RandomForestClassifier(100, random_state=0),
     }
-    table("TreeSHAP: 1,000 rows", [_large(name, each.fit(train, labels), rows[:1000]) for name, each in large.items()])
+    table("TreeSHAP: 1,000 rows", (_large(name, each.fit(train, labels), rows[:1000]) for name, each in large.items()))
