@@ -232,6 +232,13 @@ def test_only_a_complete_sample_is_called_every_declined_row(forged):
         assert f"2 of the 9 rows{said} as “decline”" in first_screen(report)
 
 
+def test_an_audit_records_whether_it_has_every_declined_row():
+    table = pd.DataFrame({"debt": [3.0, 2, 1, -5], "rent": 1.0})
+    for rows in (2, None):
+        report = ns.audit(linear(1.0, 1.0), table, threat=ns.Threat(0.1), goal=ns.ReasonCodes(1), rows=rows, **QUICK)
+        assert report.subject["complete"] == (rows is None)
+
+
 def test_the_limit_names_the_fields_whose_tails_lower_it():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"age": rng.normal(size=300), "paid": rng.normal(size=300) * np.tile([1, 1, 1, 1, 50], 60)})

@@ -38,6 +38,8 @@ class Sample:
     indices: Tensor
     total: int
     classes: Tensor | None
+    # Whether the rows that the goal concerns ran out before the sample was full.
+    complete: bool = False
 
     @classmethod
     def draw(cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> "Sample":
@@ -57,7 +59,7 @@ class Sample:
         everything = cls(scenario, source, order, total, scenario.classes(model, target, total))
         count = len(order) if isinstance(rows, str) else int(rows)
         indices = order[:count] if scenario.goal.concerns is None else everything._concerned(count)
-        return cls(scenario, source, indices, total, everything.classes)
+        return cls(scenario, source, indices, total, everything.classes, len(indices) < count)
 
     def parts(self, size: int | None = None) -> tuple[Tensor, ...]:
         """The chunks' rows. They depend on the data alone, and so the results do not depend on the workers."""

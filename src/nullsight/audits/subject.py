@@ -23,6 +23,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "data": None,
         "audited": len(sample.indices),
         "total": sample.total,
+        "complete": sample.complete,
         "columns": scenario.x[0].numel(),
         "movable": 0 if box is None else int(box.movable.sum()),
         "every_column": any(job.question.explainer.reads_every_column for job in plan.jobs.values()),

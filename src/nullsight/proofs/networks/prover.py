@@ -59,7 +59,7 @@ class Propagation(IntervalProver):
 class DualBounds(Prover):
     """The goal's own objectives, bounded over the moves that hold the output, within `effort.proof` a row."""
 
-    method = "the goal itself was bounded, by linear and semidefinite relaxations of the network and its gradient"
+    method = "the goal itself was bounded, by linear and semidefinite relaxations of the model and its gradient"
     dear = True
 
     def applies(self, case: Case) -> bool:
