@@ -10,7 +10,7 @@ DATA_BYTES = 2 * 2**30
 IMAGE_PIXELS = 64_000_000
 COLUMNS = 10_000
 TEXT_CHARACTERS = 50_000
-# Nodes times the outputs of a leaf. Reading this many takes about 2 GB.
+# Nodes times the outputs of a leaf: ten times a forest of 100 unpruned trees on 20,000 rows, which takes 100 MB.
 TREE_VALUES = 12_000_000
 
 
