@@ -85,7 +85,7 @@ def test_dear_proofs_are_made_when_they_are_read_and_are_verified():
     report = ns.audit(
         model, X, explainers=[IG], threat=threat, scopes=["any"], sweep=False, fixes=False, progress=False
     )
-    assert report.findings[0].counts["certified"] == result.certified.sum() > result._ledger.certified.sum()
+    assert report.findings[0].counts["certified"] == result.certified.sum() > result._ledgers[0].certified.sum()
     assert ns.verify(report, model)
     model[0].weight.data += 0.01
     with pytest.raises(ns.InputError, match="has changed since"):

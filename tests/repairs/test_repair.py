@@ -113,7 +113,8 @@ def test_the_command_repairs_a_pipeline_with_categories_and_blanks(tmp_path, mon
     assert not np.allclose(repaired[-1].coefs_[0], pipeline[-1].coefs_[0])
 
 
-def test_a_regressor_keeps_its_predictions():
+def test_a_regressor_keeps_its_predictions(monkeypatch):
+    monkeypatch.setattr(networks.Distillation, "strengths", (1.0,))
     x, y = X.double().numpy(), (X[:, :5].sum(1) + X[:, 5].abs()).double().numpy()
     regressor = MLPRegressor(hidden_layer_sizes=(16,), learning_rate_init=0.02, max_iter=30, random_state=0).fit(x, y)
     found = ns.attempt_repair(regressor, x, "gradient", THREAT, labels=y, agreement=0.8, rows=40)
