@@ -19,10 +19,10 @@ class WholeGraphIG(ns.IntegratedGradients):
     local = False
 
 
-def _audited(model, inputs, nodes, explainer, epsilon):
+def _audited(model, inputs, nodes, explainer, epsilon, goal=None):
     """The report, and the CPU seconds that it took."""
     start = time.process_time()
-    options = {"explainers": [explainer], "threat": ns.Threat(epsilon), "target": (nodes, None)}
+    options = {"explainers": [explainer], "threat": ns.Threat(epsilon), "target": (nodes, None), "goal": goal}
     return ns.audit(model, inputs, **options, **QUICK), time.process_time() - start
 
 
@@ -45,17 +45,18 @@ def cora(layers=("GCNConv", "GATConv", "SAGEConv"), compared=3):
         }
 
 
-def growth(sizes=(1_000, 10_000, 100_000), count=12):
+def growth(sizes=(1_000, 10_000, 100_000), count=20):
     """Random graphs with four neighbours a node. The difference of two audits leaves out the fixed costs."""
     for size in sizes:
         with seeded(0):
+            model = GCN(64, 16, 2, 7).to(DEVICE)
             edges = torch.stack([torch.arange(size).repeat(2), torch.cat([torch.randperm(size) for _ in range(2)])])
             data = Data(x=torch.rand(size, 64), edge_index=torch.cat([edges, edges.flip(0)], 1)).to(DEVICE)
-            model = GCN(64, 16, 2, 7).to(DEVICE)
         if size == sizes[0]:
-            _audited(model, data, [0], ns.IntegratedGradients(), 0.25)
+            _audited(model, data, [0], ns.IntegratedGradients(), 0.25, ns.Distance(0.5))
         (_, few), (report, many) = (
-            _audited(model, data, list(range(nodes)), ns.IntegratedGradients(), 0.25) for nodes in (2, 2 + count)
+            _audited(model, data, list(range(nodes)), ns.IntegratedGradients(), 0.25, ns.Distance(0.5))
+            for nodes in (2, 2 + count)
         )
         stored = report.findings[-1].witnesses
         yield {
