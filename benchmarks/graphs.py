@@ -1,7 +1,6 @@
 """The cost of a node: on its subgraph and on the whole graph, and as the graph grows."""
 
 import time
-from statistics import mean, median
 
 import torch
 from torch_geometric.data import Data
@@ -31,17 +30,15 @@ def cora(layers=("GCNConv", "GATConv", "SAGEConv"), compared=3):
         model, x, test = on_cora(layer)
         nodes = test[:: len(test) // NODES]
         _audited(model, x, nodes[:1], ns.IntegratedGradients(), 0.02)
-        runs = [_audited(model, x, [node], ns.IntegratedGradients(), 0.02) for node in nodes]
-        whole = [_audited(model, x, [node], WholeGraphIG(), 0.02) for node in nodes[:compared]]
+        report, seconds = _audited(model, x, nodes, ns.IntegratedGradients(), 0.02)
+        whole, slow = _audited(model, x, nodes[:compared], WholeGraphIG(), 0.02)
+        forged, on_the_whole = (set(each.findings[-1].rows["forgeable"]) for each in (report, whole))
         yield {
             "layer": layer,
-            "mean seconds": mean(seconds for _, seconds in runs),
-            "median seconds": median(seconds for _, seconds in runs),
-            "forged": f"{sum(report.verdict == 'forgeable' for report, _ in runs)} of {len(runs)}",
-            "mean seconds on the whole graph": mean(seconds for _, seconds in whole),
-            "same verdict": sum(
-                one.verdict == other.verdict for (one, _), (other, _) in zip(runs, whole, strict=False)
-            ),
+            "seconds a node": seconds / len(nodes),
+            "forged": f"{len(forged)} of {len(nodes)}",
+            "seconds a node on the whole graph": slow / compared,
+            "other verdicts there": len((forged ^ on_the_whole) & set(nodes[:compared])),
         }
 
 
@@ -69,5 +66,5 @@ def growth(sizes=(1_000, 10_000, 100_000), count=20):
 
 
 def main():
-    table("An audit of one node of Cora, with IG at ε = 0.02", cora())
+    table("An audit of Cora's nodes, with IG at ε = 0.02", cora())
     table("A GCN on ever larger graphs", growth())

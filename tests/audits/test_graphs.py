@@ -141,6 +141,14 @@ def test_a_certificate_covers_the_edits_of_the_whole_graph(layer, monkeypatch):
     assert ((certificate.lower - 1e-6 <= found.attributions) & (found.attributions <= certificate.upper + 1e-6)).all()
 
 
+def test_the_canonical_fix_is_the_same_on_a_subgraph():
+    model, data = made(Two), lattice()
+    hardened = ns.harden(ns.InputXGradient(), model, data, method="canonical")
+    found = hardened(model, data, (7, 1))
+    with open_model(model, data) as (opened, x):
+        assert relative(found, hardened.explain(opened.at(7), x, torch.tensor([1]))[0]) < 1e-4
+
+
 def test_a_saved_audit_is_verified_against_its_graph(tmp_path):
     model, data = made(Two), lattice(3000)
     report = ns.audit(model, data, threat=ns.Threat(0.4), goal=ns.Distance(), rows=3, **QUICK)
@@ -176,6 +184,16 @@ def test_indicators_are_audited_without_a_threat():
     assert report.subject["movable"] == data.x.numel()
     assert report.findings[-1].counts["forgeable"] == 2
     assert any("fractions" in choice for choice in report.choices)
+
+
+def test_a_mask_says_which_nodes_to_sample_from():
+    model, data, mask = made(Two), lattice(), torch.arange(NODES) % 100 == 5
+    options = {"explainers": "gradient", "scopes": "symmetry", **QUICK}
+    audited = ns.audit(model, data, target=(mask, None), rows=2, **options).findings[0].measures["row"]
+    assert len(audited) == 2 and mask[audited].all()
+    for nodes in (mask[:10], [3, NODES], [3, 3]):
+        with pytest.raises(ns.InputError, match="nodes"):
+            ns.audit(model, data, target=(nodes, None), **options)
 
 
 def test_each_graph_of_a_batch_is_a_row():

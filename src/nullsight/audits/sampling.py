@@ -51,7 +51,16 @@ class Sample:
             if len(x) > 1:
                 raise InputError(f"The inputs are {len(x)} graphs with an output for each node. Audit one at a time.")
             if isinstance(target, tuple):
-                order, target, rows = torch.as_tensor(target[0]).reshape(-1), target[1], rows or "all"
+                named, target = torch.as_tensor(target[0]).reshape(-1).cpu(), target[1]
+                masked = named.dtype == torch.bool and len(named) == total
+                # A mask, such as a graph's test nodes, says what to sample from.
+                order, rows = (order[named[order]], rows) if masked else (named, rows or "all")
+                if order.dtype not in (torch.int32, torch.int64) or not len(order) or len(order.unique()) < len(order):
+                    raise InputError(f"The target must list nodes, each once, or be a mask over all {total} of them.")
+                # Both ends are tried, so that a node which the graph lacks is refused before any search.
+                for node in order.aminmax():
+                    model.at(int(node))
+                order = order.long()
         if rows is None:
             rows = min(model.schema.sample_size, _SLOW_SAMPLE if slow else total)
         if rows != "all" and (not isinstance(rows, int | np.integer) or rows < 1):
