@@ -13,7 +13,7 @@ import torch
 import xgboost
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import nn
-from zoo import Custom, convnet, inputs, made, small
+from zoo import Custom, convnet, graph, inputs, made, small
 
 import nullsight as ns
 from nullsight.cli.main import main
@@ -150,6 +150,15 @@ def test_trees():
     assert set(page.report.frame()["verdict"]) == {"forgeable", "certified"}
     margins = torch.from_numpy(page.model.decision_function(page.frame))
     assert torch.allclose(page.values.sum(1).double(), margins - margins[:200].mean(), atol=1e-4)
+
+
+def test_graphs():
+    from torch_geometric.data import Data
+    from torch_geometric.nn import GCN
+
+    closed, features = graph("GCNConv", 400, 40)
+    page = run("graphs", gnn=made(lambda: GCN(40, 16, 2, 3)), data=Data(x=features, edge_index=closed.edges))
+    assert page.report.subject["things"] == "nodes" and page.result.inputs.shape == features.shape
 
 
 def test_defences(narrow, cancer, monkeypatch):
