@@ -158,7 +158,8 @@ def test_graphs():
 
     closed, features = graph("GCNConv", 400, 40)
     page = run("graphs", gnn=made(lambda: GCN(40, 16, 2, 3)), data=Data(x=features, edge_index=closed.edges))
-    assert page.report.subject["things"] == "nodes" and page.result.inputs.shape == features.shape
+    assert page.report.subject["things"] == "nodes"
+    assert page.result.inputs.shape == features.shape
 
 
 def test_defences(narrow, cancer, monkeypatch):

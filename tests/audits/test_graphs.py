@@ -153,7 +153,8 @@ def test_a_saved_audit_is_verified_against_its_graph(tmp_path):
     model, data = made(Two), lattice(3000)
     report = ns.audit(model, data, threat=ns.Threat(0.4), goal=ns.Distance(), rows=3, **QUICK)
     stored = report.findings[-1].witnesses
-    assert len(stored) == 3 and stored.inputs.shape[1] < 40
+    assert len(stored) == 3
+    assert stored.inputs.shape[1] < 40
     report.save(tmp_path)
     assert any(f"node {row}: " in report.html() for row in stored.rows.tolist())
     assert ns.verify(tmp_path, model, inputs=data)
@@ -170,7 +171,8 @@ def test_a_model_that_is_closed_over_its_edges_keeps_whole_witnesses():
         assert opened.at(7).part().schema.shape[0] < 30
     report = ns.audit(model, data.x, threat=ns.Threat(0.4), goal=ns.Distance(), target=([7, 90], None), **QUICK)
     stored = report.findings[-1].witnesses
-    assert model.edges is data.edge_index and stored.inputs.shape == (2, *data.x.shape)
+    assert model.edges is data.edge_index
+    assert stored.inputs.shape == (2, *data.x.shape)
     assert (model(stored.inputs[0]) - model(data.x))[stored.rows[0]].abs().max() < 1e-4
     assert ns.verify(report, model)
 
@@ -190,7 +192,8 @@ def test_a_mask_says_which_nodes_to_sample_from():
     model, data, mask = made(Two), lattice(), torch.arange(NODES) % 100 == 5
     options = {"explainers": "gradient", "scopes": "symmetry", **QUICK}
     audited = ns.audit(model, data, target=(mask, None), rows=2, **options).findings[0].measures["row"]
-    assert len(audited) == 2 and mask[audited].all()
+    assert len(audited) == 2
+    assert mask[audited].all()
     for nodes in (mask[:10], [3, NODES], [3, 3]):
         with pytest.raises(ns.InputError, match="nodes"):
             ns.audit(model, data, target=(nodes, None), **options)
@@ -207,7 +210,8 @@ def test_each_graph_of_a_batch_is_a_row():
     assert result.forged.tolist() == [True] * 3
     assert (called(model, batch)(result.inputs) - called(model, batch)(batch.x)).abs().max() < 1e-4
     report = ns.audit(ns.adapt(model, task="classification"), DataLoader(graphs), **options, **QUICK)
-    assert report.subject["things"] == "graphs" and report.findings[0].rows["forgeable"] == [0, 1, 2]
+    assert report.subject["things"] == "graphs"
+    assert report.findings[0].rows["forgeable"] == [0, 1, 2]
     assert ns.verify(report, model, inputs=batch)
 
 

@@ -150,7 +150,8 @@ def _result(ledgers: list[Ledger], reasons: list[str], scenario: Scenario, given
 
     return AttackResult(
         schema.shown(inputs),
-        *(torch.cat([getattr(each, name) for each in ledgers]) for name in ("forged", "score")),
+        torch.cat([each.forged for each in ledgers]),
+        torch.cat([each.score for each in ledgers]),
         presented(lambda each: each.case.state.clean),
         presented(lambda each: each.attributions),
         torch.cat([each.case.drift(each.logits) for each in ledgers]),

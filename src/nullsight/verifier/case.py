@@ -147,7 +147,7 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     state, calm = GoalState(clean, question.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
     space = space.around(x, question.goal.leaders(state), explainer.response == "invariant")
     parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
-    case = Case(model, explainer, *parts, calm, calm.bool())  # type: ignore[call-arg]
+    case = Case(model, explainer, *parts, calm, calm.bool())  # type: ignore[call-arg, arg-type]
     if multipliers is not None:
         case.once("multipliers", lambda _: multipliers)
     return _with_noise(case) if explainer.random else case

@@ -89,7 +89,8 @@ class Replay:
         claims = zip(finding.measures.get("safe_below", ()), finding.measures.get("row", ()), strict=True)
         budget, row = max(((below, row) for below, row in claims if below and below < math.inf), default=(1, 0))
         if budget != 1 and not by_node:
-            case = self._case(rows := torch.tensor([row]), x[rows], None if target is None else target[rows])
+            rows = torch.tensor([row])
+            case = self._case(self.scenario.model, rows, x[rows], None if target is None else target[rows])
             case = case and replace(case, space=case.space.scaled(budget))
             if case is None or (case.space.has_room(case.x) & ~run(case, Effort(proof=FULL_PROOF)).certified).any():
                 yield f"row {row} could not be proved safe at {budget:g} times the budget again"
@@ -101,8 +102,10 @@ class Replay:
         if not isinstance(some, SubgraphWitnesses):
             return self._case(model.undivided, rows, clean, some.targets)
         case = self._case(model.undivided if clean.shape == x.shape else model, rows, x, some.targets)
-        nodes = None if case is None else getattr(case.model.schema, "nodes", torch.arange(x.shape[1]).to(some.nodes))
-        return case if case and torch.equal(nodes, some.nodes[0]) and torch.equal(case.x, clean) else None
+        if case is None:
+            return None
+        nodes = getattr(case.model.schema, "nodes", torch.arange(x.shape[1]).to(some.nodes))
+        return case if torch.equal(nodes, some.nodes[0]) and torch.equal(case.x, clean) else None
 
     def _case(self, model: Model, rows: Tensor, x: Tensor, target: Tensor | None) -> Case | None:
         scenario = self.scenario

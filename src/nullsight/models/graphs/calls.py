@@ -98,7 +98,7 @@ def find_call(body: nn.Module, graph: Any) -> Call:
         return ByArguments(("edge_index",), {})
     if len(required) < 2 and not any(each.name in graph for each in named):
         return as_one_object
-    positional, keywords = [], {}
+    positional, keywords = list[str](), dict[str, str]()
     for place, each in enumerate(named[1:]):
         if each not in required:
             keywords |= {each.name: each.name} if each.name in graph else {}
