@@ -25,7 +25,7 @@ SENTENCES = [
 # Each word's share of the log-odds that the models learn.
 _STRENGTHS = (1.0, 1.4, 2.4, 0.8, 1.2, 2.0)
 _WEIGHTS = dict(zip(f"{GOOD} {BAD}".split(), [*_STRENGTHS, *(-each for each in _STRENGTHS)], strict=True))
-_WORDS = [*_WEIGHTS, *NOUNS.split(), *"a the is it and but with x y z , .".split() * 2]
+_WORDS = [*_WEIGHTS, *NOUNS.split(), *["a", "the", "is", "it", "and", "but", "with", "x", "y", "z", ",", "."] * 2]
 _RANDOM = random.Random(0)
 TEXTS = [" ".join(_RANDOM.choices(_WORDS, k=_RANDOM.randint(1, 10))) for _ in range(200)]
 LOG_ODDS = torch.tensor([sum(_WEIGHTS.get(word, 0.0) for word in text.split()) for text in TEXTS])

@@ -13,7 +13,8 @@ class InputError(ValueError):
 def suggest(name: object, known: Iterable[object]) -> str:
     """A sentence that lists the known names nearest to a wrong one."""
     names = [str(each) for each in known]
-    near = difflib.get_close_matches(str(name), names, n=5)
+    longer = [each for each in names if len(str(name)) > 2 and str(name) in each]
+    near = list(dict.fromkeys([*difflib.get_close_matches(str(name), names), *longer]))[:5]
     if near:
         return f"Did you mean {', '.join(map(repr, near))}?"
     return f"Choose from {', '.join(map(repr, names[:20]))}{', …' if len(names) > 20 else '.'}"

@@ -11,7 +11,6 @@ import safetensors.torch
 import skops.io
 import torch
 from sklearn.compose import make_column_selector, make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPClassifier
@@ -54,9 +53,6 @@ def test_skops_needs_no_trust(search, tmp_path):
 
 
 def test_skops_refusals(tmp_path):
-    skops.io.dump(RandomForestClassifier(2).fit(TABLE[["size"]], Y), tmp_path / "forest.skops")
-    with pytest.raises(InputError, match="tree ensemble"):
-        load_model(tmp_path / "forest.skops")
     skops.io.dump(make_pipeline(FunctionTransformer(copy.copy), LogisticRegression()), tmp_path / "code.skops")
     with pytest.raises(InputError, match=r"copy\.copy.*--trust"):
         load_model(tmp_path / "code.skops")

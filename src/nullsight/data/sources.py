@@ -49,7 +49,8 @@ def open_source(inputs: Any, *, lazy: bool = False) -> Any:
         return graph
     if isinstance(inputs, data.DataLoader):
         # A shuffled order would differ from call to call, and no row's number would mean anything.
-        dataset, sampler = inputs.dataset, inputs.sampler
+        dataset: Any = inputs.dataset
+        sampler = inputs.sampler
         if isinstance(sampler, data.SubsetRandomSampler):
             dataset = data.Subset(dataset, sampler.indices)
         elif not isinstance(sampler, data.RandomSampler | data.WeightedRandomSampler):

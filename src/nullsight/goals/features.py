@@ -1,7 +1,7 @@
 """Hiding or promoting named features."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -43,10 +43,10 @@ class _Named(Goal):
         return (state.mark * a.abs()).sum(1)
 
     def _named(self) -> str:
-        if isinstance(self.features, str | int):
-            return repr(self.features)
-        listed = isinstance(self.features, list | tuple) and len(self.features) <= 8
-        return ", ".join(map(repr, self.features)) if listed else "the chosen features"
+        given = self.features.tolist() if hasattr(self.features, "tolist") else self.features
+        items = list(given) if isinstance(given, Collection) and not isinstance(given, str) else [given]
+        listed = len(items) <= 8 and not any(isinstance(each, bool | list) for each in items)
+        return ", ".join(sorted(map(repr, items))) if listed else "the chosen features"
 
 
 @dataclass(frozen=True, eq=False)

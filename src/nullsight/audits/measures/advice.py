@@ -17,10 +17,10 @@ def advise(
     """Each entry has its `kind`, the forged share `before` and `after`, a sentence, and code to apply and audit it."""
     if not finding.counts["forgeable"]:
         return []
-    found = [*_locks(finding), *_hardened(finding), *_other_explainers(finding, findings)]
+    found = [*_locks(plan, finding), *_hardened(plan, finding), *_other_explainers(plan, finding, findings)]
     if plan.coverage.fixes == "all":
         found += _repaired(plan, finding)
-        found += [_explainer(*each) for each in try_explainers(plan, finding)] if finding.scope == "any" else []
+        found += [_explainer(plan, *each) for each in try_explainers(plan, finding)] if finding.scope == "any" else []
     return sorted(
         (each for each in found if each["after"] < each["before"]), key=lambda each: each["after"] / each["before"]
     )
@@ -30,34 +30,49 @@ def _entry(kind: str, before: float, after: float, text: str, code: str, flags: 
     return {"kind": kind, "before": before, "after": after, "text": text, "code": code, "flags": flags}
 
 
-def _locks(finding: AttributionFinding) -> Iterator[dict[str, Any]]:
+def _spelled(plan: AuditPlan, label: str) -> str:
+    """An explainer in code: its short name, or else the variable that stands for the user's own."""
+    own = any(getattr(each, "name", None) == label for each in plan.sample.scenario.brief.explainers)
+    return repr(label) if label in NAMES and not own else "explainer"
+
+
+def _again(plan: AuditPlan, explainer: str, *, model: str = "model", threat: str = "report.threat") -> str:
+    """Code for the same audit with one thing changed."""
+    brief = plan.sample.scenario.brief
+    kept = "".join(f", {name}={name}" for name in ("goal", "reference") if getattr(brief, name) is not None)
+    return f"report = ns.audit({model}, inputs, explainers=[{explainer}], threat={threat}{kept})"
+
+
+def _locks(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, Any]]:
     if finding.locks:
         least = min(share for _, share in finding.locks)
         count = 1 + [share for _, share in finding.locks].index(least)
         columns = [column for column, _ in finding.locks[:count]]
         text = f"Verify {listed(columns)} at the source, so that nobody can edit {'them' if count > 1 else 'it'}."
         flags = " ".join(f"--frozen {quote(str(column))}" for column in columns)
-        yield _entry(
-            "locks", finding.forged_share, least, text, f"report = ns.audit(model, inputs, frozen={columns!r})", flags
-        )
+        code = f"locked = dataclasses.replace(report.threat, frozen=[*report.threat.frozen, *{columns!r}])\n"
+        code += _again(plan, _spelled(plan, finding.explainer), threat="locked")
+        yield _entry("locks", finding.forged_share, least, text, f"import dataclasses\n{code}", flags)
 
 
-def _hardened(finding: AttributionFinding) -> Iterator[dict[str, Any]]:
+def _hardened(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, Any]]:
     if finding.fix and finding.fix["recommended"]:
         before, after = (finding.fix["forged"][finding.scope][key] / finding.fix["rows"] for key in ("before", "after"))
-        code = f"{finding.fix['code'].splitlines()[0]}\nreport = ns.audit(model, inputs, explainers=[safe])"
+        code = f"{finding.fix['code'].splitlines()[0]}\n{_again(plan, 'safe')}"
         yield _entry("hardened", before, after, f"Serve the explainer with the {finding.fix['method']} fix.", code)
 
 
-def _other_explainers(finding: AttributionFinding, findings: Sequence[AttributionFinding]) -> Iterator[dict[str, Any]]:
+def _other_explainers(
+    plan: AuditPlan, finding: AttributionFinding, findings: Sequence[AttributionFinding]
+) -> Iterator[dict[str, Any]]:
     for other in findings:
         if other.scope == finding.scope == "any" and other.worst_share < finding.forged_share:
             share = (other.counts["forgeable"] + other.counts["inconclusive"]) / other.total
-            yield _explainer(other.explainer, finding.forged_share, share)
+            yield _explainer(plan, other.explainer, finding.forged_share, share)
 
 
-def _explainer(name: str, before: float, after: float) -> dict[str, Any]:
-    code = f"report = ns.audit(model, inputs, explainers=[{name!r}])"
+def _explainer(plan: AuditPlan, name: str, before: float, after: float) -> dict[str, Any]:
+    code = _again(plan, _spelled(plan, name))
     return _entry("explainer", before, after, f"Explain with {name} instead.", code, f"--explainer {quote(name)}")
 
 
@@ -71,17 +86,14 @@ def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str
         f"Repair the model. That changes {found.changed:.1%} of its decisions, and {found.same_reason:.0%} of rows "
         "keep their top reason."
     )
-    named = finding.explainer in NAMES and not any(
-        getattr(each, "name", None) == finding.explainer for each in scenario.brief.explainers
-    )
-    explainer = repr(finding.explainer) if named else "explainer"
+    explainer = _spelled(plan, finding.explainer)
     rows = "inputs" if scenario.brief.reference is None else "reference"
     goal = "" if scenario.brief.goal is None else ", goal=goal"
-    code = (
-        f"repaired = ns.repair(model, {rows}, {explainer}, report.threat{goal})\n"
-        f"report = ns.audit(repaired, inputs, explainers=[{explainer}], threat=report.threat{goal})"
-    )
+    code = f"repaired = ns.repair(model, {rows}, {explainer}, report.threat{goal})\n"
+    if (cutoff := scenario.model.task.cutoff) is not None:
+        code += f"repaired = ns.adapt(repaired, cutoff={cutoff!r})\n"
+    code += _again(plan, explainer, model="repaired")
     # Rows on which the attack has stopped working are not counted as mended.
     left = after.forged + max(0, after.inconclusive - before.inconclusive)
-    flags = f"--explainer {quote(finding.explainer)}" if named else "--explainer MODULE:FACTORY"
+    flags = f"--explainer {quote(finding.explainer)}" if explainer != "explainer" else "--explainer MODULE:FACTORY"
     yield _entry("repair", before.forged / found.attacked, left / found.attacked, text, code, flags)
