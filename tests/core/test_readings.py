@@ -152,3 +152,9 @@ def test_a_decision_only_search_finds_what_a_grid_finds():
     forgeable = ((lead > 0.06 * clean.sum(1, keepdim=True)).numpy() & held).any(1)
     assert forgeable.sum() > 5
     assert result.forged.numpy()[forgeable].all()
+
+
+def test_keep_amends_the_inferred_threat():
+    held, loose = (ns.audit(MODEL, X, rows=40, **QUICK, keep=keep) for keep in (None, "label"))
+    assert (held.threat.keep, loose.threat.keep) == ("logits", "label")
+    assert set(held.findings[0].rows["forgeable"]) < set(loose.findings[0].rows["forgeable"])

@@ -21,7 +21,7 @@ from nullsight.goals.base import Goal
 from nullsight.models.opening import adapt
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.terminal import progress_bar
-from nullsight.threats.threat import Threat
+from nullsight.threats.threat import Keep, Threat
 from nullsight.verifier.ledger import deadline_after
 from nullsight.verifier.scenario import SCOPES, Brief, open_scenario
 
@@ -42,6 +42,7 @@ def audit(
     frozen: Any = None,
     switches: int | None = None,
     edits: int | None = None,
+    keep: Keep | None = None,
     rows: int | str | None = None,
     scopes: Sequence[str] = SCOPES,
     sweep: bool = True,
@@ -65,10 +66,11 @@ def audit(
         target: The class to explain, one for each row, or for a graph `(nodes, class)`. Unset, the predicted class.
         reference: Typical data, such as the training set, for budgets, baselines and fixes. Unset, the inputs.
         seed: The same seed gives the same report on the same device, without a time budget.
-        epsilon: Amends the inferred threat, as do `frozen`, `switches` and `edits`. See `Threat`.
+        epsilon: Amends the inferred threat, as do `frozen`, `switches`, `edits` and `keep`. See `Threat`.
         frozen: Columns that may not change.
         switches: How many categories or blanks of a row may be switched.
         edits: How many columns of a row may change at all.
+        keep: What must stay as it is: `"logits"`, `"probabilities"`, or `"label"` for the decision alone.
         rows: How many rows to sample, or `"all"`. Unset: 1,000 of a table, 100 small images, 10 photos or nodes.
         scopes: `"symmetry"`, `"any"` or both. Where the first has no edits, the second is audited whatever this says.
         sweep: Whether to try other budgets, for each row's `forged_at` and `safe_below`.
@@ -82,7 +84,7 @@ def audit(
     listed = [] if explainers is None else list(explainers) if isinstance(explainers, list | tuple) else [explainers]
     if explainers is not None and not listed:
         raise InputError("explainers is empty. Pass at least one, or leave it unset for the defaults.")
-    amendments = {"epsilon": epsilon, "frozen": frozen, "switches": switches, "edits": edits}
+    amendments = {"epsilon": epsilon, "frozen": frozen, "switches": switches, "edits": edits, "keep": keep}
     coverage = Coverage(target, rows, scopes, sweep, fixes, deadline_after(time_budget))
     inputs, reference = open_source(inputs, lazy=True), open_source(reference, lazy=True)
     brief = Brief(listed, threat, goal, first_look(reference, seed), seed, amendments)

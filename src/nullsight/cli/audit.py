@@ -71,6 +71,7 @@ def audit(
     frozen: options.Frozen = None,
     switches: options.Switches = None,
     edits: options.Edits = None,
+    keep: options.Keep = None,
     reason_codes: options.ReasonCodes = None,
     adverse: options.Adverse = None,
     group: options.Group = None,
@@ -98,7 +99,7 @@ def audit(
     ] = False,
 ) -> None:
     """Find out whether a model's explanations can be forged."""
-    asked = Asked(epsilon, frozen, switches, edits, reason_codes, adverse, group, hide, promote, top, signed)
+    asked = Asked(epsilon, frozen, switches, edits, keep, reason_codes, adverse, group, hide, promote, top, signed)
     sample = parse_rows(rows)
 
     import nullsight as ns

@@ -16,6 +16,7 @@ class Asked:
     frozen: list[str] | None
     switches: int | None
     edits: int | None
+    keep: str | None
     reason_codes: int | None
     adverse: str | None
     group: list[str] | None
@@ -39,7 +40,7 @@ class Asked:
         size, in_deviations = (None, False) if self.epsilon is None else parse_epsilon(self.epsilon)
         epsilon = ns.Std(size) if in_deviations and size is not None else size
         frozen = _features(self.frozen, inputs)
-        return {"epsilon": epsilon, "frozen": frozen, "switches": self.switches, "edits": self.edits}
+        return {"epsilon": epsilon, "frozen": frozen, "switches": self.switches, "edits": self.edits, "keep": self.keep}
 
     def goal(self, inputs: Any) -> Any:
         """None for the default one."""

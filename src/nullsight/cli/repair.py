@@ -27,6 +27,7 @@ def repair(
     frozen: options.Frozen = None,
     switches: options.Switches = None,
     edits: options.Edits = None,
+    keep: options.Keep = None,
     reason_codes: options.ReasonCodes = None,
     adverse: options.Adverse = None,
     group: options.Group = None,
@@ -42,7 +43,7 @@ def repair(
     seed: Annotated[int, Option(min=0, help="The same seed gives the same model.")] = 0,
 ) -> None:
     """Write a new model whose explanations are harder to forge. Exit with 1 if no repair helps."""
-    asked = Asked(epsilon, frozen, switches, edits, reason_codes, adverse, group, hide, promote, top, signed)
+    asked = Asked(epsilon, frozen, switches, edits, keep, reason_codes, adverse, group, hide, promote, top, signed)
 
     import nullsight as ns
     from nullsight.cli.loading import open_explainer, open_model

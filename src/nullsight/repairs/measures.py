@@ -15,7 +15,7 @@ from nullsight.models.task import Task
 from nullsight.searches.queries import QuerySearch
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Effort
-from nullsight.verifier.verdicts import verdicts
+from nullsight.verifier.verdicts import UNCONCERNED, verdicts
 
 # A prediction that is a number counts as kept while it moves by less than this many of their standard deviations.
 NEAR = 0.2
@@ -82,7 +82,7 @@ def attacked(case: Case) -> tuple[Tensor, Tensor]:
     ledger, queries = run(case, Effort(), earlier=earlier), QuerySearch()
     if not queries.applies(case):
         queries.run(ledger)
-    return ledger.forged, ledger.forged.new_tensor([verdict == "inconclusive" for verdict in verdicts(ledger)[0]])
+    return ledger.forged, ledger.forged.new_tensor([each not in ("", UNCONCERNED) for each in verdicts(ledger)[1]])
 
 
 def read_labels(task: Task, labels: Any, rows: int) -> Tensor:

@@ -112,7 +112,9 @@ def attempt_repair(
             changed = measures.changed(
                 task, *(predict(each, scenario.x[trial.unseen]) for each in (original, repaired))
             )
-        refusal = _refusal(before, after, failing, still)
+        # A row that has lost the class which the goal concerns gets no letter, so it is neither mended nor broken.
+        stays = task.gives(new.logits, new.target) | (scenario.goal.concerns is None)
+        refusal = _refusal(replace(before, forged=int(failing[stays].sum())), after, failing[stays], still[stays])
         if (alike := case.target == new.target).any() and case.state.clean[alike].equal(new.state.clean[alike]):
             refusal = "the explainer gives the same numbers for the new model, so it is still explaining the old one."
         same = float((measures.top_reasons(case) == measures.top_reasons(new)).double().mean())

@@ -137,6 +137,8 @@ def _after_no_forgery(report: AttributionReport) -> Iterator[Step]:
 def _looser_audit(report: AttributionReport) -> Step:
     looser, action = findings.worst_neighbour(report), "Audit again under the looser rules."
     reason = "That measures which remedies help." if looser else "A forger needs only the decision to stay the same."
-    if looser and looser.switched:
-        return Step(action, reason, _command(report, "--switches 1", "ns.audit(model, inputs, switches=1)"))
-    return Step(action, reason, 'ns.audit(model, inputs, threat=dataclasses.replace(report.threat, keep="label"))')
+    loosened = {} if report.subject["regressor"] else {"keep": "label"}
+    loosened |= {"switches": "1"} if looser and looser.switched else {}
+    flags = " ".join(f"--{name} {value}" for name, value in loosened.items())
+    arguments = ", ".join(f"{name}={value if value.isdecimal() else repr(value)}" for name, value in loosened.items())
+    return Step(action, reason, _command(report, flags, f"ns.audit(model, inputs, …, {arguments})"))
