@@ -37,7 +37,9 @@ Switches = Annotated[
     int | None,
     Option(min=0, help="How many categories or blanks of a row may be switched.", rich_help_panel=_THREAT),
 ]
-Keep = Annotated[str | None, Option(help="What must stay: logits, probabilities, or label for the decision alone.")]
+Keep = Annotated[
+    str | None, Option(help="What must stay: logits, probabilities, or label (the decision).", rich_help_panel=_THREAT)
+]
 Edits = Annotated[
     int | None, Option(min=0, help="How many columns of a row may change at all.", rich_help_panel=_THREAT)
 ]

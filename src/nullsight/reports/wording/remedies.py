@@ -141,4 +141,4 @@ def _looser_audit(report: AttributionReport) -> Step:
     loosened |= {"switches": "1"} if looser and looser.switched else {}
     flags = " ".join(f"--{name} {value}" for name, value in loosened.items())
     arguments = ", ".join(f"{name}={value if value.isdecimal() else repr(value)}" for name, value in loosened.items())
-    return Step(action, reason, _command(report, flags, f"ns.audit(model, inputs, …, {arguments})"))
+    return Step(action, reason, _command(report, flags, f"ns.audit(model, inputs, {arguments})"))
