@@ -117,6 +117,6 @@ def default_audit(model, texts):
 
 def main():
     model, texts = ns.load_model(DISTILBERT).to(DEVICE), sentences()
-    swaps(model, texts[:100])
-    invisible(model, texts[:10], 500)
-    default_audit(model, texts[100:150])
+    default_audit(model, texts[100:120])
+    swaps(model, texts[100:120])
+    invisible(model, [text for text in texts if len(text.split()) <= 14][:10], 300)

@@ -1,6 +1,7 @@
 """Forging, proving and defending explanations of text. Witnesses are checked with the user's own objects."""
 
 import itertools
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -8,7 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sentences import BAD, GOOD, NOUNS, SENTENCES, TEXTS, bag_of_words, bert, gpt2, probabilities
+from sentences import BAD, GOOD, LOG_ODDS, NOUNS, SENTENCES, TEXTS, bag_of_words, bert, gpt2, probabilities
+from sklearn.model_selection import GridSearchCV
 from typer.testing import CliRunner
 
 import nullsight as ns
@@ -163,6 +165,19 @@ def test_an_audit_is_saved_verified_and_shown_as_text(tmp_path):
     assert ns.verify(tmp_path, bert(), inputs=texts)
     assert ns.verify(tmp_path, bert())
     assert not ns.verify(tmp_path, bag_of_words())
+
+
+def test_a_tuned_pipeline_is_recognised_after_it_was_stored():
+    search = GridSearchCV(bag_of_words(stop_words=["x"]), {"logisticregression__C": [30]}, cv=2)
+    stored = pickle.dumps(search.fit(TEXTS, LOG_ODDS.numpy() > 0))
+    report = ns.audit(pickle.loads(stored), SENTENCES, sweep=False, progress=False)
+    assert ns.verify(report, pickle.loads(stored), inputs=SENTENCES).same_model
+
+
+def test_a_certificate_bounds_the_explanation_of_a_disguised_text():
+    certificate, found = ns.certify(bert(), SENTENCES, "ig"), ns.IntegratedGradients()(bert(), disguised().inputs)
+    assert ((certificate.lower <= found) & (found <= certificate.upper)).all()
+    assert (certificate.upper - certificate.lower).max() < 1e-2
 
 
 def test_the_command_audits_a_column_with_a_saved_model(tmp_path):

@@ -20,6 +20,7 @@ from nullsight.explainers.foreign.libraries import Foreign
 from nullsight.explainers.gradients.paths import straight
 from nullsight.models.model import Model
 from nullsight.models.passes.layers import named_layers
+from nullsight.models.scikit.description import flatten
 from nullsight.reports.recipes import known_classes
 
 # Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
@@ -102,12 +103,21 @@ def model_digest(described: nn.Module, model: Model | None = None) -> str:
         if hasattr(subject, "get_params"):
             import joblib
 
+            # A search's table of results holds masked arrays, which joblib cannot hash.
             with suppress(pickle.PicklingError):
-                return digest([joblib.hash(subject)])
+                return digest([joblib.hash(list(map(_settled, flatten(subject))))])
         code = getattr(subject, "__code__", None)
         return digest([getattr(subject, "__qualname__", type(subject).__qualname__), getattr(code, "co_code", b"")])
     weights = [each for each in described.state_dict().values() if isinstance(each, Tensor)]
     return digest([[(type(module).__name__, module.extra_repr()) for module in described.modules()], *weights])
+
+
+def _settled(step: Any) -> Any:
+    """A text vectoriser notes a memory address once it has been used, which is no part of the model."""
+    if not hasattr(step, "build_analyzer"):
+        return step
+    vocabulary = {term: int(place) for term, place in getattr(step, "vocabulary_", {}).items()}
+    return step.get_params(), vocabulary, np.asarray(getattr(step, "idf_", ())).tolist()
 
 
 def versions() -> dict[str, str]:

@@ -9,6 +9,8 @@ from nullsight.proofs.kernel import Invariance
 from nullsight.verifier.case import Case
 
 _EXAMPLES = 8
+# The same tokens in another batch are rounded differently, by less than this in single precision.
+_ROUNDING = 1e-4
 # Some tokenisers erase an edit on every text, and this one has a letter for each of them to try.
 _PROBE = "The quick brown fox"
 
@@ -30,6 +32,11 @@ class SameTokens(Invariance):
     """The space holds only texts whose words have the clean words' tokens, and the explainer reads nothing else."""
 
     method = "this explainer reads only each word's tokens, which such edits leave identical"
+
+    def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
+        clean = case.state.clean.double()
+        error = _ROUNDING * clean.abs().amax(1, keepdim=True).clamp_min(1)
+        return clean - error, clean + error
 
     def applies(self, case: Case) -> bool:
         # Nothing confirms what a class of the user's own says of itself.

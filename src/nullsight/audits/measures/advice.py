@@ -17,7 +17,7 @@ def advise(
     """Each entry has its `kind`, the forged share `before` and `after`, a sentence, and code to apply and audit it."""
     if not finding.counts["forgeable"]:
         return []
-    found = [*_locks(plan, finding), *_hardened(plan, finding), *_other_explainers(plan, finding, findings)]
+    found = [*_locks(plan, finding), *_hardened(plan, finding, findings), *_other_explainers(plan, finding, findings)]
     if plan.coverage.fixes == "all":
         found += _repaired(plan, finding)
         found += [_explainer(plan, *each) for each in try_explainers(plan, finding)] if finding.scope == "any" else []
@@ -55,11 +55,15 @@ def _locks(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, A
         yield _entry("locks", finding.forged_share, least, text, f"import dataclasses\n{code}", flags)
 
 
-def _hardened(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, Any]]:
-    if finding.fix and finding.fix["recommended"]:
-        before, after = (finding.fix["forged"][finding.scope][key] / finding.fix["rows"] for key in ("before", "after"))
-        code = f"{finding.fix['code'].splitlines()[0]}\n{_again(plan, 'safe')}"
-        yield _entry("hardened", before, after, f"Serve the explainer with the {finding.fix['method']} fix.", code)
+def _hardened(
+    plan: AuditPlan, finding: AttributionFinding, findings: Sequence[AttributionFinding]
+) -> Iterator[dict[str, Any]]:
+    """A fix for the narrower scope was attacked in the wider one too, and may help there."""
+    for fix in (each.fix for each in findings if each.explainer == finding.explainer):
+        if fix and fix["recommended"] and finding.scope in fix["forged"]:
+            before, after = (fix["forged"][finding.scope][key] / fix["rows"] for key in ("before", "after"))
+            code = f"{fix['code'].splitlines()[0]}\n{_again(plan, 'safe')}"
+            yield _entry("hardened", before, after, f"Serve the explainer with the {fix['method']} fix.", code)
 
 
 def _other_explainers(

@@ -71,7 +71,9 @@ def try_fix(
     if 2 * counts[scope]["after"] > counts[scope]["before"] or not counts[scope]["before"]:
         return _unfixed("Nothing that was tried works here: this fix does not halve the forgeries.") | fix
     options = (f", frozen={frozen!r}" if frozen else "") + f", method={fixed.method!r}"
-    backfires = any(each["after"] > each["before"] for each in counts.values())
+    # Rows without a verdict are in the count after the fix, so those that had none before are no sign of harm.
+    unknown = {each.scope: set(each.rows["inconclusive"]) for each in findings if each.explainer == finding.explainer}
+    backfires = any(after[each] > len((forged[each] | unknown[each]) & set(rows.tolist())) for each in after)
     advice = (
         "Use it only if such edits are your sole concern: it makes other edits more effective."
         if backfires

@@ -1,5 +1,6 @@
 """From a threat to the edits of sentences."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nullsight.data.text.schema import to_texts
@@ -25,7 +26,7 @@ _COUNTED = 1000
 def word_edits(request: "Request", model: TextModel) -> tuple[Threat, WordEdits, list[str]]:
     """The threat, whose epsilon is the share of the words that may be swapped, its space, and what was chosen."""
     amended = {name: value for name, value in request.amendments.items() if value is not None}
-    threat = request.threat or Threat(**{"epsilon": _SHARE} | amended)
+    threat = request.threat or replace(Threat(_SHARE), **amended)
     stated = {name: value for name, value in threat.settings().items() if value not in (None, 0, [])}
     if unsuited := [name for name in _FOR_NUMBERS if name in stated]:
         raise InputError(f"{unsuited[0]} concerns the columns of a table, and these inputs are text. Leave it out.")

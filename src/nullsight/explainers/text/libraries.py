@@ -16,7 +16,7 @@ from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.blackbox import Behaviour, BlackBox
 from nullsight.explainers.foreign.libraries import Foreign
 from nullsight.explainers.text.words import WordExplainer
-from nullsight.models.model import Model
+from nullsight.models.model import MODEL_ERRORS, Model
 from nullsight.models.task import Output
 from nullsight.models.text.readers import reader_of
 
@@ -61,7 +61,7 @@ class TextFunction(BlackBox):
             row[:count] = values[:count]
         return found
 
-    def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any]:
+    def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any] | Tensor:
         function = self.function
         if isinstance(function, Explainer):
             function = replace(function, seed=function.seed + self.seed)
@@ -99,7 +99,13 @@ class TextShap(TextFunction, Foreign):
     def _words(self, model: Model, text: str, target: int) -> np.ndarray:
         if not text.split():
             return np.zeros(0)
-        explanation = self.theirs([text], **{"silent": True} | self.options)
+        try:
+            explanation = self.theirs([text], **{"silent": True} | self.options)
+        except MODEL_ERRORS as error:
+            raise InputError(
+                f"{self.name} failed on the text {text[:60]!r} ({error}). shap takes no text of a single piece, "
+                "nor one past its model's length: leave such texts out."
+            ) from error
         values, starts, end = np.asarray(explanation.values[0], float), [], 0
         for piece in map(str.strip, explanation.data[0]):
             starts.append(start := max(text.find(piece, end), end))

@@ -66,7 +66,7 @@ class TextClassifier(nn.Module):
 
     def of_ids(self, rows: Sequence[tuple[int, ...]]) -> Tensor:
         """Rows of one length go together, so that nothing is padded. No tokens at all are read as a `filler`."""
-        rows, found = [ids or (self.filler,) for ids in rows], {}
+        rows, found = [ids or (self.filler,) for ids in rows], dict[int, Tensor]()
         for length, alike in groupby(sorted(range(len(rows)), key=lambda at: len(rows[at])), lambda at: len(rows[at])):
             for part in self.passes(torch.tensor(list(alike)), length):
                 ids = torch.tensor([rows[at] for at in part.tolist()], device=self.body.device)

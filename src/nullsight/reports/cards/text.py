@@ -44,11 +44,10 @@ class TextCard(TableCard):
 
     @cached_property
     def words(self) -> tuple[list[str], list[str]]:
-        """Before and after the edit, each with any spaces that follow it beyond the first."""
-        before, after = (
-            re.findall(r"(\S+ *?)(?: (?! )|(?=[^\S ])|$)", text) for text in to_texts(torch.stack(self.inputs))
-        )
-        return before, after
+        """Before and after the edit, each with any spaces that the edit added after it."""
+        before, after = (re.findall(r"(\S+)(\s*)", text) for text in to_texts(torch.stack(self.inputs)))
+        added = [len(new) - len(old) for (_, old), (_, new) in zip(before, after, strict=True)]
+        return [word for word, _ in before], [word + " " * more for (word, _), more in zip(after, added, strict=True)]
 
     @cached_property
     def changed(self) -> list[int]:
@@ -68,7 +67,7 @@ class TextCard(TableCard):
 
     def change(self) -> str:
         before, after = self.words
-        swapped = [at for at in self.changed if plain(before[at]).strip() != plain(after[at]).strip()]
+        swapped = [at for at in self.changed if plain(before[at]) != plain(after[at]).strip()]
         swaps = [f"“{visible(before[at])}” for “{visible(after[at])}”" for at in swapped]
         disguised = [f"“{visible(before[at])}”" for at in self.changed if at not in swapped]
         hidden = all(before[at] == "".join(each for each in after[at] if not is_invisible(each)) for at in self.changed)
@@ -82,17 +81,21 @@ class TextCard(TableCard):
             listed + [f"and {counted(self.edits - len(listed), 'more words')}"] * (self.edits > len(listed))
         )
 
+    @property
+    def has_invisible(self) -> bool:
+        return any(hidden for words in self.words for word in words for _, hidden in _parts(word))
+
     def versions(self) -> list[list[Word]]:
         """The original sentence and the forged one."""
         weights, ranking = (
             self.sign * torch.stack(self.attributions),
             self.goal if isinstance(self.goal, TopK) else TopK(1),
         )
-        weights = (weights / weights.abs().max()).tolist()
+        shades = (weights / weights.abs().max()).tolist()
         stated = [ranking.leaders(self.state(ranking, each))[0].tolist() for each in self.attributions]
         return [
             [
-                Word(_parts(word), weights[side][at], at in self.changed, stated[side][at])
+                Word(_parts(word), shades[side][at], at in self.changed, stated[side][at])
                 for at, word in enumerate(words)
             ]
             for side, words in enumerate(self.words)

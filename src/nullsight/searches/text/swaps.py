@@ -34,7 +34,7 @@ class _Allowance:
     explained: int
 
 
-# For a transformer, the usual one comes to some 150 passes a sentence. A vectoriser's passes cost next to nothing.
+# For a transformer, the usual one comes to some 100 passes a sentence. A vectoriser's passes cost next to nothing.
 _BRIEF, _USUAL = _Allowance(24, 3, 2, 2, 1), _Allowance(24, 4, 3, 2, 2)
 _THOROUGH, _QUICK = _Allowance(96, 8, 8, 3, 6), _Allowance(400, 32, 24, 4, 8)
 
@@ -54,7 +54,7 @@ class SwapSearch(Search):
 
 class _Sentence:
     """One row's search. Swaps are taken to move each word's attribution as they move its occlusion, and that is worked
-    out only for the strongest words and the swapped ones."""
+    out only for the strongest words, the swapped ones and their neighbours."""
 
     def __init__(self, ledger: Ledger, row: Tensor, space: WordEdits, allowance: _Allowance) -> None:
         self.ledger, self.row, self.space, self.allowance = ledger, row, space, allowance
@@ -87,6 +87,10 @@ class _Sentence:
             ranked.append((turns[swap[0]] / weights[swap[0]], swap))
         return [swap for _, swap in sorted(ranked)]
 
+    def _affected(self, swaps: Swaps) -> set[int]:
+        near = {place + side for place, _ in swaps for side in (-1, 0, 1)}
+        return {*self.watched, *(place for place in near if 0 <= place < len(self.weights))}
+
     def _falls(self, pairs: list[tuple[str, int]]) -> Tensor:
         return falls(self.case.model, pairs, int(self.case.target), self.case.explainer.output).to(self.clean)
 
@@ -94,7 +98,7 @@ class _Sentence:
         if not sets:
             return
         texts = [rewritten(self.text, dict(swaps)) for swaps in sets]
-        cells = [(at, place) for at, swaps in enumerate(sets) for place in {*self.watched, *dict(swaps)}]
+        cells = [(at, place) for at, swaps in enumerate(sets) for place in self._affected(swaps)]
         after, before = ([(each[at], place) for at, place in cells] for each in (texts, [self.text] * len(sets)))
         moved = self.clean.new_zeros(len(sets), len(self.clean))
         moved[tuple(zip(*cells, strict=True))] = self.scale * (self._falls(after) - self._falls(before))
