@@ -21,6 +21,7 @@ nav:
       - glossary.md
   - Topics:
       - trees.md
+      - text.md
       - graphs.md
       - concepts.md
       - defences.md

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import xgboost
+from sentences import SENTENCES, bert
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import nn
 from zoo import Custom, convnet, graph, inputs, made, small
@@ -150,6 +151,12 @@ def test_trees():
     assert set(page.report.frame()["verdict"]) == {"forgeable", "certified"}
     margins = torch.from_numpy(page.model.decision_function(page.frame))
     assert torch.allclose(page.values.sum(1).double(), margins - margins[:200].mean(), atol=1e-4)
+
+
+def test_text():
+    page = run("text", model=bert(), sentences=SENTENCES[1:3])
+    assert page.flagged[page.result.forged].tolist() in ([True], [True, True])
+    assert page.weights.allclose(page.result.clean, atol=1e-5)
 
 
 def test_graphs():

@@ -86,7 +86,7 @@ def default_names(model: Model, x: Tensor) -> tuple[str, ...]:
     """What people most often ship for this kind of model and input."""
     schema = model.schema
     if isinstance(model, TextModel):
-        # On a transformer, one explanation by lime or ig takes as long as ten by occlusion.
+        # On a transformer, one explanation by lime or ig takes several times the passes of occlusion.
         return ("occlusion",)
     if model.players is not None and (model.trees is not None or model.players.contributions is not None):
         return ("tree-shap",)
