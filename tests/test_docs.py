@@ -166,7 +166,7 @@ def test_graphs():
     closed, features = graph("GCNConv", 400, 40)
     page = run("graphs", gnn=made(lambda: GCN(40, 16, 2, 3)), data=Data(x=features, edge_index=closed.edges))
     assert page.report.subject["things"] == "nodes"
-    assert page.result.inputs.shape == features.shape
+    assert 0 < (page.result.inputs - features).abs().max() < 0.1001
 
 
 def test_defences(narrow, cancer, monkeypatch):
