@@ -30,3 +30,9 @@ def narrow(cancer):
 def wide(cancer):
     """A model without a kernel."""
     return training.train(lambda: training.mlp(30, 64, 32, 2), cancer.train_x, cancer.train_y, steps=300)
+
+
+@pytest.fixture
+def quick_proofs(monkeypatch):
+    """For tests of other things: an audit of few rows makes only the proofs that one of many rows would."""
+    monkeypatch.setattr("nullsight.audits.planning._PROVED_IN_FULL", 1)

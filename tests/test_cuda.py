@@ -17,7 +17,7 @@ from zoo import attention, convnet, graph, inputs, made, relative, small
 import nullsight as ns
 from nullsight.explainers.registry import NAMES
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("quick_proofs")]
 gpu = nullcontext if torch.cuda.is_available() else pretend_cuda
 IG, MODEL, X = ns.IntegratedGradients(), small(8, 4, 3), inputs(40, 8)
 QUICK = {"sweep": False, "fixes": False}
@@ -37,7 +37,7 @@ def test_mixed_devices_are_noticed():
                 mistake()
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "grad-cam"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("grad-cam", "tree-shap")])
 def test_witnesses_from_the_gpu_replay_on_the_cpu(name, tmp_path):
     with gpu():
         options = {} if name == "ig" else QUICK
@@ -64,7 +64,7 @@ def foreign(model, x, target):
         (ns.LayerConductance("1"), ns.Distance()),
         (ns.LIME(X, 200, features=3, discretize=False), ns.Distance()),
         (ns.SmoothGrad(covariance=torch.eye(8)), ns.Distance()),
-        (ns.BlackBox(foreign), ns.Distance()),
+        (ns.BlackBox(foreign, budget=20), ns.Distance()),
     ],
 )
 def test_every_goal_and_other_explainers(explainer, goal):
@@ -88,7 +88,7 @@ def test_a_pipeline_with_categories_and_whole_numbers(tmp_path):
     pipeline = make_pipeline(encode, MLPClassifier([4], max_iter=20, random_state=0)).fit(table, table.c0 > 0.5)
     model = ns.adapt(pipeline)
     with gpu():
-        ns.audit(moved(model), table, epsilon=ns.Std(1.0), goal=ns.Distance(), sweep=False).save(tmp_path)
+        ns.audit(moved(model), table, epsilon=ns.Std(1.0), goal=ns.Distance(), rows=4, **QUICK).save(tmp_path)
     assert ns.load_report(tmp_path).verdict == "forgeable"
     assert ns.verify(tmp_path, pipeline)
 

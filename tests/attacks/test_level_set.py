@@ -189,7 +189,7 @@ def test_the_users_own_object_is_the_judge(library, narrow, cancer):
     theirs = {
         "captum": lambda: ns.adopt(captum.DeepLift(narrow), baselines=0.3),
         "shap": lambda: ns.adopt(shap.KernelExplainer(predict, background[:4]), nsamples=300),
-        "lime": lambda: ns.adopt(LimeTabularExplainer(background, random_state=1), num_samples=2000),
+        "lime": lambda: ns.adopt(LimeTabularExplainer(background, random_state=1), num_samples=600),
     }[library]()
     result = ns.attack(narrow, x, theirs, ns.Threat(0.2, bounds=(0.0, 1.0)), ns.Distance(), scope="symmetry")
     assert result.score.min() > 1

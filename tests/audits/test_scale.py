@@ -12,7 +12,7 @@ from zoo import inputs, small
 import nullsight as ns
 from nullsight.audits import execution
 
-MODEL, X = small(6, 3, 2), inputs(1100, 6)
+MODEL, X = small(7, 3, 2), inputs(1100, 7)
 
 
 def audit(model=MODEL, x=X, **options):

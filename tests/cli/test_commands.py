@@ -120,6 +120,7 @@ def test_bad_input_exits_with_2(run, arguments, message):
 
 
 @pytest.mark.parametrize("name", ["breast-cancer", "digits", "trees"])
+@pytest.mark.usefixtures("quick_proofs")
 def test_the_demos(run, name):
     status, out, _ = run("demo", name, "--out", "out")
     assert status == 0

@@ -36,6 +36,7 @@ def forged_on_a_grid(model, x, explainer, threat, side):
     return torch.isin(order, rows[scores > 1.02])
 
 
+@pytest.mark.usefixtures("quick_proofs")
 @pytest.mark.parametrize("keep", ["logits", "label"])
 @pytest.mark.parametrize(
     "explainer", [ns.IntegratedGradients(steps=16), ns.InputXGradient()], ids=lambda each: each.name

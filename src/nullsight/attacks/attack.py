@@ -19,11 +19,12 @@ from nullsight.models.guard import guarded
 from nullsight.models.model import Model, evaluate
 from nullsight.models.targets import split_targets
 from nullsight.proofs.networks.prover import DualBounds
-from nullsight.searches.published import PUBLISHED, Published
+from nullsight.searches.published import PUBLISHED
 from nullsight.threats.threat import Threat
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import FULL_PROOF, Effort, Ledger, deadline_after
 from nullsight.verifier.scenario import Brief, Scenario, check_scope, open_scenario
+from nullsight.verifier.steps import Search
 from nullsight.verifier.subgraphs import Edit, refuted
 from nullsight.verifier.verdicts import verdicts
 
@@ -82,7 +83,7 @@ def attack(
     target: Any = None,
     reference: Any = None,
     seed: int = 0,
-    method: str | Published | None = None,
+    method: str | Search | None = None,
     time_budget: float | None = None,
 ) -> AttackResult:
     """Search for inputs within `threat` of `x` that keep the output and whose explanation meets `goal`.
@@ -98,7 +99,7 @@ def attack(
         reference: Typical data, for standard deviations and baselines. Unset, `x`.
         seed: The same seed gives the same result on the same device.
         method: One published attack to run in place of the ensemble: `"ghorbani-top-k"`, `"ghorbani-mass-centre"`,
-            `"ghorbani-region"`, `"dombrowski"`, or a `Ghorbani` or `Dombrowski` object.
+            `"ghorbani-region"`, `"dombrowski"`, or a `Ghorbani`, `Dombrowski` or other `Search` object.
         time_budget: Seconds, after which the search stops with what it has.
     """
     check_scope(scope)
@@ -108,7 +109,7 @@ def attack(
             raise InputError(f"There is no attack called {method!r}. {suggest(method, PUBLISHED)}")
         method = PUBLISHED[method]
     if method is not None and scope != "any":
-        raise InputError(f"{method.name} does not stay in the kernel. Use scope='any'.")
+        raise InputError("One attack on its own makes any edit, seen by the model or not. Use scope='any'.")
     x = open_source(x)
     with open_scenario(model, x, Brief([explainer], threat, goal, reference, seed)) as scenario:
         parts = split_targets(scenario.model, target)

@@ -104,7 +104,7 @@ def model_digest(described: nn.Module, model: Model | None = None) -> str:
             import joblib
 
             # A search's table of results holds masked arrays, which joblib cannot hash.
-            with suppress(pickle.PicklingError):
+            with suppress(pickle.PicklingError, AttributeError):
                 return digest([joblib.hash(list(map(_settled, flatten(subject))))])
         code = getattr(subject, "__code__", None)
         return digest([getattr(subject, "__qualname__", type(subject).__qualname__), getattr(code, "co_code", b"")])

@@ -33,7 +33,8 @@ def demo(name: str) -> tuple[str, dict[str, Any]]:
         f"Trained a small neural network on {name} ({fitted.score(test, test_y):.0%} accurate on 100 held-out rows)."
     )
     if name == "breast-cancer":
-        return about, {"model": model, "inputs": test, "reference": train}
+        # Each row that no search forges gets a proof, which takes a fifth of a second.
+        return about, {"model": model, "inputs": test[:40], "reference": train}
     return about, {
         "model": model,
         "inputs": test.reshape(-1, 1, 8, 8),

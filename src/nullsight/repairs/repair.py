@@ -38,6 +38,7 @@ _FEWEST_ROWS, _MOST_HELD_OUT = 100, 5000
 _VARIETY = 0.25
 # A built-in explainer with this cosine to the user's can stand in for it.
 _LIKE = 0.99
+_FLATTERED = "If the original was trained on the reference rows, these scores overstate what the repair loses."
 
 
 def repair(
@@ -100,6 +101,7 @@ def attempt_repair(
                 "modules and scikit-learn's MLPs) can be repaired, and so can tree ensembles with TreeSHAP."
             )
         truth = None if labels is None else measures.read_labels(task, labels, len(scenario.x))[trial.unseen]
+        notes += (_FLATTERED,) * (labels is not None)
         before, failing, case = trial.measure(original, truth)
         found = Repair(None, "", method.name, None, len(trial.unseen), len(case), None, None, before, None, notes)
         if not before.forged:

@@ -121,6 +121,8 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
     classifies = keep in ("probabilities", "label")
     with open_model(model, inputs, tables, every_column=every_column, classifies=classifies) as (opened, x):
         schema = opened.schema
+        if opened.task.regressor and getattr(brief.goal, "concerns", None) is not None:
+            raise InputError("Reason codes need a classifier, and the model is a regressor. Pass one that decides.")
         goal = brief.goal or (Region() if schema.things == "images" else top_reason(schema.width))
         others = None if reference is None else schema.encode(reference, "reference data")
         request = Request(opened, x, others, brief.threat, brief.amendments, brief.replayed)

@@ -50,7 +50,8 @@ def _locks(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, A
         columns = [column for column, _ in finding.locks[:count]]
         text = f"Verify {listed(columns)} at the source, so that nobody can edit {'them' if count > 1 else 'it'}."
         flags = " ".join(f"--frozen {quote(str(column))}" for column in columns)
-        code = f"locked = dataclasses.replace(report.threat, frozen=[*report.threat.frozen, *{columns!r}])\n"
+        added = ", ".join(map(repr, columns))
+        code = f"locked = dataclasses.replace(report.threat, frozen=[*report.threat.frozen, {added}])\n"
         code += _again(plan, _spelled(plan, finding.explainer), threat="locked")
         yield _entry("locks", finding.forged_share, least, text, f"import dataclasses\n{code}", flags)
 
