@@ -137,16 +137,8 @@ def _on_scikit_learn(rows):
 
 def main():
     table("Integrated gradients", _integrated_gradients())
-    table(
-        "Other explainers on MLPs",
-        [*_others("breast-cancer", 10), *_others("flows", 1000), *_others("fashion-mnist gelu", 200)],
-    )
-    table(
-        "KernelSHAP and LIME",
-        [
-            *_on_torch("breast-cancer", 1),
-            *_on_torch("breast-cancer", 20),
-            *_on_torch("flows wide", 20),
-            *_on_scikit_learn(20),
-        ],
-    )
+    others = (("breast-cancer", 10), ("flows", 1000), ("fashion-mnist gelu", 200))
+    table("Other explainers on MLPs", (row for each in others for row in _others(*each)))
+    on_torch = (("breast-cancer", 20), ("breast-cancer", 1), ("flows wide", 20))
+    table("KernelSHAP and LIME", (row for each in on_torch for row in _on_torch(*each)))
+    table("The same on a pipeline", _on_scikit_learn(20))

@@ -11,6 +11,7 @@ from zoo import inputs, small
 
 import nullsight as ns
 from nullsight.audits import execution
+from nullsight.data.schema import Schema
 
 MODEL, X = small(7, 3, 2), inputs(1100, 7)
 
@@ -24,6 +25,13 @@ def audit(model=MODEL, x=X, **options):
         "fixes": False,
     } | options
     return ns.audit(model, x, **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _five_chunks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Schema, "chunk_size", 250)
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -71,8 +71,8 @@ class Schema:
 
     @property
     def chunk_size(self) -> int:
-        """How many inputs are searched side by side."""
-        return 4 if self.large else 250 if self.tabular else 50
+        """How many inputs are searched side by side. A table's last few rows cost as many steps as its first."""
+        return 4 if self.large else 500 if self.tabular else 50
 
     def absent(self, x: Tensor) -> Tensor | None:
         """Where inputs differ in length, the features that each lacks, [rows, width]. They are never reasons."""
