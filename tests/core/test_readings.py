@@ -157,4 +157,6 @@ def test_a_decision_only_search_finds_what_a_grid_finds():
 def test_keep_amends_the_inferred_threat():
     held, loose = (ns.audit(MODEL, X, rows=40, **QUICK, keep=keep) for keep in (None, "label"))
     assert (held.threat.keep, loose.threat.keep) == ("logits", "label")
-    assert set(held.findings[0].rows["forgeable"]) < set(loose.findings[0].rows["forgeable"])
+    witnesses = [each.findings[0].witnesses for each in (held, loose)]
+    moved = [(each.outputs - each.clean_outputs).abs().max() for each in witnesses]
+    assert moved[0] <= 1e-4 < 1e-2 < moved[1]

@@ -102,13 +102,12 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
     if left is not None and left <= COMMON:
         yield from measured[:2]
         yield Step(f"Until then, do {distrust}")
-        return
-    tried = (
-        "No remedy that was tried helps." if worst.locks or (worst.fix or {}).get("method") else "No remedy was tried."
-    )
-    why = "" if measured else tried
-    yield Step(f"Do {distrust}", why if left is None else f"The best remedy tried still leaves {percent(left)} forged.")
-    yield from measured[:2]
+    else:
+        tried = worst.locks or (worst.fix or {}).get("method")
+        why = "" if measured else "No remedy that was tried helps." if tried else "No remedy was tried."
+        why = why if left is None else f"The best remedy tried still leaves {percent(left)} forged."
+        yield Step(f"Do {distrust}", why)
+        yield from measured[:2]
     if report.subject.get("more_fixes"):
         command = _command(report, "--fixes all", 'report = ns.audit(model, inputs, fixes="all")')
         yield Step("Measure the slower remedies too.", f"They are other explanation methods, and {_REPAIR}.", command)
