@@ -26,7 +26,7 @@ PARTS = (
     "concepts",
     "scoreboard",
 )
-QUICK_PARTS = ("explainers", "tree_shap", "tree_search", "queries", "default_audit", "graphs", "proofs", "repairs")
+QUICK_PARTS = ("explainers", "tree_shap", "queries", "default_audit", "graphs", "proofs", "repairs")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run nullsight beside its peers.")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all if none is named")
