@@ -221,7 +221,7 @@ def held(report: AttributionReport) -> str:
     if report.subject["regressor"]:
         return f"the model's prediction moved by no more than {number(tolerance, 2)}"
     if threat.keep == "probabilities":
-        size = f"{number(100 * tolerance, 2)} percentage points"
+        size = f"{number(100 * tolerance, 2)} percentage point{'s' * (tolerance != 0.01)}"
         return f"the model's decision stayed the same and its probabilities moved by no more than {size}"
     return f"the model's decision stayed the same and its scores moved by no more than {number(tolerance, 2)}"
 
