@@ -32,6 +32,7 @@ LOG_ODDS = torch.tensor([sum(_WEIGHTS.get(word, 0.0) for word in text.split()) f
 
 
 @cache
+@torch.enable_grad()
 def bert():
     """An uncased WordPiece classifier, as a pipeline."""
     words = f"{GOOD} {BAD} {NOUNS} the is it and but with isn".split()
