@@ -96,7 +96,9 @@ def read_examples(
 
 def _thinned(paths: list[Path], folder: Path) -> list[Path]:
     """At most `_MOST_FILES`, evenly spread: the audit samples fewer still, and a whole data set would fill memory."""
-    kept = paths[:: -(-len(paths) // _MOST_FILES)]
+    from nullsight.data.inputs import thinned
+
+    kept = thinned(paths, _MOST_FILES)
     if len(kept) < len(paths):
         typer.echo(f"Reading {len(kept)} of the {len(paths)} images in {printable(str(folder))}.", err=True)
     return kept

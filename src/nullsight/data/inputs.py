@@ -97,3 +97,8 @@ def feature_mask(
             raise InputError(f"{what} lists the feature {item!r}; expected a name, or an index below {len(mask)}.")
         mask[item] = True
     return mask.expand(*shape).clone() if names or columns else mask.reshape(*shape)
+
+
+def thinned(rows: Any, most: int) -> Any:
+    """At most this many of the rows, evenly spaced from the first on."""
+    return rows[:: -(-len(rows) // most)]

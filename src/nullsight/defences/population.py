@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import thinned
 from nullsight.errors import InputError
 from nullsight.symmetries.kernels import row_space
 
@@ -26,7 +27,7 @@ class Population:
         """`rows` is [rows, features]. Shrinkage (Chen et al.'s OAS) copes with fewer rows than features."""
         if len(rows) < 2:
             raise InputError(f"The reference data has {len(rows)} row; expected several, to learn how features vary.")
-        rows = rows[:: -(-len(rows) // _MOST_ROWS)].double()
+        rows = thinned(rows, _MOST_ROWS).double()
         count, size = rows.shape
         mean, spread = rows.mean(0), rows.std(0).where(rows.amax(0) > rows.amin(0), 0)
         # A constant feature gets a small scale: it should stay put, but the covariance must be invertible.

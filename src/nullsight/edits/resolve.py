@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import aligned, feature_mask
+from nullsight.data.inputs import aligned, feature_mask, thinned
 from nullsight.data.schema import Schema
 from nullsight.edits.base import EditSpace
 from nullsight.edits.box import Box
@@ -120,7 +120,7 @@ def _resolve_numbers(request: Request) -> Resolved:
             [group for group in groups if not frozen[group].any()],
             _mask(schema, threat.blankable, "blankable") & ungrouped,
             (_at(schema, schema.blanks) if schema.blanks else request.x.isnan().any(0)) & ungrouped,
-            evidence.typical[:: -(-len(evidence.typical) // _TYPICAL_ROWS)].double(),
+            thinned(evidence.typical, _TYPICAL_ROWS).double(),
             frozenset(int(group[0]) for group, listed in zip(groups, one_hot, strict=True) if None in listed),
         )
     return Resolved(threat, space, evidence.typical, *_budget(stated, box, schema), choices, evidence.set_aside())

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import thinned
 from nullsight.data.schema import Schema
 from nullsight.data.summary import Summary, gross_rows, summarise
 
@@ -99,7 +100,7 @@ class Evidence:
     def _gross_inputs(self) -> Tensor:
         if self.reference is None or not self.schema.tabular:
             return self._gross_given
-        pooled = self._gross(torch.cat([self.x, self.typical[:: -(-len(self.typical) // 20_000)]]))
+        pooled = self._gross(torch.cat([self.x, thinned(self.typical, 20_000)]))
         found = pooled[pooled < len(self.x)]
         return found if len(found) < len(self.x) else found[:0]
 

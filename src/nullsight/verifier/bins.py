@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import thinned
 from nullsight.edits.base import EditSpace
 from nullsight.edits.box import GRID_SLACK
 from nullsight.edits.leaves import SameLeaves
@@ -151,7 +152,7 @@ def _lookalike(case: Case) -> TreeSHAP:
     if points is None or (len(case.x) > 1 and getattr(points, "shape", ()) == case.x.shape):
         return TreeSHAP()
     rows = as_points(points, case.x, case.model, "background")
-    return TreeSHAP(rows[:: -(-len(rows) // _GUIDING_ROWS)])
+    return TreeSHAP(thinned(rows, _GUIDING_ROWS))
 
 
 @remembered(lambda case, guide, groups: (case.model.trees, id(guide.background), groups))

@@ -69,10 +69,11 @@ def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -
     candidates, (owners, places) = candidates.view_as(case.x), rows.unique(return_inverse=True)
     held = case.drift(evaluate(case.model, candidates)) <= usable_tolerance(case)
     held &= case.space.contains(case.x, candidates)
-    best, guess = ledger.case[owners], ledger.attributions[rows]
+    guess = ledger.attributions[rows]
     if held.any():
+        best, valid = ledger.case[owners], case[held]
         before = best.explain(ledger.inputs[owners], best.explainer.sketch())[places[held]]
-        guess[held] += case[held].explain(candidates[held], case[held].explainer.sketch()) - before
+        guess[held] += valid.explain(candidates[held], valid.explainer.sketch()) - before
     scores, promise = case.goal.score(case.state, guess), case.goal.merit(case.state, guess)
     promise = promise.where(held & differs(candidates, ledger.inputs[rows]).flatten(1).any(1), -torch.inf)
     top = promise.new_full((len(owners),), -torch.inf).scatter_reduce(0, places, promise, "amax")[places]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nullsight.data.inputs import thinned
 from nullsight.data.summary import summarise
 from nullsight.models.model import evaluate
 from nullsight.verifier.scenario import Scenario
@@ -39,7 +40,7 @@ def unfamiliar(scenario: Scenario) -> str:
 
 
 def _saturated(scenario: Scenario) -> bool:
-    model, x = scenario.model, scenario.x[:: -(-len(scenario.x) // _ROWS_READ)]
+    model, x = scenario.model, thinned(scenario.x, _ROWS_READ)
     if model.task.kind != "classification" or model.task.link != "softmax" or not model.schema.tabular:
         return False
     if scenario.request.reference is not None and len(scenario.reference) >= _ENOUGH_ROWS and len(x) < _ENOUGH_ROWS:
@@ -50,11 +51,11 @@ def _saturated(scenario: Scenario) -> bool:
 
 
 def _traces(scenario: Scenario) -> Iterator[Trace]:
-    model, x = scenario.model, scenario.x[:: -(-len(scenario.x) // _ROWS_READ)]
+    model, x = scenario.model, thinned(scenario.x, _ROWS_READ)
     if not model.schema.tabular:
         return
     if scenario.request.reference is not None and len(scenario.reference) >= _ENOUGH_ROWS:
-        typical = summarise(scenario.reference[:: -(-len(scenario.reference) // _ROWS_READ)])
+        typical = summarise(thinned(scenario.reference, _ROWS_READ))
         yield "the reference data", x, typical.median, typical.std
     if model.original is not None and hasattr(model.original.subject, "get_params"):
         from nullsight.models.scikit.description import scaler_statistics

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nullsight.audits.planning import AuditPlan
+from nullsight.data.inputs import thinned
 from nullsight.reports.attributions import AttributionFinding
 
 _LEAST_ROWS, _MOST_ROWS, _WIDEST = 30, 5000, 256
@@ -29,7 +30,7 @@ def find_implausible(plan: AuditPlan, finding: AttributionFinding, _: Sequence[A
     schema, reference = scenario.model.schema, scenario.reference
     if witnesses is None or not can_check(plan):
         return {}
-    real = reference[:: -(-len(reference) // _MOST_ROWS)].double().cpu().numpy()
+    real = thinned(reference, _MOST_ROWS).double().cpu().numpy()
     clean, forged = witnesses.clean_inputs.double().numpy(), witnesses.inputs.double().numpy()
     numeric = [column for column in range(schema.width) if column not in schema.levels]
     found: dict[str, str] = {}

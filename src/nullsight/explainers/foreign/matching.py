@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import thinned
 from nullsight.data.summary import typical_row
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
@@ -52,7 +53,7 @@ def common_explainers(network: Model, x: Tensor, reference: Tensor) -> Iterator[
         yield TreeSHAP()
     if not network.gradients:
         yield from (
-            KernelSHAP(reference[:: -(-len(reference) // 16)], max(512, 4 * x[0].numel())),
+            KernelSHAP(thinned(reference, 16), max(512, 4 * x[0].numel())),
             Occlusion(baseline=mean),
         )
         return

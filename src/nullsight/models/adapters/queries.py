@@ -61,9 +61,11 @@ def original_of(described: Adapted, schema: Schema) -> Original:
 
 def queried(described: Adapted, original: Original, data: Data) -> Model:
     """The model whose every output is the original's own."""
-    answers = original.answers(original.schema.encode(data.inputs)[:_ROWS_TRIED])
-    for table in data.tables.values():
-        if is_frame(table) and (x := original.schema.encode(table)).isnan().any():
+    inputs = original.schema.encode(data.inputs)
+    answers = original.answers(inputs[:_ROWS_TRIED])
+    for table in filter(is_frame, data.tables.values()):
+        x = inputs if table is data.inputs else original.schema.encode(table)
+        if x.isnan().any():
             original.answers(x[x.isnan().any(1)][:_ROWS_TRIED])
     if original.subject is original.respond and hasattr(data.inputs, "iloc"):
         _check_index(original, data.inputs.iloc[:_ROWS_TRIED])

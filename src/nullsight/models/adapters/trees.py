@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nullsight.data.inputs import thinned
 from nullsight.data.schema import Schema
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
@@ -143,7 +144,7 @@ def _decode_in_dtypes(schema: Schema, rows: np.ndarray) -> Any:
 
 
 def _spread(x: Tensor) -> Tensor:
-    return x[:: -(-len(x) // _EXAMPLES)].cpu()
+    return thinned(x, _EXAMPLES).cpu()
 
 
 def _places(schema: Schema) -> tuple[int, ...] | None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import thinned
 from nullsight.models.graphs.calls import OnCopies, OnGraph
 from nullsight.models.model import MODEL_ERRORS
 from nullsight.models.passes.readouts import unwrap
@@ -95,7 +96,7 @@ class Locality:
 
     @cached_property
     def _scale(self) -> Tensor:
-        sizes = self.x[:: -(-len(self.x) // 256)].abs().mean(0)
+        sizes = thinned(self.x, 256).abs().mean(0)
         return sizes.where(sizes > 0, sizes.mean())
 
     @cached_property
