@@ -7,12 +7,15 @@ import pandas as pd
 import pytest
 import torch
 from lender import NUMBERS, applicants, pipeline
+from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.svm import SVC, LinearSVC
 from zoo import inputs
 
 import nullsight as ns
 from nullsight.goals.base import GoalState, RowContext
+from nullsight.verifier.verdicts import UNCONCERNED
 
 TABLE, DECLINED = applicants()
 MODEL = pipeline(LogisticRegression()).fit(TABLE, DECLINED)
@@ -38,6 +41,23 @@ def test_a_threshold_classifier_says_its_cut_off():
     fixed = FixedThresholdClassifier(pipeline(LogisticRegression()), threshold=0.3).fit(TABLE, DECLINED)
     tuned = pipeline(TunedThresholdClassifierCV(LogisticRegression(), cv=2)).fit(TABLE, DECLINED)
     assert (ns.adapt(fixed).cutoff, ns.adapt(tuned).cutoff) == (0.3, tuned[-1].best_threshold_)
+
+
+@pytest.mark.parametrize("positive", [0, 1])
+@pytest.mark.parametrize(
+    "final",
+    [LinearSVC(), SVC(), LogisticRegression(), GradientBoostingClassifier(loss="exponential", n_estimators=15)],
+    ids=lambda final: type(final).__name__,
+)
+def test_a_threshold_on_scores_is_the_decision_that_is_held(final, positive):
+    options = {"threshold": 0.9, "pos_label": positive, "response_method": "decision_function"}
+    model, rows = FixedThresholdClassifier(pipeline(final), **options).fit(TABLE, DECLINED), TABLE[:30]
+    threat, explainer = ns.Threat(ns.Std(1)), ns.Occlusion(baseline=rows[:1])
+    result = ns.attack(model, rows, explainer, threat, ns.ReasonCodes(2))
+    assert (model.predict(rows) != model.estimator_.predict(rows)).any()
+    assert [reason != UNCONCERNED for reason in result.reasons] == (model.predict(rows) == 1).tolist()
+    assert result.forged.any()
+    assert (model.predict(result.frame()) == model.predict(rows)).all()
 
 
 @pytest.mark.parametrize("groups", [None, {"pair": [1, 4]}])

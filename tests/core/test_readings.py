@@ -5,12 +5,14 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.ensemble import GradientBoostingClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.svm import SVC
+from sklearn.tree import DecisionTreeRegressor
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 from zoo import small
 
 import nullsight as ns
+from nullsight.reports.rows import find_card
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(RNG.normal(size=(300, 4)), columns=list("abcd"))
@@ -160,3 +162,74 @@ def test_keep_amends_the_inferred_threat():
     witnesses = [each.findings[0].witnesses for each in (held, loose)]
     moved = [(each.outputs - each.clean_outputs).abs().max() for each in witnesses]
     assert moved[0] <= 1e-4 < 1e-2 < moved[1]
+
+
+@pytest.mark.parametrize(
+    "threat", [ns.Threat(ns.Std(0.5)), ns.Threat(2.0, keep="label"), None], ids=["std", "2", "none"]
+)
+def test_a_torch_modules_witnesses_keep_the_tables_dtypes_and_unedited_digits(threat):
+    table = X.assign(a=(20 * X.a).astype("int16"), b=X.b > 0, e=pd.array(Y + np.arange(300), "Int64"))[:40]
+    table.loc[0, "e"] = 2**24 + 1 if threat and threat.keep else 0
+    reference = table.astype(float) + 0.5 * (table.columns == "a")
+    result = ns.attack(small(5, 6, 2), table, "ig", threat, ns.Distance(0.02), reference=reference[1:])
+    found, edited = result.frame(), result.inputs.numpy() != table.to_numpy(np.float32)
+    assert found.dtypes.equals(table.dtypes)
+    assert edited[:, 0].any()
+    assert np.array_equal(found.to_numpy(np.float32), result.inputs.numpy())
+    assert np.array_equal(found.to_numpy(float) != table.to_numpy(float), edited)
+
+
+def test_a_stated_step_of_zero_allows_fractions_in_an_integer_column():
+    result = ns.attack(small(4, 6, 2), (5 * X[:5]).astype(int), "ig", ns.Threat(0.5, step=0), ns.Distance(0.01))
+    assert (result.frame() % 1).any(axis=None)
+
+
+def test_each_output_of_a_regressor_is_held_to_its_own_spread(tmp_path):
+    model = LinearRegression().fit(X, np.c_[1e-4 * X.a, 1e4 * (X.b + X.c)])
+    ns.audit(model, X, rows=5, **QUICK).save(tmp_path)
+    assert ns.load_report(tmp_path).threat.tolerance == pytest.approx(1e-4 * model.predict(X).std(0, ddof=1))
+    assert ns.verify(tmp_path, model, inputs=X)
+
+
+def test_an_output_of_small_scale_does_not_certify_a_large_one():
+    model = DecisionTreeRegressor(max_depth=6, random_state=0).fit(X, np.c_[1e-4 * (X.a > 0), 1e-4 * (X.b + X.c)])
+    tight, own = (
+        ns.attack(model, X[:20], "tree-shap", ns.Threat(0.3, tolerance=each), target=1)
+        for each in (1e-9, [1e-9, 1e-4])
+    )
+    moved = abs(model.predict(own.frame()) - model.predict(X[:20])).max(0)
+    assert moved[0] <= 1e-9 < moved[1] <= 1e-4
+    assert (tight.certified & own.forged).any()
+
+
+def test_a_functions_dates_are_not_switched_like_categories(tmp_path):
+    def risk(rows):
+        return 1 / (1 + np.exp(-rows.a - rows.b * (rows.opened.dt.year - 2021)))
+
+    table = X[["a", "b"]].assign(opened=pd.date_range("2020-01-01", periods=300, freq="5D"))
+    options = QUICK | {"explainers": ["occlusion"], "rows": 10}
+    report = ns.audit(ns.adapt(risk, task="classification"), table, switches=1, keep="label", **options)
+    assert report.threat.frozen == ["opened"]
+    assert report.findings[0].counts["forgeable"]
+    assert not report.frame().edited.str.contains("opened").any()
+    report.save(tmp_path)
+    assert ns.verify(tmp_path, risk)
+
+
+DAYS = pd.date_range("2024-03-25", periods=12)
+INDEXES = [DAYS, DAYS.tz_localize("Europe/London"), DAYS.to_period(), DAYS - DAYS[0], pd.Index(DAYS.date)]
+INDEXES += [pd.CategoricalIndex(DAYS), pd.MultiIndex.from_product([["=x", "y"], DAYS[:3], [7, 0]])]
+
+
+@pytest.mark.parametrize("index", INDEXES, ids=lambda index: str(index.dtype))
+def test_a_reports_row_labels_find_the_rows_again(index, tmp_path, monkeypatch):
+    table = X[:12].set_axis(index)
+    report = ns.audit(MODEL, table, threat=ns.Threat(2.0), rows=5, **QUICK)
+    monkeypatch.setattr(type(report), "html", lambda report: "")
+    report.save(tmp_path)
+    rows = ns.load_report(tmp_path).frame()
+    assert rows.row.tolist() == index[rows.position].tolist()
+    assert np.array_equal(table.loc[rows.row], table.iloc[rows.position])
+    forged = rows[rows.verdict == "forgeable"].iloc[0]
+    assert find_card(report, forged.row, None, None).row == forged.position
+    assert ns.verify(report.without_witnesses(), MODEL, inputs=table)

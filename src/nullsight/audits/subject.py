@@ -7,7 +7,6 @@ from torch import nn
 
 from nullsight.audits.measures.plausibility import can_check
 from nullsight.audits.planning import AuditPlan
-from nullsight.data.inputs import as_json
 from nullsight.explainers.registry import describe_baseline
 from nullsight.files.images import ImageFiles
 
@@ -47,7 +46,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         },
         "plausibility": can_check(plan),
         "more_fixes": plan.coverage.fixes != "all" and model.schema.tabular,
-        "row_labels": label_rows(inputs, sorted(sample.indices.tolist())),
+        **label_rows(inputs, sorted(sample.indices.tolist())),
     }
 
 
@@ -62,7 +61,12 @@ def _name_of(described: nn.Module) -> str:
 
 def label_rows(inputs: Any, rows: list[int]) -> dict[str, Any]:
     """What the user calls each audited row, where that is not its position: a DataFrame's index, or a file's name."""
+    labels, kinds = list[Any](rows), list[str]()
     if isinstance(inputs, ImageFiles):
-        return {str(row): inputs.paths[row].name for row in rows}
-    labels = zip(rows, map(as_json, inputs.index[rows]), strict=True) if hasattr(inputs, "iloc") else ()
-    return {str(row): label for row, label in labels if row != label}
+        labels = [inputs.paths[row].name for row in rows]
+    elif hasattr(inputs, "iloc"):
+        from nullsight.data.labels import stored_labels
+
+        labels, kinds = stored_labels(inputs.index[rows])
+    unlike = {str(row): label for row, label in zip(rows, labels, strict=True) if row != label}
+    return {"row_labels": unlike, "label_kinds": kinds}

@@ -22,7 +22,7 @@ class Schema:
 
     The other fields refer to positions on that axis. A column with `levels` holds its category's position among them.
     `marked` columns hold numbers that stand for categories, `whole` ones cannot store a fraction, and `blanks` have a
-    missing value (NaN) somewhere.
+    missing value (NaN) somewhere. The levels of `dates` are times, which are no categories to choose from.
     """
 
     shape: torch.Size
@@ -33,6 +33,7 @@ class Schema:
     marked: frozenset[int] = frozenset()
     whole: frozenset[int] = frozenset()
     blanks: frozenset[int] = frozenset()
+    dates: frozenset[int] = frozenset()
 
     things: ClassVar[str] = "rows"
 

@@ -1,5 +1,7 @@
 """The schema of a table: names, dtypes, categories and blanks."""
 
+import datetime
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,9 +14,12 @@ from pandas.api.extensions import take
 from torch import Tensor
 
 from nullsight.data.frames import as_frame, in_library, library_of
-from nullsight.data.inputs import as_json, is_frame, is_sparse
+from nullsight.data.inputs import as_json, differs, is_frame, is_sparse
+from nullsight.data.labels import restored_labels, stored_labels
 from nullsight.data.schema import Expected, Schema
 from nullsight.errors import InputError, listed, suggest
+
+_TIMES = (datetime.date, datetime.time, datetime.timedelta, pd.Period)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,8 +38,9 @@ class TableSchema(Schema):
 
     def storable(self) -> Mapping[int, tuple[int, int]]:
         dtypes = {column: self.template.dtypes.iloc[self.places[column]] for column in self.whole}
-        ranges = {column: np.iinfo(getattr(each, "numpy_dtype", each)) for column, each in dtypes.items()}
-        return {column: (each.min, each.max) for column, each in ranges.items() if each.bits < 64 or not each.min}
+        flags = {column: (0, 1) for column, each in dtypes.items() if each.kind == "b"}
+        ranges = {at: np.iinfo(getattr(each, "numpy_dtype", each)) for at, each in dtypes.items() if at not in flags}
+        return flags | {at: (each.min, each.max) for at, each in ranges.items() if each.bits < 64 or not each.min}
 
     def decode(self, x: Tensor) -> Any:
         frame = self.frame(x)
@@ -54,10 +60,12 @@ class TableSchema(Schema):
     def restore(self, x: Tensor, like: Any) -> Any:
         if isinstance(like, Tensor):
             return x
-        frame, values = as_frame(like, "inputs").copy(), x.detach().cpu().double().numpy()
-        changed = (values != self.encode(like).cpu().double().numpy()).any(0)
+        frame, exact = as_frame(like, "inputs").copy(), self._batch(like, "inputs")
+        # A cell that was not edited keeps the digits that the model's dtype drops.
+        changed = differs(x, exact.to(x)).cpu()
+        values = x.detach().cpu().double().where(changed, exact).numpy()
         for column, place in enumerate(self._find(frame, "inputs")):
-            if changed[column]:
+            if changed[:, column].any():
                 cells = self._cells(values[:, column], column, frame.dtypes.iloc[place])
                 frame.isetitem(place, pd.Series(cells).set_axis(frame.index))
         restored = in_library(frame, library_of(like), like)
@@ -69,7 +77,8 @@ class TableSchema(Schema):
         for column, place in enumerate(self.places):
             columns[place] |= {"audited": True, "blanks": column in self.blanks, "none": column in self.markers}
             if column in self.levels:
-                columns[place]["levels"] = list(map(as_json, self.levels[column]))
+                levels, kinds = stored_labels(pd.Index(self.levels[column], dtype=object, tupleize_cols=False))
+                columns[place] |= {"levels": levels, "kinds": kinds}
             if isinstance(dtypes[place], pd.CategoricalDtype):
                 columns[place]["categories"] = list(map(as_json, dtypes[place].categories))
         return super().stored() | {"table": {"library": self.library, "columns": columns}}
@@ -77,7 +86,10 @@ class TableSchema(Schema):
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> "TableSchema":
         """The schema that a report stored. Columns that the model ignores come back blank."""
-        columns = stored["table"]["columns"]
+        columns = [dict(each) for each in stored["table"]["columns"]]
+        for column, key in itertools.product(columns, ("levels", "categories")):
+            if key in column:
+                column[key] = restored_labels(column[key], column.get("kinds", ()))
         places = tuple(place for place, each in enumerate(columns) if each.get("audited"))
         audited = dict(enumerate(columns[place] for place in places))
 
@@ -185,7 +197,7 @@ def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:
     places = {name: schema._find(frame, name) for name, frame in frames.items()}
     template = pd.DataFrame(np.nan, [0], range(schema.template.shape[1]))
     markers: dict[int, Any] = {}
-    levels, marked, whole, blanks = {}, set(), set(), set()
+    levels, marked, whole, dates, blanks = {}, set(), set(), set(), set()
     for column, place in enumerate(schema.places):
         parts = {name: frame.iloc[:, places[name][column]] for name, frame in frames.items()}
         cells, known = parts[what], expected.categories.get(str(schema.label(column)))
@@ -197,9 +209,11 @@ def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:
         if known is not None or (expected.tables and _holds_categories(cells)):
             own = [part for name, part in parts.items() if not isinstance(tables[name], Tensor)]
             levels[column] = _levels(own, known)
+            if known is None and any(isinstance(each, _TIMES) for each in levels[column][:1]):
+                dates.add(column)
         elif isinstance(cells.dtype, pd.CategoricalDtype) or (expected.tables and cells.dtype.kind == "b"):
             marked.add(column)
-        elif expected.tables and cells.dtype.kind in "iu":
+        elif cells.dtype.kind in "iub":
             whole.add(column)
     labels = schema.template.columns
     for place in set(range(len(labels))) - set(schema.places):
@@ -214,6 +228,7 @@ def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:
         markers=markers,
         marked=frozenset(marked),
         whole=frozenset(whole),
+        dates=frozenset(dates),
         blanks=frozenset(blanks),
         library="pandas" if library == "numpy" and not isinstance(labels, pd.RangeIndex) else library,
         sample=given[:0] if is_frame(given) and library != "pandas" and hasattr(given, "__len__") else None,

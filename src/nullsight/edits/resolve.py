@@ -13,7 +13,7 @@ from nullsight.edits.base import EditSpace
 from nullsight.edits.box import Box
 from nullsight.edits.table import TableEdits
 from nullsight.edits.text.resolve import word_edits
-from nullsight.errors import InputError
+from nullsight.errors import InputError, listed
 from nullsight.models.model import Model
 from nullsight.models.text.readers import TextModel
 from nullsight.threats.evidence import Evidence
@@ -90,6 +90,8 @@ def _resolve_numbers(request: Request) -> Resolved:
         threat, choices = infer_threat(evidence, **request.amendments)
         stated = Std(0.25) if stated is None and not isinstance(threat.epsilon, float) else stated
     threat = _spelled_out(threat, evidence)
+    if dates := [schema.label(column) for column in sorted(schema.dates)]:
+        choices.append(f"Dates and times are not edited: {listed(dates)}. To test them, give the model numbers.")
     box = Box(*(_per_value(schema, name, value) for name, value in _numeric_fields(threat)))
     if request.threat is not None and not request.replayed:
         _check_inside(evidence, box)
@@ -121,7 +123,7 @@ def _resolve_numbers(request: Request) -> Resolved:
             _mask(schema, threat.blankable, "blankable") & ungrouped,
             (_at(schema, schema.blanks) if schema.blanks else request.x.isnan().any(0)) & ungrouped,
             thinned(evidence.typical, _TYPICAL_ROWS).double(),
-            frozenset(int(group[0]) for group, listed in zip(groups, one_hot, strict=True) if None in listed),
+            frozenset(int(group[0]) for group, named in zip(groups, one_hot, strict=True) if None in named),
         )
     return Resolved(threat, space, evidence.typical, *_budget(stated, box, schema), choices, evidence.set_aside())
 
@@ -142,7 +144,7 @@ def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
             )
         epsilon = epsilon.multiple * evidence.summary.std
     if step is None and schema.whole:
-        # The model is given the user's own dtypes, and these cannot hold a fraction.
+        # Witnesses come back in the user's own dtypes, and these cannot hold a fraction.
         step = _at(schema, schema.whole).double().cpu()
     categorical = evidence.values_of(schema.marked) | dict(threat.categorical or {})
     if threat.switches and threat.categorical is None and schema.whole:
@@ -160,7 +162,7 @@ def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
         epsilon=epsilon,
         step=step,
         bounds=None if threat.bounds is None else tuple(aligned(end, names, "bounds") for end in threat.bounds),
-        frozen=_labels(schema, _mask(schema, threat.frozen, "frozen")),
+        frozen=_labels(schema, _mask(schema, threat.frozen, "frozen") | _at(schema, schema.dates)),
         one_hot=[each.tolist() if hasattr(each, "tolist") else list(each) for each in one_hot],
         categorical=categorical,
         blankable=_labels(schema, evidence.blanks) if threat.blankable is None else list(threat.blankable),
@@ -188,8 +190,8 @@ def _per_value(schema: Schema, name: str, value: Any) -> Tensor:
 
 
 def _mask(schema: Schema, features: Any, what: str) -> Tensor:
-    listed = () if features is None else features
-    return feature_mask(listed, schema.shape, schema.names, what, columns=schema.by_column).flatten().to(schema.device)
+    given = () if features is None else features
+    return feature_mask(given, schema.shape, schema.names, what, columns=schema.by_column).flatten().to(schema.device)
 
 
 def _at(schema: Schema, positions: Iterable[int]) -> Tensor:
@@ -207,8 +209,8 @@ def _labels(schema: Schema, mask: Tensor) -> Any:
     rows = mask.cpu().reshape(-1, schema.shape[-1] if schema.by_column else len(mask))
     if not (rows == rows[0]).all():
         return mask.cpu().reshape(schema.shape)
-    listed = rows[0].nonzero()[:, 0].tolist()
-    return list(map(schema.label, listed)) if schema.tabular else listed
+    columns = rows[0].nonzero()[:, 0].tolist()
+    return list(map(schema.label, columns)) if schema.tabular else columns
 
 
 def _check_inside(evidence: Evidence, box: Box) -> None:

@@ -30,6 +30,7 @@ class Adapted(nn.Module):
         task: Kind | None = None,
         link: Link | None = None,
         cutoff: float | None = None,
+        boundary: float = 0.0,
         class_names: Sequence[Any] | None = None,
         feature_names: Sequence[str] | None = None,
         columns: Sequence[Any] | None = None,
@@ -50,6 +51,7 @@ class Adapted(nn.Module):
         self.task = task
         self.link = "independent" if task == "multi-label" and link in (None, "softmax") else link
         self.cutoff = cutoff
+        self.boundary = boundary
         self.class_names = None if class_names is None else tuple(map(str, class_names))
         self.feature_names = None if feature_names is None else tuple(map(str, feature_names))
         self.columns = None if columns is None else tuple(columns)
@@ -85,10 +87,10 @@ class Adapted(nn.Module):
             kind = "classification"
         if kind == "classification" and link == "independent" and outputs > 1:
             kind = "multi-label"
-        return Task(outputs, kind, link or "softmax", self.class_names, self.cutoff)
+        return Task(outputs, kind, link or "softmax", self.class_names, self.cutoff, self.boundary)
 
 
 _MEMBERS = (
     *("body", "original", "task", "link", "cutoff", "class_names", "feature_names", "columns", "categories"),
-    *("input_shape", "encoder", "prepare"),
+    *("boundary", "input_shape", "encoder", "prepare"),
 )

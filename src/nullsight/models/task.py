@@ -19,6 +19,7 @@ class Task:
     """`kind` is None where neither the model nor the user says what the `outputs` are; each is then held as it is.
 
     With a `cutoff`, the decision is whether the probability of the second class, or of each label, reaches it.
+    Without one, it is whether that logit or score is above the `boundary`.
     """
 
     outputs: int
@@ -26,6 +27,7 @@ class Task:
     link: links.Link = "softmax"
     class_names: tuple[str, ...] | None = None
     cutoff: float | None = None
+    boundary: float = 0.0
 
     def __post_init__(self) -> None:
         if self.cutoff is None:
@@ -47,7 +49,7 @@ class Task:
     @property
     def threshold(self) -> float:
         """The log-odds from which the second class, or a label, is given."""
-        return 0.0 if self.cutoff is None else math.log(self.cutoff / (1 - self.cutoff))
+        return self.boundary if self.cutoff is None else math.log(self.cutoff / (1 - self.cutoff))
 
     def classifying(self) -> Self:
         """This task once the user has spoken of its classes or probabilities, which says that it has some."""
@@ -101,6 +103,6 @@ class Task:
 
     def _given(self, logits: Tensor) -> Tensor:
         if self.cutoff is None:
-            return logits > (0.5 if self.link == "identity" else 0)
+            return logits > (0.5 if self.link == "identity" else self.boundary)
         # A probability that is the cut-off itself must survive the passage through its logit.
         return self.probabilities(logits.double()) >= self.cutoff - 1e-12

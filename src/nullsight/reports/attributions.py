@@ -181,7 +181,8 @@ class AttributionReport(Report):
     def without_witnesses(self) -> Self:
         # Baselines and backgrounds are people's records too.
         findings = [replace(finding, witnesses=None) for finding in self.findings]
-        return replace(self, findings=findings, arrays={}, subject={**self.subject, "row_labels": {}})
+        subject = {**self.subject, "row_labels": {}, "label_kinds": []}
+        return replace(self, findings=findings, arrays={}, subject=subject)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = {f"arrays.{key}": array for key, array in self.arrays.items()}

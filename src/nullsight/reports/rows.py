@@ -1,6 +1,7 @@
 """An audit's result row by row."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from nullsight.data.inputs import as_json
+from nullsight.data.labels import restored_labels
 from nullsight.errors import InputError, listed, printable
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.cards.base import Card
 from nullsight.reports.cards.registry import cards_of
 from nullsight.reports.storage import write_whole
-from nullsight.reports.wording.subject import row_label
 
 # Where a spreadsheet may begin a cell, in any locale, and would read what follows as a formula.
 _FORMULA = re.compile(r"""(^|[;,\n])(?=[\s"]*[=+\-@＝＋－＠])""")
@@ -23,6 +24,11 @@ def row_frame(report: AttributionReport) -> pd.DataFrame:
     return pd.concat([_lines(report, finding) for finding in report.findings], ignore_index=True)
 
 
+def _labels(report: AttributionReport, rows: Iterable[int]) -> list[Any]:
+    stored = [report.subject["row_labels"].get(str(row), row) for row in rows]
+    return restored_labels(stored, report.subject.get("label_kinds", ()))
+
+
 def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFrame:
     verdicts = dict(sorted((row, verdict) for verdict, rows in finding.rows.items() for row in rows))
     cards = {card.row: card for card in cards_of(report, finding)}
@@ -30,7 +36,7 @@ def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFra
     unmeasured = [None] * len(verdicts)
     return pd.DataFrame(
         {
-            "row": [row_label(report, row) for row in verdicts],
+            "row": _labels(report, verdicts),
             "position": list(verdicts),
             "explainer": finding.explainer,
             "scope": finding.scope,
@@ -49,7 +55,7 @@ def write_rows(report: AttributionReport, path: Path) -> None:
     """`report.frame()` as a CSV file in which a spreadsheet reads all text as text."""
 
     def as_text(cell: Any) -> Any:
-        return _FORMULA.sub(r"\1'", printable(cell)) if isinstance(cell, str) else cell
+        return _FORMULA.sub(r"\1'", printable(str(cell))) if isinstance(cell, str | tuple) else cell
 
     # Excel reads UTF-8 only after a byte-order mark.
     write_whole(path, row_frame(report).map(as_text).to_csv(index=False).encode("utf-8-sig"))
@@ -63,17 +69,11 @@ def find_card(report: AttributionReport, row: Any, explainer: str | None, scope:
     if not chosen:
         known = [(each.explainer, each.scope) for each in report.findings]
         raise InputError(f"No finding has explainer={explainer!r} and scope={scope!r}. There are {listed(known)}.")
-    label = as_json(row)
-    for finding in chosen:
-        for card in cards_of(report, finding):
-            if row_label(report, card.row) == label:
-                return card
-    verdicts = {
-        verdict
-        for finding in chosen
-        for verdict, rows in finding.rows.items()
-        if label in (row_label(report, each) for each in rows)
-    }
+    audited = [each for rows in chosen[0].rows.values() for each in rows]
+    meant = {at for at, label in zip(audited, _labels(report, audited), strict=True) if as_json(label) == as_json(row)}
+    if card := next((card for finding in chosen for card in cards_of(report, finding) if card.row in meant), None):
+        return card
+    verdicts = {verdict for finding in chosen for verdict, rows in finding.rows.items() if meant.intersection(rows)}
     if not verdicts:
         raise InputError(f"The row {row!r} was not audited. Pass a label from the 'row' column of report.frame().")
     if "forgeable" in verdicts:

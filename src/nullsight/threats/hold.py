@@ -1,6 +1,8 @@
 """What must stay the same in a model's output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 from nullsight.errors import InputError
 from nullsight.models.links import SCORES_ONLY
 from nullsight.models.task import Task
-from nullsight.threats.threat import Keep
+from nullsight.threats.threat import Keep, Threat, numbers
 
 MANY_CLASSES = 20
 # Smooth models can be held nearly to their rounding. A grid, a model that jumps, or many classes leave less freedom.
@@ -21,10 +23,27 @@ UNSTATED = (
 
 @dataclass(frozen=True)
 class Hold:
-    """The decision always stays. So do the logits or the probabilities, within `tolerance`, if `keep` names them."""
+    """The decision always stays. So do the logits or the probabilities, within `tolerance`, if `keep` names them.
+
+    Each of a regressor's outputs has units of its own, and gets one of the `shares` of the tolerance, at most 1.
+    """
 
     keep: Keep
     tolerance: float
+    shares: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def of(cls, keep: Keep, tolerance: float | Sequence[float], task: Task) -> Self:
+        """From a threat's tolerance."""
+        each = numbers("tolerance", tolerance).flatten()
+        if len(each) != 1 and not (task.regressor and len(each) == task.outputs):
+            raise InputError(f"tolerance has {len(each)} numbers; expected one or, for a regressor, one per output.")
+        shares = (each / each.max()).nan_to_num(1).clamp_min(torch.finfo(each.dtype).tiny)
+        return cls(keep, float(each.max()), tuple(shares.tolist()))
+
+    def widest(self, change: Tensor) -> Tensor:
+        """Each row's largest change, with every output's scaled to the whole tolerance."""
+        return (change if len(self.shares) == 1 else change / change.new_tensor(self.shares)).abs().amax(1)
 
     def drift(self, task: Task, clean: Tensor, logits: Tensor) -> Tensor:
         """How far each row's output moved, in the terms of `keep`; infinite if its decision changed."""
@@ -34,36 +53,36 @@ class Hold:
         elif self.keep == "probabilities":
             moved = (task.probabilities(logits) - task.probabilities(clean)).abs().amax(1)
         else:
-            moved = (logits - clean).abs().amax(1)
+            moved = self.widest(logits - clean)
         same = (task.decisions(logits) == task.decisions(clean)).all(1)
         return moved.nan_to_num(torch.inf, torch.inf).where(same, torch.inf)
 
 
 def choose_hold(
-    keep: Keep | None, tolerance: float | None, task: Task, logits: Tensor, *, coarse: bool, usual: float | None = None
-) -> tuple[Hold, list[str]]:
-    """Fill in what the threat leaves unset, and say why. `logits` are typical, and move in jumps if `coarse`."""
+    keep: Keep | None, threat: Threat, task: Task, logits: Tensor, *, coarse: bool, usual: float | None = None
+) -> tuple[Keep, float | Sequence[float], list[str]]:
+    """What to keep, its tolerance, and why. `logits` are typical, and move in jumps if `coarse`."""
     if task.regressor and keep not in (None, "logits"):
         raise InputError(f"keep is {keep!r}, but the model is a regressor. Use keep='logits', which holds its outputs.")
     loose = (coarse or task.outputs > MANY_CLASSES) and keep is None
     probable = task.kind in ("classification", "multi-label") and task.link not in SCORES_ONLY
     keep = keep or ("probabilities" if loose and probable else "logits")
-    if tolerance is not None:
-        return Hold(keep, float(tolerance)), []
-    tolerance, choices = usual or (_TIGHT if keep == "logits" and not loose else _LOOSE), []
-    values = logits.double()
-    spreads = values.std(0) if len(values) > 1 else values[:0, 0]
+    if threat.tolerance is not None:
+        return keep, numbers("tolerance", threat.tolerance).tolist(), []
+    values, resolution = logits.double(), 4 * torch.finfo(logits.dtype).eps
+    spreads = values.std(0) if len(values) > 1 else 0 * values[0]
     spread = float(spreads[spreads > 0].min() if (spreads > 0).any() else values.abs().max())
-    rounding = 4 * torch.finfo(logits.dtype).eps * (float(values.abs().max()) if keep == "logits" else 1.0)
     if task.regressor:
         share = usual or (_LOOSE if loose and coarse else _TIGHT)
-        tolerance = max(share * spread, 2 * rounding)
-        choices.append(f"The model is a regressor, so its prediction is held to {share:.2%} of its spread.")
-    elif task.kind is None:
+        each = torch.maximum(share * spreads.where(spreads > 0, spread), 2 * resolution * values.abs().amax(0))
+        said = f"The model is a regressor, so each prediction is held to {share:.2%} of its spread, or to its rounding."
+        return keep, each.squeeze(0).tolist(), [said]
+    tolerance = usual or (_TIGHT if keep == "logits" and not loose else _LOOSE)
+    rounding = resolution * (float(values.abs().max()) if keep == "logits" else 1.0)
+    if task.kind is None:
         # The hold must suit a regressor too, whatever its units, and cannot be tighter than the model's rounding.
         relative = tolerance * spread * (1 if task.outputs == 1 else 100)
         tolerance = max(min(tolerance, max(relative, 4 * rounding)), rounding)
     if torch.finfo(logits.dtype).bits < 32 and rounding >= tolerance:
-        tolerance = rounding
-        choices.append("The model computes in half precision, so the tolerance is four units of its rounding.")
-    return Hold(keep, tolerance), choices
+        return keep, rounding, ["The model computes in half precision, so the tolerance is four units of its rounding."]
+    return keep, tolerance, []

@@ -60,6 +60,7 @@ def infer_threat(
     if frozen is not None:
         fixed = fixed | feature_mask(frozen, own.low.shape, schema.names, "frozen")
     whole = own.whole & summary.whole & (not amounts)
+    whole[sorted(schema.whole)] = True
     if stepped := int((whole & ~fixed & ~categorical).sum()):
         choices.append(f"{stepped} feature(s) hold whole numbers, and stay whole.")
     numbered = set((categorical & ~fixed).nonzero()[:, 0].tolist()) - set(schema.levels) if schema.tabular else set()

@@ -36,10 +36,10 @@ class Threat:
         bounds: The lowest and highest valid value; None for an open end.
         keep: What must not change besides the decision: `"logits"` (the raw outputs), `"probabilities"`, or `"label"`
             for nothing more.
-        tolerance: How far what is kept may move.
+        tolerance: How far what is kept may move: a number or, for a regressor, one per output.
         frozen: Features, by name, index or mask, that may not change at all.
-        step: The grid that values lie on; 0 for a continuous feature. Unset, it is 1 in the integer columns of a model
-            that takes a table.
+        step: The grid that values lie on; 0 for a continuous feature. Unset, it is 1 in a table's integer and
+            boolean columns.
         switches: The most columns of a row that may take another category, be blanked or be filled in.
         edits: The most columns of a row that may change at all.
         one_hot: Groups of columns of which exactly one is 1. Each counts as one column of categories. A group that
@@ -53,7 +53,7 @@ class Threat:
     _: KW_ONLY
     bounds: tuple[Any, Any] | None = None
     keep: Keep | None = None
-    tolerance: float | None = None
+    tolerance: float | Sequence[float] | None = None
     frozen: Sequence[str | int] | Tensor | None = None
     step: Any = None
     switches: int = 0

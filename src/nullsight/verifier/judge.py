@@ -75,7 +75,7 @@ def original_agrees(case: Case, candidates: Tensor) -> Tensor:
     both = torch.cat([case.x, candidates])
     before, after = original.answers(both).chunk(2)
     if case.hold.keep != "label":
-        agrees &= (after - before).abs().amax(1) <= case.hold.tolerance
+        agrees &= case.hold.widest(after - before) <= case.hold.tolerance
     if task.cutoff is not None:
         decided = slice(None) if task.kind == "multi-label" else slice(-1, None)
         agrees &= ((before >= task.cutoff) == (after >= task.cutoff))[:, decided].all(1)

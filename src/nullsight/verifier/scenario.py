@@ -132,12 +132,14 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
         box = resolved.space.box
         # A regressor with gradients is held tightly even on a grid, as its units give no other scale.
         jumps = not opened.gradients or box is None or (bool(box.gridded.any()) and not opened.task.regressor)
-        hold, choices = choose_hold(
-            keep, resolved.threat.tolerance, opened.task, logits, coarse=jumps, usual=resolved.space.usual_tolerance
+        keep, tolerance, choices = choose_hold(
+            keep, resolved.threat, opened.task, logits, coarse=jumps, usual=resolved.space.usual_tolerance
         )
-        threat = replace(resolved.threat, keep=hold.keep, tolerance=hold.tolerance)
+        threat = replace(resolved.threat, keep=keep, tolerance=tolerance)
         resolved = replace(resolved, threat=threat, choices=(*resolved.choices, *choices))
-        yield Scenario(opened, x, goal, request, resolved, hold, brief, (model, inputs))
+        yield Scenario(
+            opened, x, goal, request, resolved, Hold.of(keep, tolerance, opened.task), brief, (model, inputs)
+        )
 
 
 def check_scope(scope: str) -> None:

@@ -40,7 +40,7 @@ def _held(case: Case, raw: np.ndarray, tolerance: float) -> Window:
         return Window.between(-size, size)
     if trees.link == "softmax":
         return Window.near_softmax(raw, trees.slope, tolerance)
-    ends = trees.predictions(raw[None]) + np.array([[-tolerance], [tolerance]])
+    ends = trees.predictions(raw[None]) + np.outer([-tolerance, tolerance], case.hold.shares)
     with np.errstate(divide="ignore"):
         if trees.link != "identity":
             ends = np.log(ends.clip(0)) if trees.link == "exp" else special.logit(ends.clip(0, 1))

@@ -44,7 +44,7 @@ def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) ->
     model, listed = scenario.model, sorted(row for rows in report.findings[0].rows.values() for row in rows)
     if "task" not in report.subject or not model.schema.tabular:
         return
-    if label_rows(inputs, listed) != report.subject["row_labels"] and hasattr(inputs, "iloc"):
+    if report.subject["row_labels"] not in ({}, label_rows(inputs, listed)["row_labels"]) and hasattr(inputs, "iloc"):
         yield "the rows' labels are not those of the table"
     labels = dict(zip(listed, model.task.labels(predict(model, scenario.x[listed])).tolist(), strict=True))
     for finding in report.findings:

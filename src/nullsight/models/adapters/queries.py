@@ -61,6 +61,10 @@ def original_of(described: Adapted, schema: Schema) -> Original:
 
 def queried(described: Adapted, original: Original, data: Data) -> Model:
     """The model whose every output is the original's own."""
+    if described.boundary and described.cutoff is None:
+        # Its probabilities may be any function of the scores that decide.
+        described = described.changed(link="margins")
+        original = original_of(described, original.schema)
     inputs = original.schema.encode(data.inputs)
     answers = original.answers(inputs[:_ROWS_TRIED])
     for table in filter(is_frame, data.tables.values()):

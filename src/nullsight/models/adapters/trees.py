@@ -162,7 +162,9 @@ def _task(described: Adapted, trees: Ensemble) -> Task:
     link: Link = "identity" if trees.link == "identity" else "softmax"
     if trees.link == "logistic" and (outputs > 1 or described.task == "multi-label"):
         link = "independent"
-    return Task(outputs, described.task, link, described.class_names, described.cutoff)
+    return Task(
+        outputs, described.task, link, described.class_names, described.cutoff, trees.slope * described.boundary
+    )
 
 
 def _unread(model: Model, steps: list[Any], final: Any, rows: np.ndarray, reason: str) -> Model:

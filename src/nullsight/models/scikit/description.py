@@ -58,7 +58,7 @@ def describe_estimator(estimator: Any) -> Adapted:
         original=estimator,
         task=task,
         link=None if task == "regression" or hasattr(estimator, "predict_proba") else "margins",
-        cutoff=_cutoff(estimator),
+        **_threshold(estimator),
         class_names=classes,
         feature_names=None if names is None else [names[column] for column in used],
         columns=(range(width) if width else None) if columns is None else columns.tolist(),
@@ -136,23 +136,20 @@ def _task(final: Any) -> Kind:
     return "multi-label" if several or getattr(binarizer, "y_type_", "").startswith("multilabel") else "classification"
 
 
-def _cutoff(estimator: Any) -> float | None:
-    """The probability of the second class from which a threshold classifier gives it."""
+def _threshold(estimator: Any) -> dict[str, Any]:
+    """From which probability (`cutoff`) or score (`boundary`) a threshold classifier gives the second class."""
     while type(estimator).__name__ not in THRESHOLDED:
         inner = estimator.steps[-1][1] if hasattr(estimator, "steps") else getattr(estimator, "best_estimator_", None)
         if inner is None:
-            return None
+            return {}
         estimator = inner
     threshold: Any = getattr(estimator, "best_threshold_", getattr(estimator, "threshold", None))
-    scores = estimator.response_method == "decision_function" or not hasattr(estimator, "predict_proba")
-    if isinstance(threshold, str) or (scores and threshold == 0):
-        return None
-    if scores:
-        raise InputError(
-            f"The {type(estimator).__name__} cuts a decision function at {threshold:.3g}, but only a probability can "
-            "be a cut-off. Fit it with response_method='predict_proba'."
-        )
+    if isinstance(threshold, str):
+        return {}
     # scikit-learn's scorers keep the positive label among their own arguments.
     options = getattr(getattr(estimator, "_curve_scorer", None), "_kwargs", {})
     positive = getattr(estimator, "pos_label", options.get("pos_label"))
-    return float(1 - threshold if positive is not None and positive == estimator.classes_[0] else threshold)
+    first = positive is not None and positive == estimator.classes_[0]
+    if estimator.response_method == "decision_function" or not hasattr(estimator, "predict_proba"):
+        return {"boundary": float(-threshold if first else threshold)}
+    return {"cutoff": float(1 - threshold if first else threshold)}

@@ -173,7 +173,8 @@ def _window(case: Case) -> Window | None:
     if hold.keep == "logits" and hold.tolerance == torch.inf:
         return None
     if hold.keep == "logits":
-        return Window(mix, logits - hold.tolerance - slack, logits + hold.tolerance + slack)
+        room = hold.tolerance * logits.new_tensor(hold.shares) + slack
+        return Window(mix, logits - room, logits + room)
     if task.link not in ("softmax", "independent") or (
         task.link == "independent" and task.kind != "multi-label" and task.outputs > 1
     ):

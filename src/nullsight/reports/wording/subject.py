@@ -73,8 +73,9 @@ def explainer(finding: AttributionFinding) -> str:
     return _EXPLAINERS.get(name, name) + space + twin
 
 
-def row_label(report: AttributionReport, row: int) -> str | int | float:
-    return report.subject["row_labels"].get(str(row), row)
+def row_label(report: AttributionReport, row: int) -> str:
+    label = report.subject["row_labels"].get(str(row), row)
+    return " / ".join(map(str, label)) if isinstance(label, list) else str(label)
 
 
 def column_name(report: AttributionReport, column: int) -> str:
@@ -217,9 +218,10 @@ def held(report: AttributionReport) -> str:
     threat = report.threat
     if threat.keep == "label":
         return "the model's decision stayed the same"
-    tolerance = threat.tolerance or 0
+    tolerance, *others = numbers("tolerance", threat.tolerance or 0).flatten().tolist()
     if report.subject["regressor"]:
-        return f"the model's prediction moved by no more than {number(tolerance, 2)}"
+        sizes = joined([number(each, 2) for each in (tolerance, *others)], 5)
+        return f"the model's prediction{'s' * bool(others)} moved by no more than {sizes}"
     if threat.keep == "probabilities":
         size = f"{number(100 * tolerance, 2)} percentage point{'s' * (tolerance != 0.01)}"
         return f"the model's decision stayed the same and its probabilities moved by no more than {size}"
