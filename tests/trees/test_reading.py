@@ -160,10 +160,18 @@ def test_what_is_not_a_sum_over_bins_is_refused_with_the_reason(model, kind, rea
         data.read(model.fit(data.decode(data.rows), data.target("binary")))
 
 
-def test_a_reading_that_differs_from_the_model_is_refused():
-    model, data, _ = fitted("xgboost")
+@pytest.mark.parametrize("unit", [1, 1e6])
+def test_a_reading_that_differs_from_the_model_is_refused(unit):
+    data = table()
+    model = xgb().fit(unit * data.rows, data.target("binary"))
     with pytest.raises(UnreadableError, match="differ"):
         read(model, data.levels, predict=lambda rows: model.predict_proba(rows, iteration_range=(0, 7)))
+
+
+def test_the_rounding_of_many_small_trees_on_a_large_mean_is_no_misreading():
+    data = table()
+    model = xgboost.XGBRegressor(n_estimators=2000, max_depth=1, learning_rate=0.002).fit(data.rows, 300 + data.score)
+    assert len(data.read(model).roots) == 2000
 
 
 def test_a_model_past_the_limit_is_refused(monkeypatch):

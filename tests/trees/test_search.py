@@ -21,7 +21,7 @@ from nullsight.trees.search.proving import prove
 from nullsight.trees.search.questions import Question
 from nullsight.trees.search.windows import Window
 from nullsight.trees.shap.values import TreeValues
-from nullsight.trees.walking import leaves, raw_outputs
+from nullsight.trees.walking import bins_of, leaves, raw_outputs
 
 CASES = 4
 GOALS = [
@@ -74,8 +74,12 @@ def reach_of(data, row, radius, switches=0, edits=5):
     return Reach(row, low, high, step, options, np.zeros(5), np.isnan(data.rows).any(0), switches, edits)
 
 
+def allowed_bins(moves):
+    return [moves.bin[moves.column == c] for c in range(len(moves.start))]
+
+
 def every_row(moves):
-    bins = np.array(list(itertools.product(*moves.allowed)))
+    bins = np.array(list(itertools.product(*allowed_bins(moves))))
     edited = bins != moves.start
     switched = edited & (moves.categorical | (bins == moves.blank) | (moves.start == moves.blank))
     return bins[(edited.sum(1) <= moves.edits) & (switched.sum(1) <= moves.switches)]
@@ -105,9 +109,9 @@ def test_the_verdict_flips_at_the_enumerated_optimum(name):
         moves = reach.moves(trees)
         few = [
             np.union1d(random.permutation(each)[:4], [own])
-            for each, own in zip(moves.allowed, moves.start, strict=True)
+            for each, own in zip(allowed_bins(moves), moves.start, strict=True)
         ]
-        moves = replace(moves, allowed=tuple(few))
+        moves = moves.only(np.concatenate([np.isin(*each) for each in zip(allowed_bins(moves), few, strict=True)]))
         bins = every_row(moves)
         rows = np.vstack([row, rows_in(trees, bins)])
         values, raw = (
@@ -132,25 +136,26 @@ def test_the_verdict_flips_at_the_enumerated_optimum(name):
 
 def most_by_highs(trees, moves, gain, tolerance):
     """One binary for each allowed bin, and for each tree one weight for each cell of the grid that its splits cut."""
-    ends = np.cumsum([0, *map(len, moves.allowed)])
-    sides = [(np.arange(ends[c], ends[c + 1]), []) for c in range(len(moves.allowed))]
+    ends = np.cumsum([0, *map(len, allowed_bins(moves))])
+    sides = [(np.arange(ends[c], ends[c + 1]), []) for c in range(len(allowed_bins(moves)))]
     values, outputs, count = [np.zeros(ends[-1])], [np.zeros(ends[-1])], ends[-1]
     for tree in range(len(trees.roots)):
         own = trees.tree_of == tree
         alone, cells = replace(trees, value=trees.value * own[:, None]), []
-        for c, allowed in enumerate(moves.allowed):
+        for c, allowed in enumerate(allowed_bins(moves)):
             cuts = trees.cut[own & (trees.left >= 0) & (trees.column_of[trees.player] == c)]
             cells.append((allowed[:, None] > cuts).sum(1))
         grid = np.array(list(itertools.product(*map(np.unique, cells))))
         rows = rows_in(
-            trees, np.stack([a[np.searchsorted(b, c)] for a, b, c in zip(moves.allowed, cells, grid.T, strict=True)], 1)
+            trees,
+            np.stack([a[np.searchsorted(b, c)] for a, b, c in zip(allowed_bins(moves), cells, grid.T, strict=True)], 1),
         )
         values.append(TreeValues(alone)(rows) @ gain)
         outputs.append(raw_outputs(alone, rows)[:, 0] - trees.base)
         for c, each in enumerate(cells):
             sides += [(count + np.flatnonzero(grid[:, c] == k), ends[c] + np.flatnonzero(each == k)) for k in set(each)]
         count += len(grid)
-    matrix, sums = sparse.lil_array((len(sides), count)), np.arange(len(sides)) < len(moves.allowed)
+    matrix, sums = sparse.lil_array((len(sides), count)), np.arange(len(sides)) < len(allowed_bins(moves))
     for line, (plus, minus) in enumerate(sides):
         matrix[line, plus], matrix[line, minus] = 1, -1
     clean = raw_outputs(trees, rows_in(trees, moves.start[None]))[0] - trees.base
@@ -185,10 +190,12 @@ def test_the_bound_and_the_search_meet_a_mixed_integer_programme(name):
 def test_shared_bins_are_those_that_reach_the_same_leaves(name):
     _, data, trees = fitted(name)
     for row in data.rows[:10]:
-        for c, mask in enumerate(Leaves.of(trees).shared_bins(row)):
-            bins = np.repeat(trees.bins(row[None]), len(mask), 0)
-            bins[:, c] = np.arange(len(mask))
-            assert mask.tolist() == (leaves(trees, rows_in(trees, bins)) == leaves(trees, row[None])).all(1).tolist()
+        moves = replace(reach_of(data, row, 9.0), blankable=np.ones(5, bool)).moves(trees)
+        bins = np.where(moves.column[:, None] == np.arange(5), moves.bin[:, None], moves.start)
+        same = moves.only((leaves(trees, rows_in(trees, bins)) == leaves(trees, row[None])).all(1))
+        found = moves.within_leaves(trees)
+        assert (found.column.tolist(), found.bin.tolist()) == (same.column.tolist(), same.bin.tolist())
+        assert len(found.bin) < len(moves.bin)
 
 
 @pytest.mark.parametrize("name", ["xgboost categories", "lightgbm", "catboost", "extra trees"])
@@ -200,12 +207,13 @@ def test_every_reachable_bin_is_listed_and_has_a_plain_value(name):
         moves, drawn = reach.moves(trees), random.uniform(reach.low, reach.high, (300, 5))
         drawn = np.where(reach.step > 0, drawn.round().clip(np.ceil(reach.low), np.floor(reach.high)), drawn)
         assert all(
-            np.isin(each, allowed).all() for each, allowed in zip(trees.bins(drawn).T, moves.allowed, strict=True)
+            np.isin(each, allowed).all()
+            for each, allowed in zip(bins_of(trees, drawn).T, allowed_bins(moves), strict=True)
         )
         for _ in range(10):
-            bins = np.array([random.choice(each) for each in moves.allowed])
+            bins = np.array([random.choice(each) for each in allowed_bins(moves)])
             plain, moved = reach.plain(trees, bins), (bins != moves.start) & (bins != moves.blank)
-            assert (trees.bins(np.stack([plain, np.where(moved, plain.astype(np.float32), plain)])) == bins).all()
+            assert (bins_of(trees, np.stack([plain, np.where(moved, plain.astype(np.float32), plain)])) == bins).all()
             assert ((reach.low <= plain) & (plain <= reach.high) & ((plain % 1 == 0) | (reach.step == 0)))[moved].all()
             lengths += [len(repr(abs(each))) for each in plain[moved].tolist()]
     assert np.mean(lengths) < 5

@@ -1,6 +1,7 @@
 """Tree models through the public verbs."""
 
 import re
+import threading
 from dataclasses import replace
 
 import catboost
@@ -216,3 +217,21 @@ def test_a_report_verifies_against_its_own_trees_only(tmp_path):
     assert ns.verify(report, model).same_model
     other = lgb(learning_rate=0.2).fit(frame, data.target("classes"))
     assert not ns.verify(report, other).same_model
+
+
+@pytest.mark.parametrize("callback", [None, threading.Lock()])
+def test_a_model_is_read_again_only_if_it_may_have_changed(callback):
+    data = table()
+    model, rows = xgb().fit(data.rows, data.target("binary")), data.rows[:1]
+    model.callback = callback
+
+    def opened():
+        with open_model(model, rows) as (found, _):
+            return found.trees
+
+    first = opened()
+    assert (opened() is first) == (callback is None)
+    model.fit(data.rows[:200], data.target("binary")[:200])
+    own = model.get_booster().predict(xgboost.DMatrix(rows), pred_contribs=True)[:, :-1]
+    np.testing.assert_allclose(ns.TreeSHAP()(model, rows), own, atol=1e-5)
+    assert opened().digest() != first.digest()

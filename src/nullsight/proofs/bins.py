@@ -55,6 +55,6 @@ class BranchAndBound(Prover):
         ends, sides = np.empty((2, *case.state.clean.shape)), np.array([[-1.0], [1.0]])
         for row, (question, faithful) in enumerate(Binned(case).questions()):
             sound = faithful and question.game.leaves.exact
-            ends[:, row] = question.spans[:2] + sides * question.error if sound else sides * _UNBOUNDED
+            ends[:, row] = question.ranges if sound else sides * _UNBOUNDED
         lower, upper = torch.from_numpy(ends).to(case.x.device)
         return lower, upper

@@ -178,7 +178,7 @@ def _first_points(probe: _Probe, column: int, cuts: list[np.ndarray]) -> np.ndar
     breaks = np.concatenate([[], *(source.breaks for source in sources.values())])
     likely = np.concatenate([likely, breaks, (breaks[:, None] + np.maximum(1, abs(breaks))[:, None] * _LADDER).ravel()])
     floor = max([-LARGEST, *(source.floor for source in sources.values())])
-    points = np.concatenate([likely, np.nextafter(likely, np.inf), [floor, 1.0, LARGEST]])
+    points = np.concatenate([likely, *np.nextafter(likely, [[-np.inf], [np.inf]]), [floor, 1.0, LARGEST]])
     return np.unique(points.clip(floor, LARGEST))
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from scipy import special
 
 Link = Literal["identity", "logistic", "softmax", "exp"]
+# Roundings in the weights of one tree's SHAP values, beside the one for each tree that is added.
+_ROUNDINGS_IN_A_TREE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +51,11 @@ class Ensemble:
     link: Link = "identity"
     slope: float = 1.0
 
-    def bins(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, columns] values -> the same shape of bins, as int32."""
-        found = np.empty(rows.shape, np.int32)
-        for column, edges in enumerate(self.edges):
-            values = rows[:, column]
-            found[:, column] = np.searchsorted(edges, values) + np.isnan(values)
+    def goes_left(self, nodes: np.ndarray, bins: np.ndarray) -> np.ndarray:
+        """[nodes] splits, and [nodes, count] bins of each one's column -> whether each of those goes left."""
+        *_, cut, blank, mask_at = self.splits[0][nodes].T[..., None]
+        found, listed = (bins <= cut) | (bins == blank), self.mask_at[nodes] >= 0
+        found[listed] = self.masks[mask_at[listed] + bins[listed]]
         return found
 
     def predictions(self, raw: np.ndarray) -> np.ndarray:
@@ -83,30 +84,49 @@ class Ensemble:
         return found
 
     @cached_property
-    def splits(self) -> tuple[np.ndarray, ...]:
-        """The arrays that send a row down the trees, as compiled loops take them."""
-        blank = np.array([len(edges) + 1 for edges in self.edges], np.int32)
-        column = self.column_of[self.player].astype(np.int32)
-        return column, self.cut, self.blank_left, self.mask_at, self.masks, blank
+    def parent(self) -> np.ndarray:
+        """[nodes], with −1 at a root."""
+        found, inner = np.full(len(self.left), -1, np.int32), np.flatnonzero(self.left >= 0)
+        found[self.left[inner]] = found[self.right[inner]] = inner
+        return found
 
     @cached_property
-    def steps(self) -> np.ndarray:
-        """[nodes, 6], side by side for speed: right, left, column, cut, the blank bin if it goes left, and mask.
+    def blank(self) -> np.ndarray:
+        """[columns]: the bin of a blank, which is the last."""
+        return np.array([len(edges) + 1 for edges in self.edges], np.int32)
 
-        A leaf leads to itself.
+    @cached_property
+    def splits(self) -> tuple[np.ndarray, np.ndarray]:
+        """What sends a row down the trees, as compiled loops take it: a table of the nodes, and `masks`.
+
+        A node's line holds its right and left child, its column, `cut`, the blank bin if that goes left, and `mask_at`.
+        They lie side by side for speed. A leaf leads to itself.
         """
-        column, *_, blank = self.splits
+        column = self.column_of[self.player]
         children = (np.where(self.left < 0, np.arange(len(column)), each) for each in (self.right, self.left))
-        parts = *children, column, self.cut, np.where(self.blank_left, blank[column], -1), self.mask_at
-        return np.stack(parts, axis=1, dtype=np.int32, casting="unsafe")
+        parts = *children, column, self.cut, np.where(self.blank_left, self.blank[column], -1), self.mask_at
+        return np.stack(parts, axis=1, dtype=np.int32, casting="unsafe"), self.masks
 
     @cached_property
     def layout(self) -> tuple[np.ndarray, ...]:
         """All bins in one list: each one's column and its two edges, NaN for a blank; and each column's first bin."""
-        sizes = self.splits[-1] + 1
+        sizes = self.blank + 1
         above = np.concatenate([np.concatenate([[-np.inf], edges, [np.nan]]) for edges in self.edges])
         up_to = np.concatenate([np.concatenate([edges, [np.inf, np.nan]]) for edges in self.edges])
         return np.repeat(np.arange(len(sizes)), sizes), above, up_to, np.append(0, sizes.cumsum())
+
+    @cached_property
+    def rounding(self) -> tuple[float, float]:
+        """How far single precision can put a raw output, and an attribution, from the exact one.
+
+        Each addition is off by at most half a unit in the last place of a sum that is no larger than that of the
+        largest leaves. An attribution is a mean of differences, so its sums are at most twice as large.
+        """
+        largest = np.maximum.reduceat(abs(self.value).max(1) * (self.left < 0), self.roots)
+        size, count = np.bincount(self.output, largest).max(), np.bincount(self.output).max()
+        unit = float(np.finfo(np.float32).eps)
+        outputs = (count + 2) * (size + abs(self.base).max()) * unit / 2
+        return float(outputs), float((count + _ROUNDINGS_IN_A_TREE) * size * unit)
 
     def digest(self) -> str:
         """A SHA-256 of every split, cover and leaf."""

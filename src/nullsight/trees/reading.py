@@ -20,8 +20,8 @@ from nullsight.trees.walking import raw_outputs
 
 # Every probe row lies on or beside an edge in each column, so this many try every edge of most boosted models.
 _PROBES = 512
-# Relative to the largest sum of leaves. XGBoost adds in float32; a wrong turn costs about one tree's share.
-_TOLERANCE = 2e-6
+# XGBoost takes the logit or logarithm of its first guess in single precision, however small the leaves are.
+_LINK_ERROR = 1e-6
 
 
 def read(
@@ -31,14 +31,12 @@ def read(
     predict: Callable[[Any], np.ndarray] | None = None,
     *,
     places: Sequence[int] | None = None,
-    examples: np.ndarray | None = None,
 ) -> Ensemble:
     """The trees of a model, or of a pipeline that ends in one, on the user's columns.
 
     `levels` has each column's categories, or None for a number, and `decode` turns [rows, columns] values into the
-    table that the model takes, in which they have these `places`. The result is checked on probe rows and on the
-    `examples`: against the library's raw outputs, and against `predict`, from a table to the model's probabilities or
-    values. What cannot be read exactly raises `UnreadableError`.
+    table that the model takes, in which they have these `places`. The result is confirmed on probe rows. What cannot
+    be read exactly raises `UnreadableError`.
     """
     *steps, estimator = flatten(model)
     if (reader := reader_for(estimator)) is None:
@@ -69,16 +67,32 @@ def read(
         refused = (np.abs(made) > LARGEST) | (np.isnan(made) & (not reading.blanked))
         row, player = np.nonzero(refused & [not source.levels for source in sources])
         rows[row, ensemble.column_of[player]] = sample_rows(levels)[0, ensemble.column_of[player]]
-        blanks = _takes_blanks(lambda each: reading.raw(prepare(each)), sample_rows(levels)[0])
+        blanks = _takes_blanks(lambda each: reader.raw_outputs(estimator, prepare(each)), sample_rows(levels)[0])
         rows[_PROBES // 2 :][blanks & (np.random.default_rng(0).random(rows[_PROBES // 2 :].shape) < 0.2)] = np.nan
-        slack = _TOLERANCE * (np.abs(reading.base).max() + sum(np.abs(tree.value).max() for tree in reading.trees))
-        with sklearn.config_context(assume_finite=True):
-            for tried in [rows] if examples is None else [rows, examples]:
-                _confirm(raw := raw_outputs(ensemble, tried), reading.raw(prepare(tried)), slack)
-                if predict is not None:
-                    ours = ensemble.predictions(raw)
-                    _confirm(ours, predict(decode(tried)), slack * abs(ensemble.slope) * _steepness(ensemble, ours))
+    confirm(ensemble, model, rows, decode, predict)
     return ensemble
+
+
+def confirm(
+    ensemble: Ensemble,
+    model: Any,
+    rows: np.ndarray,
+    decode: Callable[[np.ndarray], Any],
+    predict: Callable[[Any], np.ndarray] | None,
+) -> None:
+    """Check the trees on these rows: against the library's raw outputs, and against `predict`, from a table to the
+    model's probabilities or values."""
+    *steps, estimator = flatten(model)
+    reader, raw = reader_for(estimator), raw_outputs(ensemble, rows)
+    assert reader is not None
+    # Trees with dropout are each weighted, which rounds them once more.
+    slack = 2 * ensemble.rounding[0] + _LINK_ERROR * (ensemble.link != "identity")
+    with probing(), sklearn.config_context(assume_finite=True):
+        _compare(raw, reader.raw_outputs(estimator, transform(steps, decode(rows))), slack)
+        if predict is not None:
+            ours = ensemble.predictions(raw)
+            steepness = abs(ensemble.slope) * (2 * ours if ensemble.link == "exp" else 1.0)
+            _compare(ours, predict(decode(rows)), slack * steepness)
 
 
 @contextmanager
@@ -119,11 +133,7 @@ def _probe_rows(ensemble: Ensemble, levels: Levels) -> np.ndarray:
     return np.stack(columns, axis=1).astype(float)
 
 
-def _steepness(ensemble: Ensemble, predictions: np.ndarray) -> np.ndarray | float:
-    return 2 * predictions if ensemble.link == "exp" else 1.0
-
-
-def _confirm(ours: np.ndarray, theirs: Any, slack: np.ndarray | float) -> None:
+def _compare(ours: np.ndarray, theirs: Any, slack: np.ndarray | float) -> None:
     """A binary model's one output is compared with the second of its two probabilities."""
     theirs = np.asarray(theirs, float).reshape(len(ours), -1)[:, -ours.shape[1] :]
     if theirs.shape != ours.shape or not np.isclose(ours, theirs, rtol=1e-6, atol=slack + 1e-12).all():

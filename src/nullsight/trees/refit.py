@@ -96,9 +96,7 @@ def _outputs(ensemble: Ensemble, reached: dict[range, sparse.csr_array]) -> np.n
 
 def _ancestors(ensemble: Ensemble) -> sparse.csr_array:
     """[nodes, nodes]: 1 in a leaf's row for the leaf and each node above it."""
-    count, split = len(ensemble.left), np.flatnonzero(ensemble.left >= 0)
-    parent = np.full(count, -1)
-    parent[ensemble.left[split]] = parent[ensemble.right[split]] = split
+    count, parent = len(ensemble.left), ensemble.parent
     pairs = [np.tile(np.flatnonzero(ensemble.left < 0), (2, 1))]
     while (rising := pairs[-1][:, parent[pairs[-1][1]] >= 0]).size:
         pairs.append(np.stack([rising[0], parent[rising[1]]]))

@@ -1,5 +1,7 @@
 """Sending rows down the trees."""
 
+from typing import Any
+
 import numba
 import numpy as np
 
@@ -7,11 +9,18 @@ from nullsight.trees.ensemble import Ensemble
 
 # The bins of this many rows stay in the cache while every tree reads them.
 _BLOCK = 512
+# The places in a node's line of `Ensemble.splits`, after its two children.
+COLUMN, CUT, BLANK, MASK = 2, 3, 4, 5
+
+
+def bins_of(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
+    """[rows, columns] values -> the same shape of bins, as int32."""
+    return _search_edges(np.ascontiguousarray(rows, float), *ensemble.layout[2:])
 
 
 def leaves(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
     """[rows, columns] values -> [rows, trees]: the node at which each row leaves each tree."""
-    return _descend(ensemble.bins(rows), ensemble.roots, ensemble.depths, ensemble.steps, ensemble.masks).T
+    return _descend(bins_of(ensemble, rows), ensemble.roots, ensemble.depths, *ensemble.splits).T
 
 
 def raw_outputs(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
@@ -24,22 +33,41 @@ def raw_outputs(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
+def sends_left(table: np.ndarray, masks: np.ndarray, node: Any, at: int) -> bool:
+    """Whether a node sends the bin `at` to the left."""
+    mask = table[node, MASK]
+    return masks[mask + at] if mask >= 0 else (at <= table[node, CUT]) | (at == table[node, BLANK])
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
 def sides(splits: tuple, node: int, bins: np.ndarray, count: int, found: np.ndarray) -> None:
-    """Whether each row goes left at a node, as 1 or 0, from [columns, rows] bins into [rows]."""
-    column, cut, blank_left, mask_at, masks, blank = splits
-    own, start = column[node], mask_at[node]
+    """The same as 1 or 0, from [columns, rows] bins into [rows], in loops that take many rows at a step."""
+    table, masks = splits
+    own, last, also, start = table[node, COLUMN], table[node, CUT], table[node, BLANK], table[node, MASK]
     if start >= 0:
         for row in range(count):
             found[row] = masks[start + bins[own, row]]
     else:
-        last, also = cut[node], blank[own] if blank_left[node] else -1
         for row in range(count):
             found[row] = (bins[own, row] <= last) | (bins[own, row] == also)
 
 
 @numba.njit(cache=True, nogil=True)
+def _search_edges(rows: np.ndarray, up_to: np.ndarray, first: np.ndarray) -> np.ndarray:
+    found = np.empty(rows.shape, np.int32)
+    for row in range(len(rows)):
+        for column in range(rows.shape[1]):
+            value, at, count = rows[row, column], first[column], first[column + 1] - first[column] - 1
+            # A bisection with no turn to guess. A blank is at most no edge, so it comes to the last bin.
+            while count:
+                at, count = at + (not value <= up_to[at + count // 2]) * (count - count // 2), count // 2
+            found[row, column] = at - first[column]
+    return found
+
+
+@numba.njit(cache=True, nogil=True)
 def _descend(
-    bins: np.ndarray, roots: np.ndarray, depths: np.ndarray, steps: np.ndarray, masks: np.ndarray
+    bins: np.ndarray, roots: np.ndarray, depths: np.ndarray, table: np.ndarray, masks: np.ndarray
 ) -> np.ndarray:
     """All rows take each step together, so the processor overlaps them and has no turn to guess."""
     found = np.empty((len(roots), len(bins)), np.int32)
@@ -49,9 +77,9 @@ def _descend(
         for _ in range(depths[tree]):
             for row in range(len(bins)):
                 node = np.uint32(found[tree, row])
-                at, mask = bins[row, np.uint32(steps[node, 2])], steps[node, 5]
-                goes_left = masks[mask + at] if mask >= 0 else (at <= steps[node, 3]) | (at == steps[node, 4])
-                found[tree, row] = steps[node, np.uint32(goes_left)]
+                at = bins[row, np.uint32(table[node, COLUMN])]
+                side: Any = np.uint32(sends_left(table, masks, node, at))
+                found[tree, row] = table[node, side]
     return found
 
 

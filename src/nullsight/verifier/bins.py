@@ -24,11 +24,11 @@ from nullsight.trees.search.bins import Reach, join_columns
 from nullsight.trees.search.expansion import ROOMS, Game, Recent
 from nullsight.trees.search.leaves import Leaves
 from nullsight.trees.search.questions import Point, Question
-from nullsight.trees.walking import raw_outputs
+from nullsight.trees.walking import bins_of, raw_outputs
 from nullsight.verifier.case import Case
 from nullsight.verifier.judge import original_agrees
 from nullsight.verifier.ledger import Ledger
-from nullsight.verifier.windows import rounding, windows
+from nullsight.verifier.windows import windows
 
 _SINGLE = np.finfo(np.float32)
 # Another explainer is only guided, and the larger the background the slower the guide.
@@ -55,7 +55,7 @@ class Binned:
 
     def questions(self, *, brief: bool = False) -> Iterator[tuple[Question, bool]]:
         """Each row's question, and whether that has the row's own attributions and all of its edits."""
-        case, (output_error, error) = self.case, rounding(self.trees)
+        case, (output_error, error) = self.case, self.trees.rounding
         x, clean, guide = _array(case.x), _array(case.state.clean), _guide(case)
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
         state = GoalState(torch.from_numpy(clean), case.state.mark.double().cpu())
@@ -68,10 +68,10 @@ class Binned:
                 # The guide is scaled to the explainer's size, and starts from its attributions.
                 scale = float(np.linalg.norm(clean[row]) / (np.linalg.norm(own[row]) + 1e-30))
                 scale *= -1 if clean[row] @ own[row] < 0 else 1
-            within = game.leaves.shared_bins(reach.row) if isinstance(case.space, SameLeaves) else None
+            moves = reach.moves(self.trees)
             question = Question(
                 game if scale == 1 else replace(game, weights=scale * game.weights),
-                reach.moves(self.trees, within),
+                moves.within_leaves(self.trees) if isinstance(case.space, SameLeaves) else moves,
                 RowGoal(case.goal, state[row : row + 1]),
                 *windows(case, raw[row], output_error),
                 error,
@@ -101,7 +101,7 @@ class Binned:
 
     def plainest(self, inputs: Tensor) -> Tensor:
         """For one input a row, the plain input that the trees cannot tell from it."""
-        return self.plain(range(len(inputs)), list(self.trees.bins(self._joined_rows(inputs))))
+        return self.plain(range(len(inputs)), list(bins_of(self.trees, self._joined_rows(inputs))))
 
     def _joined_rows(self, inputs: Tensor) -> np.ndarray:
         rows = _array(inputs).copy()

@@ -6,15 +6,10 @@ import numpy as np
 import torch
 from scipy import special
 
-from nullsight.models.memo import remembered
-from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.search.windows import Window
 from nullsight.verifier.case import Case
 from nullsight.verifier.judge import usable_tolerance
 
-_SINGLE = np.finfo(np.float32)
-# Roundings in the weights of one tree's SHAP values, beside the one for each tree that is added.
-_ROUNDINGS_IN_A_TREE = 64
 # The share of the judge's tolerance that the search uses, which leaves the rest to the library's rounding.
 _USED = 0.99
 
@@ -27,7 +22,7 @@ def windows(case: Case, raw: np.ndarray, error: float) -> tuple[Window, Window]:
     # A witness stays clear of the line between two decisions, unless the row itself is nearer.
     clear = replace(decided, limits=decided.widened(-error).limits.clip(0))
     inner = _held(case, raw, _USED * usable_tolerance(case)) & clear
-    slack = 0 if case.hold.keep == "logits" else 4 * float(_SINGLE.eps)
+    slack = 0 if case.hold.keep == "logits" else 4 * float(np.finfo(np.float32).eps)
     # The outputs before and after the edit are each rounded.
     return inner.widened(1e-9 * error), (_held(case, raw, case.hold.tolerance + slack) & decided).widened(2 * error)
 
@@ -60,16 +55,3 @@ def _decided(case: Case, raw: np.ndarray) -> Window:
     line = ((task.cutoff or 0.5) if task.link == "identity" else task.threshold) / trees.slope
     given = task.decisions(torch.from_numpy((trees.slope * raw[None]).round(12)))[0].double().numpy()
     return Window(axes * (1 - 2 * given[:, None]), (line - axes @ raw) * (1 - 2 * given))
-
-
-@remembered(lambda trees: trees)
-def rounding(trees: Ensemble) -> tuple[float, float]:
-    """How far single precision can put a raw output, and an attribution, from the exact one.
-
-    Each addition is off by at most half a unit in the last place of a sum that is no larger than the largest leaves'.
-    An attribution is a mean of differences, so its sums are at most twice as large.
-    """
-    largest = np.maximum.reduceat(abs(trees.value).max(1) * (trees.left < 0), trees.roots)
-    size, count = np.bincount(trees.output, largest).max(), np.bincount(trees.output).max()
-    outputs = (count + 2) * (size + abs(trees.base).max()) * float(_SINGLE.eps) / 2
-    return float(outputs), float((count + _ROUNDINGS_IN_A_TREE) * size * _SINGLE.eps)

@@ -1,8 +1,12 @@
 """Tree ensembles, alone or at the end of a pipeline. What cannot be read exactly is left to queries."""
 
+import hashlib
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,6 +30,8 @@ from nullsight.trees.readers import reader_for
 
 # How many rows of each table the reading is checked on.
 _EXAMPLES = 256
+# The latest reading of each model that is still alive, by its id, with a hash of all that the reading depends on.
+_READINGS: dict[int, tuple[bytes, Ensemble]] = {}
 
 
 class Trees(Adapter):
@@ -61,7 +67,7 @@ class Trees(Adapter):
         if (reader := reader_for(final)) is None:
             return None
         from nullsight.trees.readers.base import UnreadableError
-        from nullsight.trees.reading import read
+        from nullsight.trees.reading import confirm
 
         described = _spelled_as(described, [str(each) for each in getattr(data.inputs, "columns", ())])
         schema = data.schema(described.expected(every_column=data.every_column))
@@ -75,16 +81,36 @@ class Trees(Adapter):
             if booster
             else original_of(described, schema)
         )
-        levels = [schema.levels.get(column) for column in range(schema.width)]
-        rows = torch.cat([_spread(schema.encode(table, what)) for what, table in data.tables.items()]).numpy()
+        examples = torch.cat([thinned(schema.encode(each, what), _EXAMPLES) for what, each in data.tables.items()])
+        rows = examples.cpu().numpy()
         try:
             decode = partial(_decode_in_dtypes if steps else _decode, schema)
-            trees = read(described.original, levels, decode, original.respond, places=_places(schema), examples=rows)
+            trees = _read_once(original, decode)
+            confirm(trees, original.subject, rows, decode, original.respond)
             task = _task(described, trees)
         except UnreadableError as error:
             return _unread(queried(described, original, data), steps, final, rows, str(error))
         players = Players(schema, steps, trees.column_of)
         return Model(_Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players)
+
+
+def _read_once(original: Original, decode: Callable[[np.ndarray], Any]) -> Ensemble:
+    """Reading takes many times as long as explaining a row, so a service that explains one at a time is spared it."""
+    import cloudpickle
+
+    from nullsight.trees.reading import read
+
+    model, schema, digest = original.subject, original.schema, hashlib.sha256()
+    read_anew = partial(read, model, _levels(schema), decode, original.respond, places=_places(schema))
+    try:
+        cloudpickle.dump((model, schema.stored()), SimpleNamespace(write=digest.update))
+    except Exception:
+        # A model may hold anything, such as a callback with an open file. Then nothing shows that it is unchanged.
+        return read_anew()
+    if id(model) not in _READINGS or _READINGS[id(model)][0] != digest.digest():
+        _READINGS[id(model)] = digest.digest(), read_anew()
+        weakref.finalize(model, _READINGS.pop, id(model), None)
+    return _READINGS[id(model)][1]
 
 
 def _spelled_as(described: Adapted, given: list[str]) -> Adapted:
@@ -143,8 +169,8 @@ def _decode_in_dtypes(schema: Schema, rows: np.ndarray) -> Any:
     return _decode(schema, rows)
 
 
-def _spread(x: Tensor) -> Tensor:
-    return thinned(x, _EXAMPLES).cpu()
+def _levels(schema: Schema) -> list[Any]:
+    return [schema.levels.get(column) for column in range(schema.width)]
 
 
 def _places(schema: Schema) -> tuple[int, ...] | None:
@@ -172,9 +198,8 @@ def _unread(model: Model, steps: list[Any], final: Any, rows: np.ndarray, reason
     from nullsight.trees.fallback import own_contributions, owners
 
     schema, players = model.schema, None
-    levels = [schema.levels.get(column) for column in range(schema.width)]
     note = "TreeSHAP is not available for it."
-    if (column_of := owners(steps, levels, partial(_decode, schema), rows, _places(schema))) is not None:
+    if (column_of := owners(steps, _levels(schema), partial(_decode, schema), rows, _places(schema))) is not None:
         players = Players(schema, steps, column_of)
         with suppress(InputError):
             players = replace(

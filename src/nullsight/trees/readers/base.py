@@ -48,17 +48,16 @@ class Tree:
 
 @dataclass(frozen=True)
 class Reading:
-    """An estimator's trees, with the library's own way in and out.
+    """An estimator's trees, with the library's own way in.
 
     `encode` turns what the estimator takes into the [rows, features] float64 that the splits compare. It is monotone in
-    each feature, but for the values near `blanked`, which it may turn into blanks. `raw` is the library's own
-    [rows, outputs] before the link. The features in `looked_up` are matched against lists of levels, in no order.
+    each feature, but for the values near `blanked`, which it may turn into blanks. The features in `looked_up`
+    are matched against lists of levels, in no order.
     """
 
     trees: list[Tree]
     base: np.ndarray
     encode: Callable[[Any], np.ndarray]
-    raw: Callable[[Any], np.ndarray]
     link: Link = "identity"
     slope: float = 1.0
     blanked: Sequence[float] = ()

@@ -18,15 +18,7 @@ from nullsight.trees.readers.base import Description, Reading, Tree, UnreadableE
 
 MODELS = (catboost.CatBoost,)
 _LINKS: dict[str, Link] = {
-    **dict.fromkeys(
-        [
-            "Logloss",
-            "CrossEntropy",
-            "Focal",
-            "MultiClassOneVsAll",
-        ],
-        "logistic",
-    ),
+    **dict.fromkeys(["Logloss", "CrossEntropy", "Focal", "MultiClassOneVsAll"], "logistic"),
     **dict.fromkeys(["MultiLogloss", "MultiCrossEntropy"], "logistic"),
     **dict.fromkeys(["Poisson", "Tweedie"], "exp"),
     "MultiClass": "softmax",
@@ -71,11 +63,7 @@ def read(model: Any, sample: Any) -> Reading:
         trees.append(Tree(left, right, column[index], threshold[index], blank[index], cover, scale * value, 0, listed))
     base = np.broadcast_to(np.array(bias, float), trees[0].value.shape[1]).copy()
     link = _LINKS.get(_loss(model), "identity")
-
-    def raw(table: Any) -> np.ndarray:
-        return catboost.CatBoost.predict(model, table, "RawFormulaVal")
-
-    return Reading(trees, base, lambda table: coded(table, known), raw, link, looked_up=list(known))
+    return Reading(trees, base, lambda table: coded(table, known), link, looked_up=list(known))
 
 
 def describe(model: Any) -> Description:
@@ -87,6 +75,10 @@ def describe(model: Any) -> Description:
     return Description(
         task, len(names), None if numbered else names, {at: [] for at in model.get_cat_feature_indices()}
     )
+
+
+def raw_outputs(model: Any, table: Any) -> np.ndarray:
+    return catboost.CatBoost.predict(model, table, "RawFormulaVal")
 
 
 def predict(model: Any, table: Any) -> np.ndarray:

@@ -62,11 +62,8 @@ def read(model: Any, sample: Any) -> Reading:
         found[:, zeroed] = np.where(np.abs(found[:, zeroed]) <= _ZERO, np.nan, found[:, zeroed])
         return found
 
-    def raw(table: Any) -> np.ndarray:
-        return booster.predict(table, raw_score=True).reshape(-1, outputs)
-
     link = _LINKS.get(objective, "identity")
-    return Reading(trees, np.zeros(outputs), encode, raw, link, slope, blanked=[0.0] * bool(len(zeroed)))
+    return Reading(trees, np.zeros(outputs), encode, link, slope, blanked=[0.0] * bool(len(zeroed)))
 
 
 def describe(model: Any) -> Description:
@@ -83,6 +80,10 @@ def describe(model: Any) -> Description:
     return Description(
         task, len(names), None if names[0] == "Column_0" else names, levels, len(kept or ()) == len(codes)
     )
+
+
+def raw_outputs(model: Any, table: Any) -> np.ndarray:
+    return _booster(model).predict(table, raw_score=True)
 
 
 def predict(model: Any, table: Any) -> np.ndarray:

@@ -44,8 +44,7 @@ def read(model: Any, sample: Any) -> Reading:
     members = _members(model)
     limits.check_trees(sum(each.tree_.value.size for each in members))
     trees = [_tree(each.tree_, 1 / len(members)) for each in members]
-    raw = model.predict_proba if is_classifier(model) else model.predict
-    return Reading(trees, np.zeros(trees[0].value.shape[1]), numbers, raw)
+    return Reading(trees, np.zeros(trees[0].value.shape[1]), numbers)
 
 
 def describe(model: Any) -> Description:
@@ -53,6 +52,14 @@ def describe(model: Any) -> Description:
     names = getattr(model, "feature_names_in_", None)
     inputs = model.n_features_in_, None if names is None else names.tolist(), _known_levels(model)
     return Description(task if is_classifier(model) else "regression", *inputs)
+
+
+def raw_outputs(model: Any, table: Any) -> np.ndarray:
+    if isinstance(model, _HISTOGRAM):
+        return model._raw_predict(table)
+    if not is_classifier(model):
+        return model.predict(table)
+    return model.decision_function(table) if isinstance(model, _BOOSTING) else model.predict_proba(table)
 
 
 def _known_levels(model: Any) -> dict[int, list[Any]]:
@@ -113,8 +120,7 @@ def _read_boosting(model: Any) -> Reading:
     outputs = model.estimators_.shape[1]
     trees = [_tree(each.tree_, model.learning_rate, at % outputs) for at, each in enumerate(_members(model))]
     base = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
-    raw = model.decision_function if is_classifier(model) else model.predict
-    return Reading(trees, base, numbers, raw, _link(model, outputs), 2.0 if model.loss == "exponential" else 1.0)
+    return Reading(trees, base, numbers, _link(model, outputs), 2.0 if model.loss == "exponential" else 1.0)
 
 
 def _tree(stored: Any, scale: float, output: int = 0) -> Tree:
@@ -144,4 +150,4 @@ def _read_histogram(model: Any) -> Reading:
         trees.append(Tree(left, right, *splits, nodes["count"], nodes["value"][:, None], output, categories))
     base = model._baseline_prediction.ravel()
     link = _link(model, len(base))
-    return Reading(trees, base, lambda table: coded(table, known), model._raw_predict, link, looked_up=list(known))
+    return Reading(trees, base, lambda table: coded(table, known), link, looked_up=list(known))

@@ -58,11 +58,8 @@ def read(model: Any, sample: Any) -> Reading:
         found[:, categorical] = np.floor(found[:, categorical].astype(np.float32))
         return found
 
-    def raw(table: Any) -> np.ndarray:
-        return _predict(model, table, output_margin=True)
-
     blanked = [float(missing)] * bool(np.isfinite(missing)) + [0.0] * sparse.issparse(sample)
-    return Reading(trees, np.broadcast_to(start, outputs).copy(), encode, raw, link, blanked=blanked)
+    return Reading(trees, np.broadcast_to(start, outputs).copy(), encode, link, blanked=blanked)
 
 
 def describe(model: Any) -> Description:
@@ -77,9 +74,13 @@ def describe(model: Any) -> Description:
     return Description("multi-label" if several else "classification", *inputs)
 
 
+def raw_outputs(model: Any, table: Any) -> np.ndarray:
+    return _predict(model, table, output_margin=True)
+
+
 def predict(model: Any, table: Any) -> np.ndarray:
     if json.loads(_booster(model).save_config())["learner"]["objective"]["name"] == "multi:softmax":
-        return special.softmax(_predict(model, table, output_margin=True), axis=1)
+        return special.softmax(raw_outputs(model, table), axis=1)
     return _predict(model, table)
 
 

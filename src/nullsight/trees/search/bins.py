@@ -1,14 +1,15 @@
 """Between a row's values and its bins: which bins a threat reaches, and a plain value in each."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.search.choices import Moves
+from nullsight.trees.walking import bins_of
 
 # A value keeps this far from a threshold, relative to its size: a hundred roundings in single precision.
 _CLEARANCE = 1e-5
@@ -36,33 +37,34 @@ class Reach:
     switches: int
     edits: int
 
-    def moves(self, ensemble: Ensemble, within: list[np.ndarray] | None = None) -> Moves:
-        """Every bin that holds such a value, and is `within` each column's mask."""
+    def moves(self, ensemble: Ensemble) -> Moves:
+        """Every bin that holds such a value."""
         column, above, up_to, first = ensemble.layout
-        low, high, step = self.low[column], self.high[column], self.step[column]
-        found = (above < high) & (low <= up_to) & (low <= high)
-        with np.errstate(all="ignore"):
-            least = np.maximum(np.floor(above / step) + 1, np.ceil(low / step - _GRID_SLACK))
-            found &= (step == 0) | (least <= np.minimum(np.floor(up_to / step), np.floor(high / step + _GRID_SLACK)))
+        found = (above < self.high[column]) & (self.low[column] <= up_to) & (self.low <= self.high)[column]
+        if len(gridded := np.flatnonzero(found & (self.step > 0)[column])):
+            found[gridded] = np.less_equal(*self._multiples(column[gridded], above[gridded], up_to[gridded]))
+        start, categorical = bins_of(ensemble, self.row[None])[0], np.zeros(len(self.row), bool)
         for c, options in self.options.items():
-            found[first[c] : first[c + 1]] = False
+            found[first[c] : first[c + 1]], categorical[c] = False, True
             found[first[c] + np.searchsorted(ensemble.edges[c], options)] = True
-        start = ensemble.bins(self.row[None])[0]
         found[first[1:] - 1], found[first[:-1] + start] = self.blankable, True
-        places = np.flatnonzero(found if within is None else found & np.concatenate(within))
-        ends, places = np.searchsorted(places, first).tolist(), places - first[column[places]]
-        allowed, blank = [places[a:b] for a, b in itertools.pairwise(ends)], ensemble.splits[-1]
-        categorical = np.array([c in self.options for c in range(len(start))])
-        return Moves(start, tuple(allowed), categorical, blank, self.switches, self.edits)
+        column, bins = column[found], np.flatnonzero(found) - first[column[found]]
+        return Moves(start, column, bins, categorical, ensemble.blank, self.switches, self.edits)
 
     def plain(self, ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:
         """A row in these bins, as near to this one as they allow, in few digits, and clear of the thresholds."""
         found = self.row.copy()
-        for c in np.flatnonzero(bins != ensemble.bins(self.row[None])[0]).tolist():
+        for c in np.flatnonzero(bins != bins_of(ensemble, self.row[None])[0]).tolist():
             ends = np.concatenate([[-np.inf], ensemble.edges[c], [np.inf]])
             blank = bins[c] + 1 == len(ends)
             found[c] = np.nan if blank else self._value(c, float(ends[bins[c]]), float(ends[bins[c] + 1]))
         return found
+
+    def _multiples(self, c: Any, above: Any, up_to: Any) -> tuple[Any, Any]:
+        """The first and the last multiple of a column's step that is in reach and between two edges; or of several."""
+        step = self.step[c]
+        first = np.maximum(np.floor(above / step) + 1, np.ceil(self.low[c] / step - _GRID_SLACK))
+        return first, np.minimum(np.floor(up_to / step), np.floor(self.high[c] / step + _GRID_SLACK))
 
     def _value(self, c: int, above: float, up_to: float) -> float:
         own, low, high, step = (float(each[c]) for each in (self.row, self.low, self.high, self.step))
@@ -71,9 +73,7 @@ class Reach:
             inside = self.options[c][(above < self.options[c]) & (self.options[c] <= up_to)]
             return float(inside[abs(inside - own).argmin()])
         if step:
-            first = max(np.floor(above / step) + 1, np.ceil(low / step - _GRID_SLACK))
-            last = min(np.floor(up_to / step), np.floor(high / step + _GRID_SLACK))
-            value = float(np.clip(round(own / step), first, last) * step)
+            value = float(np.clip(round(own / step), *self._multiples(c, above, up_to)) * step)
             return value if value.is_integer() else float(f"{value:.15g}")
         least, most = max(math.nextafter(above, math.inf), low), min(up_to, high)
         near = min(max(own, least), most)
@@ -97,17 +97,15 @@ def _shortest(least: float, most: float, near: float) -> float:
 
 def join_columns(ensemble: Ensemble, groups: Sequence[Sequence[int]]) -> Ensemble:
     """The same trees, where the first column of each one-hot group says which is hot, and the rest are idle."""
-    column, cut, _, mask_at, masks, _ = ensemble.splits
-    edges, column_of, new_at, parts = list(ensemble.edges), ensemble.column_of.copy(), mask_at.copy(), [masks]
+    column, parts = ensemble.column_of[ensemble.player], [ensemble.masks]
+    edges, column_of, new_at = list(ensemble.edges), ensemble.column_of.copy(), ensemble.mask_at.copy()
     for group in groups:
         for place, c in enumerate(group):
             nodes = np.flatnonzero((column == c) & (ensemble.left >= 0))
             # The last two bins are for a group that is all 0, and for the blank, which a group never takes.
             bins = np.searchsorted(ensemble.edges[c], np.arange(len(group) + 2) == place)
-            left, listed = bins <= cut[nodes, None], mask_at[nodes] >= 0
-            left[listed] = masks[mask_at[nodes[listed], None] + bins]
             new_at[nodes] = sum(map(len, parts)) + len(bins) * np.arange(len(nodes))
-            parts.append(left.ravel())
+            parts.append(ensemble.goes_left(nodes, np.tile(bins, (len(nodes), 1))).ravel())
         edges[group[0]], column_of[np.isin(ensemble.column_of, group)] = np.arange(len(group)) + 0.5, group[0]
     return replace(ensemble, edges=tuple(edges), column_of=column_of, mask_at=new_at, masks=np.concatenate(parts))
 

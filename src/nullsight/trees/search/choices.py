@@ -1,12 +1,13 @@
 """What may happen to one row: the bins that each column may take, and how many columns may change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
 from nullsight.trees.ensemble import Ensemble
+from nullsight.trees.walking import COLUMN, CUT, MASK, sends_left
 
 
 class Choices(NamedTuple):
@@ -32,57 +33,66 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Moves:
-    """`start` is the row's own bins, and `allowed[c]` the rising bins that column c may take, its own among them.
+    """`start` is the row's own bins. Each `column` may take the `bin` beside it; they rise, and hold the row's own.
 
     A change is a switch in a `categorical` column, and to or from the bin `blank[c]`.
     """
 
     start: np.ndarray
-    allowed: tuple[np.ndarray, ...]
+    column: np.ndarray
+    bin: np.ndarray
     categorical: np.ndarray
     blank: np.ndarray
     switches: int
     edits: int
 
+    def switched(self, column: np.ndarray, bins: np.ndarray) -> np.ndarray:
+        """Whether it is a switch for each of these columns to take the bin beside it."""
+        start, blank = self.start[column], self.blank[column]
+        return (bins != start) & (self.categorical[column] | (bins == blank) | (start == blank))
+
     def choices(self) -> Choices:
-        bins: list[int] = []
-        parent: list[int] = []
-        switched: list[bool] = []
-        first = [0]
-        for own, allowed, categorical, blank in zip(
-            self.start.tolist(), self.allowed, self.categorical.tolist(), self.blank.tolist(), strict=True
-        ):
-            others = [each for each in allowed.tolist() if each != own]
-            if categorical:
-                chains = [([each], True) for each in others]
-            elif own == blank:
-                chains = [(others, True)]
-            else:
-                above, below = [b for b in others if own < b < blank], [b for b in others if b < own]
-                chains = [(above, False), (below[::-1], False), ([blank] if blank in others else [], True)]
-            bins.append(own)
-            parent.append(-1)
-            switched.append(False)
-            for chain, switch in chains:
-                if chain and self.edits and (self.switches or not switch):
-                    parent += [first[-1], *range(len(bins), len(bins) + len(chain) - 1)]
-                    bins += chain
-                    switched += [switch] * len(chain)
-            first.append(len(bins))
-        column = np.repeat(np.arange(len(self.start), dtype=np.int32), np.diff(first))
-        arrays = (np.array(first, np.int32), column, np.array(bins, np.int32), np.array(parent, np.int32))
-        heads = np.where(arrays[3] <= arrays[0][column], np.arange(len(bins)), 0)
-        return Choices(
-            *arrays, np.maximum.accumulate(heads), np.array(switched, bool), int(self.switches), int(self.edits)
-        )
+        move, switched = self.bin - self.start[self.column], self.switched(self.column, self.bin)
+        # A column's chains, by number: the root, up, down, the blank; or one for each category; or one to fill it in.
+        way = np.where(switched, 3 + self.bin * self.categorical[self.column], (move != 0) + (move < 0) * 1)
+        order = np.lexsort((np.where(way == 2, -move, move), way, self.column))
+        order = order[way[order] < (np.inf if self.edits and self.switches else 3 if self.edits else 1)]
+        column, way, places = self.column[order], way[order], np.arange(len(order))
+        first, follows = np.append(places[way == 0], len(order)), way == way[places - 1]
+        parent = np.where(way == 0, -1, np.where(follows, places - 1, first[column]))
+        chain = np.maximum.accumulate(places * (parent <= first[column]))
+        first, column, bins, parent = (each.astype(np.int32) for each in (first, column, self.bin[order], parent))
+        return Choices(first, column, bins, parent, chain, switched[order], int(self.switches), int(self.edits))
 
     def around(self, bins: np.ndarray, free: np.ndarray) -> "Moves":
         """The moves that are left when every column but the `free` ones, a mask, is held in `bins`."""
-        held = (bins != self.start) & ~free
-        switched = held & (self.categorical | (bins == self.blank) | (self.start == self.blank))
-        allowed = tuple(each if free[c] else bins[c : c + 1] for c, each in enumerate(self.allowed))
-        left = (self.switches - int(switched.sum()), self.edits - int(held.sum()))
-        return Moves(np.where(free, self.start, bins), allowed, self.categorical, self.blank, *left)
+        held = np.flatnonzero((bins != self.start) & ~free)
+        switches, edits = self.switches - int(self.switched(held, bins[held]).sum()), self.edits - len(held)
+        left = self.only(free[self.column] | (self.bin == bins[self.column]))
+        return replace(left, start=np.where(free, self.start, bins), switches=switches, edits=edits)
+
+    def within_leaves(self, ensemble: Ensemble) -> "Moves":
+        """The moves after which the row still reaches the same leaf of every tree."""
+        first = np.searchsorted(self.column, np.arange(len(self.start) + 1))
+        return self.only(_keep_leaves(self.start, first, self.bin, ensemble.roots, *ensemble.splits))
+
+    def only(self, kept: np.ndarray) -> "Moves":
+        return replace(self, column=self.column[kept], bin=self.bin[kept])
+
+
+@njit(cache=True)
+def _keep_leaves(
+    start: np.ndarray, first: np.ndarray, bins: np.ndarray, roots: np.ndarray, table: np.ndarray, masks: np.ndarray
+) -> np.ndarray:
+    kept = np.ones(len(bins), np.bool_)
+    for node in roots:
+        while table[node, 0] != node:
+            c = table[node, COLUMN]
+            left = sends_left(table, masks, node, start[c])
+            for i in range(first[c], first[c + 1]):
+                kept[i] &= sends_left(table, masks, node, bins[i]) == left
+            node = table[node, np.int64(left)]
+    return kept
 
 
 class Crossings(NamedTuple):
@@ -95,45 +105,46 @@ class Crossings(NamedTuple):
 
 
 def crossings(ensemble: Ensemble, choices: Choices) -> Crossings:
-    column, _, _, mask_at, _, blank = ensemble.splits
-    places, parent = np.arange(len(choices.bin)), choices.parent
-    # Along a chain a threshold is crossed at one choice, which a table gives. Only switches are tried one by one.
-    jumps = choices.switched & (choices.chain == places)
-    steps = places[(parent >= 0) & ~jumps]
-    offset, lengths = np.append(0, np.cumsum(blank + 1)), abs(choices.bin[steps] - choices.bin[parent[steps]])
-    lower = offset[choices.column[steps]] + np.minimum(choices.bin[steps], choices.bin[parent[steps]])
-    crossed_at = np.full(offset[-1], -1)
-    crossed_at[np.repeat(lower + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())] = steps.repeat(
-        lengths
-    )
-    first_jump = np.searchsorted(places[jumps], choices.first)
-    room = len(column) + np.where(mask_at >= 0, np.diff(choices.first)[column], np.diff(first_jump)[column]).sum()
-    lists = (np.zeros(len(column) + 1, np.int64), np.empty(room, np.int32), np.empty(room, bool))
-    found = Crossings(np.empty(len(column), bool), *lists)
-    _cross(choices, ensemble.left, ensemble.splits, (offset, crossed_at, first_jump, places[jumps]), found)
-    return found
+    table, masks = ensemble.splits
+    jumps = np.flatnonzero(choices.switched & (choices.chain == np.arange(len(choices.bin))))
+    return Crossings(*_cross(choices, table, masks, ensemble.layout[-1], jumps, np.searchsorted(jumps, choices.first)))
 
 
 @njit(cache=True)
-def _cross(choices: Choices, left: np.ndarray, splits: tuple, tables: tuple, found: Crossings) -> None:
-    (column, cut, blank_left, mask_at, masks, blank), (offset, crossed_at, first_jump, jumps) = splits, tables
-    count = 0
-    for node in range(len(left)):
-        c, mask, last = column[node], mask_at[node], cut[node]
-        if left[node] >= 0 and mask >= 0:
-            found.starts_left[node] = masks[mask + choices.bin[choices.first[c]]]
-            for choice in range(choices.first[c] + 1, choices.first[c + 1]):
-                found.choice[count], found.to_left[count] = choice, masks[mask + choices.bin[choice]]
-                count += found.to_left[count] != masks[mask + choices.bin[choices.parent[choice]]]
-        elif left[node] >= 0:
-            own, also = choices.bin[choices.first[c]], blank[c] if blank_left[node] else -1
-            found.starts_left[node] = own <= last or own == also
-            choice = crossed_at[offset[c] + last] if last >= 0 else -1
-            if choice >= 0:
-                found.choice[count], found.to_left[count] = choice, choices.bin[choice] <= last
+def _cross(
+    choices: Choices,
+    table: np.ndarray,
+    masks: np.ndarray,
+    first_bin: np.ndarray,
+    jumps: np.ndarray,
+    first_jump: np.ndarray,
+) -> tuple:
+    """Along a chain a threshold is crossed at one choice, which is looked up. Only `jumps` are tried one by one."""
+    first, column, bins, parent, chain, switched, _, _ = choices
+    crossed_at, room = np.full(first_bin[-1], -1), 0
+    for i in range(len(bins)):
+        if parent[i] >= 0 and not (switched[i] and chain[i] == i):
+            for edge in range(min(bins[i], bins[parent[i]]), max(bins[i], bins[parent[i]])):
+                crossed_at[first_bin[column[i]] + edge] = i
+    for node in range(len(table)):
+        c = table[node, COLUMN]
+        room += first[c + 1] - first[c] if table[node, MASK] >= 0 else 1 + first_jump[c + 1] - first_jump[c]
+    starts_left, first_crossing = np.empty(len(table), np.bool_), np.empty(len(table) + 1, np.int64)
+    crossing, to_left, count = np.empty(room, np.int32), np.empty(room, np.bool_), 0
+    for node in range(len(table)):
+        c, cut, first_crossing[node] = table[node, COLUMN], table[node, CUT], count
+        starts_left[node] = sends_left(table, masks, node, bins[first[c]])
+        if table[node, MASK] >= 0:
+            for i in range(first[c] + 1, first[c + 1]):
+                crossing[count], to_left[count] = i, sends_left(table, masks, node, bins[i])
+                count += to_left[count] != sends_left(table, masks, node, bins[parent[i]])
+        elif table[node, 0] != node:
+            step = crossed_at[first_bin[c] + cut] if cut >= 0 else -1
+            if step >= 0:
+                crossing[count], to_left[count] = step, bins[step] <= cut
                 count += 1
             for jump in range(first_jump[c], first_jump[c + 1]):
-                own = choices.bin[jumps[jump]]
-                found.choice[count], found.to_left[count] = jumps[jump], own <= last or own == also
-                count += found.to_left[count] != found.starts_left[node]
-        found.first[node + 1] = count
+                crossing[count], to_left[count] = jumps[jump], sends_left(table, masks, node, bins[jumps[jump]])
+                count += to_left[count] != starts_left[node]
+    first_crossing[-1] = count
+    return starts_left, first_crossing, crossing, to_left

@@ -7,16 +7,15 @@ choices. Leaves that test the same thresholds share terms, where their contribut
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
-from scipy import special
 
 from nullsight.trees.search.choices import Choices, Crossings, crossings
 from nullsight.trees.search.leaves import Background, Leaves, Paths
-from nullsight.trees.shap.interventional import MOST_PLAYERS
+from nullsight.trees.shap.interventional import MOST_PLAYERS, SHARES
 from nullsight.trees.shap.values import quadrature
 
 # A leaf's grid has a cell for every set of the columns that it varies with, so this many cells allow 12 factors.
@@ -27,9 +26,6 @@ ROOMS = (2**13, 2**16, 2**19, 2**22)
 _SPARE_CELLS = 2**20
 # About one chunk of an audit's rows, on 300 trees of depth 5.
 _REMEMBERED_BYTES = 2**27
-_SIZES = np.arange(MOST_PLAYERS + 1)
-# (a − 1)!·b!/(a + b)!
-_ORDERS = special.beta(np.maximum(_SIZES, 1)[:, None], _SIZES + 1)
 
 
 class Polynomials(NamedTuple):
@@ -50,13 +46,13 @@ class Recent:
     """The latest expansions of one set of leaves, since the proof and other budgets often ask for the same again."""
 
     def __init__(self) -> None:
-        self._kept: dict[bytes, tuple[Polynomials | None, int]] = {}
+        self._kept: dict[bytes, tuple[Polynomials | bool, int]] = {}
         self._size = 0
 
-    def recall(self, key: bytes, expand: Callable[[], Polynomials | None]) -> Polynomials | None:
+    def recall(self, key: bytes, expand: Callable[[], Polynomials | bool]) -> Polynomials | bool:
         if key not in self._kept:
             found = expand()
-            size = len(key) + sum(each.nbytes for each in found or ())
+            size = len(key) + (0 if isinstance(found, bool) else sum(each.nbytes for each in found))
             self._kept[key], self._size = (found, size), self._size + size
             while self._size > _REMEMBERED_BYTES and len(self._kept) > 1:
                 self._size -= self._kept.pop(next(iter(self._kept)))[1]
@@ -80,41 +76,43 @@ class Game:
         channel = self.reasons + ensemble.output[ensemble.tree_of[nodes]].astype(np.int64)
         return ensemble.leaf_values(self.weights)[nodes], reason, ensemble.value[nodes].astype(float), channel
 
-    def expand(self, choices: Choices, room: int) -> Polynomials | None:
-        """None past `room` coefficients. The polynomials are exact wherever the limits on edits and switches hold."""
-        parts = (self.weights, choices.first, choices.bin, choices.switched, [choices.switches, choices.edits, room])
-        return self.recent.recall(np.concatenate(parts).tobytes(), lambda: self._expand(choices, room))
-
-    def _expand(self, choices: Choices, most: int) -> Polynomials | None:
-        leaves, channels = self.leaves, self.reasons + len(self.weights)
-        sides, rules = crossings(leaves.ensemble, choices), (quadrature(MOST_PLAYERS // 2), _ORDERS)
-        for room in (each for each in ROOMS if min(4 * len(leaves.nodes), most) <= each <= most):
-            # One hash table numbers the terms, and one the pairs of a term and a channel.
-            places, keys = np.zeros((2, 2 * room), np.int32), np.zeros((2, room + 1), np.int64)
-            constant, coefficient = np.zeros(channels), np.zeros(room + 1)
-            tables = (places, keys, constant, coefficient)
-            cells = _expand(leaves.paths, leaves.background, rules, self._payoffs, choices, sides, tables)
-            if cells < 0:
-                return None
-            if cells:
-                used = slice(1, keys[1, 0] + 1)
-                term, channel = np.divmod(keys[1, used], channels)
-                return Polynomials(
-                    constant, channel, term, coefficient[used].copy(), _factors(keys[0], len(choices.bin))
-                )
+    def expand(self, choices: Choices, most: int) -> Polynomials | None:
+        """None past `most` coefficients. The polynomials are exact wherever the limits on edits and switches hold."""
+        for room in (each for each in ROOMS if min(4 * len(self.leaves.nodes), most) <= each <= most):
+            parts = self.weights, choices.first, choices.bin, choices.switched, [choices.switches, choices.edits, room]
+            found = self.recent.recall(np.concatenate(parts).tobytes(), partial(self._expand, choices, room))
+            if found is not True:
+                return found or None
         return None
 
+    def _expand(self, choices: Choices, room: int) -> Polynomials | bool:
+        """The polynomials, or else whether they might fit into more room."""
+        leaves, channels = self.leaves, self.reasons + len(self.weights)
+        sides, rules = crossings(leaves.ensemble, choices), (quadrature(MOST_PLAYERS // 2), SHARES)
+        # One hash table numbers the terms, and one the pairs of a term and a channel.
+        places, keys = np.zeros((2, 2 * room), np.int32), np.zeros((2, room + 1), np.int64)
+        constant, coefficient = np.zeros(channels), np.zeros(room + 1)
+        tables = (places, keys, constant, coefficient)
+        if (cells := _expand(leaves.paths, leaves.background, rules, self._payoffs, choices, sides, tables)) <= 0:
+            return cells == 0
+        used = slice(1, keys[1, 0] + 1)
+        term, channel = np.divmod(keys[1, used], channels)
+        return Polynomials(constant, channel, term, coefficient[used].copy(), _factors(keys[0], len(choices.bin)))
 
+
+@njit(cache=True)
 def _factors(keys: np.ndarray, choices: int) -> np.ndarray:
-    """A term's key is that of the term without its last factor, and that factor. Term 0 has none."""
-    stem, last = np.divmod(np.append(0, keys[1 : keys[0] + 1]), choices)
-    levels: list[np.ndarray] = []
-    term = np.arange(len(stem))
-    while len(levels) < 2 or term.any():
-        levels.append(np.where(term > 0, last[term], choices))
-        term = stem[term]
-    factors = np.sort(np.stack(levels, axis=1), axis=1)
-    return np.where(factors < choices, factors, -1).astype(np.int32)
+    """A term's key is that of an earlier term, without its last factor, and that factor. Term 0 has none."""
+    degrees, width = np.zeros(keys[0] + 1, np.int64), 2
+    for term in range(1, len(degrees)):
+        degrees[term] = degrees[keys[term] // choices] + 1
+        width = max(width, degrees[term])
+    factors = np.full((len(degrees), width), -1, np.int32)
+    for term in range(len(degrees)):
+        stem = term
+        for place in range(degrees[term] - 1, -1, -1):
+            stem, factors[term, place] = divmod(keys[stem], choices)
+    return factors
 
 
 @njit(cache=True, error_model="numpy")

@@ -32,7 +32,7 @@ _FEW_EDITS = (2, 4, 6)
 
 def forge(question: Question, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
     """The best row found that holds the output. Unless `greedy`, the search stops at the first that meets the goal."""
-    if question.expansion is None:
+    if question.expansion is None or (not greedy and question.hopeless):
         return None
     aim, (lower, upper, least, most), best = question.aim, question.spans, None
     count, sweeps = max(1, round(_PLANS * effort**0.5)), max(10, round(SWEEPS * effort**0.5))

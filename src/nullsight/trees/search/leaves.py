@@ -7,7 +7,7 @@ import numpy as np
 
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.shap.interventional import MOST_PLAYERS
-from nullsight.trees.walking import leaves as leaves_reached
+from nullsight.trees.walking import bins_of
 
 # Leaves times background rows. Past this the background is thinned, which keeps its patterns under 500 MB.
 _MOST_PATTERNS = 30_000_000
@@ -56,28 +56,8 @@ class Leaves:
         if background is None:
             return cls(ensemble, nodes, paths, Background(np.zeros(0, int), np.zeros(0, int), np.zeros(0)), True)
         stride = -(-len(nodes) * len(background) // _MOST_PATTERNS)
-        return cls(ensemble, nodes, paths, _patterns(ensemble, paths, ensemble.bins(background[::stride])), stride == 1)
-
-    def shared_bins(self, row: np.ndarray) -> list[np.ndarray]:
-        """For each column, a mask of the bins in which `row` still reaches the same leaf of every tree."""
-        ensemble, paths = self.ensemble, self.paths
-        reached = np.searchsorted(self.nodes, leaves_reached(ensemble, row[None])[0])
-        counts = paths.first_step[reached + 1] - paths.first_step[reached]
-        steps = np.repeat(paths.first_step[reached + 1] - counts.cumsum(), counts) + np.arange(counts.sum())
-        nodes, column, blank = paths.node[steps], ensemble.splits[0][paths.node[steps]], ensemble.splits[-1]
-        listed, left = ensemble.mask_at[nodes] >= 0, paths.goes_left[steps]
-        lowest, highest, blanked = np.zeros_like(blank), blank.copy(), np.ones(len(blank), bool)
-        np.maximum.at(lowest, column[~listed & ~left], ensemble.cut[nodes[~listed & ~left]] + 1)
-        np.minimum.at(highest, column[~listed & left], ensemble.cut[nodes[~listed & left]])
-        blanked[column[~listed & (ensemble.blank_left[nodes] != left)]] = False
-        found = [np.zeros(last + 1, bool) for last in blank]
-        for c, mask in enumerate(found):
-            mask[lowest[c] : highest[c] + 1], mask[-1] = True, blanked[c]
-        for c in np.unique(column[listed]):
-            own = listed & (column == c)
-            sides = ensemble.masks[ensemble.mask_at[nodes[own], None] + np.arange(blank[c] + 1)]
-            found[c] &= (sides == left[own, None]).all(0)
-        return found
+        bins = bins_of(ensemble, background[::stride])
+        return cls(ensemble, nodes, paths, _patterns(ensemble, paths, bins), stride == 1)
 
 
 def fits(ensemble: Ensemble) -> bool:
@@ -86,8 +66,7 @@ def fits(ensemble: Ensemble) -> bool:
 
 
 def _paths(ensemble: Ensemble, nodes: np.ndarray) -> Paths:
-    parent, inner = np.full(len(ensemble.left), -1, np.int32), np.flatnonzero(ensemble.left >= 0)
-    parent[ensemble.left[inner]] = parent[ensemble.right[inner]] = inner
+    parent = ensemble.parent
     leaf, child, levels = np.arange(len(nodes), dtype=np.int32), nodes.astype(np.int32), []
     while len(child):
         leaf, child = leaf[parent[child] >= 0], child[parent[child] >= 0]
@@ -106,16 +85,13 @@ def _paths(ensemble: Ensemble, nodes: np.ndarray) -> Paths:
 
 
 def _patterns(ensemble: Ensemble, paths: Paths, bins: np.ndarray) -> Background:
-    column, cut, blank_left, mask_at, masks, blank = ensemble.splits
     leaves, parts = len(paths.first_step) - 1, []
     at_once = max(1, _CHUNK_VALUES // (len(bins) * max(1, int(ensemble.depths.max()))))
     for start in range(0, leaves, at_once):
         first = paths.first_step[start : start + at_once + 1]
         steps = slice(first[0], first[-1])
         nodes, place = np.unique(paths.node[steps], return_inverse=True)
-        own, listed = bins.T[column[nodes]], mask_at[nodes] >= 0
-        left = np.where(own == blank[column[nodes], None], blank_left[nodes, None], own <= cut[nodes, None])
-        left[listed] = masks[mask_at[nodes[listed], None] + own[listed]]
+        left = ensemble.goes_left(nodes, bins.T[ensemble.column_of[ensemble.player[nodes]]])
         bits = (left[place] != paths.goes_left[steps, None]) << paths.slot[steps, None].astype(np.int64)
         failed, split = np.zeros((len(first) - 1, len(bins)), np.int64), np.diff(first) > 0
         failed[split] = np.bitwise_or.reduceat(bits, first[:-1][split] - first[0])

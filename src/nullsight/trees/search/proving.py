@@ -1,6 +1,5 @@
 """The proof: branch and bound over the bins, which excludes the goal or comes upon a row that meets it."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,16 +41,13 @@ class Outcome(NamedTuple):
 
 
 def prove(question: Question, *, effort: float, random: np.random.Generator) -> Outcome:
-    """With no `effort`, only the ranges of the attributions are tried."""
     if question.expansion is None or not question.game.leaves.exact:
         return Outcome(False, None)
-    lower, upper = question.spans[0] - question.error, question.spans[1] + question.error
-    if question.aim.ceiling(lower[None], upper[None])[0] < 1:
+    lower, upper = question.ranges
+    if question.hopeless or question.aim.ceiling(lower[None], upper[None])[0] < 1:
         return Outcome(True, None)
-    if not effort:
-        return Outcome(False, None)
     proof = _Proof(question, _WORK * effort, random)
-    proved = proof.by_plans(lower, upper) if question.aim.exhaustive else proof.by_ranges(lower, upper)
+    proved = proof.by_plans() if question.aim.exhaustive else proof.by_ranges(lower, upper)
     return Outcome(proved, proof.best)
 
 
@@ -80,14 +76,9 @@ class _Proof:
     def over(self) -> bool:
         return self.work <= 0 or (self.best is not None and self.best.forges)
 
-    def by_plans(self, lower: np.ndarray, upper: np.ndarray) -> bool:
+    def by_plans(self) -> bool:
         """Bound every plan of an exhaustive goal."""
-
-        def possible(plan: Plan) -> bool:
-            return not plan.ceiling(lower, upper) < 1
-
-        starts = self.question.aim.starts(lower, upper)
-        plans = [*filter(possible, [next(starts)]), *itertools.takewhile(possible, starts)]
+        plans = list(self.question.possible_plans())
         if not all(abs(np.concatenate([each.gain, each.slope])).max() < _STEEPEST for each in plans):
             return False
         plans.sort(key=lambda each: -each.ceiling(*self.question.spans[2:]))

@@ -1,5 +1,6 @@
 """One row's question: can these moves, with the output held, take its attributions to the goal?"""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +27,7 @@ class Plan(NamedTuple):
 
     def ceiling(self, lower: np.ndarray, upper: np.ndarray) -> float:
         """No value between `lower` and `upper` is greater."""
-        points = np.stack([lower, upper, np.zeros_like(lower).clip(lower, upper)])
+        points = np.array([lower, upper, np.minimum(np.maximum(lower, 0), upper)])
         return self.offset + (self.gain * points - self.slope * abs(points)).max(0).sum()
 
 
@@ -102,6 +103,26 @@ class Question:
     def spans(self) -> np.ndarray:
         """[4, reasons]: lower and upper bounds on the attributions, and then estimates of their least and greatest."""
         return spans(self.choices, self.polynomials)[:, : self.game.reasons]
+
+    @cached_property
+    def ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on the attributions that the explainer itself gives."""
+        return self.spans[0] - self.error, self.spans[1] + self.error
+
+    def possible_plans(self) -> Iterator[Plan]:
+        """The plans of an exhaustive goal that the ranges do not exclude."""
+
+        def possible(plan: Plan) -> bool:
+            return not plan.ceiling(*self.ranges) < 1
+
+        starts = self.aim.starts(*self.ranges)
+        yield from filter(possible, [next(starts)])
+        yield from itertools.takewhile(possible, starts)
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether the goal is exhaustive and has no such plan, which is quick to tell and true of most safe rows."""
+        return self.aim.exhaustive and next(self.possible_plans(), None) is None
 
     def problem(self, weights: np.ndarray, offset: np.ndarray, window: Window, edits: int | None = None) -> Problem:
         """The channels `offset` + `weights` @ attributions, and then the room that is left under each constraint."""

@@ -46,10 +46,14 @@ class Window:
 
     def __and__(self, other: "Window") -> "Window":
         """Only the first of the two may be curved. Of equal sides, the nearer stays."""
-        limits = np.concatenate([self.limits, other.limits])
-        order = limits.argsort()
-        normals, kept = np.unique(np.vstack([self.normals, other.normals])[order] + 0.0, axis=0, return_index=True)
-        return replace(self, normals=normals, limits=limits[order][kept])
+        sides = [
+            (*normal, limit)
+            for each in (self, other)
+            for normal, limit in zip(each.normals.tolist(), each.limits.tolist(), strict=True)
+        ]
+        nearest = {side[:-1]: side for side in sorted(sides, reverse=True)}
+        kept = np.reshape(sorted(nearest.values()), (-1, self.normals.shape[1] + 1))
+        return replace(self, normals=kept[:, :-1], limits=kept[:, -1])
 
     def widened(self, error: float) -> "Window":
         """A window that holds every move that is within `error` of this one, in each output."""

@@ -8,12 +8,16 @@ latter loses a!·(b − 1)!/(a + b)!. Rows fall into few such sets, so each set 
 
 import numba
 import numpy as np
+from scipy import special
 
-from nullsight.trees.walking import sides
+from nullsight.trees.walking import COLUMN, sides
 
 # A set of players is the bits of one integer, of which one more says which way the row goes.
 MOST_PLAYERS = 62
 _CACHE_BITS = 10
+_SIZES = np.arange(MOST_PLAYERS + 1)
+# At [a, b]: (a − 1)!·b!/(a + b)!
+SHARES = special.beta(np.maximum(_SIZES, 1)[:, None], _SIZES + 1)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -29,10 +33,10 @@ def add_values(
 ) -> None:
     """Add SHAP values to `found`, [rows, columns]. `bins` is [columns, backgrounds + rows].
 
-    `shares[a, b]` is (a − 1)!·b!/(a + b)!, over the number of background rows.
+    `shares` is `SHARES` over the number of background rows.
     """
     left, right, player, _, value = nodes
-    column, count = splits[0], bins.shape[1]
+    column, count = splits[0][:, COLUMN], bins.shape[1]
     # Slots 2d + 1 and 2d + 2 hold the children of the path's node at depth d, and slot 0 holds the root.
     failed = np.zeros((2 * depth + 1, count), np.int64)
     waiting = np.zeros((2 * depth + 1, 4), np.int64)

@@ -13,7 +13,7 @@ the root. A tree is integrated on the `orders[tree]` points in that row of the `
 import numba
 import numpy as np
 
-from nullsight.trees.walking import sides
+from nullsight.trees.walking import COLUMN, sides
 
 _inlined = numba.njit(inline="always")
 
@@ -35,7 +35,7 @@ def add_values(
     `rows` is their number, or None for one, which numba then knows as it compiles.
     """
     left, right, player, cover, value = nodes
-    column, count = splits[0], 1 if rows is None else rows
+    column, count = splits[0][:, COLUMN], 1 if rows is None else rows
     product, credits = np.empty((2 * depth + 1, len(rule), count)), np.empty((depth + 1, len(rule), 3))
     met, share, goes_left = np.ones((2 * depth + 1, count)), np.ones(2 * depth + 1), np.empty(count)
     path, slots, visits = np.zeros(depth + 1, np.int64), np.zeros(depth + 1, np.int64), np.zeros(depth + 1, np.int64)
@@ -106,7 +106,7 @@ def add_leaf_gradients(
 ) -> None:
     """The transpose of `add_values`: add to `found`, [nodes], the gradient of Σ pull·SHAP in each leaf's value."""
     left, right, player, cover, _ = nodes
-    column, count = splits[0], bins.shape[1]
+    column, count = splits[0][:, COLUMN], bins.shape[1]
     product, credited = np.empty((2 * depth + 1, len(rule), count)), np.zeros((2 * depth + 1, len(rule), count))
     met, share, goes_left = np.ones((2 * depth + 1, count)), np.ones(2 * depth + 1), np.empty(count)
     path, slots, visits = np.zeros(depth + 1, np.int64), np.zeros(depth + 1, np.int64), np.zeros(depth + 1, np.int64)

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
-from scipy import special
 
 from nullsight.errors import InputError
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.shap import interventional, path_dependent
+from nullsight.trees.walking import bins_of
 
 # Enough rows to spread the cost of a node's constants, and few enough for a path's products to stay in the cache.
 _BLOCK = 256
@@ -29,7 +29,7 @@ class TreeValues:
         self, ensemble: Ensemble, weights: np.ndarray | None = None, *, background: np.ndarray | None = None
     ) -> None:
         self.ensemble = ensemble
-        self._background = None if background is None else ensemble.bins(background)
+        self._background = None if background is None else bins_of(ensemble, background)
         value = ensemble.leaf_values(np.ones(1) if weights is None else np.asarray(weights, float))
         used = (np.bincount(ensemble.tree_of, value != 0) > 0) & (ensemble.depths > 0)
         self._roots, self._depth = ensemble.roots[used], int(ensemble.depths.max())
@@ -44,7 +44,7 @@ class TreeValues:
 
     def __call__(self, rows: np.ndarray, *, threads: int = 1) -> np.ndarray:
         """[rows, columns] values -> the same shape of SHAP values."""
-        bins = self.ensemble.bins(rows)
+        bins = bins_of(self.ensemble, rows)
         if self._background is None:
             size, explain = 1 if len(bins) <= _FEW else _BLOCK, self._path_dependent
         else:
@@ -59,7 +59,7 @@ class TreeValues:
 
     def leaf_gradients(self, rows: np.ndarray, pull: np.ndarray) -> np.ndarray:
         """[nodes]: the gradient of Σ pull·(path-dependent values) in what each leaf adds to the explained sum."""
-        bins, found = self.ensemble.bins(rows), np.zeros(len(self.ensemble.left))
+        bins, found = bins_of(self.ensemble, rows), np.zeros(len(self.ensemble.left))
         for start in range(0, len(rows), _BLOCK):
             block, own = (np.ascontiguousarray(each[start : start + _BLOCK].T) for each in (bins, pull))
             path_dependent.add_leaf_gradients(block, own, *self._arrays(), found)
@@ -77,8 +77,8 @@ class TreeValues:
     def _interventional(self, block: np.ndarray) -> np.ndarray:
         assert self._background is not None
         bins, found = np.ascontiguousarray(np.vstack([self._background, block]).T), np.zeros(block.shape)
-        count, sizes = len(self._background), np.arange(self._players + 1)
-        shares = special.beta(np.maximum(sizes, 1)[:, None], sizes + 1) / count
+        count = len(self._background)
+        shares = interventional.SHARES / count
         interventional.add_values(
             bins, count, self._roots, shares, self._depth, self._nodes, self.ensemble.splits, found
         )
