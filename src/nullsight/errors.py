@@ -1,4 +1,4 @@
-"""Errors that a user can mend."""
+"""Errors that a user can mend, and notes that a reader must not miss."""
 
 import difflib
 import importlib
@@ -8,6 +8,10 @@ from types import ModuleType
 
 class InputError(ValueError):
     """Something the user passed cannot be used. The message says what arrived, what was expected and what to do."""
+
+
+class Caution(str):
+    """A note that bears on how far a result can be trusted, and so stands on a report's first screen."""
 
 
 def suggest(name: object, known: Iterable[object]) -> str:

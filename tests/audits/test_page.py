@@ -15,6 +15,7 @@ from skimage.metrics import structural_similarity as reference_ssim
 from torch import nn
 
 import nullsight as ns
+from nullsight.errors import Caution
 from nullsight.reports.cards.image import structural_similarity
 from nullsight.reports.cards.registry import cards_of, plainest
 from nullsight.reports.curve import shares_at
@@ -335,3 +336,20 @@ def test_only_the_command_logs_progress(capsys):
     with logged_progress(), progress_bar(4, shown=True) as advance:
         advance(4)
     assert re.findall(r"(\d+)%", capsys.readouterr().err) == ["0", "100"]
+
+
+def test_a_note_keeps_its_weight_whatever_its_words(forged, tmp_path):
+    replace(forged, notes=[Caution("Mind the gap."), "The time budget was ample."]).save(tmp_path)
+    report = ns.load_report(tmp_path)
+    assert report.notes == ["Mind the gap.", "The time budget was ample."]
+    assert [note in first_screen(report) for note in report.notes] == [True, False]
+    assert "was ample" in report.html()
+
+
+def test_forged_images_come_with_what_to_do():
+    torch.manual_seed(0)
+    model = ns.adapt(nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), task="classification")
+    report = ns.audit(model, torch.rand(3, 1, 8, 8), goal=ns.Distance(0.01), **QUICK | {"fixes": True})
+    assert report.findings[0].counts["forgeable"]
+    for said in ("no fix for images that holds", "Take the images from a source", "'ig', 'smoothgrad'"):
+        assert said in first_screen(report)

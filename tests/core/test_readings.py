@@ -194,8 +194,7 @@ def test_each_output_of_a_regressor_is_held_to_its_own_spread(tmp_path):
 def test_an_output_of_small_scale_does_not_certify_a_large_one():
     model = DecisionTreeRegressor(max_depth=6, random_state=0).fit(X, np.c_[1e-4 * (X.a > 0), 1e-4 * (X.b + X.c)])
     tight, own = (
-        ns.attack(model, X[:20], "tree-shap", ns.Threat(0.3, tolerance=each), target=1)
-        for each in (1e-9, [1e-9, 1e-4])
+        ns.attack(model, X[:20], "tree-shap", ns.Threat(0.3, tolerance=each), target=1) for each in (1e-9, [1e-9, 1e-4])
     )
     moved = abs(model.predict(own.frame()) - model.predict(X[:20])).max(0)
     assert moved[0] <= 1e-9 < moved[1] <= 1e-4

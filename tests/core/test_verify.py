@@ -85,6 +85,18 @@ def test_what_only_the_rows_show_is_checked_against_them():
     boast = with_finding(report, measures={**finding.measures, "safe_below": safe})
     assert "50 times the budget" in " ".join(ns.verify(boast, MODEL, inputs=X).problems)
 
+    def problems(forged_at, safe_below):
+        measures = {name: list(values) for name, values in finding.measures.items()}
+        measures["forged_at"][row], measures["safe_below"][row] = forged_at, safe_below
+        return " ".join(ns.verify(with_finding(report, measures=measures), MODEL, inputs=X).problems)
+
+    # The false claim for this row is not the report's largest.
+    row = finding.measures["forged_at"].index(finding.smallest_budget)
+    assert finding.smallest_budget < 0.98 < max(filter(None, finding.measures["safe_below"]))
+    assert "1 of its rows could not be proved again to be safe at 0.98 times" in problems(0.99, 0.98)
+    assert "safe at inf times" in problems(None, float("inf"))
+    assert "1 of its rows are proved safe at 0.000976562 times" in problems(1e-6, None)
+
 
 @pytest.mark.parametrize("key", ["verdict", "notes", "subject", "findings", "threat", "recipes", "provenance"])
 @pytest.mark.parametrize("value", [None, "certified", [{}]], ids=str)

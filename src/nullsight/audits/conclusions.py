@@ -14,6 +14,7 @@ from nullsight.audits.measures.plausibility import find_implausible
 from nullsight.audits.measures.yardstick import linear_yardstick
 from nullsight.audits.planning import AuditPlan
 from nullsight.audits.tally import Tally
+from nullsight.errors import Caution
 from nullsight.reports.attributions import AttributionFinding
 
 _OUT_OF_TIME = "The time budget ran out, so shares are lower bounds and unfinished rows are inconclusive."
@@ -35,7 +36,7 @@ class Conclusion:
                 finding = tally.finding(label, scope, model.task.class_names, budgets, ranks=ranks)
                 this.findings.append(finding if model.schema.tabular else replace(finding, off_grid=0))
         if any(tally.cut_short for each in tallies.values() for tally in each.values()):
-            this.notes.append(_OUT_OF_TIME)
+            this.notes.append(Caution(_OUT_OF_TIME))
         else:
             this._measure(plan)
         return this
@@ -60,5 +61,5 @@ class Conclusion:
             return measure(*arguments)
         except Exception as error:
             # Whatever goes wrong in a side measure, the finished audit must not be lost.
-            self.notes.append(f"{what} could not be measured ({type(error).__name__}: {str(error)[:200]}).")
+            self.notes.append(Caution(f"{what} could not be measured ({type(error).__name__}: {str(error)[:200]})."))
             return None

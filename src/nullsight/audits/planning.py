@@ -10,7 +10,7 @@ from nullsight.attacks.runner import in_scope
 from nullsight.audits.chunks import Chunk, Job
 from nullsight.audits.measures.familiarity import unfamiliar
 from nullsight.audits.sampling import Sample
-from nullsight.errors import InputError, listed
+from nullsight.errors import Caution, InputError, listed
 from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.explainers.registry import default_names
 from nullsight.symmetries.discovery import examples_of
@@ -105,7 +105,7 @@ def _set_aside(scenario: Scenario, inputs: Any) -> Iterator[str]:
         if rows:
             what, table = tables[key]
             labels = table.index[rows].tolist() if hasattr(table, "iloc") else rows
-            yield (
+            yield Caution(
                 f"{'Rows' if len(rows) > 1 else 'Row'} {listed(labels)} of the {what} had a value far from all others, "
                 "such as a placeholder or a total, and played no part in judging what is typical or how far a field "
                 "may be edited."

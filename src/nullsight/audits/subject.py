@@ -29,6 +29,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "budget": resolved.budget,
         "budget_unit": resolved.unit,
         "spread": (resolved.threat.epsilon / resolved.budget).tolist() if in_spreads else None,
+        "heavy_tails": list(resolved.heavy_tails),
         "graph": model.schema.things == "graphs",
         "per_graph": model.per_graph,
         "task": task.kind,

@@ -1,6 +1,7 @@
 """`nullsight audit` and `nullsight demo`."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from nullsight.cli import options
 from nullsight.cli.options import REPORT_FOLDER, Cutoff, Device, Model, Out, Task, Trust, Weights, gate
 from nullsight.cli.questions import Asked, column_names
 from nullsight.cli.settings import parse_rows, read_settings
-from nullsight.errors import printable
+from nullsight.errors import Caution, printable
 
 _RUN = "Running"
 
@@ -138,18 +139,20 @@ def audit(
             checkpoint=out / ".unfinished",
             resume=resume,
         )
-    said = [*loaded.notes, *(f"Reference data: {note}" for note in (others.notes if others else ()))]
+    said = [*loaded.notes, *(type(note)(f"Reference data: {note}") for note in (others.notes if others else ()))]
     if weights is None and names_factory(model) and getattr(module, "original", None) is None:
-        said.append("No --weights were given, so the model was audited as its factory returned it, trained or not.")
+        said.append(
+            Caution("No --weights were given, so the model was audited as its factory returned it, trained or not.")
+        )
     subject = {**report.subject, "model": f"{Path(model).name} ({report.subject['model']})", "data": Path(data).name}
-    _present(replace(report, notes=[*said, *report.notes], subject=subject), out, witnesses=witnesses)
+    _present(replace(report, notes=[*said, *report.notes], subject=subject), out, said, witnesses=witnesses)
     if junit is not None:
         write_junit(report, junit, fail_above)
     clear_checkpoint(out / ".unfinished")
     gate(report, fail_above)
 
 
-def _present(report: Any, out: Path, *, witnesses: bool = True) -> None:
+def _present(report: Any, out: Path, read: Sequence[str] = (), *, witnesses: bool = True) -> None:
     from nullsight.reports.rows import write_rows
     from nullsight.reports.terminal import show
 
@@ -157,5 +160,5 @@ def _present(report: Any, out: Path, *, witnesses: bool = True) -> None:
     report = report if witnesses else report.without_witnesses()
     page = report.save(out)
     write_rows(report, out / "rows.csv")
-    show(report)
+    show(report, read)
     print(f"\nThe full report is {printable(str(page))}")

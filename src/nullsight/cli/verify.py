@@ -65,6 +65,7 @@ def verify(
         outcome = each.problem or f"{each.witnesses - len(each.failed)} of {each.witnesses} witnesses forge it"
         if not each.problem and not each.witnesses:
             outcome = "no witnesses to replay"
+        outcome += f"; the proofs for {each.proofs} rows were repeated" * bool(each.proofs)
         print(printable(f"{each.explainer} ({each.scope}): {outcome}"))
     for heading, lines in (("Does not hold", result.problems), ("Not checked", result.unchecked)):
         for line in lines:

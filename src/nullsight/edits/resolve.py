@@ -48,7 +48,8 @@ class Resolved:
     """A threat whose edits are all spelled out, and its space. `reference` has the rows that are taken as typical.
 
     The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
-    `set_aside` has the positions of the rows with gross values, among the inputs and in the reference.
+    `set_aside` has the positions of the rows with gross values, among the inputs and in the reference. The columns
+    with `heavy_tails` have a budget under their standard deviation's share.
     """
 
     threat: Threat
@@ -58,6 +59,7 @@ class Resolved:
     unit: str
     choices: Sequence[str] = ()
     set_aside: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    heavy_tails: Sequence[str | int] = ()
 
 
 def resolve(request: Request) -> Resolved:
@@ -125,7 +127,14 @@ def _resolve_numbers(request: Request) -> Resolved:
             thinned(evidence.typical, _TYPICAL_ROWS).double(),
             frozenset(int(group[0]) for group, named in zip(groups, one_hot, strict=True) if None in named),
         )
-    return Resolved(threat, space, evidence.typical, *_budget(stated, box, schema), choices, evidence.set_aside())
+    heavy = []
+    if request.threat is None and isinstance(stated, Std) and schema.tabular:
+        heavy = _labels(schema, (evidence.summary.spread < evidence.summary.std) & box.movable.cpu())
+    if heavy:
+        choices.append(f"For {listed(heavy)}, twice the usual difference between rows stands in for the deviation.")
+    return Resolved(
+        threat, space, evidence.typical, *_budget(stated, box, schema), choices, evidence.set_aside(), heavy
+    )
 
 
 # The first that returns something is used, so that numbers come last.

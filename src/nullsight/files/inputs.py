@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from nullsight import limits
-from nullsight.errors import InputError, listed
+from nullsight.errors import Caution, InputError, listed
 from nullsight.files import arrays, columns, images
 from nullsight.files.names import Names
 from nullsight.files.tables import read_table
@@ -210,7 +210,9 @@ def _from_table(
         levels = _categories(model).get(name, ())
         values[name] = columns.as_values(frame.iloc[:, position], str(name), levels, path)
         if len(levels) and (unseen := [each for each in values[name].dropna().unique().tolist() if each not in levels]):
-            notes.append(f"The column {name!r} has categories that the model was not fitted on: {listed(unseen)}.")
+            notes.append(
+                Caution(f"The column {name!r} has categories that the model was not fitted on: {listed(unseen)}.")
+            )
     labels = next((frame.iloc[:, position] for position, why in reasons.items() if why == _THE_LABEL), None)
     frame = pd.DataFrame(values, copy=False)
     return Loaded(frame.set_axis(range(len(kept)), axis=1) if final is None else frame, tuple(notes), labels)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from nullsight import limits
-from nullsight.errors import InputError, require
+from nullsight.errors import Caution, InputError, require
 from nullsight.files.delimited import read_delimited
 from nullsight.files.layout import SAMPLE_ROWS, Layout, drop_furniture, ends_in_totals, find_layout, text
 from nullsight.files.names import Names, fold
@@ -46,7 +46,7 @@ def read_table(
     if frame.empty:
         raise InputError(f"{path} has no rows of data. Check the file.")
     if ends_in_totals(frame):
-        notes.append(f"Row {frame.index[-1]} was left out: its numbers are the totals of their columns.")
+        notes.append(Caution(f"Row {frame.index[-1]} was left out: its numbers are the totals of their columns."))
         frame = frame.iloc[:-1]
     for position, (_, column) in enumerate(frame.items()):
         # A blank row or a footer makes floats of whole numbers. Parquet states its own types.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nullsight.errors import Caution
 from nullsight.reports.base import WORST_FIRST, Finding, Report
 from nullsight.threats.threat import Threat
 
@@ -133,6 +134,11 @@ class AttributionReport(Report):
         return notebook_cell(self)
 
     @property
+    def cautions(self) -> list[str]:
+        """The notes that bear on how far the result can be trusted."""
+        return [str(note) for note in self.notes if isinstance(note, Caution)]
+
+    @property
     def deciding(self) -> list[AttributionFinding]:
         """One whose witnesses put fractions in whole-number columns decides nothing, if real rows were tried too."""
         tried = {each.explainer for each in self.findings if each.scope == "any"}
@@ -197,7 +203,7 @@ class AttributionReport(Report):
             if finding.witnesses is not None:
                 tensors |= {f"findings.{index}.{key}": value for key, value in vars(finding.witnesses).items()}
         data = {key: value for key, value in vars(self).items() if key != "arrays"}
-        return {"verdict": self.verdict} | data | {
+        return {"verdict": self.verdict, "cautions": self.cautions} | data | {
             "findings": findings,
             "threat": _plain(self.threat.settings()),
         }, tensors
@@ -219,6 +225,9 @@ class AttributionReport(Report):
                 replace(finding, measures=measures, locks=[(column, share) for column, share in finding.locks])
             )
         rebuilt: dict[str, Any] = {"findings": findings, "threat": _threat(data["threat"]), "arrays": under("arrays.")}
+        # Earlier formats did not weigh their notes, so all but those on the model's symmetry count.
+        weighty = data.get("cautions", [each for each in data["notes"] if not each.startswith("The model cannot see")])
+        rebuilt["notes"] = [Caution(each) if each in weighty else each for each in data["notes"]]
         return cls(**{each.name: (data | rebuilt)[each.name] for each in fields(cls)})
 
 

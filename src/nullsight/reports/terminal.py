@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -32,9 +32,8 @@ def text(words: str, style: str = "") -> Text:
     return Text(printable(words), style)
 
 
-def show(report: AttributionReport) -> None:
-    """The page's first screen, and a line for each finding."""
-    from nullsight.reports.wording.findings import housekeeping
+def show(report: AttributionReport, read: Sequence[str] = ()) -> None:
+    """The page's first screen, a line for each finding, and how files were `read`, which is worth checking at once."""
     from nullsight.reports.wording.subject import baselines
     from nullsight.reports.wording.summary import summarise
 
@@ -55,8 +54,7 @@ def show(report: AttributionReport) -> None:
         for line in step.command.splitlines():
             console.print(text(f"   {line}", "cyan"), soft_wrap=True)
     console.print("", _table(report))
-    # How files were read is worth checking at once. What the model cannot see is for the page's appendix.
-    notes = [note for note in housekeeping(report) if "cannot see" not in note]
+    notes = [note for note in read if note not in summary.cautions]
     for note in (*(f"Explanations from {each}." for each in baselines(report)), *notes):
         console.print(text(f"• {note}", "dim"))
 

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Replayed:
-    """One finding's witnesses. `failed` lists the rows that no longer forge; `problem` says why none could run."""
+    """One finding's witnesses. `failed` lists the rows that no longer forge; `problem` says why none could run.
+
+    `proofs` counts the rows whose proofs were repeated.
+    """
 
     explainer: str
     scope: str
     witnesses: int
     failed: tuple[int, ...] = ()
     problem: str = ""
+    proofs: int = 0
 
 
 @dataclass(frozen=True)

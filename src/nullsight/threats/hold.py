@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nullsight.errors import InputError
+from nullsight.errors import Caution, InputError
 from nullsight.models.links import SCORES_ONLY
 from nullsight.models.task import Task
 from nullsight.threats.threat import Keep, Threat, numbers
@@ -15,7 +15,7 @@ from nullsight.threats.threat import Keep, Threat, numbers
 MANY_CLASSES = 20
 # Smooth models can be held nearly to their rounding. A grid, a model that jumps, or many classes leave less freedom.
 _TIGHT, _LOOSE = 1e-4, 1e-3
-UNSTATED = (
+UNSTATED = Caution(
     "Nothing says what the model's outputs are, so each had to stay as it is. If they are scores for classes, more "
     "forgeries may be possible: pass --task classification, or use ns.adapt; for amounts, --task regression."
 )

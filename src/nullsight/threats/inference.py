@@ -6,7 +6,7 @@ import torch
 
 from nullsight.data.inputs import feature_mask
 from nullsight.data.summary import MOST_CATEGORIES
-from nullsight.errors import InputError, listed
+from nullsight.errors import InputError
 from nullsight.threats.evidence import Evidence
 from nullsight.threats.threat import Std, Threat
 
@@ -50,13 +50,6 @@ def infer_threat(
         )
     if isinstance(epsilon, Std) or epsilon is None:
         epsilon = (epsilon or Std(0.25)).multiple * summary.spread
-        if schema.tabular and (
-            heavy := ((summary.spread < summary.std) & ~fixed & ~categorical).nonzero()[:, 0].tolist()
-        ):
-            choices.append(
-                f"Heavy tails inflate the standard deviation of {listed([schema.label(each) for each in heavy])}, so "
-                "twice the usual difference between rows stands in for it."
-            )
     if frozen is not None:
         fixed = fixed | feature_mask(frozen, own.low.shape, schema.names, "frozen")
     whole = own.whole & summary.whole & (not amounts)

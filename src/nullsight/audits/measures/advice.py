@@ -53,7 +53,9 @@ def _locks(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, A
         added = ", ".join(map(repr, columns))
         code = f"locked = dataclasses.replace(report.threat, frozen=[*report.threat.frozen, {added}])\n"
         code += _again(plan, _spelled(plan, finding.explainer), threat="locked")
-        yield _entry("locks", finding.forged_share, least, text, f"import dataclasses\n{code}", flags)
+        yield _entry("locks", finding.forged_share, least, text, f"import dataclasses\n{code}", flags) | {
+            "columns": columns
+        }
 
 
 def _hardened(

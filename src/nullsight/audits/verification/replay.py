@@ -20,6 +20,10 @@ from nullsight.verifier.judge import judge
 from nullsight.verifier.ledger import FULL_PROOF, Effort
 from nullsight.verifier.scenario import Scenario
 
+_FULL = Effort(proof=FULL_PROOF)
+# Smaller budgets are refuted at this one, where a proof is about as easy.
+_LEAST = 2**-10
+
 
 def recoded(values: Tensor, categories: Mapping[str, Sequence[str]], schema: Schema) -> Tensor:
     """Rows whose categories are positions in a report's `categories`, as positions in the schema's."""
@@ -45,7 +49,7 @@ class Replay:
 
     def witnesses(self, stored: Witnesses) -> tuple[list[int], list[str]]:
         """The rows that no longer forge, and which of the stored values are not what the model gives."""
-        failed, wrong = [], set()
+        failed, wrong, least = [], set(), forged_claims(self.finding)
         for part in torch.arange(len(stored)).split(self.scenario.model.schema.chunk_size):
             some = stored.take(part).trimmed() if isinstance(stored, SubgraphWitnesses) else stored.take(part)
             some = replace(some, **{name: each.to(self.scenario.x.device) for name, each in vars(some).items()})
@@ -60,10 +64,9 @@ class Replay:
                 after = some.attributions[verdict.valid]
                 pairs["attributions"] = [(some.clean_attributions, case.state.clean), (after, verdict.attributions)]
                 pairs["scores"] = [(some.scores[verdict.valid, None], verdict.score[:, None])]
-            if self.finding.measures and case.space.box is not None:
-                least = dict(zip(self.finding.measures["row"], self.finding.measures["forged_at"], strict=True))
+            if case.space.box is not None:
                 sizes = case.space.size(case.x, some.inputs.to(case.x)).tolist()
-                if any((least[row] or 0) > size + 1e-3 for row, size in zip(some.rows.tolist(), sizes, strict=True)):
+                if any(least.get(row, 0) > size + 1e-3 for row, size in zip(some.rows.tolist(), sizes, strict=True)):
                     wrong.add("least budgets")
             wrong |= {name for name, each in pairs.items() if not all(_agree(*pair, name) for pair in each)}
         standing = stored.take(~torch.isin(stored.rows, torch.tensor(failed).long()))
@@ -76,24 +79,24 @@ class Replay:
         # Witnesses on subgraphs were tied to the graph as they were replayed.
         if type(stored) is Witnesses and differs(stored.clean_inputs.to(x), x if by_node else x[stored.rows]).any():
             yield "its witnesses do not start from the rows that they name"
-        for rows in torch.tensor(finding.rows["certified"]).long().split(self.scenario.model.schema.chunk_size):
-            if len(rows):
-                given = rows, x if by_node else x[rows], None if target is None else target[rows]
-                # A whole graph can give a tighter bound than a subgraph, and the audit may have used either.
-                models = dict.fromkeys([self.scenario.model, self.scenario.model.undivided])
-                proved = next(filter(None, (_proved(self._case(model, *given)) for model in models)), 0)
-                if proved < len(rows):
-                    yield f"{len(rows) - proved} of its certificates could not be proved again"
-                    return
-        # The largest claim is the one most worth making up.
-        claims = zip(finding.measures.get("safe_below", ()), finding.measures.get("row", ()), strict=True)
-        budget, row = max(((below, row) for below, row in claims if below and below < math.inf), default=(1, 0))
-        if budget != 1 and not by_node:
-            rows = torch.tensor([row])
-            case = self._case(self.scenario.model, rows, x[rows], None if target is None else target[rows])
-            case = case and replace(case, space=case.space.scaled(budget))
-            if case is None or (case.space.has_room(case.x) & ~run(case, Effort(proof=FULL_PROOF)).certified).any():
-                yield f"row {row} could not be proved safe at {budget:g} times the budget again"
+        for budget, rows in _grouped(safe_claims(finding)):
+            if left := len(rows) - self._proved(rows, budget, x, target, _FULL):
+                yield f"{left} of its rows could not be proved again to be safe at {budget:g} times the budget"
+        # No witness of the least size is saved, but a proof at that size would show that there is none.
+        least = {row: 2.0 ** math.ceil(math.log2(max(at, _LEAST))) for row, at in forged_claims(finding).items()}
+        for budget, rows in _grouped(least) if self.scenario.resolved.space.box is not None else ():
+            if safe := self._proved(rows, budget, x, target, Effort(brief=True)):
+                yield f"{safe} of its rows are proved safe at {budget:g} times the budget, above their forged_at"
+
+    def _proved(self, listed: list[int], budget: float, x: Tensor, target: Tensor | None, effort: Effort) -> int:
+        """How many of these rows are proved safe at this multiple of the budget."""
+        count, model = 0, self.scenario.model
+        for rows in torch.tensor(listed).split(model.schema.chunk_size):
+            given = rows, x[rows] if model.nodes is None else x, None if target is None else target[rows]
+            # A whole graph can give a tighter bound than a subgraph, and the audit may have used either.
+            models = dict.fromkeys([model] if effort.brief else [model, model.undivided])
+            count += next(filter(None, (_safe(self._case(each, *given), budget, effort) for each in models)), 0)
+        return count
 
     def _case_of(self, some: Witnesses) -> Case | None:
         """None if the witnesses' scope has no edits, or if they do not start from their subgraph."""
@@ -117,9 +120,30 @@ class Replay:
         return in_scope(make_case(model, question, x, target, rows), self.finding.scope, examples_of(x))
 
 
-def _proved(case: Case | None) -> int:
-    # A prover may need the searches to have settled a row's easy cases, so the whole attack is run.
-    return 0 if case is None or not provers(case) else int(run(case, Effort(proof=FULL_PROOF)).certified.sum())
+def safe_claims(finding: AttributionFinding) -> dict[int, float]:
+    """The multiple of the budget at which each row is said to be proved safe."""
+    stated = zip(finding.measures.get("row", ()), finding.measures.get("safe_below", ()), strict=True)
+    return dict.fromkeys(finding.rows["certified"], 1.0) | {row: below for row, below in stated if below}
+
+
+def forged_claims(finding: AttributionFinding) -> dict[int, float]:
+    """The least multiple of the budget at which each row is said to be forged."""
+    stated = zip(finding.measures.get("row", ()), finding.measures.get("forged_at", ()), strict=True)
+    return {row: at for row, at in stated if at is not None}
+
+
+def _grouped(budgets: Mapping[int, float]) -> list[tuple[float, list[int]]]:
+    return [(each, [row for row in budgets if budgets[row] == each]) for each in sorted(set(budgets.values()))]
+
+
+def _safe(case: Case | None, budget: float, effort: Effort) -> int:
+    if case is None:
+        return 0
+    case = case if budget in (1, math.inf) else replace(case, space=case.space.scaled(budget))
+    ledger = run(case, effort, steps=provers(case))
+    if budget == math.inf:
+        return int((ledger.certified & ledger.closed).sum())
+    return int((ledger.certified | ~case.space.has_room(case.x)).sum())
 
 
 def _agree(stored: Tensor, found: Tensor, name: str) -> bool:

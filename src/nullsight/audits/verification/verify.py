@@ -12,7 +12,7 @@ from torch import Tensor
 from nullsight.audits.recipes import digest, model_digest
 from nullsight.audits.sampling import first_look
 from nullsight.audits.verification.consistency import contradictions, misstatements
-from nullsight.audits.verification.replay import Replay, recoded
+from nullsight.audits.verification.replay import Replay, forged_claims, recoded, safe_claims
 from nullsight.data.sources import OnDemand, open_source
 from nullsight.data.text.schema import specimens, to_texts
 from nullsight.errors import InputError
@@ -45,8 +45,8 @@ def verify(
     Args:
         report: A report, or the folder that it was saved to.
         model: The audited model.
-        inputs: The audited inputs, or a concept audit's class images. With them, certificates are proved again and
-            each witness is tied to its row.
+        inputs: The audited inputs, or a concept audit's class images. With them, each row is proved safe again at
+            its `safe_below`, and each witness is tied to its row.
         explainers: Those of the report's explainers that are your own code, in their order.
         goal: The report's goal, if that is your own code.
         concepts: A concept audit's tokens, by name.
@@ -163,9 +163,9 @@ def _check_findings(checks: _Checks, scenario: Scenario, own: list[Explainer], x
         result = Replayed(finding.explainer, finding.scope, 0 if stored is None else len(stored))
         if missing := finding.counts["forgeable"] - result.witnesses:
             checks.unchecked.append(f"{name}: {missing} forgeries, whose witnesses were not saved")
-        if finding.counts["certified"] and (x is None or isinstance(explainer, str)):
+        if (proofs := len(safe_claims(finding))) and (x is None or isinstance(explainer, str)):
             needs = "the audited rows" if x is None else "the explainer's baseline"
-            checks.unchecked.append(f"{name}: {finding.counts['certified']} certificates, which need {needs}")
+            checks.unchecked.append(f"{name}: {proofs} rows' certificates, at any budget, which need {needs}")
         if isinstance(explainer, str):
             checks.findings.append(replace(result, problem=explainer if stored else ""))
             continue
@@ -179,5 +179,9 @@ def _check_findings(checks: _Checks, scenario: Scenario, own: list[Explainer], x
         if x is not None:
             target = scenario.classes(scenario.model, report.subject.get("target"), report.subject["total"])
             checks.problems += [f"{name}: {each}" for each in replay.against_rows(x, target)]
+            result = replace(result, proofs=proofs)
         checks.findings.append(result)
+    if any(map(forged_claims, report.findings)):
+        refuted = "" if x is None else ", beyond that no quick proof contradicts it"
+        checks.unchecked.append(f"that a forgery as small as each row's forged_at exists{refuted}")
     checks.unchecked.append("that no search could forge the rows called unbroken, and the measures beside the findings")

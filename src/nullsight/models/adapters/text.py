@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from nullsight.data.text.schema import TextSchema, is_text, text_schema
-from nullsight.errors import InputError
+from nullsight.errors import Caution, InputError
 from nullsight.models.adapted import Adapted
 from nullsight.models.adapters.base import Adapter, Data
 from nullsight.models.adapters.queries import original_of, queried
@@ -62,7 +62,7 @@ def _transformer(described: Adapted, classifier: TextClassifier, schema: TextSch
         schema,
         described.task_of(classifier.body.config.num_labels),
         gradients=False,
-        notes=(cut,) * bool(full),
+        notes=(Caution(cut),) * bool(full),
         reader=Tokeniser(classifier),
     )
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nullsight.data.inputs import thinned
 from nullsight.data.schema import Schema
-from nullsight.errors import InputError
+from nullsight.errors import Caution, InputError
 from nullsight.models.adapted import Adapted
 from nullsight.models.adapters.base import Adapter, Data
 from nullsight.models.adapters.queries import original_of, queried
@@ -207,4 +207,4 @@ def _unread(model: Model, steps: list[Any], final: Any, rows: np.ndarray, reason
             )
             note = "tree-shap is computed on the features that the trees take, by the library itself where it can."
     note = f"The trees could not be read exactly, as {reason}. They are searched by queries, with no proofs. {note}"
-    return replace(model, players=players, notes=(note,))
+    return replace(model, players=players, notes=(Caution(note),))

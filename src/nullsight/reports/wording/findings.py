@@ -1,6 +1,5 @@
 """What was found."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,10 +22,6 @@ _TITLES = {
     "unbroken": "No forgery was found within the tested limits",
     "certified": "No forgery is possible within the tested limits",
 }
-# The notes that bear on how far the result can be trusted. A saved report has only their words to tell them by.
-_WEIGHTY = re.compile(
-    "played no part|left out: .*total|outputs are|time budget|could not be measured|No --weights|not fitted on"
-)
 
 
 @dataclass(frozen=True)
@@ -167,7 +162,7 @@ def restated(report: AttributionReport, finding: AttributionFinding) -> str:
 
 def cautions(report: AttributionReport) -> list[str]:
     """What limits the trust that the result deserves."""
-    found, worst = [note for note in report.notes if _WEIGHTY.search(note)], report.worst_first[0]
+    found, worst = report.cautions, report.worst_first[0]
     for each in report.deciding:
         name = explainer(each) + ("" if each.scope == "any" else f" ({SCOPES[each.scope]})")
         if each.weak_search:
@@ -182,10 +177,6 @@ def cautions(report: AttributionReport) -> list[str]:
             if not (each is worst and each.verdict == "inconclusive" and len(each.reasons) == 1)
         ]
     return found
-
-
-def housekeeping(report: AttributionReport) -> list[str]:
-    return [note for note in report.notes if not _WEIGHTY.search(note)]
 
 
 def in_brief(report: AttributionReport) -> str:

@@ -10,13 +10,15 @@ from nullsight.reports.cards.registry import plainest
 from nullsight.reports.cards.table import TableCard
 from nullsight.reports.pages import percent
 from nullsight.reports.wording import findings
-from nullsight.reports.wording.subject import allowances, column_name, counted, explainer, joined
+from nullsight.reports.wording.subject import allowances, column_name, counted, explainer, is_table, joined
 
 _FIXES = {
     "smooth": "Average each explanation over slightly varied copies of the input",
     "canonical": "Undo whatever the model cannot see in an input before explaining it",
     "normalised": "Explain each text as the model reads it",
 }
+# Explainers that suit any model of these inputs, and answer in the same form.
+_RIVALS = {"sentences": ["occlusion", "lime"], "images": ["gradient", "ig", "smoothgrad"]}
 _REPAIR = "a copy of the model that is retrained to resist forgery"
 
 
@@ -49,13 +51,12 @@ def remedies(report: AttributionReport, finding: AttributionFinding) -> list[Ste
 def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapping[str, Any]) -> Step:
     action, before, after = advice["text"], percent(advice["before"]), percent(advice["after"])
     reason = f"Attacked again under the tested rules, the share forged fell from {before} to {after}."
-    if advice["kind"] == "locks":
-        needed = 1 + [share for _, share in finding.locks].index(advice["after"])
-        names = [f"“{each if isinstance(each, str) else column_name(report, each)}”" for each, _ in finding.locks]
-        helps = finding.locks[0][1] < advice["before"]
-        action = f"Check {joined(names[:needed])} against a trusted source before explaining a result."
-        reason += f" Verifying {names[0]} alone leaves {percent(finding.locks[0][1])}." * (needed > 1 and helps)
-        reason += _unlisted(report, finding, names[:needed])
+    if columns := advice.get("columns"):
+        names = [f"“{each if isinstance(each, str) else column_name(report, each)}”" for each in columns]
+        action = f"Check {joined(names)} against a trusted source before explaining a result."
+        if len(names) > 1 and (alone := finding.locks[0][1]) < advice["before"]:
+            reason += f" Verifying {names[0]} alone leaves {percent(alone)}."
+        reason += _unlisted(report, finding, names)
     if advice["kind"] == "hardened" and finding.fix:
         action = _harden(finding.fix["method"])
     if advice["kind"] == "repair":
@@ -103,16 +104,33 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
         yield from measured[:2]
         yield Step(f"Until then, do {distrust}")
     else:
-        tried = worst.locks or (worst.fix or {}).get("method")
-        why = "" if measured else "No remedy that was tried helps." if tried else "No remedy was tried."
-        why = why if left is None else f"The best remedy tried still leaves {percent(left)} forged."
-        yield Step(f"Do {distrust}", why)
+        why = "" if measured else _without_remedy(report, worst)
+        yield Step(
+            f"Do {distrust}", why if left is None else f"The best remedy tried still leaves {percent(left)} forged."
+        )
         yield from measured[:2]
     if report.subject.get("more_fixes"):
         command = _command(report, "--fixes all", 'report = ns.audit(model, inputs, fixes="all")')
         yield Step("Measure the slower remedies too.", f"They are other explanation methods, and {_REPAIR}.", command)
     if not measured:
-        yield Step("Find out who can edit the inputs before they are explained, and take them from a trusted source.")
+        yield Step(
+            f"Take the {report.subject['things']} from a source that nobody with an interest can edit.",
+            "Each forgery needs an edited input. Where people supply their own, have a person check the reason "
+            "against the input before it is used.",
+        )
+    rivals = _RIVALS.get(report.subject["things"], [])
+    if not measured and set(rivals) - set(report.recipes["explainers"]):
+        flags = " ".join(f"--explainer {each}" for each in rivals)
+        command = _command(report, flags, f"report = ns.audit(model, inputs, explainers={rivals})")
+        yield Step("Compare other explanation methods.", "The report then names any that is harder to forge.", command)
+
+
+def _without_remedy(report: AttributionReport, worst: AttributionFinding) -> str:
+    if worst.locks or (worst.fix or {}).get("method"):
+        return "No remedy that was tried helps."
+    if worst.scope == "any" and not is_table(report):
+        return f"nullsight has no fix for {report.subject['things']} that holds against edits which the model can see."
+    return worst.fix["advice"] if worst.fix else "This audit did not measure remedies."
 
 
 def _after_no_forgery(report: AttributionReport) -> Iterator[Step]:

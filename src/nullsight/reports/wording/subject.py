@@ -1,12 +1,12 @@
 """What was audited, and under which rules."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from nullsight.errors import listed
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.pages import number
 from nullsight.threats.threat import numbers
@@ -174,8 +174,8 @@ def limit(report: AttributionReport) -> str:
     moving = [f"{each.name} by {number(each.move, 3)}" for each in allowances(report) if each.move]
     if moving and unit != "units":
         words += f", such as {joined(moving[:3])}"
-    if heavy := re.search("Heavy tails inflate the standard deviation of (.*), so twice", " ".join(report.choices)):
-        words += f"; the limit is lower for {heavy[1]}, where a few extreme values inflate the spread"
+    if heavy := report.subject.get("heavy_tails"):
+        words += f"; the limit is lower for {listed(heavy)}, where a few extreme values inflate the spread"
     if threat.switches:
         words += f"; {counted(threat.switches, 'fields')} may also take another category, be blanked or be filled in"
     return words + ("" if threat.edits is None else f"; at most {counted(threat.edits, 'fields')} may change")
