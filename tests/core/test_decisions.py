@@ -14,6 +14,8 @@ from sklearn.svm import SVC, LinearSVC
 from zoo import inputs
 
 import nullsight as ns
+from nullsight.attacks.runner import run
+from nullsight.audits.measures import neighbours
 from nullsight.goals.base import GoalState, RowContext
 from nullsight.verifier.verdicts import UNCONCERNED
 
@@ -143,6 +145,12 @@ def test_a_clean_verdict_comes_with_its_neighbours():
     assert not report.findings[-1].counts["forgeable"]
     assert (decision["keep"], decision["switches"], switch["switches"]) == ("label", 0, 1)
     assert switch["forged"] > decision["forged"]
+
+
+def test_a_looser_threat_never_forges_fewer(monkeypatch):
+    monkeypatch.setattr(neighbours, "run", lambda *given, **named: run(*given, **named, steps=[]))
+    finding = ns.audit(MODEL, TABLE, explainers=["ig"], rows=12, scopes="any", fixes=False).findings[0]
+    assert [each["forged"] for each in finding.neighbours] == [finding.counts["forgeable"]] * 2 != [0, 0]
 
 
 def test_a_witness_that_parts_two_columns_which_never_disagree_is_named():

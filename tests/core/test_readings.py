@@ -189,6 +189,7 @@ def test_each_output_of_a_regressor_is_held_to_its_own_spread(tmp_path):
     ns.audit(model, X, rows=5, **QUICK).save(tmp_path)
     assert ns.load_report(tmp_path).threat.tolerance == pytest.approx(1e-4 * model.predict(X).std(0, ddof=1))
     assert ns.verify(tmp_path, model, inputs=X)
+    assert "first output" in ns.load_report(tmp_path).cautions[0]
 
 
 def test_an_output_of_small_scale_does_not_certify_a_large_one():

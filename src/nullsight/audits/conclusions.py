@@ -18,6 +18,7 @@ from nullsight.errors import Caution
 from nullsight.reports.attributions import AttributionFinding
 
 _OUT_OF_TIME = "The time budget ran out, so shares are lower bounds and unfinished rows are inconclusive."
+_FIRST_OUTPUT = "Only the explanation of the model's first output was tested. Audit each other one as the target."
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Conclusion:
             for scope, tally in tallies[job].items():
                 finding = tally.finding(label, scope, model.task.class_names, budgets, ranks=ranks)
                 this.findings.append(finding if model.schema.tabular else replace(finding, off_grid=0))
+        if model.task.regressor and model.task.outputs > 1 and plan.sample.classes is None:
+            this.notes.append(Caution(_FIRST_OUTPUT))
         if any(tally.cut_short for each in tallies.values() for tally in each.values()):
             this.notes.append(Caution(_OUT_OF_TIME))
         else:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from nullsight.attacks.runner import run
 from nullsight.audits.planning import AuditPlan
 from nullsight.edits.base import EditSpace
@@ -26,26 +28,26 @@ def measure_neighbours(
     last = finding.scope == job.scopes[-1]
     if not last or not scenario.model.schema.tabular or (finding.verdict == "forgeable" and not plan.coverage.sweep):
         return []
-    case = plan.sample.chunk(job, plan.sample.indices[: _DEAR_ROWS if job.question.explainer.random else _ROWS]).case()
+    rows = plan.sample.indices[: _DEAR_ROWS if job.question.explainer.random else _ROWS]
+    case = plan.sample.chunk(job, rows).case()
+    # What forges a row under the stated threat forges it under a looser one, where the search is only brief.
+    known = torch.tensor([] if finding.off_grid else finding.rows["forgeable"]).long()
+    fell = torch.isin(rows, known).to(case.x.device)
     threats = []
     # Only its owner knows whether a plain function gives a probability, a score or a price.
     decides = not case.model.task.regressor and (case.model.task.kind is not None or case.model.gradients)
     if decides and case.hold.keep != "label":
         model = replace(case.model, task=case.model.task.classifying())
-        threats.append(
-            (
-                case := replace(case, model=model, hold=Hold("label", case.hold.tolerance)),
-                scenario.resolved.threat.switches,
-            )
-        )
+        case = replace(case, model=model, hold=Hold("label", case.hold.tolerance))
+        threats.append((case, scenario.resolved.threat.switches))
     if (space := _with_a_switch(scenario)) is not None:
         threats.append((replace(case, space=space), 1))
     found: list[dict[str, Any]] = []
     earlier: list[Ledger] = []
     for case, switches in threats:
-        earlier = [run(case, replace(job.effort, brief=True), earlier=earlier)]
+        earlier = [run(case, replace(job.effort, brief=True), earlier=earlier, skipped=fell)]
         if not earlier[0].interrupted:
-            forged = int(earlier[0].forged.sum())
+            forged = int((earlier[0].forged | fell).sum())
             found.append({"keep": case.hold.keep, "switches": switches, "forged": forged, "rows": len(case)})
     return found
 
