@@ -149,7 +149,7 @@ def test_a_clean_verdict_comes_with_its_neighbours():
 
 def test_a_looser_threat_never_forges_fewer(monkeypatch):
     monkeypatch.setattr(neighbours, "run", lambda *given, **named: run(*given, **named, steps=[]))
-    finding = ns.audit(MODEL, TABLE, explainers=["ig"], rows=12, scopes="any", fixes=False).findings[0]
+    finding = ns.audit(MODEL, TABLE, explainers=["ig"], rows=12, epsilon=ns.Std(1), fixes=False).findings[-1]
     assert [each["forged"] for each in finding.neighbours] == [finding.counts["forgeable"]] * 2 != [0, 0]
 
 
