@@ -1,7 +1,11 @@
 import pandas as pd
 import pytest
 import torch
+from sklearn.impute import SimpleImputer
 from sklearn.metrics import roc_auc_score
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 from zoo import attention, graph, inputs, made, relative, small
 
@@ -96,3 +100,19 @@ def test_without_a_kernel_nothing_changes_and_the_user_is_told(wide, cancer):
 def test_a_detector_refuses_rows_of_another_width():
     with pytest.raises(ns.InputError, match="must be the same kind of data"):
         ns.detector(small(6, 3, 2), inputs(90, 6))(inputs(12, 7))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("width", [3, 16], ids=["kernel", "no kernel"])
+def test_a_blank_is_never_explained_as_zero(width):
+    whole = pd.DataFrame(50 + 20 * inputs(200, 8).double().numpy()).add_prefix("c")
+    holed, explainer = whole.assign(c0=whole.c0.where(whole.index % 5 > 0)), ns.IntegratedGradients(whole.mean())
+    network = MLPClassifier((width,), max_iter=20, random_state=0)
+    model = make_pipeline(SimpleImputer(), StandardScaler(), network).fit(holed, whole.c0 > 60)
+    prepared, surprised = (ns.harden(explainer, model, each, method="canonical") for each in (holed, whole))
+    assert relative(prepared(model, holed[:1], 1).sum(), explainer(model, holed[:1], 1).sum()) < 1e-6
+    if width == 3:
+        with pytest.raises(ns.InputError, match="blank in a column that had none"):
+            surprised(model, holed[:1], 1)
+    else:
+        assert torch.equal(surprised(model, holed[:1], 1), explainer(model, holed[:1], 1))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.defences.population import Population
+from nullsight.errors import InputError
 from nullsight.models.memo import remembered
 from nullsight.models.model import Model
 from nullsight.symmetries.discovery import discover
@@ -30,7 +31,12 @@ class Filter:
     def __call__(self, network: Model, x: Tensor) -> Tensor:
         flat = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
         given, mean = flat, self.mean.to(flat)
-        # A column that may be blank is kept, so what stands in for its blank changes nothing.
+        if (flat.isnan() if self.kept is None else flat.isnan() & ~self.kept.to(x.device)).any():
+            raise InputError(
+                "A row has a blank in a column that had none when this explainer was hardened. Harden it again, with "
+                "reference rows that have blanks there, or with that column in `frozen`."
+            )
+        # Every blank is kept, so what stands in for it changes nothing.
         flat = flat.nan_to_num(0)
         if self.read is None or self.write is None:
             point = flat - _Projection.apply(flat - mean, _kernel_of(network, x))

@@ -153,7 +153,7 @@ def _canonical(explainer: Explainer, model: Model, reference: Tensor, frozen: An
             "The model has no kernel, so the canonical fix changes nothing. Try method='smooth'.", _NoKernel, 4
         )
         one = torch.ones(1, 1, dtype=torch.float64)
-        return Canonical(explainer, Filter(0 * one[0], one, one, None, None), seed=explainer.seed)
+        return Canonical(explainer, Filter(0 * one[0], one, one, None, kept=one[0].bool()), seed=explainer.seed)
     if isinstance(kernel, Blocks) and kernel.rank * kernel.blocks <= 1:
         raise InputError(
             "The model reads its input through a single direction (its first layer has rank 1), so the canonical "
