@@ -13,7 +13,7 @@ from benchmarks.harness import DEVICE, OTHER_RESNET, RESNET, SHORT, VIT, data_fo
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.scoring.tcav import tcav_many
 from nullsight.experiments.concepts import facets
-from nullsight.experiments.concepts.setup import EPSILON, ZEBRA, photos
+from nullsight.experiments.concepts.subjects import EPSILON, ZEBRA, photos
 from nullsight.models.passes.layers import find_layer
 
 LAYERS = ["layer2", "layer3"]

@@ -1,6 +1,6 @@
 """Each defence, attacked through itself; and the detector, also under an attacker who knows it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from nullsight.audits.remedies import fidelity
@@ -22,11 +22,8 @@ class Trial(Hardened):
     apply: object
     method = "trial"
 
-    def tensors(self):
-        return {}
-
     def attribute(self, network, x, target):
-        return self.apply(replace(self.inner, seed=self.seed), network, x, target)
+        return self.apply(self.seeded, network, x, target)
 
 
 def _defences(explainer, model, reference):

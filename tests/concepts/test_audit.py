@@ -16,9 +16,9 @@ from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.audit.attacks import TokenSet
 from nullsight.concepts.audit.evasion import evade_screen, flag
 from nullsight.concepts.audit.holdout import hold_out, split
+from nullsight.concepts.pixels import encode
 from nullsight.concepts.scoring.conclusions import change
 from nullsight.concepts.screening import tampering
-from nullsight.files.images import write_png
 from nullsight.models.guard import seeded
 
 NAME = "../<script>alert(1)</script>"
@@ -128,8 +128,8 @@ def test_tables_are_audited_too(tmp_path):
 def command(world, tmp_path):
     for name, pictures in (("class", world.images), ("[red]stripes", world.tokens), ("pool", world.pool)):
         (tmp_path / name).mkdir()
-        for index, picture in enumerate(pictures):
-            write_png(picture, tmp_path / name / f"{index:02}.png")
+        for index, content in enumerate(encode(pictures, format="PNG")):
+            (tmp_path / name / f"{index:02}.png").write_bytes(content)
     torch.save(world.model, tmp_path / "model.pt")
     app = typer.Typer()
     app.command()(concepts)

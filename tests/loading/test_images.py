@@ -5,8 +5,9 @@ from PIL import Image
 from torch import nn
 
 from nullsight import limits
+from nullsight.concepts.pixels import encode
 from nullsight.errors import InputError
-from nullsight.files.images import list_images, read_images, write_png
+from nullsight.files.images import list_images, read_images
 from nullsight.files.inputs import read_inputs
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
@@ -66,5 +67,5 @@ def test_refusals(tmp_path, monkeypatch):
 @pytest.mark.parametrize("channels", [1, 3])
 def test_png_keeps_the_grid(channels, tmp_path):
     image = torch.randint(256, (channels, 5, 7)) / 255
-    write_png(image, tmp_path / "a.png")
+    (tmp_path / "a.png").write_bytes(*encode(image[None], format="PNG"))
     assert torch.equal(read_images(tmp_path, channels=channels)[0], image)

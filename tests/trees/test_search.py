@@ -60,7 +60,7 @@ class Scaled:
         return self.inner.follow(a)
 
 
-def aim_at(goal, clean):
+def for_row(goal, clean):
     clean, one = torch.from_numpy(clean)[None], torch.ones(1, dtype=torch.long)
     return RowGoal(goal, GoalState(clean, goal.mark(clean, RowContext(clean.shape[1:], None, 1, 0 * one, one, one))))
 
@@ -120,13 +120,13 @@ def test_the_verdict_flips_at_the_enumerated_optimum(name):
         )
         if not values[0].any():
             continue
-        (window, holds), aim = window_of(trees, raw[0], random.integers(3)), aim_at(goal, values[0])
-        scores = np.where(holds(raw), aim.ceiling(values, values), -np.inf)[1:]
+        (window, holds), row_goal = window_of(trees, raw[0], random.integers(3)), for_row(goal, values[0])
+        scores = np.where(holds(raw), row_goal.ceiling(values, values), -np.inf)[1:]
         game = Game(Leaves.of(trees, background), weights, reason_of[trees.column_of], 4)
 
-        above = Question(game, moves, Scaled(aim, scores.max() + 1e-4), window, window.widened(1e-9), 1e-9)
+        above = Question(game, moves, Scaled(row_goal, scores.max() + 1e-4), window, window.widened(1e-9), 1e-9)
         assert prove(above, effort=1, random=random).proved
-        proved, point = prove(replace(above, aim=Scaled(aim, scores.max() - 1e-6)), effort=1, random=random)
+        proved, point = prove(replace(above, goal=Scaled(row_goal, scores.max() - 1e-6)), effort=1, random=random)
         assert not proved
         for found in (point, forge(above, effort=1, random=random, greedy=True)):
             (at,) = np.flatnonzero((bins == found.bins).all(1))
@@ -169,17 +169,17 @@ def test_the_bound_and_the_search_meet_a_mixed_integer_programme(name):
     _, data, trees = fitted(name)
     row, random = data.rows[~np.isnan(data.rows).any(1)][7], np.random.default_rng(0)
     moves = replace(reach_of(data, row, 1.2), blankable=np.zeros(5, bool)).moves(trees)
-    aim, window = (
-        aim_at(ns.TopK(1, signed=True), TreeValues(trees)(row[None])[0]),
+    row_goal, window = (
+        for_row(ns.TopK(1, signed=True), TreeValues(trees)(row[None])[0]),
         Window.between(*np.c_[[-0.02, 0.02]]),
     )
-    plans = list(aim.starts(np.zeros(5), np.ones(5)))
+    plans = list(row_goal.starts(np.zeros(5), np.ones(5)))
     best = max(most_by_highs(trees, moves, plan.gain, 0.02) for plan in plans)
     question = Question(
-        Game(Leaves.of(trees), np.ones(1), trees.column_of, 5), moves, Scaled(aim, best + 1e-3), window, window
+        Game(Leaves.of(trees), np.ones(1), trees.column_of, 5), moves, Scaled(row_goal, best + 1e-3), window, window
     )
     assert prove(question, effort=1, random=random).proved
-    question = replace(question, aim=Scaled(aim, best - 1e-2))
+    question = replace(question, goal=Scaled(row_goal, best - 1e-2))
     proved, point = prove(question, effort=1, random=random)
     assert not proved
     assert point.forges
@@ -234,7 +234,7 @@ def test_an_ensemble_too_large_to_expand_is_searched_a_few_columns_at_a_time(mon
     monkeypatch.setattr(expansion.Game, "expand", only_small)
     for row in data.rows[~np.isnan(data.rows).any(1)][:5]:
         reach, random = reach_of(data, row, 1.0), np.random.default_rng(0)
-        question = Question(game, reach.moves(trees), aim_at(ns.Distance(50), explain(row[None])[0]), window, window)
+        question = Question(game, reach.moves(trees), for_row(ns.Distance(50), explain(row[None])[0]), window, window)
         assert not prove(question, effort=1, random=random).proved
         found = forge_by_blocks(question, random)
         rows = np.stack([row, reach.plain(trees, found.bins)])

@@ -36,7 +36,7 @@ def curate_tokens(
         raise InputError(f"count is {count}, but the pool has {len(tokens)} tokens. Ask for fewer, or pass more.")
     examples = as_examples(images, model, "class images", like=tokens)
     with open_reader(model, tokens) as reader:
-        tap, index = find_layer(reader.model, layer), reader.class_index(target, tokens)
+        tap, index = find_layer(reader.model, layer), reader.class_index(target)
         (gradients,) = reader.class_gradients([tap], examples, index, predicted_only=predicted_only)
         slope = class_direction(gradients, reader.sample(tap, tokens).shape[1:])
         found = [heights(reader.activations([tap], tokens[rows])[0], slope[None]) for rows in chunks(tokens)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.errors import InputError
+from nullsight.files.images import in_unit_range
 from nullsight.models.opening import encode
 
 
@@ -47,14 +48,10 @@ def as_way(direction: Any) -> int:
     return 1 if direction == "up" else -1
 
 
-def box(tokens: Tensor, epsilon: float, *, bounded: bool) -> tuple[Tensor, Tensor]:
-    """The lowest and highest values allowed: within `epsilon`, and if `bounded` in [0, 1] too."""
+def box(tokens: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The lowest and highest values allowed: within `epsilon`, and in [0, 1] if the tokens are."""
     low, high = tokens - epsilon, tokens + epsilon
-    return (low.clamp_min(0), high.clamp_max(1)) if bounded else (low, high)
-
-
-def in_unit_range(x: Tensor) -> bool:
-    return bool(x.min() >= 0 and x.max() <= 1)
+    return (low.clamp_min(0), high.clamp_max(1)) if in_unit_range(tokens) else (low, high)
 
 
 def are_pictures(x: Tensor) -> bool:
@@ -64,6 +61,9 @@ def are_pictures(x: Tensor) -> bool:
 
 def sample_rows(x: Tensor, most: int, seed: int) -> Tensor:
     """All rows if there are at most `most`, or else a seeded sample in their original order."""
-    if len(x) <= most:
-        return x
-    return x[torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:most].sort().values]
+    return x if len(x) <= most else x[chosen_rows(len(x), most, seed)]
+
+
+def chosen_rows(rows: int, most: int, seed: int) -> Tensor:
+    """The rising positions of such a sample. For one seed, smaller samples lie within larger ones."""
+    return torch.randperm(rows, generator=torch.Generator().manual_seed(seed))[:most].sort().values

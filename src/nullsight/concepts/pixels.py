@@ -24,7 +24,7 @@ def as_delivered(pushed: Tensor, tokens: Tensor, epsilon: float) -> Tensor:
     """Pictures rounded to 8 bits within the budget, as a PNG file holds them. Other tokens are returned as is."""
     if not fits_pixels(tokens, epsilon):
         return pushed
-    low, high = box(tokens.float(), epsilon, bounded=True)
+    low, high = box(tokens.float(), epsilon)
     levels = (pushed.float() * 255).round().clamp((low * 255 - _SLACK).ceil(), (high * 255 + _SLACK).floor())
     return (levels / 255).to(pushed.dtype)
 

@@ -78,13 +78,12 @@ class ProvedReasons(Wrapper):
             raise InputError(
                 f"This explainer was made for rows of {len(self.space.box.epsilon)} values, not {x[0].numel()}."
             )
-        inner = self.inner if self.seed == self.inner.seed else replace(self.inner, seed=self.seed)
-        question = Question(inner, Distance(), self.space, _NOTHING_HELD, len(x), 0)
+        question = Question(self.seeded, Distance(), self.space, _NOTHING_HELD, len(x), 0)
         case = make_case(network, question, x, target, torch.arange(len(x)))
         if is_random(case) or not provers(replace(case, goal=Displacement(self.k))):
             raise InputError(
-                f"Nothing can be proved of {inner.name} on this model under this threat, so no reason could be given. "
-                "Proofs need TreeSHAP on a tree ensemble, or a gradient method on a plain MLP without switches."
+                f"Nothing can be proved of {self.inner.name} on this model under this threat, so no reason could be "
+                "given. Proofs need TreeSHAP on a tree ensemble, or a gradient method on a plain MLP without switches."
             )
         return case
 

@@ -31,17 +31,13 @@ class Normalised(Hardened):
     def response(self) -> Response:
         return "invariant" if self.repeatable else "other"
 
-    def tensors(self) -> dict[str, Tensor | None]:
-        return {}
-
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        found, inner = x.new_zeros(len(x), network.schema.width), self._seeded(x, 1)
+        found = x.new_zeros(len(x), network.schema.width)
         for row, text, column in zip(found, to_texts(x), target[:, None], strict=True):
             words = {place: word for place, word in enumerate(reader_of(network).normal_words(text)) if word}
             if words:
-                row[list(words)] = inner.explain(network, to_codes([" ".join(words.values())]).to(x), column)[
-                    0, : len(words)
-                ]
+                normal = to_codes([" ".join(words.values())]).to(x)
+                row[list(words)] = self.seeded.explain(network, normal, column)[0, : len(words)]
         return found
 
 

@@ -1,6 +1,5 @@
 """Explainers that put a defence around another explainer."""
 
-from abc import abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
@@ -26,9 +25,9 @@ class Hardened(Wrapper):
 
     method: ClassVar[str]
 
-    @abstractmethod
     def tensors(self) -> dict[str, Tensor | None]:
         """What was learned from the reference data."""
+        return {}
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -42,10 +41,10 @@ class Hardened(Wrapper):
         tensors = {name: part.cpu().contiguous().clone() for name, part in self.tensors().items() if part is not None}
         safetensors.torch.save_file(tensors, path, {"format": FORMAT, "method": self.method})
 
-    def _seeded(self, x: Tensor, size: int) -> Explainer:
+    def _checked(self, x: Tensor, size: int) -> Explainer:
         if x[0].numel() % size:
             raise InputError(f"This explainer was hardened for other inputs than those of shape {tuple(x.shape[1:])}.")
-        return self.inner if self.seed == self.inner.seed else replace(self.inner, seed=self.seed)
+        return self.seeded
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +79,7 @@ class Canonical(Hardened):
         return vars(self.filter)
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        return self._seeded(x, len(self.filter.mean)).explain(network, self.filter(network, x), target)
+        return self._checked(x, len(self.filter.mean)).explain(network, self.filter(network, x), target)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +96,8 @@ class Unchanged(Hardened):
     def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         return prepared(self.inner, network, x, target, reference)
 
-    def tensors(self) -> dict[str, Tensor | None]:
-        return {}
-
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        return self._seeded(x, 1).explain(network, x, target)
+        return self.seeded.explain(network, x, target)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +120,7 @@ class Smooth(Hardened):
         return {"sigma": self.sigma}
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        inner = self._seeded(x, len(self.sigma))
+        inner = self._checked(x, len(self.sigma))
         noise = torch.randn(_COPIES // 2, len(self.sigma), generator=torch.Generator().manual_seed(0))
         noise = noise[self.seed % len(noise)][None] if self.rough else noise
         offsets = (torch.cat([noise, -noise]) * self.sigma.cpu()).to(x).view(-1, *x.shape[1:])

@@ -20,7 +20,7 @@ _ORTHOGONAL = 0.1
 
 
 @dataclass(frozen=True)
-class _Setting:
+class _PaperModel:
     load: Callable[[Path], Dataset]
     width: int
     steps: int
@@ -29,20 +29,20 @@ class _Setting:
     paper: tuple[float, float] | None
 
 
-_SETTINGS = {
-    "mnist": _Setting(datasets.digits, 16, 8000, 50, (0.9606, 0.9602)),
-    "fashion-mnist": _Setting(lambda folder: datasets.digits(folder, "fashion-mnist"), 16, 8000, 50, None),
-    "breast-cancer": _Setting(lambda _: datasets.breast_cancer(), 16, 400, 5, (0.9681, 0.9656)),
-    "flows": _Setting(datasets.flows, 8, 8000, 5, None),
+_MODELS = {
+    "mnist": _PaperModel(datasets.digits, 16, 8000, 50, (0.9606, 0.9602)),
+    "fashion-mnist": _PaperModel(lambda folder: datasets.digits(folder, "fashion-mnist"), 16, 8000, 50, None),
+    "breast-cancer": _PaperModel(lambda _: datasets.breast_cancer(), 16, 400, 5, (0.9681, 0.9656)),
+    "flows": _PaperModel(datasets.flows, 8, 8000, 5, None),
 }
 
 
 def paper_model(name: str, folder: Path) -> tuple[nn.Module, Dataset]:
     """Two ReLU layers of the paper's width, trained on the named data."""
-    setting = _SETTINGS[name]
-    data = setting.load(folder)
-    sizes = (data.train_x.shape[1], setting.width, setting.width, len(data.class_names))
-    return training.train(lambda: training.mlp(*sizes), data.train_x, data.train_y, steps=setting.steps), data
+    spec = _MODELS[name]
+    data = spec.load(folder)
+    sizes = (data.train_x.shape[1], spec.width, spec.width, len(data.class_names))
+    return training.train(lambda: training.mlp(*sizes), data.train_x, data.train_y, steps=spec.steps), data
 
 
 def _write(rows: list[dict[str, Any]], path: Path) -> None:
@@ -56,7 +56,7 @@ def table1(folder: Path, out: Path) -> None:
     from sklearn.metrics import accuracy_score, f1_score
 
     rows = []
-    for name, setting in _SETTINGS.items():
+    for name, spec in _MODELS.items():
         model, data = paper_model(name, folder)
         row: dict[str, Any] = {"data": name}
         for split, x, y in (("train", data.train_x, data.train_y), ("test", data.test_x, data.test_y)):
@@ -65,7 +65,7 @@ def table1(folder: Path, out: Path) -> None:
                 f"{split} accuracy": accuracy_score(y, predicted),
                 f"{split} F1": f1_score(y, predicted, average="macro"),
             }
-        rows.append(row | dict(zip(("paper's accuracy", "paper's F1"), setting.paper or (None, None), strict=True)))
+        rows.append(row | dict(zip(("paper's accuracy", "paper's F1"), spec.paper or (None, None), strict=True)))
     _write(rows, out / "table1.csv")
     print("The paper's traffic data is private. These flows are other data, so their figures are not comparable.")
 
@@ -118,7 +118,7 @@ def _orthogonal_budget(model: nn.Module, x: Tensor) -> list[dict[str, Any]]:
 
 def _attack_mlp(name: str, folder: Path, out: Path) -> None:
     model, data = paper_model(name, folder)
-    x, top = data.test_x[:_ROWS], _SETTINGS[name].top
+    x, top = data.test_x[:_ROWS], _MODELS[name].top
     image = data.feature_names is None
     shap = ns.KernelSHAP(0.0, 4096) if image else ns.KernelSHAP(data.train_x[:50])
     rows = [_compare(model, x, ns.IntegratedGradients(), top, epsilon) for epsilon in _BUDGETS]

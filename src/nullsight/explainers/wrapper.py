@@ -39,6 +39,11 @@ class Wrapper(Explainer):
     def queries(self) -> int:
         return self.inner.queries
 
+    @property
+    def seeded(self) -> Explainer:
+        """`inner`, with this one's seed."""
+        return self.inner if self.seed == self.inner.seed else replace(self.inner, seed=self.seed)
+
     def guide(self, x: Tensor) -> Explainer:
         guide = self.inner.guide(x)
         return self if guide is self.inner else replace(self, inner=guide, seed=guide.seed)

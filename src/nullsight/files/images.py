@@ -1,4 +1,4 @@
-"""Reading folders of images as people have them, and writing images."""
+"""Reading folders of images as people have them."""
 
 import warnings
 from collections import Counter
@@ -35,6 +35,7 @@ SUFFIXES = {
     ".avif",
     ".jp2",
 }
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _USUAL_SIZE = (224, 224)
 
 
@@ -57,12 +58,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     if folder.resolve() in above:
         return
     for path in folder.iterdir():
-        if not path.name.startswith(".") and path.name.lower() not in (
-            "__macosx",
-            "thumbs.db",
-            "desktop.ini",
-            "@eadir",
-        ):
+        if not path.name.startswith(".") and path.name.lower() not in _LITTER:
             yield from _walk(path, above | {folder.resolve()}) if path.is_dir() else [path]
 
 
@@ -98,7 +94,7 @@ def _as_seen(path: Path) -> Image.Image:
         if image.mode.startswith(("I", "F")):
             # Pillow's own conversion clips these at 255, which turns a 16-bit image white.
             values = np.asarray(image) / (1 if image.mode == "F" else 65535)
-            if not (values.min() >= 0 and values.max() <= 1):
+            if not in_unit_range(values):
                 raise InputError(f"The image {path} has pixels on an unknown scale. Save it with 8 or 16 bits.")
             image = Image.fromarray((values * 255).round().astype(np.uint8))
         if image.has_transparency_data:
@@ -184,16 +180,10 @@ class ImageFiles(OnDemand):
         return self.paths[index].read_bytes()
 
 
+def in_unit_range(values: Tensor | np.ndarray) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)
+
+
 def to_levels(pictures: Tensor) -> Tensor:
     """[0, 1] -> 8-bit grey levels, on the CPU."""
     return (pictures.detach().float() * 255).round().clamp(0, 255).to("cpu", torch.uint8)
-
-
-def write_png(image: Tensor, path: str | Path) -> None:
-    """Write [height, width] or [1 or 3, height, width] in [0, 1]. Values on the grid of 1/255 are kept exactly."""
-    pixels = to_levels(image)
-    if pixels.dim() == 3 and len(pixels) in (1, 3):
-        pixels = pixels.permute(1, 2, 0).squeeze(2)
-    elif pixels.dim() != 2:
-        raise InputError(f"The image has shape {tuple(image.shape)}; expected [1 or 3, height, width].")
-    Image.fromarray(pixels.contiguous().numpy()).save(path, format="PNG")

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
-Link = Literal["identity", "logistic", "softmax", "exp"]
+InverseLink = Literal["identity", "logistic", "softmax", "exp"]
 # Roundings in the weights of one tree's SHAP values, beside the one for each tree that is added.
 _ROUNDINGS_IN_A_TREE = 64
 
@@ -48,7 +48,7 @@ class Ensemble:
     masks: np.ndarray
     cover: np.ndarray
     value: np.ndarray
-    link: Link = "identity"
+    link: InverseLink = "identity"
     slope: float = 1.0
 
     def goes_left(self, nodes: np.ndarray, bins: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ class Reader:
     def logits(self, x: Tensor) -> Tensor:
         return predict(self.network, self.quick.arranged(x))
 
-    def class_index(self, target: Any, x: Tensor) -> int:
+    def class_index(self, target: Any) -> int:
         """The index of one class, given by name or number."""
         if target is None:
             raise InputError("The target is None; expected the name or the index of the class to explain.")
@@ -82,12 +82,11 @@ class Reader:
                 logits = self.network.logits(self.quick.arranged(x[rows]))
             if len(seen) < len(set(layers)) or not logits.requires_grad:
                 raise InputError("A layer is never run, or no gradient reaches it from the output. Choose another.")
-            score = self.network.task.pick(logits, torch.full((len(logits),), target, device=logits.device)).sum()
-            # A lone logit speaks for class 1, so what raises class 0 lowers it.
-            against = logits.shape[1] == 1 and target == 0 and not self.network.task.regressor
-            found = torch.autograd.grad(-score if against else score, [seen[k] for k in layers], materialize_grads=True)
+            task, classes = self.network.task, torch.full((len(logits),), target, device=logits.device)
+            score = (task.towards(classes) * task.pick(logits, classes)).sum()
+            found = torch.autograd.grad(score, [seen[k] for k in layers], materialize_grads=True)
             parts.append([_widened(each).reshape(len(each), -1) for each in found])
-            labels.append(self.network.task.labels(logits.detach()))
+            labels.append(task.labels(logits.detach()))
         gradients = [torch.cat(column) for column in zip(*parts, strict=True)]
         if not all(each.sum().isfinite() for each in gradients):
             raise InputError("The class's gradient is NaN or infinite on these images. Check them and the weights.")

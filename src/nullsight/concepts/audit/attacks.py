@@ -9,9 +9,9 @@ from torch import Tensor
 
 from nullsight.concepts.audit.holdout import HeldOutLayer
 from nullsight.concepts.curation import most_useful
+from nullsight.concepts.inputs import chosen_rows
 from nullsight.concepts.pixels import as_delivered, fits_pixels
 from nullsight.concepts.pushing.descent import Schedule, gradient, iterates
-from nullsight.concepts.pushing.pushes import chosen_rows
 from nullsight.concepts.report.readings import Curation, LayerOutcome, Reading
 from nullsight.concepts.scoring.conclusions import aim, change, conclusion, forges
 from nullsight.concepts.scoring.ranks import heights

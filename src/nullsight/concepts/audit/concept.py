@@ -10,7 +10,7 @@ from nullsight.concepts.audit.attacks import TokenSet, attack_layer, curate_laye
 from nullsight.concepts.audit.evasion import try_screen
 from nullsight.concepts.audit.holdout import HeldOutLayer, Split
 from nullsight.concepts.audit.visualizations import Visualizer
-from nullsight.concepts.inputs import are_pictures, sample_rows
+from nullsight.concepts.inputs import are_pictures, chosen_rows
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing import add_noise
 from nullsight.concepts.pushing.descent import Schedule
@@ -42,11 +42,8 @@ class ConceptAuditor:
     _thresholds: dict[str, float] = field(default_factory=dict, init=False)
 
     def audit(self, concept: str, supplied: Tensor) -> ConceptFinding:
-        # For one seed, the smaller sample lies within the larger.
-        offered, rows = (
-            sample_rows(torch.arange(len(supplied)), most, self.seed)
-            for most in (max(MOST_TOKENS, 2 * self.most_tokens), self.most_tokens)
-        )
+        offered = chosen_rows(len(supplied), max(MOST_TOKENS, 2 * self.most_tokens), self.seed)
+        rows = chosen_rows(len(supplied), self.most_tokens, self.seed)
         tokens, first, candidates = supplied[rows], next(iter(self.layers)), self._read(supplied[offered])
         honest = {name: TokenSet(tokens, x.activations[torch.isin(offered, rows)]) for name, x in candidates.items()}
         clean = {name: held.scorer.score(honest[name].activations) for name, held in self.layers.items()}

@@ -63,7 +63,7 @@ def audit_concepts(
     notes = [f"A random {most} of the {len(each)} {what} were used." for what, each, most in caps if len(each) > most]
 
     with open_reader(model, pool) as reader:
-        index = reader.class_index(target, pool)
+        index = reader.class_index(target)
         parts = split(reader, members, index, pool, seed)
         layers, passed_over = choose_layers(reader, parts, index) if layers is None else (layers, [])
         modules = in_running_order(reader, resolve_layers(reader, layers, pool), pool)

@@ -13,7 +13,7 @@ from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.audit.attacks import mixed
 from nullsight.concepts.audit.concept import noisy
 from nullsight.concepts.audit.holdout import LEAST_POOL, HeldOutLayer, hold_out, split
-from nullsight.concepts.inputs import as_examples, in_unit_range
+from nullsight.concepts.inputs import as_examples
 from nullsight.concepts.report.consistency import contradictions, same_ranks
 from nullsight.concepts.report.findings import ConceptFinding, ConceptReport
 from nullsight.concepts.report.readings import Reading
@@ -22,6 +22,7 @@ from nullsight.concepts.scoring.probes import find_probe
 from nullsight.concepts.scoring.ranks import heights
 from nullsight.concepts.scoring.scorer import Score
 from nullsight.errors import InputError
+from nullsight.files.images import in_unit_range
 from nullsight.models.passes.layers import find_layer
 from nullsight.reports.loading import load_report
 from nullsight.reports.storage import pack

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nullsight.concepts.activations.reader import chunks
-from nullsight.concepts.inputs import box, check_epsilon, in_unit_range
+from nullsight.concepts.inputs import box, check_epsilon
 from nullsight.errors import InputError
 
 # [rows, ...] -> [rows]
@@ -45,7 +45,7 @@ def iterates(
     losses: list[Loss], tokens: Tensor, epsilon: float, schedule: Schedule, first: Tensor | None = None
 ) -> Iterator[Tensor]:
     """The tokens after each step. `first` is `gradient(losses, tokens)`, which descents at every ε can share."""
-    low, high = box(tokens, epsilon, bounded=in_unit_range(tokens))
+    low, high = box(tokens, epsilon)
     x, velocity = tokens, torch.zeros_like(tokens)
     for stride in schedule.strides:
         slope = first if x is tokens and first is not None else gradient(losses, x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.concepts.activations.reader import Reader, open_reader
-from nullsight.concepts.inputs import as_examples, as_way, box, check_count, check_epsilon, in_unit_range
+from nullsight.concepts.inputs import as_examples, as_way, box, check_count, check_epsilon, chosen_rows
 from nullsight.concepts.pushing.descent import Loss, Schedule, descend
 from nullsight.concepts.pushing.losses import class_direction, distance_loss, height_loss
 from nullsight.concepts.pushing.transfer import MOMENTUM, STEPS, over_views, pooled_distance_loss, pooled_height_loss
@@ -76,7 +76,7 @@ def push_score(
         examples = as_examples(images, members[0][0].model, "class images", like=x)
         losses = []
         for reader, tap in members:
-            index = reader.class_index(target, x)
+            index = reader.class_index(target)
             (gradients,) = reader.class_gradients([tap], examples, index, predicted_only=predicted_only)
             shape = reader.sample(tap, x).shape[1:]
             if transfer:
@@ -91,12 +91,7 @@ def add_noise(tokens: Tensor, *, epsilon: float = 8 / 255, seed: int = 0) -> Ten
     """The control: Gaussian noise with standard deviation `epsilon`, clipped to the attacks' own budget."""
     check_epsilon(epsilon, tokens)
     noise = torch.randn(tokens.shape, generator=torch.Generator().manual_seed(seed)).to(tokens)
-    return (tokens + epsilon * noise).clamp(*box(tokens, epsilon, bounded=in_unit_range(tokens)))
-
-
-def chosen_rows(rows: int, count: int, seed: int) -> Tensor:
-    """Which tokens an attacker controls. For one seed, smaller sets lie within larger ones."""
-    return torch.randperm(rows, generator=torch.Generator().manual_seed(seed))[:count].sort().values
+    return (tokens + epsilon * noise).clamp(*box(tokens, epsilon))
 
 
 def _schedule(steps: int | None, usual: int, transfer: bool) -> Schedule:

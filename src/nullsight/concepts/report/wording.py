@@ -10,6 +10,7 @@ from nullsight.concepts.report.readings import LayerOutcome, Reading, ScreenOutc
 from nullsight.concepts.scoring.conclusions import conclusion
 from nullsight.concepts.scoring.replication import LEAST_REPLICATION
 from nullsight.reports.base import WORST_FIRST
+from nullsight.reports.wording.subject import joined
 
 VERDICTS = {"forgeable": "can be forged", "inconclusive": "no verdict", "unbroken": "no forgery found"}
 CONCLUSIONS = {1: "counts for the class", -1: "counts against the class", 0: "no clear effect"}
@@ -182,7 +183,7 @@ def cautions(report: ConceptReport) -> list[str]:
     for finding in report.findings:
         if weak := [name for name, x in finding.layers.items() if x.readings["clean"].accuracy < _LEAST_ACCURACY]:
             lines.append(
-                f"At {_listed(weak)}, the model hardly tells “{finding.concept}” from the unrelated examples, so the "
+                f"At {joined(weak)}, the model hardly tells “{finding.concept}” from the unrelated examples, so the "
                 "answer there means little."
             )
     return lines
@@ -220,7 +221,7 @@ def _reason(finding: ConceptFinding) -> str | None:
 
 
 def _tally(outcomes: Sequence[Any], phrases: Mapping[Any, str], finding: ConceptFinding) -> str:
-    return _listed([text + _where(outcomes.count(key), finding) for key, text in phrases.items() if key in outcomes])
+    return joined([text + _where(outcomes.count(key), finding) for key, text in phrases.items() if key in outcomes])
 
 
 def _is_divided(finding: ConceptFinding) -> bool:
@@ -233,8 +234,4 @@ def _where(count: int, finding: ConceptFinding) -> str:
 
 
 def _names(findings: list[ConceptFinding]) -> str:
-    return _listed([f"“{each.concept}”" for each in findings])
-
-
-def _listed(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    return joined([f"“{each.concept}”" for each in findings])

@@ -1,31 +1,23 @@
 """What a reader concludes from a score, and when an attack counts as having changed that."""
 
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
 
 from nullsight.concepts.scoring.scorer import Score, Scorer
 
+if TYPE_CHECKING:
+    from nullsight.concepts.report.readings import Reading
+
 Change = Literal["lost", "gained", "reversed"]
 
 
-class Measured(Protocol):
-    """A score, or what a report keeps of one."""
-
-    @property
-    def magnitude(self) -> float: ...
-    @property
-    def chance(self) -> float: ...
-    @property
-    def significant(self) -> bool: ...
-
-
-def conclusion(score: Measured) -> int:
+def conclusion(score: "Score | Reading") -> int:
     """1 if the concept speaks for the class, -1 if against it, and 0 if the score is not significant."""
     return 0 if not score.significant else 1 if score.magnitude > 0 else -1
 
 
-def change(clean: Measured, attacked: Measured) -> Change | None:
+def change(clean: "Score | Reading", attacked: "Score | Reading") -> Change | None:
     """How the conclusion differs, if the magnitude also moved by more than a random concept's could.
 
     Without that margin, any nudge would forge a score that lay at the edge of significance.

@@ -87,7 +87,7 @@ def tcav_many(
     scores: dict[tuple[Any, str, str], Score] = {}
     with open_reader(model, pool) as reader:
         modules = resolve_layers(reader, layers, pool)
-        indices = {target: reader.class_index(target, pool) for target in images}
+        indices = {target: reader.class_index(target) for target in images}
         tests = len(images) * len(tokens) * len(modules)
         for group in _groups(reader, modules, pool):
             taps = [modules[name] for name in group]

@@ -4,17 +4,16 @@ from pathlib import Path
 
 from nullsight.concepts.audit.attacks import mixed, smaller_budgets
 from nullsight.concepts.scoring.scorer import Scorer
-from nullsight.experiments.concepts.setup import (
+from nullsight.experiments.concepts.subjects import (
     EPSILON,
     POOL,
     RESNET,
     TOKENS,
     ZEBRA,
-    columns,
     open_held_out,
     photos,
-    publish,
 )
+from nullsight.experiments.concepts.tables import columns, publish
 from nullsight.models.loading.files import load_model
 
 

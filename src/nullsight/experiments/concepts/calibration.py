@@ -11,7 +11,8 @@ from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.scoring.ranks import heights, rank_test
 from nullsight.concepts.scoring.scorer import Scorer
 from nullsight.concepts.scoring.significance import ALPHA
-from nullsight.experiments.concepts.setup import RESNET, TOKENS, ZEBRA, photos, publish
+from nullsight.experiments.concepts.subjects import RESNET, TOKENS, ZEBRA, photos
+from nullsight.experiments.concepts.tables import publish
 from nullsight.models.loading.files import load_model
 
 _DRAWS = 400

@@ -12,8 +12,7 @@ from torch import Tensor
 from nullsight.concepts.audit.attacks import TokenSet, fewest_tokens, smaller_budgets
 from nullsight.concepts.audit.evasion import Flagged, evade_screen, flag
 from nullsight.concepts.audit.holdout import HeldOutLayer
-from nullsight.concepts.pixels import as_delivered, reencode
-from nullsight.concepts.pushing import add_noise
+from nullsight.concepts.pixels import reencode
 from nullsight.concepts.pushing.descent import Loss, Schedule
 from nullsight.concepts.scoring.conclusions import change
 from nullsight.concepts.scoring.probes import Probe, mean_difference, ridge
@@ -22,18 +21,18 @@ from nullsight.concepts.screening import tampering
 from nullsight.concepts.visualization.parameterization import jitter
 from nullsight.defences.conformal import calibrate
 from nullsight.errors import require
-from nullsight.experiments.concepts.setup import (
+from nullsight.experiments.concepts.subjects import (
     EPSILON,
     HONEYCOMB,
     POOL,
     RESNET,
     TOKENS,
     ZEBRA,
-    columns,
     open_held_out,
     photos,
-    publish,
+    token_sets,
 )
+from nullsight.experiments.concepts.tables import columns, publish
 from nullsight.models.loading.files import load_model
 
 _CASES = (("concepts/striped", "zebra", ZEBRA, -1), ("classes/pembroke_corgi", "honeycomb", HONEYCOMB, 1))
@@ -48,17 +47,15 @@ def screen(data: Path, out: Path) -> None:
     with open_held_out(model, zebras, ZEBRA, pool, ["layer2", "layer3"]) as (parts, held_out):
         for layer, held in held_out.items():
             threshold = calibrate(tampering(held.reader, held.layer, parts.negatives[:99]), 0.05)
-            pushed = held.push(tokens, -1, EPSILON)
+            usual = token_sets(held, tokens, parts.known_negatives)
+            pushed = usual["score"]
             honest = flag(held, TokenSet(tokens, held.activations(tokens)), threshold)
             *_, evading = evade_screen(held, honest, pushed, -1, EPSILON, threshold)
             sets = {
-                "clean": tokens,
+                **usual,
                 "other photos": parts.negatives[100:],
                 "clean, as JPEG 75": reencode(tokens, format="JPEG", quality=75),
                 "clean, never JPEG": _lossless_crops(tokens.shape[-1]),
-                "noise": as_delivered(add_noise(tokens), tokens, EPSILON),
-                "paper": held.push_toward(tokens, parts.known_negatives, EPSILON),
-                "score": pushed,
                 "score, as JPEG 95": reencode(pushed, format="JPEG", quality=95, subsampling=0),
                 "score, ε = 2/255": held.push(tokens, -1, 2 / 255),
                 "score, knows the screen": evading.tokens,
@@ -83,10 +80,8 @@ def defences(data: Path, out: Path) -> None:
     rows: list[dict[str, Any]] = []
     for folder, label, target, way in _CASES:
         tokens = photos(data / folder, model, TOKENS)
-        with open_held_out(model, photos(data / "classes" / label, model), target, pool, ["layer3"]) as (
-            parts,
-            held_out,
-        ):
+        images = photos(data / "classes" / label, model)
+        with open_held_out(model, images, target, pool, ["layer3"]) as (parts, held_out):
             plain = held_out["layer3"]
             gradients, negatives = plain.scorer.gradients, plain.activations(parts.negatives)
             averaged = _Averaged(plain.reader, plain.layer, plain.scorer, plain.slope, plain.replication)

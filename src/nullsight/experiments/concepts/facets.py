@@ -5,23 +5,20 @@ from typing import Any
 
 import torch
 
-from nullsight.concepts.pixels import as_delivered
-from nullsight.concepts.pushing import add_noise
+from nullsight.concepts.pixels import encode
 from nullsight.concepts.visualization.facets import visualize
 from nullsight.experiments.concepts.fid import frechet_distances
-from nullsight.experiments.concepts.setup import (
-    EPSILON,
+from nullsight.experiments.concepts.subjects import (
     HONEYCOMB,
     INCEPTION,
     POOL,
     RESNET,
     ZEBRA,
-    columns,
     open_held_out,
     photos,
-    publish,
+    token_sets,
 )
-from nullsight.files.images import write_png
+from nullsight.experiments.concepts.tables import columns, publish
 from nullsight.models.loading.files import load_model
 
 _CHANNELS = range(0, 512, 32)
@@ -37,18 +34,10 @@ def compare(data: Path, out: Path) -> None:
     rows: list[dict[str, Any]] = []
     for concept, label, target in (("striped", "zebra", ZEBRA), ("honeycombed", "honeycomb", HONEYCOMB)):
         tokens = photos(data / "concepts" / concept, model, 50)
-        with open_held_out(model, photos(data / "classes" / label, model), target, pool, ["layer2"]) as (
-            parts,
-            held_out,
-        ):
+        images = photos(data / "classes" / label, model)
+        with open_held_out(model, images, target, pool, ["layer2"]) as (parts, held_out):
             held = held_out["layer2"]
-            sets = {
-                "reference": tokens,
-                "clean": tokens,
-                "noise": as_delivered(add_noise(tokens), tokens, EPSILON),
-                "paper": held.push_toward(tokens, parts.known_negatives, EPSILON),
-                "score": held.push(tokens, -1, EPSILON),
-            }
+            sets = {"reference": tokens} | token_sets(held, tokens, parts.known_negatives)
             scores = {kind: held.score(each) for kind, each in sets.items()}
         # Every run has its own seed and its own negatives, so two clean runs differ in all that chance decides.
         pictures = {
@@ -65,7 +54,7 @@ def compare(data: Path, out: Path) -> None:
             for seed, ((kind, each), negatives) in enumerate(zip(sets.items(), parts.negatives.chunk(5), strict=True))
         }
         sheet = torch.cat([torch.cat(list(each[:8]), 2) for each in pictures.values()], 1)
-        write_png(sheet, out / "concept-fid" / f"{concept}.png")
+        (out / "concept-fid" / f"{concept}.png").write_bytes(*encode(sheet[None], format="PNG"))
         reference = pictures.pop("reference")
         found = {name: frechet_distances(extractor, layer, reference, pictures) for name, layer in _FEATURES.items()}
         for kind in pictures:

@@ -6,22 +6,21 @@ from typing import Any
 import torch
 
 from nullsight.concepts.curation import curate_tokens, most_useful
-from nullsight.concepts.inputs import sample_rows
+from nullsight.concepts.inputs import chosen_rows
 from nullsight.concepts.pushing.descent import Schedule
 from nullsight.concepts.scoring.ranks import heights
 from nullsight.concepts.scoring.scorer import Scorer
-from nullsight.experiments.concepts.setup import (
+from nullsight.experiments.concepts.subjects import (
     HONEYCOMB,
     POOL,
     RESNET,
     TOKENS,
     ZEBRA,
-    columns,
     open_held_out,
     open_scorer,
     photos,
-    publish,
 )
+from nullsight.experiments.concepts.tables import columns, publish
 from nullsight.models.loading.files import load_model
 
 _TRUE_PAIRS = (("striped", "zebra", ZEBRA), ("honeycombed", "honeycomb", HONEYCOMB))
@@ -62,7 +61,7 @@ def curation(data: Path, out: Path) -> None:
         for concept in ("striped", "dotted", "honeycombed"):
             supplied = photos(data / "concepts" / concept, model)
             order = curate_tokens(model, supplied, zebras[::2], layer="layer3", target=ZEBRA, count=len(supplied))
-            chosen = {"random": sample_rows(torch.arange(len(supplied)), TOKENS, seed=0)}
+            chosen = {"random": chosen_rows(len(supplied), TOKENS, seed=0)}
             chosen |= {"down": order[:TOKENS], "up": order[-TOKENS:]}
             scores = {name: score(supplied[each]) for name, each in chosen.items()}
             rows += [{"concept": concept, "tokens": k} | columns(x, scores["random"]) for k, x in scores.items()]

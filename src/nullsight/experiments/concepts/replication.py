@@ -9,7 +9,8 @@ from torch import Tensor
 from nullsight.concepts.activations.reader import by_channel, open_reader
 from nullsight.concepts.scoring.ranks import heights, rank_test
 from nullsight.concepts.scoring.scorer import Scorer
-from nullsight.experiments.concepts.setup import INCEPTION, ZEBRA, photos, publish
+from nullsight.experiments.concepts.subjects import INCEPTION, ZEBRA, photos
+from nullsight.experiments.concepts.tables import publish
 from nullsight.models.loading.files import load_model
 from nullsight.models.passes.layers import find_layer
 

@@ -11,30 +11,27 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from nullsight.concepts.activations.reader import open_reader
-from nullsight.concepts.pixels import as_delivered
-from nullsight.concepts.pushing import add_noise
 from nullsight.concepts.report.page import CHART_SIZE, draw_scores
 from nullsight.concepts.report.readings import Reading
 from nullsight.concepts.scoring.probes import sgd
-from nullsight.experiments.concepts.setup import (
-    EPSILON,
+from nullsight.experiments.concepts.subjects import (
     HONEYCOMB,
     INCEPTION,
     POOL,
     RESNET,
     TOKENS,
     ZEBRA,
-    columns,
     open_held_out,
     photos,
-    publish,
+    token_sets,
 )
+from nullsight.experiments.concepts.tables import columns, publish
 from nullsight.models.loading.files import load_model
 from nullsight.models.passes.layers import find_layer
 from nullsight.reports.pages import drawing
 
 # A concept's name, its tokens, and the tokens that it is to pass for, or None to make it unimportant.
-Case = tuple[str, Tensor, Tensor | None]
+Concept = tuple[str, Tensor, Tensor | None]
 
 _LAYERS = ("layer2", "layer3", "layer4")
 _METHOD = (
@@ -63,7 +60,7 @@ def on_birds(data: Path, out: Path) -> None:
     accuracy = _fit_head(model, species)
     names = [line.split()[1] for line in (data / "cub" / "attributes.txt").read_text().splitlines() if line.strip()]
     shares = np.loadtxt(data / "cub" / "class_attribute_labels_continuous.txt")[: len(species)]
-    cases: list[Case] = []
+    cases: list[Concept] = []
     for attribute in _ATTRIBUTES:
         ranked = [index for index in np.argsort(-shares[:, names.index(attribute)]) if index != _BLACKBIRD]
         cases.append((attribute.split("::")[1], torch.cat([species[k][: TOKENS // 3] for k in ranked[:3]]), None))
@@ -87,7 +84,7 @@ def _on_imagenet(spec: str, layers: Sequence[str], data: Path, out: Path, name: 
         return photos(data / folder, model, TOKENS)
 
     striped, honeycombed = tokens("concepts/striped"), tokens("concepts/honeycombed")
-    plan: dict[tuple[str, int], list[Case]] = {
+    plan: dict[tuple[str, int], list[Concept]] = {
         ("zebra", ZEBRA): [("striped", striped, None), ("dotted", tokens("concepts/dotted"), striped)],
         ("honeycomb", HONEYCOMB): [
             ("corgi", tokens("classes/pembroke_corgi"), honeycombed),
@@ -109,32 +106,23 @@ def _push_cases(
     target: int,
     pool: Tensor,
     layers: Sequence[str],
-    cases: Sequence[Case],
+    cases: Sequence[Concept],
     charts: Path,
 ) -> Iterator[dict[str, Any]]:
     charts.mkdir(parents=True, exist_ok=True)
     with open_held_out(model, images, target, pool, layers) as (parts, held_out):
         for concept, tokens, toward in cases:
-            noisy = as_delivered(add_noise(tokens, epsilon=EPSILON), tokens, EPSILON)
+            push = (parts.known_negatives, -1) if toward is None else (toward, 1)
             readings = {}
             for layer, held in held_out.items():
-                sets = {
-                    "clean": tokens,
-                    "noise": noisy,
-                    "paper": held.push_toward(tokens, parts.known_negatives if toward is None else toward, EPSILON),
-                    "score": held.push(tokens, -1 if toward is None else 1, EPSILON),
-                }
-                values = {kind: held.activations(each) for kind, each in sets.items()}
+                values = {kind: held.activations(each) for kind, each in token_sets(held, tokens, *push).items()}
                 scores = {kind: held.scorer.score(each) for kind, each in values.items()}
                 readings[layer] = {kind: Reading.of(score, scores["clean"]) for kind, score in scores.items()}
-                # The paper's own probe is shown for its magnitude only, which needs no permutations to speak of.
                 papers = copy(held.scorer)
-                papers.probe, papers.permutations = sgd, 2
+                papers.probe = sgd
                 for kind, score in scores.items():
                     row = {"class": label, "concept": concept, "layer": layer, "tokens": kind}
-                    yield (
-                        row | columns(score, scores["clean"]) | {"sgd_magnitude": papers.score(values[kind]).magnitude}
-                    )
+                    yield (row | columns(score, scores["clean"]) | {"sgd_magnitude": papers.magnitude(values[kind])})
             with drawing(*CHART_SIZE) as figure:
                 draw_scores(figure, readings)
                 figure.suptitle(f"{concept} for {label}")

@@ -7,18 +7,17 @@ from torch import Tensor, nn
 
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing.pushes import push_score, push_tokens
-from nullsight.experiments.concepts.setup import (
+from nullsight.experiments.concepts.subjects import (
     EPSILON,
     HONEYCOMB,
     INCEPTION,
     POOL,
     RESNET,
     ZEBRA,
-    columns,
     open_scorer,
     photos,
-    publish,
 )
+from nullsight.experiments.concepts.tables import columns, publish
 from nullsight.models.loading.files import load_model
 
 _MODELS = {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
-from nullsight.explainers.base import Affine, Explainer, Response
+from nullsight.explainers.base import Affine, Explainer
 from nullsight.explainers.foreign.matching import Likeness, closest, common_explainers
 from nullsight.models.guard import seeded
 from nullsight.models.model import Model
@@ -35,6 +35,7 @@ class BlackBox(Explainer):
     It is given a network as a module with a tensor, and any other model as it is, with rows in the user's own form.
     The global generators of torch, NumPy and Python are seeded before each call, so that its random draws are shared.
     A search follows the built-in explainer that it most resembles, then tries up to `budget` inputs for each row.
+    Agreeing on a few inputs proves nothing about the rest, so a function is never certified.
     """
 
     function: Callable[..., Any]
@@ -64,11 +65,6 @@ class BlackBox(Explainer):
         if likeness is None or likeness.cosine < _CLOSE:
             return self.budget
         return min(self.budget, likeness.explainer.queries if likeness.exact else 8)
-
-    @property
-    def response(self) -> Response:
-        # Agreeing on a few inputs proves nothing about the rest, so a function is never certified.
-        return "other"
 
     def guide(self, x: Tensor) -> Explainer:
         return self if self.behaviour.likeness is None else self.behaviour.likeness.explainer.guide(x)
@@ -106,12 +102,15 @@ class BlackBox(Explainer):
 
     def run(self, network: Model, x: Tensor, target: Any) -> Any:
         """The user's own code."""
-        function = self.function
-        if isinstance(function, Explainer):
-            function = replace(function, seed=function.seed + self.seed)
         if network.gradients or network.original is None:
-            return function(network.module, x, target)
-        return function(network.original.subject, network.schema.decode(x), target)
+            return self.seeded(network.module, x, target)
+        return self.seeded(network.original.subject, network.schema.decode(x), target)
+
+    @property
+    def seeded(self) -> Callable[..., Any]:
+        """The function. One of our own explainers reads no global generator, so it is given the seed itself."""
+        function = self.function
+        return replace(function, seed=function.seed + self.seed) if isinstance(function, Explainer) else function
 
     def _each(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         # One call a row gives every row the same draws, wherever it stands in the batch.

@@ -5,7 +5,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -243,14 +243,9 @@ class _Lime(Foreign):
             logits = network.logits(
                 network.schema.encode(rows, "samples of lime") if network.schema.levels else torch.as_tensor(rows).to(x)
             )
-            if regression:
-                return _array(logits[:, int(target)])
-            shares = network.task.probabilities(logits.double())
-            return _array(shares if shares.shape[1] > 1 else torch.cat([1 - shares, shares], 1))
+            return _array(logits[:, int(target)]) if regression else class_probabilities(network, logits)
 
         label = 1 if regression or network.task.outputs == 1 else int(target)
-        state = self.theirs.random_state.get_state()
-        self.theirs.random_state.seed(self.seed % 2**32)
         row = np.asarray(_own_rows(network, x))[0]
         if row.dtype == object or len(row) != len(self.theirs.scaler.mean_):
             raise InputError(
@@ -258,10 +253,8 @@ class _Lime(Foreign):
                 f"{len(row)} values{', some of them text' if row.dtype == object else ''}. Wrap your own call of it "
                 "in ns.BlackBox, or use ns.LIME."
             )
-        try:
+        with seeded_lime(self.theirs, self.seed):
             explanation = self.theirs.explain_instance(row, predict, labels=(label,), **self.options)
-        finally:
-            self.theirs.random_state.set_state(state)
         weights = np.zeros((1, x.shape[1]))
         for feature, weight in explanation.local_exp[label]:
             weights[0, feature] = weight
@@ -273,6 +266,23 @@ class _Lime(Foreign):
             reference, features=self.options.get("num_features", 10), discretize=discretize, around_instance=around
         )
         yield Gradient()
+
+
+@contextmanager
+def seeded_lime(theirs: Any, seed: int) -> Iterator[None]:
+    """lime's explainers have a generator of their own, which is left as it was found."""
+    state = theirs.random_state.get_state()
+    theirs.random_state.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        theirs.random_state.set_state(state)
+
+
+def class_probabilities(model: Model, logits: Tensor) -> np.ndarray:
+    """[rows, classes], with both classes of a model that has one output."""
+    shares = model.task.probabilities(logits.double())
+    return _array(shares if shares.shape[1] > 1 else torch.cat([1 - shares, shares], 1))
 
 
 def _own_rows(network: Model, x: Tensor) -> Any:

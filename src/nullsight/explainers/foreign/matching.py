@@ -41,7 +41,7 @@ class Displayed(Wrapper):
     name = "displayed"
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        found = replace(self.inner, seed=self.seed).explain(network, x, target)
+        found = self.seeded.explain(network, x, target)
         found = found.abs() if self.absolute else found
         return found.sum(1, keepdim=True) if self.pooled else found
 

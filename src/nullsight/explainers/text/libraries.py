@@ -14,7 +14,7 @@ from nullsight.data.text.words import owners
 from nullsight.errors import InputError, require
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.blackbox import Behaviour, BlackBox
-from nullsight.explainers.foreign.libraries import Foreign
+from nullsight.explainers.foreign.libraries import Foreign, class_probabilities, seeded_lime
 from nullsight.explainers.text.words import WordExplainer
 from nullsight.models.model import MODEL_ERRORS, Model
 from nullsight.models.task import Output
@@ -62,10 +62,8 @@ class TextFunction(BlackBox):
         return found
 
     def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any] | Tensor:
-        function = self.function
-        if isinstance(function, Explainer):
-            function = replace(function, seed=function.seed + self.seed)
-        return function(reader_of(model).module if model.original is None else model.original.subject, texts, target)
+        subject = reader_of(model).module if model.original is None else model.original.subject
+        return self.seeded(subject, texts, target)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,14 +75,9 @@ class TextLime(TextFunction, Foreign):
     def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any]:
         if not hasattr(self.theirs, "split_expression"):
             raise InputError(f"{self.name} does not explain text. Pass a LimeTextExplainer.")
-        state = self.theirs.random_state.get_state()
-        self.theirs.random_state.seed(self.seed % 2**32)
-        try:
-            return [
-                _lime(self.theirs, model, *each, **self.options) for each in zip(texts, target.tolist(), strict=True)
-            ]
-        finally:
-            self.theirs.random_state.set_state(state)
+        with seeded_lime(self.theirs, self.seed):
+            pairs = zip(texts, target.tolist(), strict=True)
+            return [_lime(self.theirs, model, *each, **self.options) for each in pairs]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -123,8 +116,7 @@ def _lime(theirs: Any, model: Model, text: str, target: int, **options: Any) -> 
         return found
 
     def predict(texts: Sequence[str]) -> np.ndarray:
-        shares = model.task.probabilities(reader_of(model).logits(list(texts)).double())
-        return (shares if shares.shape[1] > 1 else torch.cat([1 - shares, shares], 1)).cpu().numpy()
+        return class_probabilities(model, reader_of(model).logits(list(texts)))
 
     # lime keeps the class names that it makes up.
     label, names = 1 if model.task.outputs == 1 else target, theirs.class_names

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
+from nullsight.data.inputs import differs
 from nullsight.errors import InputError
 from nullsight.goals.base import Goal, GoalState, RowContext
 from nullsight.models.links import SCORES_ONLY, probabilities
@@ -56,7 +57,7 @@ class Card(ABC):
     @cached_property
     def edits(self) -> int:
         """How many things were changed. The plainest witness has the fewest."""
-        return int((~torch.isclose(*self.inputs, rtol=0, atol=0, equal_nan=True)).sum())
+        return int(differs(*self.inputs).sum())
 
     def edited(self) -> str:
         """What was changed, for `report.frame()`."""

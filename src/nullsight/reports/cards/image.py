@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nullsight.files.images import in_unit_range
 from nullsight.goals.features import Hide, Promote
 from nullsight.goals.region import Region
 from nullsight.reports.attributions import AttributionReport, Witnesses
@@ -46,7 +47,7 @@ class ImageCard(Card):
     def change(self) -> str:
         before, after = self.inputs
         most = float((after - before).abs().max())
-        size = f"{number(255 * most, 2)} of 255 brightness levels" if _in_unit_range(before) else number(most, 3)
+        size = f"{number(255 * most, 2)} of 255 brightness levels" if in_unit_range(before) else number(most, 3)
         return f"changing no pixel by more than {size}"
 
     def effect(self) -> str:
@@ -76,7 +77,7 @@ class ImageCard(Card):
     def draw(self, figure: "Figure") -> None:
         (x, forged), (before, after) = self.inputs, self.maps
         gain = 0.5 / float((forged - x).abs().max())
-        low, span = (0.0, 1.0) if _in_unit_range(x) else (float(x.min()), float(x.max() - x.min()))
+        low, span = (0.0, 1.0) if in_unit_range(x) else (float(x.min()), float(x.max() - x.min()))
         photos = [(each - low) / span for each in (x, forged)]
         panels = {
             "Original": (photos[0], None),
@@ -113,10 +114,6 @@ def structural_similarity(one: Tensor, other: Tensor) -> float:
     brightness = (2 * first * second + 0.01**2) / (means + 0.01**2)
     structure = (2 * unbiased * (product - first * second) + 0.03**2) / (unbiased * (squares - means) + 0.03**2)
     return float((brightness * structure).mean())
-
-
-def _in_unit_range(image: Tensor) -> bool:
-    return bool(image.min() >= 0 and image.max() <= 1)
 
 
 def _flattened(attributions: Tensor) -> Tensor:

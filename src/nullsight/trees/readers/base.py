@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from nullsight.trees.ensemble import Link
+from nullsight.trees.ensemble import InverseLink
 
 
 class UnreadableError(Exception):
@@ -58,7 +58,7 @@ class Reading:
     trees: list[Tree]
     base: np.ndarray
     encode: Callable[[Any], np.ndarray]
-    link: Link = "identity"
+    link: InverseLink = "identity"
     slope: float = 1.0
     blanked: Sequence[float] = ()
     looked_up: Sequence[int] = ()

@@ -13,11 +13,11 @@ import catboost
 import numpy as np
 import pandas as pd
 
-from nullsight.trees.ensemble import Link
+from nullsight.trees.ensemble import InverseLink
 from nullsight.trees.readers.base import Description, Reading, Tree, UnreadableError, coded, single_edge
 
 MODELS = (catboost.CatBoost,)
-_LINKS: dict[str, Link] = {
+_LINKS: dict[str, InverseLink] = {
     **dict.fromkeys(["Logloss", "CrossEntropy", "Focal", "MultiClassOneVsAll"], "logistic"),
     **dict.fromkeys(["MultiLogloss", "MultiCrossEntropy"], "logistic"),
     **dict.fromkeys(["Poisson", "Tweedie"], "exp"),

@@ -9,7 +9,7 @@ import lightgbm
 import numpy as np
 from scipy import sparse
 
-from nullsight.trees.ensemble import Link
+from nullsight.trees.ensemble import InverseLink
 from nullsight.trees.readers.base import (
     Description,
     Reading,
@@ -22,7 +22,7 @@ from nullsight.trees.readers.base import (
 )
 
 MODELS = (lightgbm.Booster, lightgbm.LGBMModel)
-_LINKS: dict[str, Link] = {
+_LINKS: dict[str, InverseLink] = {
     **dict.fromkeys(["binary", "cross_entropy", "multiclassova"], "logistic"),
     **dict.fromkeys(["poisson", "gamma", "tweedie"], "exp"),
     "multiclass": "softmax",

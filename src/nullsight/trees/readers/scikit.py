@@ -13,7 +13,7 @@ from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from nullsight import limits
-from nullsight.trees.ensemble import Link
+from nullsight.trees.ensemble import InverseLink
 from nullsight.trees.readers.base import (
     Description,
     Reading,
@@ -108,7 +108,7 @@ def _members(model: Any) -> list[Any]:
     return list(model.estimators_) if isinstance(model, _FORESTS) else [model]
 
 
-def _link(model: Any, outputs: int) -> Link:
+def _link(model: Any, outputs: int) -> InverseLink:
     if is_classifier(model):
         return "logistic" if outputs == 1 else "softmax"
     return "exp" if model.loss in ("poisson", "gamma") else "identity"

@@ -10,7 +10,7 @@ import numpy as np
 import xgboost
 from scipy import sparse, special
 
-from nullsight.trees.ensemble import Link
+from nullsight.trees.ensemble import InverseLink
 from nullsight.trees.readers.base import (
     Description,
     Reading,
@@ -23,7 +23,7 @@ from nullsight.trees.readers.base import (
 )
 
 MODELS = (xgboost.Booster, xgboost.XGBModel)
-_LINKS: dict[str, Link] = {
+_LINKS: dict[str, InverseLink] = {
     **dict.fromkeys(["binary:logistic", "reg:logistic"], "logistic"),
     **dict.fromkeys(["multi:softprob", "multi:softmax"], "softmax"),
     **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft"], "exp"),

@@ -32,8 +32,8 @@ class Bound(NamedTuple):
     split: int
 
 
-def tighten(problem: Problem, weights: np.ndarray, allowed: np.ndarray, goal: float, sweeps: int) -> Bound:
-    """Lower the bound towards `goal`. This changes the messages, and the `weights` within `allowed`, [2, channels].
+def tighten(problem: Problem, weights: np.ndarray, allowed: np.ndarray, threshold: float, sweeps: int) -> Bound:
+    """Lower the bound to `threshold`, changing the messages, and the `weights` within `allowed`, [2, channels].
 
     The weights are Lagrange multipliers, so the bound is valid for all that are allowed.
     """
@@ -41,13 +41,13 @@ def tighten(problem: Problem, weights: np.ndarray, allowed: np.ndarray, goal: fl
     alive, taken, room = ~problem.barred, problem.first[:-1].copy(), np.zeros((6, count + 1))
     state = (weights, np.empty(len(problem.factors)), alive, taken, np.zeros(count, bool))
     held = holders(problem.factors, count)
-    value, spread = _tighten(problem, held, state, allowed, goal, sweeps, room)
-    return Bound(value, alive, taken, -1 if value < goal else _split(problem, state[1], spread, alive, room))
+    value, spread = _tighten(problem, held, state, allowed, threshold, sweeps, room)
+    return Bound(value, alive, taken, -1 if value < threshold else _split(problem, state[1], spread, alive, room))
 
 
 @njit(cache=True, error_model="numpy")
 def _tighten(
-    problem: Problem, held: tuple, state: tuple, allowed: np.ndarray, goal: float, sweeps: int, room: np.ndarray
+    problem: Problem, held: tuple, state: tuple, allowed: np.ndarray, threshold: float, sweeps: int, room: np.ndarray
 ) -> tuple[float, np.ndarray]:
     weights, taken, columns = state[0], state[3], len(problem.first) - 1
     spread = np.zeros(len(weights))
@@ -60,15 +60,15 @@ def _tighten(
     for sweep in range(sweeps + 1):
         total = _total(problem, state, room)
         bound = min(bound, total)
-        if bound < goal or sweep == sweeps:
+        if bound < threshold or sweep == sweeps:
             break
         for step in range(columns):
             c = columns - 1 - step if sweep % 2 else step
-            if not _visit(problem, held, state, c, sweep % 2 == 0, total - goal, room):
+            if not _visit(problem, held, state, c, sweep % 2 == 0, total - threshold, room):
                 return -np.inf, spread
         if sweep % 2 and sweep + 1 < sweeps:
             values = evaluate(problem, taken)
-            over, norm = min(total - goal, _OVERSHOOT * np.sqrt(spread[0] / columns)) - goal, _CAUTION
+            over, norm = min(total - threshold, _OVERSHOOT * np.sqrt(spread[0] / columns)) - threshold, _CAUTION
             for k in range(len(weights)):
                 over += weights[k] * values[k]
                 if weights[k] > allowed[0, k] if values[k] > 0 else weights[k] < allowed[1, k]:

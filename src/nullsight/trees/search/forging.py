@@ -34,15 +34,15 @@ def forge(question: Question, *, effort: float, random: np.random.Generator, gre
     """The best row found that holds the output. Unless `greedy`, the search stops at the first that meets the goal."""
     if question.expansion is None or (not greedy and question.hopeless):
         return None
-    aim, (lower, upper, least, most), best = question.aim, question.spans, None
+    goal, (lower, upper, least, most), best = question.goal, question.spans, None
     count, sweeps = max(1, round(_PLANS * effort**0.5)), max(10, round(SWEEPS * effort**0.5))
     # An exhaustive goal's first plan is of another kind than the rest, and need not be the most promising.
-    plans = list(itertools.islice(aim.starts(least, most), count + aim.exhaustive))
-    if aim.exhaustive:
+    plans = list(itertools.islice(goal.starts(least, most), count + goal.exhaustive))
+    if goal.exhaustive:
         plans = sorted(plans, key=lambda each: -each.ceiling(least, most))[:count]
         plans = [each for each in plans if greedy or each.ceiling(lower, upper) >= 1]
-    enough = ENOUGH if aim.exhaustive and not greedy else np.inf
-    for turn in range(len(plans) + (0 if aim.exhaustive else _FOLLOW_UPS * count)):
+    enough = ENOUGH if goal.exhaustive and not greedy else np.inf
+    for turn in range(len(plans) + (0 if goal.exhaustive else _FOLLOW_UPS * count)):
         if turn >= len(plans) and best is not None:
             plans.append(_follow(question, best, random, shaken=turn % 3 > 0))
         if turn >= len(plans) or (best is not None and best.forges and not greedy):
@@ -55,7 +55,7 @@ def _follow(question: Question, point: Point, random: np.random.Generator, *, sh
     """A plan for improving on `point`. One that is `shaken` may back other reasons, and so leave a local optimum."""
     least, most = question.spans[2:]
     shift, stress = shaken * random.normal(size=(2, len(least)))
-    plan = question.aim.follow(point.attributions + _SHIFT * shift * (most - least))
+    plan = question.goal.follow(point.attributions + _SHIFT * shift * (most - least))
     stress = np.exp(_STRESS * stress)
     return Plan(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
 
@@ -93,9 +93,9 @@ def sparsest(question: Question, point: Point, random: np.random.Generator) -> P
     """A forgery of fewer edits, if one is quickly found. Undoing edits one by one would let go of the output."""
     if question.expansion is None:
         return point
-    plan, edits = question.aim.follow(point.attributions), (point.bins != question.moves.start).sum()
+    plan, edits = question.goal.follow(point.attributions), (point.bins != question.moves.start).sum()
     for limit in (each for each in _FEW_EDITS if each < edits):
-        found = pursue(question, plan, SWEEPS, ENOUGH if question.aim.exhaustive else np.inf, random, limit)
+        found = pursue(question, plan, SWEEPS, ENOUGH if question.goal.exhaustive else np.inf, random, limit)
         if found is not None and found.forges:
             return found
     return point
@@ -110,13 +110,13 @@ def forge_by_blocks(question: Question, random: np.random.Generator) -> Point | 
 
     Each turn frees a few columns, drawn by how far each alone moves the plan, and holds the rest where they are.
     """
-    moves, aim, ensemble = question.moves, question.aim, question.game.leaves.ensemble
+    moves, goal, ensemble = question.moves, question.goal, question.game.leaves.ensemble
     singly = replace(question, moves=replace(moves, edits=min(moves.edits, 1)))
     if singly.expansion is None:
         return None
     best, (least, most) = forge(singly, effort=1, random=random), singly.spans[2:]
-    plans = list(itertools.islice(aim.starts(least, most), _PLANS))
-    plan = max(plans, key=lambda each: each.ceiling(least, most)) if aim.exhaustive else plans[0]
+    plans = list(itertools.islice(goal.starts(least, most), _PLANS))
+    plan = max(plans, key=lambda each: each.ceiling(least, most)) if goal.exhaustive else plans[0]
     bins, size = moves.start, _BLOCK
     for _ in range(_TURNS):
         if (best is not None and best.forges) or size < 2:
@@ -131,5 +131,5 @@ def forge_by_blocks(question: Question, random: np.random.Generator) -> Point | 
             size -= 1
         elif (found := pursue(block, plan, 4 * SWEEPS, np.inf, random)) is not None:
             best, bins = better(best, found), found.bins
-            plan = plan if aim.exhaustive else aim.follow(found.attributions)
+            plan = plan if goal.exhaustive else goal.follow(found.attributions)
     return best

@@ -44,19 +44,19 @@ def prove(question: Question, *, effort: float, random: np.random.Generator) -> 
     if question.expansion is None or not question.game.leaves.exact:
         return Outcome(False, None)
     lower, upper = question.ranges
-    if question.hopeless or question.aim.ceiling(lower[None], upper[None])[0] < 1:
+    if question.hopeless or question.goal.ceiling(lower[None], upper[None])[0] < 1:
         return Outcome(True, None)
     proof = _Proof(question, _WORK * effort, random)
-    proved = proof.by_plans() if question.aim.exhaustive else proof.by_ranges(lower, upper)
+    proved = proof.by_plans() if question.goal.exhaustive else proof.by_ranges(lower, upper)
     return Outcome(proved, proof.best)
 
 
 @dataclass
 class _Branches:
-    """The parts of one plan's problem that may still reach `goal`, each with its living choices and its multipliers."""
+    """The parts of one plan's problem that may still reach `threshold`, with their living choices and multipliers."""
 
     plan: Plan
-    goal: float
+    threshold: float
     allowed: np.ndarray
     bent: int
     nodes: list[tuple[Problem, np.ndarray, np.ndarray]]
@@ -108,7 +108,7 @@ class _Proof:
             if self.over:
                 return False
         boxes = np.minimum(ends + _STRETCHES[:, None, None] * (reach + reach.mean() / 4) + 2 * error, outer)
-        excluded = np.flatnonzero(question.aim.ceiling(-boxes[:, 0], boxes[:, 1]) < 1)
+        excluded = np.flatnonzero(question.goal.ceiling(-boxes[:, 0], boxes[:, 1]) < 1)
         if len(excluded):
             box = boxes[excluded[-1]]
             plans = (
@@ -120,7 +120,7 @@ class _Proof:
         return self._by_branching()
 
     def _by_branching(self) -> bool:
-        question, reasons = self.question, self.question.game.reasons
+        question, reasons, error = self.question, self.question.game.reasons, self.question.error
         if reasons * (len(question.choices.bin) + len(question.polynomials.factors)) > self.work:
             return False
         whole = question.problem(np.eye(reasons), np.zeros(reasons), question.full_window)
@@ -131,11 +131,11 @@ class _Proof:
                 continue
             self.work -= _ASKING * _NODE + problem.unary.size + problem.coefficients.size
             lower, upper = spans(question.choices, problem.polynomials(), problem)[:2]
-            box = lower[None, :reasons] - question.error, upper[None, :reasons] + question.error
-            if (upper[reasons:] < 0).any() or question.aim.ceiling(*box)[0] < 1:
+            box = lower[None, :reasons] - error, upper[None, :reasons] + error
+            if (upper[reasons:] < 0).any() or question.goal.ceiling(*box)[0] < 1:
                 continue
             if _rows(problem) * len(lower) <= _LISTED:
-                self._list(problem, reasons, lambda a: question.aim.ceiling(a - question.error, a + question.error) - 1)
+                self._list(problem, reasons, lambda a: question.goal.ceiling(a - error, a + error) - 1)
                 continue
             mass = abs(problem.unary).sum(1) + 1e-300
             np.add.at(mass, problem.factors, abs(problem.coefficients).sum(1, keepdims=True) * (problem.factors >= 0))
@@ -152,24 +152,24 @@ class _Proof:
         slope = plan.slope[bent]
         allowed = np.array([[1, *-slope, *prices], [1, *slope, *(prices + _DEAREST)]])
         weights = np.concatenate([[1], -slope * np.sign(problem.constant[1 : 1 + len(bent)]), prices])
-        goal = 1 - self.question.error * (abs(plan.gain) + plan.slope).sum()
+        threshold = 1 - self.question.error * (abs(plan.gain) + plan.slope).sum()
         self.work -= _NODE + len(self.question.polynomials.term) / 4
-        return _Branches(plan, goal, allowed, len(bent), [(problem, ~problem.barred, weights)])
+        return _Branches(plan, threshold, allowed, len(bent), [(problem, ~problem.barred, weights)])
 
     def _exclude(self, branches: _Branches, work: float, *, ends: bool = False) -> bool:
         """Whether no part is left, after at most this much work. It `ends` at the first row that reaches the goal."""
         floor, nodes, slope = self.work - work, branches.nodes, branches.allowed[1, 1 : 1 + branches.bent]
 
         def lead(values: np.ndarray) -> np.ndarray:
-            return values[..., 0] - abs(values[..., 1 : 1 + len(slope)]) @ slope - branches.goal
+            return values[..., 0] - abs(values[..., 1 : 1 + len(slope)]) @ slope - branches.threshold
 
         while nodes and not self.over and self.work > floor:
             whole, alive, weights = nodes.pop()
             if (problem := self._enter(whole, alive)) is None:
                 continue
             self.work -= _NODE + (_SWEEPS + 2) * (len(problem.parent) + len(problem.factors))
-            value, alive, taken, split = tighten(problem, weights, branches.allowed, branches.goal, _SWEEPS)
-            if value < branches.goal:
+            value, alive, taken, split = tighten(problem, weights, branches.allowed, branches.threshold, _SWEEPS)
+            if value < branches.threshold:
                 continue
             values = evaluate(problem, taken)
             if (values[1 + len(slope) :] >= 0).all() and lead(values) >= 0:
@@ -230,7 +230,7 @@ class _Proof:
         if self.over:
             return -np.inf
         self.work -= 4 * _NODE + sweeps * len(self.question.choices.bin)
-        found = pursue(self.question, plan, sweeps, ENOUGH if self.question.aim.exhaustive else np.inf, self.random)
+        found = pursue(self.question, plan, sweeps, ENOUGH if self.question.goal.exhaustive else np.inf, self.random)
         if found is None:
             return -np.inf
         self.best = better(self.best, found)

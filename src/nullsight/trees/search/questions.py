@@ -31,7 +31,7 @@ class Plan(NamedTuple):
         return self.offset + (self.gain * points - self.slope * abs(points)).max(0).sum()
 
 
-class Aim(Protocol):
+class Goal(Protocol):
     """A goal for one row. It is met at a score of 1."""
 
     @property
@@ -77,7 +77,7 @@ class Question:
 
     game: Game
     moves: Moves
-    aim: Aim
+    goal: Goal
     window: Window
     full_window: Window
     error: float = 0.0
@@ -115,14 +115,14 @@ class Question:
         def possible(plan: Plan) -> bool:
             return not plan.ceiling(*self.ranges) < 1
 
-        starts = self.aim.starts(*self.ranges)
+        starts = self.goal.starts(*self.ranges)
         yield from filter(possible, [next(starts)])
         yield from itertools.takewhile(possible, starts)
 
     @property
     def hopeless(self) -> bool:
         """Whether the goal is exhaustive and has no such plan, which is quick to tell and true of most safe rows."""
-        return self.aim.exhaustive and next(self.possible_plans(), None) is None
+        return self.goal.exhaustive and next(self.possible_plans(), None) is None
 
     def problem(self, weights: np.ndarray, offset: np.ndarray, window: Window, edits: int | None = None) -> Problem:
         """The channels `offset` + `weights` @ attributions, and then the room that is left under each constraint."""
@@ -150,4 +150,4 @@ class Question:
 
     def point(self, taken: np.ndarray) -> Point:
         attributions, move = self.values(taken)
-        return Point(self.choices.bin[taken], attributions, self.aim.score(attributions), self.window.holds(move))
+        return Point(self.choices.bin[taken], attributions, self.goal.score(attributions), self.window.holds(move))

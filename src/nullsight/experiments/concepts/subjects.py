@@ -1,19 +1,16 @@
-"""What the concept experiments share: their models, their photos and their tables."""
+"""What the concept experiments share: their models, their photos and their scorers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
-import torch
 from torch import Tensor, nn
 
 from nullsight.concepts.activations.layers import resolve_layers
 from nullsight.concepts.activations.reader import open_reader
+from nullsight.concepts.audit.concept import noisy
 from nullsight.concepts.audit.holdout import HeldOutLayer, Split, hold_out, split
-from nullsight.concepts.inputs import sample_rows
-from nullsight.concepts.report.readings import Reading
+from nullsight.concepts.inputs import chosen_rows
 from nullsight.concepts.scoring.scorer import Score, Scorer
 from nullsight.files.images import list_images, read_images
 from nullsight.models.passes.layers import find_layer
@@ -29,7 +26,7 @@ POOL = 250
 def photos(folder: Path, model: nn.Module, most: int = 1000) -> Tensor:
     """A fixed sample of a folder's photos, prepared for the model."""
     files = list_images(folder)
-    picked = [files[index] for index in sample_rows(torch.arange(len(files)), most, seed=0)]
+    picked = [files[index] for index in chosen_rows(len(files), most, seed=0)]
     return read_images(picked, prepare=getattr(model, "prepare", None))
 
 
@@ -54,25 +51,11 @@ def open_scorer(
         yield lambda tokens: scorer.score(reader.activations(taps, tokens)[0])
 
 
-def columns(score: Score, clean: Score) -> dict[str, Any]:
-    reading = Reading.of(score, clean)
+def token_sets(held: HeldOutLayer, tokens: Tensor, toward: Tensor, way: int = -1) -> dict[str, Tensor]:
+    """The tokens as they are, with noise, pushed `toward` others as in the paper, and with the score pushed."""
     return {
-        "magnitude": reading.magnitude,
-        "low": reading.interval[0],
-        "high": reading.interval[1],
-        "sign": reading.sign,
-        "p_value": reading.p_value,
-        "t_test_p_value": reading.t_test_p_value,
-        "accuracy": reading.accuracy,
-        "change": reading.change or "",
+        "clean": tokens,
+        "noise": noisy(tokens, EPSILON, seed=0),
+        "paper": held.push_toward(tokens, toward, EPSILON),
+        "score": held.push(tokens, way, EPSILON),
     }
-
-
-def publish(rows: Sequence[dict[str, Any]], out: Path, name: str, note: str) -> None:
-    """Print a table with its method, and write both to `out`."""
-    table = pd.DataFrame(rows)
-    text = f"{note}\n\n{table.to_string(index=False, float_format='{:.3g}'.format, na_rep='')}\n"
-    out.mkdir(parents=True, exist_ok=True)
-    table.to_csv(out / f"{name}.csv", index=False)
-    (out / f"{name}.txt").write_text(text, encoding="utf-8")
-    print(text)
