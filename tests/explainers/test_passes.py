@@ -60,10 +60,8 @@ def test_a_sequence_is_cut_only_where_that_changes_nothing(name):
     expected = captum.IntegratedGradients(model).attribute(x, target=1)
     assert relative(ns.IntegratedGradients()(model, x, 1), expected) < 1e-5
     with open_model(model, x) as (network, _):
-        network.logits(x)
         parts = cut(network, x)
-        mean = parts.mean_tail(parts.head(x)[None])
-    assert relative(mean, model(x).mean(0, keepdim=True)) < 1e-5
+        assert relative(parts.tail(parts.head(x)), model(x)) < 1e-5
 
 
 @pytest.mark.parametrize("explainer", [ns.Gradient(), ns.Occlusion(), ns.KernelSHAP(), ns.LIME(inputs(9, 6))])

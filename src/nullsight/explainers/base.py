@@ -1,5 +1,6 @@
 """What every explainer provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -244,6 +245,8 @@ def _encoded(table: Any, network: Model, what: str) -> Tensor:
 def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> Tensor:
     """A baseline or a background as a batch like `x`, from a number, one input, or several."""
     schema = network.schema
+    if isinstance(value, int | float) and math.isfinite(value):
+        return x.new_full((1, *x.shape[1:]), value)
     # As in the inputs, a tensor holds the positions of categories, and an array or a Series the categories themselves.
     if schema.levels and what != "sigma" and not isinstance(value, Tensor | int | float) and not is_frame(value):
         value = np.atleast_2d(np.array(aligned(value, schema.names, what), dtype=object))
@@ -251,16 +254,17 @@ def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> 
     if is_frame(value):
         value = _encoded(value, network, what)
     value = aligned(value, schema.names, what)
-    points = x.new_full((), value) if isinstance(value, int | float) else as_tensor(value, what).to(x)
+    points = as_tensor(value, what).to(x)
+    finite = is_finite(points)
     try:
         points = points.expand(len(points) if points.dim() == x.dim() else 1, *x.shape[1:])
     except RuntimeError as error:
         raise InputError(
             f"The {what} has shape {tuple(points.shape)}; expected a number, or inputs of shape {tuple(x.shape[1:])}."
         ) from error
-    if not len(points) or not (is_finite(points) or (schema.tabular and not points.isinf().any())):
+    if not len(points) or not (finite or (schema.tabular and not points.isinf().any())):
         raise InputError(f"The {what} is empty, or holds NaN or infinite values; expected finite inputs.")
-    if not is_finite(points) and network.gradients and not schema.blanks:
+    if not finite and network.gradients and not schema.blanks:
         raise InputError(f"The {what} holds NaN values. Pass it as a DataFrame if the model takes blanks.")
     if what == "baseline" and len(points) not in (1, len(x)):
         raise InputError(

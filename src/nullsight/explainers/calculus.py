@@ -1,6 +1,6 @@
 """Gradients and model evaluations over many points for each input, in bounded memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -11,17 +11,7 @@ from torch import Tensor
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
 from nullsight.models.model import rows_per_pass
-from nullsight.models.passes.derivatives import derivative
-from nullsight.models.task import Output
-from nullsight.symmetries.cut import Cut
-
-
-def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
-    """The gradient of a function with one value a row. It is differentiable if `at` is."""
-    graph = at.requires_grad
-    with torch.enable_grad():
-        at = at if graph else at.detach().requires_grad_()
-        return derivative(function(at), at, graph=graph, last=True)
+from nullsight.models.passes.derivatives import gradient as gradient
 
 
 def batches(count: int, points: Tensor, most: int | None = None) -> Iterator[slice]:
@@ -31,17 +21,6 @@ def batches(count: int, points: Tensor, most: int | None = None) -> Iterator[sli
     """
     size = max(1, (most or rows_per_pass(points)) // len(points))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def scores(cut: Cut, points: Tensor, target: Tensor, output: Output) -> Tensor:
-    """The explained number at head outputs `points`, [samples, rows, ...] -> [samples, rows]."""
-    logits = cut.tail(points.flatten(0, 1))
-    return cut.network.task.pick(logits, target.repeat(len(points)), output).view(points.shape[:2])
-
-
-def slopes(cut: Cut, points: Tensor, target: Tensor, output: Output) -> Tensor:
-    """The gradients of `scores`, shaped like `points`."""
-    return gradient(lambda at: scores(cut, at, target, output), points)
 
 
 def along(values: Tensor, like: Tensor) -> Tensor:

@@ -1,23 +1,29 @@
 """Cutting a model after its first affine layer, so that explainers can work in that layer's few coordinates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from nullsight.data.inputs import is_finite
 from nullsight.models.memo import remembered
-from nullsight.models.model import MODEL_ERRORS, Model
-from nullsight.models.passes.derivatives import derivative
+from nullsight.models.model import MODEL_ERRORS, Model, is_large
+from nullsight.models.passes.derivatives import derivative, gradient
 from nullsight.models.passes.dispatch import transformed
 from nullsight.models.passes.functions import has_backward_hooks
 from nullsight.models.passes.layers import activation, tapped
+from nullsight.models.passes.perceptron import Dense, Perceptron, called_layers, listed_layers
 from nullsight.models.passes.readouts import plain
-from nullsight.models.passes.sequences import is_affine, run_all, sequence
+from nullsight.models.passes.sequences import as_built, is_affine, run_all, sequence
+from nullsight.models.task import Output
 from nullsight.symmetries.tracing import Tracer
 
 _LARGEST_MATRIX = 2**18
+# Takes seeds, [seeds, rows, outputs], to the gradients of Σ seed·logits, [seeds, rows, ...].
+Pull = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,25 @@ class Cut:
         """The logits, from the head's output, which may be overwritten."""
         return self.network.logits(z)
 
-    def mean_tail(self, z: Tensor) -> Tensor:
-        """`tail` of [groups, rows, ...], averaged over each group's rows."""
-        return self.tail(z.flatten(0, 1)).unflatten(0, z.shape[:2]).mean(1)
+    def scores(self, points: Tensor, target: Tensor, output: Output) -> Tensor:
+        """The explained number at head outputs `points`, [samples, rows, ...] -> [samples, rows]."""
+        logits = self.tail(points.flatten(0, 1))
+        return self.network.task.pick(logits, target.repeat(len(points)), output).view(points.shape[:2])
+
+    def slopes(self, points: Tensor, target: Tensor, output: Output) -> Tensor:
+        """The gradients of `scores`, shaped like `points`."""
+        return gradient(lambda at: self.scores(at, target, output), points)
+
+    def linearise(self, x: Tensor) -> tuple[Tensor, Pull]:
+        """The logits of a batch of inputs, and the way to their gradients."""
+        with torch.enable_grad():
+            logits = self.network.logits(at := x.detach().requires_grad_())
+
+        @torch.enable_grad()
+        def pull(seeds: Tensor) -> Tensor:
+            return torch.stack([derivative(logits * seed, at, graph=False) for seed in seeds])
+
+        return logits.detach(), pull
 
     def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
         """A gradient with respect to the head's output, as one with respect to inputs like `x`."""
@@ -107,20 +129,52 @@ class _InSequence(_AfterLayer):
         return self.layer(run_all(self.front, x))
 
     def tail(self, z: Tensor) -> Tensor:
-        return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back, spare=True)), len(z))
-
-    def mean_tail(self, z: Tensor) -> Tensor:
-        if self.network.readout is not plain or not self.back or not is_affine(last := self.back[-1]):
-            return super().mean_tail(z)
-        # An affine last layer gives the mean's output, so it runs once a group.
-        hidden = run_all(self.back[:-1], _expendable(z.flatten(0, 1)), spare=True)
-        return self.network.rows(last(hidden.unflatten(0, z.shape[:2]).mean(1)), len(z))
+        return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back)), len(z))
 
     @cached_property
     def matrix(self) -> Tensor | None:
         if self.example.dim() == 2 and not self.front:
             return self.layer.get_parameter("weight").detach().T
         return super().matrix
+
+
+@dataclass(frozen=True)
+class Rectified(Cut):
+    """A ReLU perceptron, after any affine layers in `front` of its `first`."""
+
+    example: Tensor
+    front: Sequence[nn.Module]
+    first: Dense
+    back: Perceptron
+
+    def head(self, x: Tensor) -> Tensor:
+        return functional.linear(run_all(self.front, x).flatten(1), *self.first)
+
+    def tail(self, z: Tensor) -> Tensor:
+        return self.back.logits(self.back.hidden(z))
+
+    def slopes(self, points: Tensor, target: Tensor, output: Output) -> Tensor:
+        hidden, task = self.back.hidden(points), self.network.task
+        if output == "logit":
+            return self.back.pull(hidden, target if task.outputs > 1 else torch.zeros_like(target))
+        logits, targets = self.back.logits(hidden), target.repeat(len(points))
+        return self.back.pull(hidden, gradient(lambda at: task.pick(at.flatten(0, 1), targets, output), logits))
+
+    @torch.no_grad()
+    def linearise(self, x: Tensor) -> tuple[Tensor, Pull]:
+        hidden = self.back.hidden(self.head(x))
+        return self.back.logits(hidden), torch.no_grad()(lambda seeds: self.pull_back(x, self.back.pull(hidden, seeds)))
+
+    def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
+        return (slope @ self.matrix.T).view(*slope.shape[:-1], *x.shape[1:])
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        weight = self.first[0].detach()
+        if not self.front:
+            return weight.T
+        rows = self.example.expand(len(weight), *self.example.shape[1:])
+        return gradient(lambda at: run_all(self.front, at).flatten(1) * weight, rows).flatten(1).T
 
 
 def _expendable(z: Tensor) -> Tensor:
@@ -140,9 +194,9 @@ def cut(network: Model, x: Tensor) -> Cut:
     """Cut after the first linear layer if everything in front of it is affine and all paths lead through it."""
     example = x[:1].detach().clone()
     # Nothing is linear in a blank, and only the model itself knows what to make of one.
-    if not network.gradients or example.isnan().any() or (network.encoder is None and network.schema.blanks):
+    if not network.gradients or not is_finite(example) or (network.encoder is None and network.schema.blanks):
         return Cut(network)
-    return _read(network, example) or _trace(network, example) or Cut(network)
+    return _read(network, example) or _follow(network, example) or _trace(network, example) or Cut(network)
 
 
 def _read(network: Model, example: Tensor) -> Cut | None:
@@ -151,9 +205,20 @@ def _read(network: Model, example: Tensor) -> Cut | None:
         if network.nodes or network.per_graph or not is_affine(layer):
             break
         if isinstance(layer, nn.Linear):
-            fits = layer.in_features == example.numel()
-            return _InSequence(network, layer, example, layers[:place], layers[place + 1 :]) if fits else None
+            if layer.in_features != example.numel():
+                break
+            bare = network.readout is plain and all(map(as_built, layers[place:]))
+            if bare and (dense := listed_layers(layers[place:])):
+                return Rectified(network, example, layers[:place], dense[0], Perceptron(dense[1:]))
+            return _InSequence(network, layer, example, layers[:place], layers[place + 1 :])
     return None
+
+
+def _follow(network: Model, example: Tensor) -> Cut | None:
+    if network.nodes or network.per_graph or is_large(example) or has_backward_hooks(network.module):
+        return None
+    dense = called_layers(network.logits, example)
+    return None if dense is None else Rectified(network, example, [], dense[0], Perceptron(dense[1:]))
 
 
 def _trace(network: Model, example: Tensor) -> Cut | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.explainers.base import Affine, Explainer, as_points
-from nullsight.explainers.calculus import along, batches, slopes
+from nullsight.explainers.calculus import along, batches
 from nullsight.explainers.gradients.integrated_gradients import sketch_size
 from nullsight.models.model import Model
 from nullsight.symmetries.cut import cut
@@ -44,7 +44,7 @@ class GradientSHAP(Affine):
         for part in batches(self.samples, x):
             rows = background[chosen[part]]
             start = model.head(rows)[:, None]
-            slope = slopes(model, torch.addcmul(start, along(places[part], end), end - start), target, self.output)
+            slope = model.slopes(torch.addcmul(start, along(places[part], end), end - start), target, self.output)
             slope = model.pull_back(x.expand(len(rows), *x.shape).flatten(0, 1), slope.flatten(0, 1))
             slope = slope.reshape(len(rows), *x.shape)
             weighted, mean = weighted + (rows[:, None] * slope).sum(0), mean + slope.sum(0)

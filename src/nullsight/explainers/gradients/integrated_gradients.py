@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.explainers.base import Affine, Explainer, as_points
-from nullsight.explainers.calculus import along, batches, gauss_legendre, slopes
+from nullsight.explainers.calculus import along, batches, gauss_legendre
 from nullsight.models.model import Model, is_large
 from nullsight.symmetries.cut import cut
 
@@ -34,12 +34,12 @@ class IntegratedGradients(Affine):
         model = cut(network, x)
         start = model.head(baseline)
         span = model.head(x) - start
-        nodes, weights = self.nodes()
-        mean = torch.zeros_like(span)
+        nodes, weights = (each.to(span) for each in self.nodes())
+        mean = span.new_zeros(span.numel())
         for part in batches(self.steps, span):
-            points = torch.addcmul(start, along(nodes[part], span), span)
-            mean = mean + torch.tensordot(weights[part].to(x), slopes(model, points, target, self.output), 1)
-        mean = model.pull_back(x, mean)
+            slopes = model.slopes(torch.addcmul(start, along(nodes[part], span), span), target, self.output)
+            mean = torch.addmv(mean, slopes.flatten(1).T, weights[part])
+        mean = model.pull_back(x, mean.view_as(span))
         return (x - baseline) * mean, mean
 
     def guide(self, x: Tensor) -> Explainer:

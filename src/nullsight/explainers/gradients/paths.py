@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, as_points
-from nullsight.explainers.calculus import along, batches, components, gauss_legendre, slopes
+from nullsight.explainers.calculus import along, batches, components, gauss_legendre
 from nullsight.explainers.gradients.integrated_gradients import sketch_size
 from nullsight.models.model import Model
 from nullsight.symmetries.cut import Cut
@@ -51,7 +51,7 @@ class PathMethod(Explainer):
                     f"The path gave shape {tuple(points.shape)} for t of shape {tuple(t.shape)}; expected "
                     f"{(len(t), *x.shape)}, computed from t with torch operations."
                 )
-            slope = slopes(Cut(network), points, target, self.output)
+            slope = Cut(network).slopes(points, target, self.output)
             product = components(slope, self.directions, x) * components(velocity, self.directions, x)
             total = total + torch.tensordot(weights[part].to(x), product, 1)
         return total

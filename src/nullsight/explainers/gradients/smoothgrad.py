@@ -11,7 +11,7 @@ from torch import Tensor
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response, as_points
-from nullsight.explainers.calculus import batches, components, slopes
+from nullsight.explainers.calculus import batches, components
 from nullsight.explainers.gradients.integrated_gradients import sketch_size
 from nullsight.models.model import Model
 from nullsight.symmetries.cut import Cut, cut
@@ -82,7 +82,7 @@ class SmoothGrad(Smoothed):
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         model = cut(network, x)
-        total = sum(slopes(model, points, target, self.output).sum(0) for _, points in self.noisy(model, x))
+        total = sum(model.slopes(points, target, self.output).sum(0) for _, points in self.noisy(model, x))
         return components(model.pull_back(x, torch.as_tensor(total) / self.samples), self.directions, x)
 
     def guide(self, x: Tensor) -> Explainer:

@@ -17,6 +17,7 @@ from nullsight.explainers.gradients.gradient_shap import GradientSHAP
 from nullsight.explainers.gradients.integrated_gradients import sketch_size
 from nullsight.explainers.perturbation.masking import masked_scores
 from nullsight.models.model import Model
+from nullsight.symmetries.cut import Cut, cut
 
 MOST_FEATURES = 4096
 _RUN = 4096
@@ -95,20 +96,30 @@ class PermutationSHAP(Explainer):
     uses_gradients = False
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        background, features = as_points(self.background, x, network, "background").flatten(1), x[0].numel()
-        turns = (
-            torch.rand(self.walks // 2, features, generator=torch.Generator().manual_seed(0)).argsort(1).to(x.device)
-        )
-        turns = torch.cat([turns, features - 1 - turns])
+        background = as_points(self.background, x, network, "background").flatten(1)
+        turns, taken = (each.to(x.device) for each in _walks(self.walks, x[0].numel()))
         starts = background[torch.arange(self.walks) % len(background), None]
-        taken = turns[:, None] < torch.arange(features + 1, device=x.device)[:, None]
+        model, kept, others = cut(network, x), taken.to(x), starts * ~taken
+        # A product is far quicker than a choice, but would spread a blank. Passes of a twin should fit the cache.
+        numbers = type(model) is not Cut
+        size = (2**17 if numbers and x.is_cpu else 2**22) // taken.numel()
         found = []
-        for rows in torch.arange(len(x)).split(max(1, 2**22 // taken.numel())):
-            points = torch.where(taken, x[rows].flatten(1)[:, None, None], starts).reshape(-1, *x.shape[1:])
-            values = network.score(points, target[rows].repeat_interleave(len(points) // len(rows)), self.output)
-            steps = values.view(len(rows), self.walks, -1).diff(dim=2)
-            found.append(steps.gather(2, turns.expand_as(steps)).mean(1))
-        return torch.cat(found).to(x.dtype).view_as(x)
+        for rows, classes in zip(x.flatten(1).split(max(1, size)), target.split(max(1, size)), strict=True):
+            rows = rows[:, None, None]
+            points = torch.addcmul(others, kept, rows) if numbers else torch.where(taken, rows, starts)
+            logits = model.tail(model.head(points.reshape(-1, *x.shape[1:])))
+            values = network.task.pick(logits, classes.repeat_interleave(len(logits) // len(rows)), self.output)
+            found.append(values.view(len(rows), self.walks, -1))
+        steps = torch.cat(found).diff(dim=2)
+        return steps.gather(2, turns.expand_as(steps)).mean(1).to(x.dtype).view_as(x)
+
+
+@lru_cache(maxsize=2)
+def _walks(count: int, features: int) -> tuple[Tensor, Tensor]:
+    """Each feature's turn in each walk, and which features are taken after each turn, [walks, turns + 1, features]."""
+    turns = torch.rand(count // 2, features, generator=torch.Generator().manual_seed(0)).argsort(1)
+    turns = torch.cat([turns, features - 1 - turns])
+    return turns, turns[:, None] < torch.arange(features + 1)[:, None]
 
 
 @lru_cache(maxsize=8)

@@ -11,7 +11,6 @@ from torch import Tensor
 from nullsight.data.inputs import as_tensor
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response, as_points
-from nullsight.explainers.calculus import scores
 from nullsight.explainers.gradients.smoothgrad import Smoothed, SmoothGrad
 from nullsight.explainers.perturbation.kernel_shap import MOST_FEATURES
 from nullsight.models.memo import remembered
@@ -44,7 +43,7 @@ class CLIME(Smoothed):
             design = torch.nn.functional.pad(noise.flatten(1).double(), (0, 1), value=1)
             gram, moments = (
                 gram + design.T @ design,
-                moments + design.T @ scores(model, points, target, self.output).double(),
+                moments + design.T @ model.scores(points, target, self.output).double(),
             )
         scale = gram.diagonal().clamp_min(1e-300).rsqrt()[:, None]
         plane = scale * (torch.linalg.pinv(scale * gram * scale.T, hermitian=True) @ (scale * moments))

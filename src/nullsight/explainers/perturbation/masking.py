@@ -1,15 +1,21 @@
 """Evaluating a model with some features replaced, for the explainers that need no gradient."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from nullsight.explainers.calculus import batches
 from nullsight.models.model import Model, rows_per_pass
 from nullsight.models.task import Output
-from nullsight.symmetries.cut import Cut, cut
+from nullsight.symmetries.cut import Cut, Rectified, cut
+
+Link = Callable[[Tensor], Tensor] | None
 
 # Larger passes leave the processor's cache, and have their memory handed back to the system each time.
-_CACHED_BYTES = 2**22
+_CACHED_BYTES = 2**21
+# With a smaller background, little is shared between the points of one mask.
+_FEWEST_SHARED = 4
 
 
 def masked_scores(
@@ -26,15 +32,33 @@ def masked_scores(
     model = cut(network, x)
     if type(model) is Cut:
         return _by_substitution(network, x, target, output, masks, background)
-    matrix = model.matrix
-    origin = model.head(torch.zeros_like(x[:1]))
-    shared = matrix is not None and len(background) * matrix.numel() <= _CACHED_BYTES
-    if matrix is not None and shared:
-        # One product with a mask gives the head's change for every row of the background.
-        spread, whole = (
-            (background.flatten(1)[:, None] * -matrix.T).flatten(0, 1),
-            model.head(background).detach().flatten(),
-        )
+    link = None if output == "logit" else network.task.probabilities
+    if isinstance(model, Rectified) and len(background) >= _FEWEST_SHARED and not x.requires_grad:
+        means = _of_perceptron(model, x, masks, background, link)
+    else:
+        means = _after_head(model, x, masks, background, link)
+    return network.task.pick(means.flatten(0, 1), target.repeat_interleave(len(masks))).view(len(x), -1).T
+
+
+def _of_perceptron(model: Rectified, x: Tensor, masks: Tensor, background: Tensor, link: Link) -> Tensor:
+    """The mean outputs, [rows, masks, outputs]."""
+    weight, origin = model.matrix.T[:, None], model.head(torch.zeros_like(x[:1])).T
+    size = _CACHED_BYTES // origin.nbytes if x.is_cpu else rows_per_pass(origin.T)
+    spread, found = weight * background.flatten(1), []
+    # Whole multiples of the widest vector keep every row of a pass aligned.
+    for some in masks.flatten(1).split(max(1, size // len(background) // 32) * 32):
+        some = some.T.to(x, memory_format=torch.contiguous_format)
+        absent, means = (spread @ (1 - some)).add_(origin[..., None]), []
+        for rows in x.flatten(1).split(max(1, size // max(some.shape))):
+            at_once = min(len(rows), max(1, size // absent[0].numel()))
+            means.append(model.back.mean_of_sums((weight * rows) @ some, absent, link, at_once))
+        found.append(torch.cat(means))
+    return torch.cat(found, 1)
+
+
+def _after_head(model: Cut, x: Tensor, masks: Tensor, background: Tensor, link: Link) -> Tensor:
+    """The same for any tail."""
+    matrix, origin = model.matrix, model.head(torch.zeros_like(x[:1]))
 
     def through(some: Tensor, rows: Tensor) -> Tensor:
         """The head's linear part on each masked row, [rows, masks, ...]."""
@@ -43,27 +67,17 @@ def masked_scores(
         return moved.unflatten(0, (len(rows), -1))
 
     size, found = rows_per_pass(origin), []
-    if shared and x.is_cpu:
-        size = min(size, _CACHED_BYTES // origin.nbytes)
+    if matrix is not None and x.is_cpu:
+        size = min(size, 2 * _CACHED_BYTES // origin.nbytes)
     for some in masks.split(max(1, size // len(background))):
         some = some.to(x)
-        if shared:
-            absent = torch.addmm(whole, some.flatten(1), spread.T).view(len(some), len(background), -1)
-        else:
-            absent = (through(1 - some, background) + origin).transpose(0, 1).contiguous()
-        columns = []
+        absent, means = through(1 - some, background) + origin, []
         for rows in batches(len(x), absent.flatten(0, 1), size):
-            present = through(some, x[rows])
-            points = (present[:, :, None] + absent).flatten(0, 1)
-            if output == "logit":
-                means = model.mean_tail(points)
-            else:
-                means = (
-                    network.task.probabilities(model.tail(points.flatten(0, 1))).unflatten(0, points.shape[:2]).mean(1)
-                )
-            columns.append(network.task.pick(means, target[rows].repeat_interleave(len(some))).view(-1, len(some)))
-        found.append(torch.cat(columns).T)
-    return torch.cat(found)
+            points = through(some, x[rows])[:, None] + absent
+            outputs = model.tail(points.flatten(0, 2))
+            means.append((outputs if link is None else link(outputs)).unflatten(0, points.shape[:3]).mean(1))
+        found.append(torch.cat(means))
+    return torch.cat(found, 1)
 
 
 def _by_substitution(

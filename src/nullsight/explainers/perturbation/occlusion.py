@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
-from nullsight.explainers.calculus import batches, scores
+from nullsight.explainers.calculus import batches
 from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
 from nullsight.explainers.perturbation.masking import masked_scores
 from nullsight.models.model import Model, rows_per_pass
@@ -47,7 +47,7 @@ class Occlusion(Explainer):
             # Hiding one feature moves the head's output along that feature's row of the matrix.
             head, gaps = model.head(x), (baseline - x).flatten(1).T[..., None]
             parts = (torch.addcmul(head, gaps[part], matrix[part, None]) for part in batches(len(matrix), head))
-            return (whole - torch.cat([scores(model, points, target, self.output) for points in parts])).T.reshape(
+            return (whole - torch.cat([model.scores(points, target, self.output) for points in parts])).T.reshape(
                 x.shape
             )
         total, cover = torch.zeros_like(x).flatten(1), x.new_zeros(x[0].numel())

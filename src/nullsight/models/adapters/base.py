@@ -58,4 +58,5 @@ def expected_by(module: nn.Module) -> Expected:
 
 def is_built_in(module: nn.Module) -> bool:
     """Whether it is made of torch's own layers alone, whose forward passes are known."""
-    return all(type(part).__module__.startswith(("torch.nn.", "nullsight.models.")) for part in module.modules())
+    own = type(module).__module__.startswith(("torch.nn.", "nullsight.models."))
+    return own and all(part is None or is_built_in(part) for part in module._modules.values())

@@ -25,10 +25,11 @@ _STRUCTURE = ("edge_index", "edge_weight", "edge_attr", "edge_type", "batch")
 class Graphs(Adapter):
     """A `Data` or a `Batch`, with a module of `(x, edge_index, ...)` or of the graph itself."""
 
-    @torch.no_grad()
     def open(self, described: nn.Module, data: Data) -> Model | None:
-        if not is_geometric(data.inputs):
-            return None
+        return self._open(described, data) if is_geometric(data.inputs) else None
+
+    @torch.no_grad()
+    def _open(self, described: nn.Module, data: Data) -> Model:
         body = described.body if isinstance(described, Adapted) else described
         if body is None or getattr(described, "original", None) is not None:
             raise InputError("The inputs are a graph, so the model must be a torch module.")

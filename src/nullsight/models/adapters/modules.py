@@ -40,8 +40,8 @@ def flattening(module: nn.Module, schema: Schema) -> tuple[Adapted, Schema]:
 
 
 def _inspect(module: nn.Module, schema: Schema, x: Tensor) -> Model:
-    last = sequence(module)[-1]
-    if x.dim() == 2 and type(last) is nn.Linear and is_built_in(module):
+    *others, last = sequence(module)
+    if x.dim() == 2 and type(last) is nn.Linear and all(map(is_built_in, others)):
         # Running a row would take as long as a small explanation does.
         return Model(module, schema, task_of(module, last.out_features, None))
     if (model := closed_graph(module, schema, x)) is not None:

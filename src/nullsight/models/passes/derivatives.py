@@ -1,5 +1,7 @@
 """The one way in which a derivative is taken."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,3 +17,11 @@ def derivative(value: Tensor, at: Tensor, *, graph: bool, last: bool = False) ->
     with torch.enable_grad():
         (found,) = torch.autograd.grad(value.sum(), at, None, graph or not last, graph, allow_unused=True)
     return torch.zeros_like(at) if found is None else found
+
+
+def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    """The gradient of a function with one value a row. It is differentiable if `at` is."""
+    graph = at.requires_grad
+    with torch.enable_grad():
+        at = at if graph else at.detach().requires_grad_()
+        return derivative(function(at), at, graph=graph, last=True)

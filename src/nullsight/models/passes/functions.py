@@ -1,6 +1,7 @@
 """Recognising a torch function however a model spells it: as a function, a method, an operator or in place."""
 
 from collections.abc import Callable, Set
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ def _spelling(function: Any) -> str:
     return str(getattr(function, "__name__", "")).partition(".")[0]
 
 
+@lru_cache(maxsize=1024)
 def call_name(function: Any) -> str:
     """`relu` for `torch.relu`, `Tensor.relu_`, `functional.relu` and `aten.relu.default` alike."""
     return _spelling(function).removesuffix("_")

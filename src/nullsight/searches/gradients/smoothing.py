@@ -16,6 +16,10 @@ from nullsight.models.passes.functions import call_name, in_place
 # A ramp is the identity between two kinks, and has the slope `leak` outside them.
 Ramp = tuple[float, float, Any]
 _RELU: Ramp = (0.0, math.inf, 0.0)
+_KINKED = frozenset(
+    {"relu", "relu6", "abs", "prelu", "leaky_relu", "hardtanh", "clamp", "clip", "clamp_min", "hardsigmoid"}
+    | {"threshold_backward"}
+)
 
 
 def _ramp(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ramp | None:
@@ -50,11 +54,19 @@ class _Kinks(Rewriting):
         self.width, self.softplus = width, softplus
 
     def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if call_name(func) == "hardsigmoid":
+        if (name := call_name(func)) not in _KINKED:
+            return func(*args, **kwargs)
+        if name == "threshold_backward" and args[1].requires_grad:
+            # A perceptron's own backward pass, in which each last axis is a layer.
+            slope, z = torch.broadcast_tensors(*args[:2])
+            if self.softplus:
+                return slope * (z / self.width).sigmoid()
+            return _Gate.apply(slope, z, _RELU, self.width, (-1,))
+        if name == "hardsigmoid":
             # torch has no second derivative for it, but it is a ramp.
             result = _Ramp.apply(args[0] / 6 + 0.5, (0.0, 1.0, 0.0), self.width)
             return args[0].copy_(result) if in_place(func, args, kwargs) else result
-        ramp = _ramp(call_name(func), args, kwargs) if args and getattr(args[0], "requires_grad", False) else None
+        ramp = _ramp(name, args, kwargs) if args and getattr(args[0], "requires_grad", False) else None
         if ramp is None or args[0].dim() < 2 or (self.softplus and ramp is not _RELU):
             return func(*args, **kwargs)
         overwrite = in_place(func, args, kwargs)
@@ -93,21 +105,22 @@ class _Ramp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return _Gate.apply(slope, *ctx.saved_tensors, ctx.ramp, ctx.width), None, None
+        layer = tuple(range(1, slope.dim()))
+        return _Gate.apply(slope, *ctx.saved_tensors, ctx.ramp, ctx.width, layer), None, None
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, slope: Tensor, z: Tensor, ramp: Ramp, width: float) -> Tensor:
+    def forward(ctx: Any, slope: Tensor, z: Tensor, ramp: Ramp, width: float, layer: tuple[int, ...]) -> Tensor:
         ctx.save_for_backward(slope, z)
-        ctx.ramp, ctx.width = ramp, width
+        ctx.ramp, ctx.width, ctx.layer = ramp, width, layer
         return _gate(slope, z, ramp)
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         (slope, z), (low, high, leak) = ctx.saved_tensors, ctx.ramp
-        size = torch.linalg.vector_norm(z, dim=tuple(range(1, z.dim())), keepdim=True) / math.sqrt(z[0].numel())
-        scale = (ctx.width * size).clamp_min(1e-12)
+        size = torch.linalg.vector_norm(z, dim=ctx.layer, keepdim=True)
+        scale = (ctx.width * math.sqrt(size.numel() / z.numel()) * size).clamp_min(1e-12)
 
         def bump(kink: float) -> Tensor:
             # Cauchy's density: its heavy tails let a far unit still feel a pull towards its kink.
@@ -116,4 +129,4 @@ class _Gate(torch.autograd.Function):
 
         bend = bump(low) if high == math.inf else -bump(high) if low == -math.inf else bump(low) - bump(high)
         bend = bend if ctx.ramp is _RELU else bend * (1 - leak)
-        return _gate(outer, z, ctx.ramp), bend.mul_(outer).mul_(slope), None, None
+        return _gate(outer, z, ctx.ramp), bend.mul_(outer).mul_(slope), None, None, None

@@ -1,0 +1,112 @@
+"""A ReLU perceptron's written-out passes against autograd and shap, and the models that only look like one."""
+
+import captum.attr as captum
+import pytest
+import shap
+import torch
+from torch import nn
+from torch.nn import functional as F
+from zoo import Custom, inputs, made, relative, small
+
+import nullsight as ns
+from nullsight.models.opening import open_model
+from nullsight.searches.gradients.smoothing import curved
+from nullsight.symmetries.cut import Cut, Rectified, cut
+
+
+def custom(function):
+    norm = nn.BatchNorm1d(8)
+    norm.running_var += 3
+    return Custom(function, a=nn.Linear(6, 8), b=nn.Linear(8, 8, bias=False), c=nn.Linear(8, 3), norm=norm)
+
+
+def scaled():
+    norm = nn.BatchNorm1d(6)
+    norm.running_mean, norm.running_var = inputs(6), 0.1 + inputs(6, seed=2)
+    return nn.Sequential(norm, nn.Linear(6, 8), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(8, 3))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view(x.shape)
+
+    @staticmethod
+    def backward(ctx, slope):
+        return -slope
+
+
+def unseen(h):
+    with torch._C.DisableTorchFunction():
+        return h.mul_(2)
+
+
+def hook_on_gradient(h):
+    h.register_hook(lambda slope: slope.clamp_min(0))
+    return h
+
+
+PERCEPTRONS = {
+    "deep": lambda: small(6, 8, 8, 5, 3),
+    "one logit": lambda: small(6, 8, 1),
+    "scaled": scaled,
+    "class": lambda: custom(lambda m, x: m.c(F.dropout(m.b(F.relu(m.a(x.view(len(x), -1)))).relu_(), training=False))),
+}
+LOOKALIKES = {
+    "skip": lambda m, x: m.c(m.b(h := m.a(x).relu()).relu() + h),
+    "unused relu": lambda m, x: m.c(((h := m.a(x)).relu(), h)[1]),
+    "two linear layers": lambda m, x: m.c(m.b(m.a(x).relu())),
+    "last relu": lambda m, x: m.c(m.a(x).relu()).relu(),
+    "leaky": lambda m, x: m.c(F.leaky_relu(m.a(x))),
+    "lone row apart": lambda m, x: m.c((m.norm(m.a(x)) if len(x) > 1 else m.a(x)).relu()),
+    "own backward": lambda m, x: m.c(Reversed.apply(m.a(x).relu())),
+    "hook on gradient": lambda m, x: m.c(hook_on_gradient(h) if (h := m.a(x).relu()).requires_grad else h),
+    "unseen write": lambda m, x: m.c(unseen(m.a(x)).relu()),
+    "computed weight": lambda m, x: F.linear(m.a(x).relu(), m.c.weight * 2, m.c.bias),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_model_that_does_anything_more_is_left_to_autograd(name):
+    model, x = made(lambda: custom(LOOKALIKES[name])), 4 * inputs(5, 6) - 2
+    with open_model(model, x) as (network, _):
+        assert not isinstance(cut(network, x), Rectified)
+    expected = captum.IntegratedGradients(model).attribute(x, target=1)
+    assert torch.allclose(ns.IntegratedGradients()(model, x, 1), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("output", ["logit", "probability"])
+@pytest.mark.parametrize("name", PERCEPTRONS)
+def test_slopes_and_their_smoothed_derivatives_are_autograds(name, output):
+    model, x = made(PERCEPTRONS[name]).double(), (4 * inputs(5, 6).double() - 2).requires_grad_()
+    with open_model(model, x) as (network, _):
+        quick, plain, target = cut(network, x), Cut(network), torch.arange(5) % network.task.classes
+        assert isinstance(quick, Rectified)
+        for softplus in (False, True):
+            with curved(0.2, softplus=softplus):
+                found = quick.pull_back(x, quick.slopes(quick.head(x)[None], target, output)[0])
+                expected = plain.slopes(x[None], target, output)[0]
+            assert relative(found, expected) < 1e-9
+            bends = [torch.autograd.grad(each.square().sum(), x)[0] for each in (found, expected)]
+            assert bends[1].any()
+            assert relative(*bends) < 1e-9
+        seeds = inputs(2, 5, network.task.outputs).double()
+        assert relative(quick.linearise(x)[1](seeds), plain.linearise(x)[1](seeds)) < 1e-9
+
+
+@pytest.mark.parametrize("output", ["logit", "probability"])
+@pytest.mark.parametrize("name", PERCEPTRONS)
+def test_kernel_shap_is_shaps_however_the_passes_are_split(name, output, monkeypatch):
+    model, x = made(PERCEPTRONS[name]).double(), 4 * inputs(16, 6).double() - 2
+
+    @torch.no_grad()
+    def predict(rows):
+        logits = model(torch.as_tensor(rows))
+        return (logits if output == "logit" else logits.softmax(1) if name != "one logit" else logits.sigmoid())[:, -1]
+
+    peer = shap.KernelExplainer(lambda rows: predict(rows).numpy(), x[:9].numpy())
+    expected = torch.from_numpy(peer.shap_values(x[9:].numpy(), l1_reg=False, silent=True))
+    for cache in (2**21, 2**17, 2**8):
+        monkeypatch.setattr("nullsight.explainers.perturbation.masking._CACHED_BYTES", cache)
+        found = ns.KernelSHAP(x[:9], output=output)(model, x[9:], 1 if name == "one logit" else 2)
+        assert relative(found, expected) < 1e-9
