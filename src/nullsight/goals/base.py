@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Literal, Self
 
@@ -21,8 +21,14 @@ class Rows:
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         this: Any = self
-        parts = {field.name: getattr(self, field.name) for field in fields(this)}
-        return replace(this, **{name: part[rows] for name, part in parts.items() if isinstance(part, Tensor | Rows)})
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:
+            # Indexing by a mask would look for its rows again in every tensor.
+            rows = rows.nonzero()[:, 0]
+        parts = {name: getattr(self, name) for name in this.__dataclass_fields__}
+        return type(self)(**{name: each[rows] if isinstance(each, _ROWS) else each for name, each in parts.items()})
+
+
+_ROWS = Tensor, Rows
 
 
 @dataclass(frozen=True)

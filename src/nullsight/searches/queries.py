@@ -24,8 +24,9 @@ from nullsight.verifier.trees import is_tree_shap
 # Combinations planned for a row in each round, and the queries that each may spend on its output. Together they cost
 # less than the round's sketches do.
 _PLANS, _CORRECTIONS = 48, 10
-# The goal's ways to win that the plans are shared among, and the valid plans that are sketched before one is chosen.
-_OBJECTIVES, _FINALISTS = 4, 3
+# The goal's ways to win that the plans are shared among, and the plans that are sketched before one is chosen. Each
+# finalist is the best of its own share of the plans, since the sum of effects always favours the longest move.
+_OBJECTIVES, _FINALISTS = 4, 12
 # A round probes at most this many numbers and as many switches, so that its cost is bounded on wide tables.
 _MOST_PROBED = 48
 # Later rounds see the effects around the best input so far. A row whose effects, all taken at their best, come to less
@@ -99,9 +100,9 @@ def _round(ledger: Ledger, rows: Tensor, turn: int) -> Tensor:
     guess = exact[:, None] + effects.weights(move, chosen) @ effects.attributions
     copies = torch.arange(len(rows), device=rows.device).repeat_interleave(_PLANS)
     promise = case.goal.merit(case.state[copies], guess.flatten(0, 1).to(lower)).view(len(rows), -1)
-    promise, best = promise.where(valid, -torch.inf).topk(_FINALISTS)
+    promise, best = promise.where(valid, -torch.inf).view(len(rows), -1, _FINALISTS).max(1)
     owners, places = promise.isfinite().nonzero().T
-    submit_best(ledger, rows[owners], found[owners, best[owners, places]], "query search")
+    submit_best(ledger, rows[owners], found[owners, best[owners, places] * _FINALISTS + places], "query search")
     resting = case.clean_score()
     ceiling = case.goal.score(case.state, case.goal.best_case(case.state, lower, upper))
     return (ceiling - resting >= _HOPELESS * (1 - resting)) | ~ledger.moved[rows] | (ledger.thorough and turn == 0)
@@ -213,6 +214,10 @@ def _restore(
             base = space.offered.apply(base, effects.switches[place]).where(chosen.flatten(0, 1)[:, place, None], base)
     unit, start = case.box.epsilon[columns], base[:, columns].double()
     lo, hi = (((end[:, columns] - start) / unit).nan_to_num(0) * free.flatten(0, 1) for end in case.box.ends(case.x))
+    # Effects add up best over a short way, so plans that refine an edit reach 2, 1, ½ or ¼ budgets, or else one step.
+    halvings = torch.arange(len(lo), device=lo.device) // 6 % 4 * differs(effects.centre[copies], case.x).any(1)
+    radius = (2 * 0.5 ** halvings[:, None].to(lo)).maximum(case.box.step[columns] / unit)
+    lo, hi = lo.maximum(-radius), hi.minimum(radius)
     sides = effects.outputs[:, : 2 * len(columns)].unflatten(1, (2, len(columns)))
     slopes = (sides.diff(dim=1)[:, 0] / (effects.reach.diff(dim=1)[:, 0] / unit)[..., None]).nan_to_num(0, 0, 0)
     jacobian, continuous = slopes.mT[copies], case.box.step[columns] == 0
@@ -229,7 +234,7 @@ def _restore(
             # Once the steps are taken, columns without a grid finish the job, on two attempts of three.
             still = ~continuous & (continuous & (hi > lo)[live]).any(1, keepdim=True) & bool(attempt % 3)
             down, up = ((end[live] - at) * ~still for end in (lo, hi))
-            move = project(move, down, up, jacobian[live], held.low - now[live], held.high - now[live], 1e-6, 6)
+            move, _ = project(move, down, up, jacobian[live], held.low - now[live], held.high - now[live], 1e-6, 6)
         dither = (luck[0] - 0.5) * case.box.step[columns] * (move != 0)
         values = case.box.snap(start[live] + (at + move) * unit + dither, columns)
         values = values.clamp(start[live] + lo[live] * unit, start[live] + hi[live] * unit).where(

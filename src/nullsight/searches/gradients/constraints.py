@@ -104,6 +104,7 @@ def on_the_worst(case: Case, logits: Tensor, singled_out: int) -> Conditions:
     )
 
 
+@torch.inference_mode()
 def project(
     wish: Tensor,
     lo: Tensor,
@@ -113,38 +114,42 @@ def project(
     above: Tensor,
     damping: Tensor | float,
     steps: int,
-) -> Tensor:
+    prices: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """The move nearest to `wish` with lo ≤ d ≤ hi and, as nearly as a few Newton steps allow, below ≤ Jd ≤ above.
 
-    The steps are on the dual, which has one unknown a condition. `damping` (Marquardt's) gives up on conditions that
-    only a huge move could meet. Everything has rows first.
+    The steps are on the dual, which has one price a condition. They begin at a similar problem's `prices`, if given,
+    and their own are returned too. `damping` (Marquardt's) gives up on conditions that only a huge move could meet.
+    Everything has rows first.
     """
-    prices, free = below.new_zeros(below.shape), wish
-    identity = torch.eye(jacobian.shape[1]).to(below)
+    below, above, columns = below.to(jacobian), above.to(jacobian), jacobian.mT
 
-    def effect_of(unclamped: Tensor) -> Tensor:
-        return (unclamped.clamp(lo, hi)[:, None] @ jacobian.mT)[:, 0].double()
+    def effect_of(move: Tensor) -> Tensor:
+        return torch.bmm(move[:, None], columns)[:, 0]
 
-    effect, movable = effect_of(free), hi > lo
+    # A feature at its bound still counts a little, since a step may free it: the more, the further off the prices are.
+    gives = (0.3, 0.03) if prices is None else (0.25, 0.25)
+    prices = torch.zeros_like(below) if prices is None else prices
+    # Signs stand in for masks throughout, since torch compares and selects ten times as slowly as it multiplies.
+    free, movable = wish - torch.bmm(prices[:, None], jacobian)[:, 0], (hi - lo).sign()
     for step in range(steps):
-        # A feature at its bound still counts a little, since the step may free it.
-        give = torch.where((free > lo) & (free < hi), 1.0, 0.03 if step else 0.3) * movable
-        gram = ((jacobian * give[:, None]) @ jacobian.mT).double()
+        move = free.clamp(lo, hi)
+        give = torch.minimum(move - lo, hi - move).sign_().lerp_(movable, gives[step > 0])
+        effect, gram = effect_of(move), torch.bmm(jacobian * give[:, None], columns)
         stiffness = gram.diagonal(dim1=1, dim2=2)
         if not step:
             ridge = (damping + 4 * torch.finfo(jacobian.dtype).eps) * stiffness + 1e-30
-        probe = effect + stiffness * prices
-        active, aim = (probe <= below) | (probe >= above), probe.clamp(below, above)
-        system = torch.where(active[:, None] & active[..., None], gram + torch.diag_embed(ridge), identity)
-        right = (effect - aim + (gram @ prices[..., None])[..., 0]) * active
-        change = torch.linalg.solve_ex(system, right).result.nan_to_num(0, 0, 0) - prices
-        shift = (change.to(wish.dtype)[:, None] @ jacobian)[:, 0]
+        probe = torch.addcmul(effect, stiffness, prices)
+        aim, active = probe.clamp(below, above), 1 - torch.minimum(probe - below, above - probe).relu_().sign_()
+        right = (effect - aim + torch.bmm(prices[:, None], gram)[:, 0]) * active
+        gram.mul_(active[:, None] * active[..., None])
+        stiffness.add_(ridge + (1 - active))
+        change = torch.linalg.solve_ex(gram, right).result.nan_to_num_(0, 0, 0) - prices
+        shift = torch.bmm(change[:, None], jacobian)[:, 0]
         # Where the dual's slope along the step turns negative, a secant step finds its top.
-        reached = effect_of(free - shift)
-        rise = ((effect - aim - ridge * prices) * change * active).sum(1, keepdim=True)
-        fall = ((reached - aim - ridge * (prices + change)) * change * active).sum(1, keepdim=True)
-        length = torch.where((rise > 0) & (fall < 0), rise / (rise - fall), 1)
-        prices, free = prices + length * change, free - length.to(free.dtype) * shift
-        if step < steps - 1:
-            effect = effect_of(free)
-    return free.nan_to_num(0, 0, 0).clamp(lo, hi)
+        pulled, along = torch.addcmul(aim, ridge, prices), change * active
+        rise = ((effect - pulled) * along).sum(1, keepdim=True)
+        fall = ((effect_of((free - shift).clamp(lo, hi)) - pulled - ridge * change) * along).sum(1, keepdim=True)
+        length = torch.where(torch.minimum(rise, -fall) > 0, rise / (rise - fall), 1)
+        prices, free = torch.addcmul(prices, length, change), torch.addcmul(free, length, shift, value=-1)
+    return free.nan_to_num(0, 0, 0).clamp(lo, hi), prices.nan_to_num(0, 0, 0)

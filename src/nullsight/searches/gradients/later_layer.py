@@ -13,9 +13,10 @@ from torch import Tensor
 from nullsight.explainers.gradients.conductance import LayerConductance
 from nullsight.models.model import Model
 from nullsight.models.passes.layers import find_layer
+from nullsight.models.scikit.blocks import Apply
 from nullsight.models.task import Task
 from nullsight.searches.gradients.level_set import climb
-from nullsight.searches.gradients.schedules import SMALL, walks
+from nullsight.searches.gradients.schedules import RACE, walks
 from nullsight.searches.gradients.walker import Walker
 from nullsight.symmetries.cut import layer_output
 from nullsight.symmetries.discovery import discover
@@ -47,17 +48,12 @@ def _shift_layer(ledger: Ledger, rows: Tensor) -> None:
     if not (isinstance(kernel, Blocks) and kernel.dim and kernel.columns - kernel.dim <= _MOST_HELD):
         return
 
-    class Onward(Model):
-        """Puts out what the later layers read."""
-
-        def logits(self, x: Tensor) -> Tensor:
-            return kernel.forward(layer_output(case.model, layer, x).flatten(1)).flatten(1)
-
-    onward = Onward(case.model.module, case.model.schema, Task(kernel.columns - kernel.dim, "regression"))
+    reader = Apply(lambda x: kernel.forward(layer_output(case.model, layer, x).flatten(1)).flatten(1))
+    onward = Model(reader, case.model.schema, Task(kernel.columns - kernel.dim, "regression"))
 
     def walker_for(part: Case) -> Walker:
         with torch.no_grad():
             held = onward.logits(part.x)
         return Walker.of(replace(part, model=onward, logits=held, hold=Hold("logits", 4e-6 * float(held.abs().max()))))
 
-    climb(ledger, rows, SMALL[0], walker_for, "later layer's symmetry")
+    climb(ledger, rows, RACE, walker_for, "later layer's symmetry")

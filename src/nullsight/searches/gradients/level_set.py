@@ -15,10 +15,10 @@ from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.steps import falls_short, submit_best
 
-# A few steps' memory evens out the noise of a sketched explainer.
-_MOMENTUM = 0.6
 # A check costs as much as a dozen steps, so after one that fails, a row's estimate must grow this much for another.
 _RAISED = 1.35
+# Random places reach past the box, which puts a third of their features on its faces, where optima often lie.
+_SCATTER = 1.5
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,11 @@ class Climb:
     """One run of the search, from several of the goal's starts at once.
 
     `widths` are those of the kinks' bumps at the first and last step. `radius` is the first step's length, in budgets;
-    a high `gain` makes features with a small slope move as far as the others. `checks` is how often the output is
-    restored and the result submitted. `resume` begins at the best input so far, `scatter` at a random one. A row
-    whose estimated score is `enough` is checked at once, and leaves the run if that forges it.
+    a high `gain` makes features with a small slope move as far as the others, and `momentum` evens out the noise of a
+    sketched explainer. The first start is from the clean input, or with `resume` from the best so far; the others are
+    from random places. `checks` is how often the output is restored and the result submitted; after each, the better
+    half of a row's starts go on. A row whose estimated score is `enough` is checked at once, and leaves the run if that
+    forges it. An `exact` run follows the explainer's own sketch, where that is closer than its guide.
     """
 
     starts: range
@@ -37,8 +39,9 @@ class Climb:
     widths: tuple[float, float]
     radius: float = 0.5
     gain: float = 1.2
+    momentum: float = 0.6
     resume: bool = False
-    scatter: bool = False
+    exact: bool = False
     enough: float | None = None
 
 
@@ -49,7 +52,8 @@ def climb(
     walker_for: Callable[[Case], Walker] = Walker.of,
     source: str = "level-set",
 ) -> None:
-    ascent = Ascent.of(ledger.case[rows])
+    case = ledger.case[rows]
+    ascent = Ascent.of(case, exact=run.exact and case.explainer.sketch() is not case.explainer)
     if ascent is None:
         return
     objectives = [] if run.resume else list(itertools.islice(ascent.starts(), run.starts.stop))
@@ -63,29 +67,33 @@ def climb(
         if run.resume
         else walker.home
     )
-    anchor = place
-    if run.scatter:
-        noise = torch.cat([ledger.case[rows[: len(rows) // len(objectives)]].draws(10 + index) for index in run.starts])
-        place = (place + walker.unit * walker.movable(noise)).clamp(walker.low, walker.high)
+    anchor, prices, runners = place, None, len(run.starts)
+    if runners > 1:
+        draws = case.draws(10, (runners - 1) * case.x[0].numel()).view(len(case), runners - 1, -1).transpose(0, 1)
+        noise = torch.nn.functional.pad(walker.movable(draws.flatten(0, 1)), (0, 0, len(case), 0))
+        place = (place + _SCATTER * walker.unit * noise).clamp(walker.low, walker.high)
     momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)
     tried = ascent.case, rows
     bars = torch.full_like(ledger.score, run.enough or torch.inf)
     for step in range(run.steps):
         progress = step / max(run.steps - 1, 1)
         width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
-        own_objective = objective if progress < 0.3 or ascent.case.goal.exhaustive else None
+        own_objective = (
+            objective if progress < (0.1 if len(run.starts) > 1 else 0.3) or ascent.case.goal.exhaustive else None
+        )
         slope, estimate = ascent.survey(walker.inputs(place), own_objective, width, step)
         slope = walker.movable(slope) * walker.unit
         sighted[rows[slope.any(1)]] = True
-        momentum = _MOMENTUM * momentum + _normalised(slope)
+        momentum = run.momentum * momentum + _normalised(slope)
         radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
-        place = walker.step(place, run.gain * radius * _normalised(momentum), radius)
+        place, prices = walker.step(place, run.gain * radius * _normalised(momentum), radius, prices)
         late = ledger.out_of_time()
         if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
             anchor = walker.restore(place, anchor)
             scores = submit_best(ledger, rows, walker.inputs(anchor), source)
             place = place if walker.case.box.gridded.any() else anchor
-            going = torch.isin(rows, ledger.open_rows())
+            runners = (runners + 1) // 2
+            going = torch.isin(rows, ledger.open_rows()) & (_places(rows, scores) < runners)
             if not ledger.thorough:
                 going &= ~falls_short(ascent.case, scores, 0.35 + 0.5 * progress) | scores.isinf()
         elif run.enough is not None and not ledger.thorough:
@@ -103,9 +111,18 @@ def climb(
             ascent, walker, rows = ascent[going], walker[going], rows[going]
             place, momentum, anchor = place[going], momentum[going], anchor[going]
             objective = None if objective is None else objective[going]
+            prices = None if prices is None else prices[going]
     if (unsighted := ~sighted[tried[1]]).any():
         ledger.blind[tried[1][unsighted]] = _has_no_slope(tried[0][unsighted])
     ledger.blind &= ~sighted
+
+
+def _places(rows: Tensor, scores: Tensor) -> Tensor:
+    """How many of the same row's scores come before each."""
+    order = scores.argsort(descending=True, stable=True)
+    owners, within = rows[order].sort(stable=True)
+    places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(owners, owners)
+    return places.scatter(0, order[within], places)
 
 
 def _has_no_slope(case: Case) -> Tensor:

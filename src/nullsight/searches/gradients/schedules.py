@@ -15,12 +15,9 @@ from nullsight.verifier.steps import Search, far_off, in_runs
 
 # A few long steps settle the easy rows, and show which of the others are worth more.
 _SCOUT = Climb(range(1, 2), 6, 1, (0.2, 0.1), radius=0.7)
-# The goal's three best starts; six more from random places, for other basins; and a polish of the best.
-SMALL = (
-    Climb(range(3), 24, 3, (0.2, 0.03)),
-    Climb(range(3, 9), 32, 4, (0.1, 0.01), radius=0.9, gain=3.0, scatter=True),
-    Climb(range(1), 24, 6, (0.03, 0.005), radius=0.2, resume=True),
-)
+# The goal's best starts race for the best basin, and then the best input so far is polished.
+RACE = Climb(range(9), 27, 3, (0.07, 0.015), radius=0.8, gain=2.5, momentum=0.35)
+_POLISH = Climb(range(1), 10, 2, (0.02, 0.005), radius=0.2, gain=2.0, momentum=0.35, resume=True, exact=True)
 # An estimate that leaves room for its own error, and for what restoring the output takes off.
 _ENOUGH = 1.2
 # Most photos fall in a few steps at half the budget, and a witness from there settles both budgets of an audit.
@@ -57,7 +54,8 @@ class LevelSet(Search):
         if not ledger.thorough:
             in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_SCOUT))
             hopeful &= ~far_off(ledger, _AFTER_SCOUT)
-        for run in SMALL[: 1 if ledger.effort.brief and ledger.case.steady else None]:
+        brief = ledger.effort.brief and ledger.case.steady
+        for run in [replace(RACE, starts=range(3))] if brief else [RACE, _POLISH]:
             rows = ledger.open_rows()
             in_runs(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
             if not ledger.thorough:

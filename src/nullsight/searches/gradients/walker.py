@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.goals.base import Rows
-from nullsight.models.passes.derivatives import derivative
+from nullsight.models.passes.derivatives import gradient
 from nullsight.models.passes.speed import shortcuts
 from nullsight.searches.gradients.constraints import (
     Conditions,
@@ -17,6 +17,7 @@ from nullsight.searches.gradients.constraints import (
     on_the_worst,
     project,
 )
+from nullsight.symmetries.cut import Pull, cut
 from nullsight.verifier.case import Case
 
 _REMEMBERED = 18
@@ -24,6 +25,8 @@ _REMEMBERED = 18
 _HELD = 0.7
 # Damping for remembered conditions, whose derivatives are out of date.
 _STALE = 2e-2
+# The wish changes from step to step, so old prices are best taken at a discount.
+_PRICES_KEPT = 0.85
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,16 @@ class Walker(Rows):
         found = (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
         return found.where(~x.isnan(), x) if x.dim() == 2 else found
 
-    def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
-        """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
-        logits, at = self._run(place)
-        tangent = self._tangent(logits, at, None, 0)
-        move = self._move(place, wish, tangent, logits, radius, 1e-4, 4 if tangent.jacobian[0].numel() <= 2048 else 2)
-        return (place + move).clamp(self.low, self.high)
+    def step(self, place: Tensor, wish: Tensor, radius: float, prices: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output.
+
+        The conditions' `prices`, for a radius of 1, are handed from step to step where the conditions stay the same.
+        """
+        logits, pull = self._run(place)
+        tangent, few = self._tangent(logits, pull, None, 0), holds_all(self.case)
+        earlier = None if prices is None else _PRICES_KEPT * radius * prices
+        move, prices = self._move(place, wish, tangent, logits, radius, 1e-5 if few else 1e-4, 2, earlier)
+        return (place + move).clamp(self.low, self.high), prices / radius if few else None
 
     def restore(self, place: Tensor, anchor: Tensor | None = None, shares: tuple[float, ...] = ()) -> Tensor:
         """A place on the grid with the clean output: near `place` or else nearer to `anchor`, which has it.
@@ -107,13 +114,13 @@ class Walker(Rows):
             enough = min(0.25 * hold.tolerance, 2e4 * torch.finfo(place.dtype).eps)
         place = self._snap(place, step)
         best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
-        damping = torch.full_like(least, 1e-4 if few else _STALE)
+        damping = torch.full_like(place[:, 0], 1e-4 if few else _STALE)
         live, walker, tangent = torch.arange(len(place), device=place.device), self, None
         history: list[Tensor] = []
         rounds = 10 if few else 60
         for turn in range(rounds + 1):
-            logits, at = walker._run(place)
-            off = walker.case.drift(logits.detach())
+            logits, pull = walker._run(place)
+            off = walker.case.drift(logits)
             better = off <= least[live]
             # At the limit of the dtype's rounding, further steps change nothing.
             going = (off > enough) & ~((least[live] < _HELD * hold.tolerance) & (off > 0.5 * least[live]))
@@ -126,7 +133,7 @@ class Walker(Rows):
                 break
             if few and not gridded:
                 damping[live] = torch.where(better, damping[live] / 30, (100 * damping[live]).clamp(1e-4, 0.1))
-            tangent = walker._tangent(logits, at, tangent, 2)
+            tangent = walker._tangent(logits, pull, tangent, 2)
             if not going.all():
                 live, walker, tangent, place, logits = (
                     live[going],
@@ -143,18 +150,22 @@ class Walker(Rows):
             place = self.case.box.snap(place, *self.columns)
         return place.clamp(self.low, self.high)
 
-    def _run(self, place: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            at = place.detach().requires_grad_()
-            x = self.inputs(at)
-            return self.case.model.logits(shortcuts(self.case.model, x).arranged(x)), at
+    def _run(self, place: Tensor) -> tuple[Tensor, Pull]:
+        model, x = self.case.model, self.inputs(place)
+        return cut(model, x).linearise(shortcuts(model, x).arranged(x))
 
-    def _tangent(self, logits: Tensor, at: Tensor, earlier: Tangent | None, singled_out: int) -> Tangent:
+    @cached_property
+    def _conditions(self) -> Conditions:
+        return on_every_output(self.case)
+
+    def _tangent(self, logits: Tensor, pull: Pull, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)
-        conditions = on_every_output(self.case) if few else on_the_worst(self.case, logits.detach(), singled_out)
-        with torch.enable_grad():
-            values = (conditions.weights.to(logits) * held_values(self.case, logits)[:, None]).sum(2)
-            jacobian = torch.stack([derivative(value, at, graph=False) for value in values.T], 1) * self.unit
+        conditions = self._conditions if few else on_the_worst(self.case, logits, singled_out)
+        seeds = conditions.weights.to(logits).transpose(0, 1)
+        if held_values(self.case, logits) is not logits:
+            copies = logits.repeat(len(seeds), 1)
+            seeds = gradient(lambda at: held_values(self.case, at) * seeds.flatten(0, 1), copies).view_as(seeds)
+        jacobian = (self.movable(pull(seeds).flatten(2)).nan_to_num(0) * self.unit).transpose(0, 1).contiguous()
         if few or earlier is None:
             return Tangent(conditions, jacobian)
 
@@ -167,7 +178,7 @@ class Walker(Rows):
     def _needed(self, tangent: Tangent, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The range in which a move's effect on each condition must lie."""
         conditions = tangent.conditions
-        change = held_values(self.case, logits.detach().double()) - held_values(self.case, self.case.logits.double())
+        change = held_values(self.case, logits.double()) - held_values(self.case, self.case.logits.double())
         now = (conditions.weights @ change[..., None])[..., 0]
         return conditions.low - now, conditions.high - now
 
@@ -180,10 +191,12 @@ class Walker(Rows):
         radius: Tensor | float,
         damping: Tensor | float,
         steps: int,
-    ) -> Tensor:
+        prices: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         unit = self.unit
         lo, hi = ((self.low - place) / unit).clamp(min=-radius), ((self.high - place) / unit).clamp(max=radius)
-        return unit * project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits), damping, steps)
+        move, prices = project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits), damping, steps, prices)
+        return unit * move, prices
 
     def _settle(
         self, place: Tensor, tangent: Tangent, logits: Tensor, step: Tensor, damping: Tensor, turn: int
@@ -192,8 +205,10 @@ class Walker(Rows):
         gridded, nothing = step > 0, torch.zeros_like(place)
         spare = int((~gridded).sum()) >= tangent.jacobian.shape[1]
         if not gridded.any() or (spare and turn % 4 != 3):
-            return self._move(place, nothing, tangent, logits, 2.0 * ~gridded, damping, 4)
-        move = self._move(place, nothing, tangent, logits, 2.0, damping, 3)
+            return self._move(
+                place, nothing, tangent, logits, 2.0 * ~gridded, damping, 2 if holds_all(self.case) else 4
+            )[0]
+        move, _ = self._move(place, nothing, tangent, logits, 2.0, damping, 3)
         # Rounding at random is right on average. Of many such roundings, take the one that the tangent likes best.
         size = place.shape[1]
         draws = max(1, min(256, 2**14 // size))
