@@ -62,6 +62,15 @@ def test_a_threshold_on_scores_is_the_decision_that_is_held(final, positive):
     assert (model.predict(result.frame()) == model.predict(rows)).all()
 
 
+def test_a_report_is_of_the_threshold_that_was_audited():
+    low, high = (
+        FixedThresholdClassifier(pipeline(LinearSVC()), threshold=at).fit(TABLE, DECLINED) for at in (0.2, 0.9)
+    )
+    report = ns.audit(low, TABLE, explainers=["ig"], rows=2, sweep=False, fixes=False)
+    assert "gives class 1 at a score above 0.2" in report.html()
+    assert [ns.verify(report, each).same_model for each in (low, high)] == [True, False]
+
+
 @pytest.mark.parametrize("groups", [None, {"pair": [1, 4]}])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_reason_codes_score_as_their_definition_says(groups, sign):

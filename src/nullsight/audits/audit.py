@@ -2,14 +2,14 @@
 
 import datetime
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
 
 from nullsight.audits.conclusions import Conclusion
 from nullsight.audits.confirmation import Finished, confirmed
-from nullsight.audits.execution import Checkpoint, Execution, run_chunks
+from nullsight.audits.execution import Checkpoint, run_chunks
 from nullsight.audits.planning import AuditPlan, Coverage, plan_audit
 from nullsight.audits.recipes import Recorder, digest, model_digest, versions
 from nullsight.audits.sampling import first_look
@@ -102,7 +102,7 @@ def audit(
             "reference": digest([scenario.reference]),
         }
         kept = checkpoint and Checkpoint(Path(checkpoint), hashes | _stamp(plan, recipes), plan.probes, resume=resume)
-        conclusion = _work_through(plan, Execution(executor, kept or None), progress)
+        conclusion = _work_through(plan, run_chunks(plan.chunks(), executor, kept or None), progress)
         place = {"device": str(scenario.x.device), "dtype": str(scenario.x.dtype)}
         provenance = {"date": datetime.date.today().isoformat(), "seed": int(seed), **versions(), **place}
         return AttributionReport(
@@ -119,16 +119,16 @@ def audit(
         )
 
 
-def _work_through(plan: AuditPlan, execution: Execution, progress: bool) -> Conclusion:
+def _work_through(plan: AuditPlan, finished: Iterable[Finished], progress: bool) -> Conclusion:
     tallies = {job: {scope: Tally() for scope in job.scopes} for job in plan.jobs.values()}
     with progress_bar(len(plan.sample.indices) * len(tallies), shown=progress) as advance:
 
-        def finished() -> Iterator[Finished]:
-            for chunk, outcomes in run_chunks(plan.chunks(), execution):
+        def counted() -> Iterator[Finished]:
+            for chunk, outcomes in finished:
                 advance(len(chunk.indices))
                 yield chunk, outcomes
 
-        for chunk, outcomes in confirmed(finished(), plan.sample.scenario):
+        for chunk, outcomes in confirmed(counted(), plan.sample.scenario):
             for scope, outcome in outcomes.items():
                 tallies[chunk.job][scope].add(outcome)
         return Conclusion.of(plan, tallies)
@@ -136,20 +136,8 @@ def _work_through(plan: AuditPlan, execution: Execution, progress: bool) -> Conc
 
 def _stamp(plan: AuditPlan, recipes: dict[str, Any]) -> dict[str, str]:
     """Everything but the model and the data that a chunk's result depends on."""
-    scenario, sample = plan.sample.scenario, plan.sample
-    task = scenario.model.task
-    options: list[Any] = [
-        recipes,
-        scenario.goal.describe(),
-        scenario.resolved.threat.settings(),
-        task.kind,
-        task.cutoff,
-    ]
-    options += [
-        sample.indices,
-        sample.classes,
-        scenario.seed,
-        plan.coverage.sweep,
-        [job.scopes for job in plan.jobs.values()],
-    ]
-    return {"options": digest(options), "versions": json.dumps(versions()), "device": scenario.x.device.type}
+    scenario, sample, task = plan.sample.scenario, plan.sample, plan.sample.scenario.model.task
+    question = recipes, scenario.goal.describe(), scenario.resolved.threat.settings(), task.kind, task.threshold
+    scopes = [job.scopes for job in plan.jobs.values()]
+    options = digest([*question, sample.indices, sample.classes, scenario.seed, plan.coverage.sweep, scopes])
+    return {"options": options, "versions": json.dumps(versions()), "device": scenario.x.device.type}

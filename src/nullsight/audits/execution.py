@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Outcome, audit_chunk, from_bytes, to_bytes
+from nullsight.audits.confirmation import Finished
 from nullsight.errors import InputError
 from nullsight.models.guard import guarded
 from nullsight.reports.storage import pack, write_whole
@@ -67,14 +67,6 @@ class Checkpoint:
         write_whole(self.folder / f"chunk-{number}.done", hashlib.sha256(content).digest() + content)
 
 
-@dataclass(frozen=True)
-class Execution:
-    """Where an audit's chunks run, and where finished ones are kept."""
-
-    executor: Executor | None
-    checkpoint: Checkpoint | None
-
-
 def _near(before: Tensor, now: Tensor) -> bool:
     return before.shape == now.shape and bool((before - now).norm() <= 1e-3 * before.norm())
 
@@ -103,12 +95,11 @@ def work(parcel: bytes) -> bytes:
         return to_bytes(audit_chunk(chunk))
 
 
-def run_chunks(chunks: Iterable[Chunk], execution: Execution) -> Iterator[tuple[Chunk, dict[str, Outcome]]]:
+def run_chunks(chunks: Iterable[Chunk], executor: Executor | None, checkpoint: Checkpoint | None) -> Iterator[Finished]:
     """Each chunk with its result, in order. Only a bounded number is held at once."""
-    executor, checkpoint = execution.executor, execution.checkpoint
     waiting: deque[tuple[int, Chunk, dict[str, Outcome] | None, Future[bytes] | None]] = deque()
 
-    def finish() -> tuple[Chunk, dict[str, Outcome]]:
+    def finish() -> Finished:
         number, chunk, outcomes, future = waiting.popleft()
         if outcomes is not None:
             return chunk, outcomes

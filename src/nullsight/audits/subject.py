@@ -35,6 +35,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "task": task.kind,
         "link": task.link,
         "cutoff": task.cutoff,
+        "boundary": task.boundary,
         "regressor": task.regressor,
         "class_names": None if task.class_names is None else list(task.class_names),
         "target": None

@@ -27,14 +27,8 @@ class Tally:
         self.proofs |= dict.fromkeys(outcome.proofs)
         self.cut_short |= outcome.cut_short
         if len(outcome.witnesses):
-            self._keep_strongest(outcome.witnesses)
-
-    def _keep_strongest(self, new: Witnesses) -> None:
-        kept = new if self.witnesses is None else self.witnesses.joined(new)
-        room = MOST_WITNESS_BYTES // sum(part[0].nbytes for part in vars(kept).values())
-        self.witnesses = kept.take(
-            kept.scores.argsort(descending=True, stable=True)[: min(MOST_WITNESSES, max(room, 1))]
-        )
+            kept = outcome.witnesses if self.witnesses is None else self.witnesses.joined(outcome.witnesses)
+            self.witnesses = kept.take(kept.scores.argsort(descending=True, stable=True)[: room_for(kept)])
 
     def finding(
         self, explainer: str, scope: str, class_names: Sequence[str] | None, budgets: Sequence[float], *, ranks: bool
@@ -65,6 +59,11 @@ class Tally:
             off_grid=sum(rows["off_grid"]),
             witnesses=self.witnesses,
         )
+
+
+def room_for(witnesses: Witnesses) -> int:
+    """How many of this size a finding keeps."""
+    return min(MOST_WITNESSES, max(MOST_WITNESS_BYTES // sum(part[0].nbytes for part in vars(witnesses).values()), 1))
 
 
 def per_class(counts: Counter[tuple[int, str]], class_names: Sequence[str] | None) -> dict[str, dict[str, int]]:

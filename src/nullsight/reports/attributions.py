@@ -105,6 +105,11 @@ class AttributionFinding(Finding):
     advice: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     witnesses: Witnesses | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def verdict_of(self) -> dict[int, str]:
+        """Each audited row's, in the order of the rows."""
+        return dict(sorted((row, verdict) for verdict, rows in self.rows.items() for row in rows))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AttributionReport(Report):

@@ -30,8 +30,7 @@ def _labels(report: AttributionReport, rows: Iterable[int]) -> list[Any]:
 
 
 def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFrame:
-    verdicts = dict(sorted((row, verdict) for verdict, rows in finding.rows.items() for row in rows))
-    cards = {card.row: card for card in cards_of(report, finding)}
+    verdicts, cards = finding.verdict_of, {card.row: card for card in cards_of(report, finding)}
     # Reports from before these were measured have none.
     unmeasured = [None] * len(verdicts)
     return pd.DataFrame(
@@ -69,11 +68,11 @@ def find_card(report: AttributionReport, row: Any, explainer: str | None, scope:
     if not chosen:
         known = [(each.explainer, each.scope) for each in report.findings]
         raise InputError(f"No finding has explainer={explainer!r} and scope={scope!r}. There are {listed(known)}.")
-    audited = [each for rows in chosen[0].rows.values() for each in rows]
+    audited = chosen[0].verdict_of
     meant = {at for at, label in zip(audited, _labels(report, audited), strict=True) if as_json(label) == as_json(row)}
     if card := next((card for finding in chosen for card in cards_of(report, finding) if card.row in meant), None):
         return card
-    verdicts = {verdict for finding in chosen for verdict, rows in finding.rows.items() if meant.intersection(rows)}
+    verdicts = {finding.verdict_of[at] for finding in chosen for at in meant}
     if not verdicts:
         raise InputError(f"The row {row!r} was not audited. Pass a label from the 'row' column of report.frame().")
     if "forgeable" in verdicts:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nullsight.audits.subject import label_rows
-from nullsight.audits.tally import MOST_WITNESS_BYTES, MOST_WITNESSES, over_budgets, per_class
+from nullsight.audits.tally import over_budgets, per_class, room_for
 from nullsight.data.inputs import differs
 from nullsight.models.model import predict
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
@@ -25,7 +25,7 @@ def contradictions(report: AttributionReport) -> Iterator[str]:
         (label, scope) for label in report.recipes["explainers"] for scope in scopes[label]
     ):
         yield "the findings are not those of the explainers and scopes that were audited"
-    if len({tuple(sorted(row for rows in each.rows.values() for row in rows)) for each in report.findings}) > 1:
+    if len({tuple(each.verdict_of) for each in report.findings}) > 1:
         yield "the findings are not of the same rows"
     size = subject["budget"] / (255 if subject["budget_unit"] == "levels" else 1)
     epsilon = numbers("epsilon", report.threat.epsilon)
@@ -41,14 +41,14 @@ def contradictions(report: AttributionReport) -> Iterator[str]:
 
 def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) -> Iterator[str]:
     """What the audited rows, and the model's classes for them, contradict."""
-    model, listed = scenario.model, sorted(row for rows in report.findings[0].rows.values() for row in rows)
+    model, listed = scenario.model, list(report.findings[0].verdict_of)
     if "task" not in report.subject or not model.schema.tabular:
         return
     if report.subject["row_labels"] not in ({}, label_rows(inputs, listed)["row_labels"]) and hasattr(inputs, "iloc"):
         yield "the rows' labels are not those of the table"
     labels = dict(zip(listed, model.task.labels(predict(model, scenario.x[listed])).tolist(), strict=True))
     for finding in report.findings:
-        classes = Counter((labels[row], verdict) for verdict, rows in finding.rows.items() for row in rows)
+        classes = Counter((labels[row], verdict) for row, verdict in finding.verdict_of.items())
         if per_class(classes, report.subject["class_names"]) != finding.per_class:
             yield f"{finding.explainer} ({finding.scope}): its counts for the classes are not the model's"
 
@@ -98,10 +98,9 @@ def _in_witnesses(report: AttributionReport, finding: AttributionFinding) -> Ite
     if any(len(part) != len(rows) for part in vars(witnesses).values()) or not rows:
         yield "its witnesses are incomplete"
         return
-    room = MOST_WITNESS_BYTES // sum(part[0].nbytes for part in vars(witnesses).values())
     if len(set(rows)) < len(rows) or not set(rows) <= set(finding.rows["forgeable"]):
         yield "its witnesses are not one each for the rows that it calls forged"
-    elif len(rows) != min(forged, MOST_WITNESSES, max(room, 1)):
+    elif len(rows) != min(forged, room_for(witnesses)):
         yield f"it counts {forged} forged rows, but has {len(rows)} witnesses"
     # Each node of a graph is attacked on the same input, and a table may have some rows twice.
     elif len(rows) > 2 and not report.subject["graph"] and not differs(witnesses.inputs, witnesses.inputs[:1]).any():

@@ -109,6 +109,7 @@ def _verify(
     with open_scenario(stated, rows, brief) as scenario:
         # Stating a model's task or names wraps it, and leaves it the same model.
         same = report.provenance["model_hash"] in {model_digest(each, scenario.model) for each in (described, stated)}
+        same &= subject.get("boundary", 0) == scenario.model.task.boundary
         exact = scenario.model.gradients or scenario.model.trees is not None
         if not same and stored is None:
             other = "the model is not the audited one, and no witness ties the report to it"

@@ -139,6 +139,8 @@ def facts(report: AttributionReport) -> dict[str, str]:
     if subject.get("cutoff") is not None:
         decision = "each label" if subject["task"] == "multi-label" else class_name(report, 1)
         model += f", which gives {decision} at a probability of {number(100 * subject['cutoff'])}% or above"
+    elif subject.get("boundary"):
+        model += f", which gives {class_name(report, 1)} at a score above {number(subject['boundary'])}"
     data, some = counted(subject["audited"], subject["things"]), subject["audited"] < subject["total"]
     if some:
         data = f"{subject['audited']:,} of the {counted(subject['total'], subject['things'])}"
