@@ -122,7 +122,7 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
     if not measured and set(rivals) - set(report.recipes["explainers"]):
         flags = " ".join(f"--explainer {each}" for each in rivals)
         command = _command(report, flags, f"report = ns.audit(model, inputs, explainers={rivals})")
-        yield Step("Compare other explanation methods.", "The report then names any that is harder to forge.", command)
+        yield Step("Compare other explanation methods.", "The report then names any that is clearly safer.", command)
 
 
 def _without_remedy(report: AttributionReport, worst: AttributionFinding) -> str:
