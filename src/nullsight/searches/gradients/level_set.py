@@ -69,7 +69,11 @@ def climb(
     )
     anchor, prices, runners = place, None, len(run.starts)
     if runners > 1:
-        draws = case.draws(10, (runners - 1) * case.x[0].numel()).view(len(case), runners - 1, -1).transpose(0, 1)
+        draws = (
+            case.draws(10 + run.starts.start, (runners - 1) * case.x[0].numel())
+            .view(len(case), runners - 1, -1)
+            .transpose(0, 1)
+        )
         noise = torch.nn.functional.pad(walker.movable(draws.flatten(0, 1)), (0, 0, len(case), 0))
         place = (place + _SCATTER * walker.unit * noise).clamp(walker.low, walker.high)
     momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)

@@ -16,8 +16,9 @@ from nullsight.verifier.steps import Search, far_off, in_runs
 # A few long steps settle the easy rows, and show which of the others are worth more.
 _SCOUT = Climb(range(1, 2), 6, 1, (0.2, 0.1), radius=0.7)
 # The goal's best starts race for the best basin, and then the best input so far is polished.
-RACE = Climb(range(9), 27, 3, (0.07, 0.015), radius=0.8, gain=2.5, momentum=0.35)
+RACE = Climb(range(9), 27, 3, (0.14, 0.012), radius=0.8, gain=2.5, momentum=0.45)
 _POLISH = Climb(range(1), 10, 2, (0.02, 0.005), radius=0.2, gain=2.0, momentum=0.35, resume=True, exact=True)
+_ON_A_GRID = (replace(RACE, starts=range(9, 18)), replace(_POLISH, steps=24, checks=6))
 # An estimate that leaves room for its own error, and for what restoring the output takes off.
 _ENOUGH = 1.2
 # Most photos fall in a few steps at half the budget, and a witness from there settles both budgets of an audit.
@@ -54,12 +55,19 @@ class LevelSet(Search):
         if not ledger.thorough:
             in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_SCOUT))
             hopeful &= ~far_off(ledger, _AFTER_SCOUT)
-        brief = ledger.effort.brief and ledger.case.steady
-        for run in [replace(RACE, starts=range(3))] if brief else [RACE, _POLISH]:
+        for run in _climbs(ledger):
             rows = ledger.open_rows()
             in_runs(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
             if not ledger.thorough:
                 hopeful &= ~far_off(ledger, _AFTER_CLIMB)
+
+
+def _climbs(ledger: Ledger) -> tuple[Climb, ...]:
+    if ledger.effort.brief and ledger.case.steady:
+        return (replace(RACE, starts=range(3)),)
+    # With no continuous feature to absorb the rounding, restoring the output is partly luck, and gets more tries.
+    box = ledger.case.box
+    return (RACE, _POLISH) if (box.movable & ~box.gridded).any() else (RACE, *_ON_A_GRID)
 
 
 class LargeLevelSet(Search):
