@@ -1,13 +1,11 @@
 """The cost of a node: on its subgraph and on the whole graph, and as the graph grows."""
 
-import time
-
 import torch
 from torch_geometric.data import Data
 from torch_geometric.nn import GCN
 
 import nullsight as ns
-from benchmarks.harness import DEVICE, on_cora, table
+from benchmarks.harness import DEVICE, cpu_timed, on_cora, table
 from nullsight.models.guard import seeded
 
 NODES = 20
@@ -20,9 +18,8 @@ class WholeGraphIG(ns.IntegratedGradients):
 
 def _audited(model, inputs, nodes, explainer, epsilon, goal=None):
     """The report, and the CPU seconds that it took."""
-    start = time.process_time()
     options = {"explainers": [explainer], "threat": ns.Threat(epsilon), "target": (nodes, None), "goal": goal}
-    return ns.audit(model, inputs, **options, **QUICK), time.process_time() - start
+    return cpu_timed(lambda: ns.audit(model, inputs, **options, **QUICK))
 
 
 def cora(layers=("GCNConv", "GATConv", "SAGEConv"), compared=3):

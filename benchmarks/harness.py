@@ -53,6 +53,12 @@ def timed(job, *, patience=PATIENCE):
     return result, best
 
 
+def cpu_timed(job):
+    """The result of one run, and its CPU seconds."""
+    start = time.process_time()
+    return job(), time.process_time() - start
+
+
 def measured(job, **options):
     """`timed`, and the first run's peak memory above what was in use before, in MB: the GPU's, or Linux's resident."""
     gc.collect()

@@ -1,6 +1,5 @@
 """Repairs of networks, judged on test rows that `ns.repair` was never given."""
 
-import time
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import nullsight as ns
-from benchmarks.harness import data_folder, table
+from benchmarks.harness import cpu_timed, data_folder, table
 from nullsight.experiments import training
 
 ATTACKED = 200
@@ -73,11 +72,9 @@ def _compare(old, new, train, test, truth):
 
 def _repairs():
     for name, model, train, test, truth in _models():
-        start = time.process_time()
-        found = ns.attempt_repair(model, train, "ig")
-        seconds = f"{time.process_time() - start:.0f}"
+        found, seconds = cpu_timed(partial(ns.attempt_repair, model, train, "ig"))
         figures = {"forged": found.refusal} if found.refusal else _compare(model, found.model, train, test, truth)
-        yield {"model": name, **figures, "CPU seconds": seconds}
+        yield {"model": name, **figures, "CPU seconds": round(seconds)}
 
 
 def main():

@@ -1,14 +1,13 @@
 """Text: invisible edits against lime, and synonym swaps beside random swaps and a greedy search at equal cost."""
 
 import random
-import time
 from collections import Counter
 
 import pandas as pd
 import torch
 
 import nullsight as ns
-from benchmarks.harness import DEVICE, data_folder, table
+from benchmarks.harness import DEVICE, cpu_timed, data_folder, table
 from nullsight.data.text.schema import to_texts
 from nullsight.data.text.words import rewritten
 from nullsight.edits.text.spaces import fitted
@@ -105,9 +104,7 @@ def invisible(model, texts, samples):
 
 
 def default_audit(model, texts):
-    start = time.process_time()
-    report = ns.audit(model, texts, progress=False)
-    seconds = time.process_time() - start
+    report, seconds = cpu_timed(lambda: ns.audit(model, texts, progress=False))
     table(
         f"A default audit, in {seconds:.0f} CPU seconds",
         [{"scope": each.scope, **each.counts} for each in report.findings],

@@ -1,7 +1,5 @@
 """Refitting the leaves, judged by a fresh attack on rows that neither the model nor the repair has seen."""
 
-import time
-
 import lightgbm
 import pandas as pd
 import xgboost
@@ -10,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import nullsight as ns
-from benchmarks.harness import data_folder, table
+from benchmarks.harness import cpu_timed, data_folder, table
 
 ATTACKED = 200
 
@@ -39,9 +37,8 @@ def _repaired(name, frame, labels):
         else xgboost.XGBClassifier(**size, enable_categorical=True)
     )
     model.fit(train, known)
-    start = time.perf_counter()
-    repair = ns.attempt_repair(model, train, "tree-shap")
-    found = {"table": name, "s": time.perf_counter() - start, "strength": repair.strength, "refusal": repair.refusal}
+    repair, seconds = cpu_timed(lambda: ns.attempt_repair(model, train, "tree-shap"))
+    found = {"table": name, "CPU s": seconds, "strength": repair.strength, "refusal": repair.refusal}
     if repair.model is None:
         return found
     found["decisions kept"] = (model.predict(test) == repair.model.predict(test)).mean()

@@ -1,7 +1,5 @@
 """Forging and certifying TreeSHAP, beside random edits that the library itself explains. Times are CPU seconds."""
 
-import time
-
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -10,16 +8,11 @@ import xgboost
 from sklearn.ensemble import RandomForestClassifier
 
 import nullsight as ns
-from benchmarks.harness import peak_memory, table
+from benchmarks.harness import cpu_timed, peak_memory, table
 from benchmarks.tables import public_table
 
 EDITS, ROWS, AUDITED = 200, 200, 1000
 _BOOSTED = {"n_estimators": 300, "max_depth": 5, "learning_rate": 0.1, "n_jobs": 1}
-
-
-def cpu(job):
-    start = time.process_time()
-    return job(), time.process_time() - start
 
 
 def split(name):
@@ -60,7 +53,7 @@ def random_edits(model, rows, threat):
         reach = np.where(step > 0, np.floor(epsilon) + 0.499, epsilon) * (np.arange(1 + EDITS) > 0)[:, None]
         move = reach * random.uniform(-1, 1, reach.shape)
         tried[moving] = (tried[moving].to_numpy(float) + np.where(step > 0, move.round(), move)).clip(low, high)
-        values, took = cpu(lambda tried=tried: _contributions(model, tried))
+        values, took = cpu_timed(lambda tried=tried: _contributions(model, tried))
         forged, seconds = forged + _forges(values).any(), seconds + took
     return int(forged), seconds
 
@@ -70,7 +63,7 @@ def _beside_chance(name, kind):
     options = {"enable_categorical": True} if kind is xgboost.XGBClassifier else {"verbose": -1}
     model = kind(**_BOOSTED, **options).fit(train, label)
     ns.audit(model, test[:3], reference=train, progress=False)
-    report, seconds = cpu(lambda: ns.audit(model, test, reference=train, progress=False))
+    report, seconds = cpu_timed(lambda: ns.audit(model, test, reference=train, progress=False))
     found = next(each for each in report.findings if each.scope == "any")
     forged, certified = (np.isin(np.arange(AUDITED), found.rows[each]) for each in ("forgeable", "certified"))
     chance, chance_seconds = random_edits(model, test[:ROWS], report.threat)
@@ -90,7 +83,7 @@ def _large(name, model, rows=10):
     train, label, test = split("taiwan_credit")
     model.fit(train, label)
     options = {"reference": train, "scopes": ["any"], "sweep": False, "fixes": False, "progress": False}
-    report, seconds = cpu(lambda: ns.audit(model, test[:rows], **options))
+    report, seconds = cpu_timed(lambda: ns.audit(model, test[:rows], **options))
     counts = report.findings[0].counts
     trees = getattr(model, "estimators_", None)
     leaves = (

@@ -1,5 +1,7 @@
 """TreeSHAP beside the libraries' own and Woodelf, on Taiwan credit, and on large models."""
 
+from copy import copy
+
 import catboost
 import lightgbm
 import numpy as np
@@ -25,8 +27,8 @@ def _own(model, rows):
 
 
 def _beside_peers(name, model, rows, background):
-    """Whole calls, which read the model; for one row, also with the model already open."""
-    ours, seconds = timed(lambda: ns.TreeSHAP()(model, rows))
+    """Whole calls. A model is read only once, so a copy stands for one that is new."""
+    ours, seconds = timed(lambda: ns.TreeSHAP()(copy(model), rows))
     theirs, own = timed(lambda: _own(model, rows))
     one, target = rows.to_numpy(float)[:1], torch.zeros(1, dtype=torch.long)
     with open_model(model, rows) as (opened, x):
@@ -34,7 +36,7 @@ def _beside_peers(name, model, rows, background):
     found = {"model": name, "ours, s": seconds, "library, s": own, "largest gap": np.abs(ours.numpy() - theirs).max()}
     if name != "CatBoost":
         found["Woodelf, s"] = timed(lambda: WoodelfExplainer(model).shap_values(rows, verbose=False))[1]
-        found["ours with a background, s"] = timed(lambda: ns.TreeSHAP(background)(model, rows))[1]
+        found["ours with a background, s"] = timed(lambda: ns.TreeSHAP(background)(copy(model), rows))[1]
         peer = timed(lambda: WoodelfExplainer(model, background).shap_values(rows, verbose=False))
         found["Woodelf with it, s"] = peer[1]
     booster = model.get_booster().copy() if name == "XGBoost" else None
@@ -44,13 +46,14 @@ def _beside_peers(name, model, rows, background):
     alone = (lambda: booster.predict(xgboost.DMatrix(one), pred_contribs=True)) if booster else lambda: _own(model, one)
     return found | {
         "one row, model open, ms": 1000 * opened_once,
-        "one row, whole call, ms": 1000 * timed(lambda: ns.TreeSHAP()(model, rows[:1]))[1],
+        "one row, first call, ms": 1000 * timed(lambda: ns.TreeSHAP()(copy(model), rows[:1]))[1],
+        "one row, later call, ms": 1000 * timed(lambda: ns.TreeSHAP()(model, rows[:1]))[1],
         "one row, library, ms": 1000 * timed(alone)[1],
     }
 
 
 def _large(name, model, rows):
-    _, seconds, memory = measured(lambda: ns.TreeSHAP()(model, rows))
+    _, seconds, memory = measured(lambda: ns.TreeSHAP()(copy(model), rows))
     with open_model(model, rows) as (opened, _):
         leaves = int((opened.trees.left < 0).sum())
     peer = shap.TreeExplainer(model)

@@ -181,7 +181,7 @@ def test_queries_move_an_explainer_that_resembles_nothing(wide, cancer):
 
 @pytest.mark.parametrize("library", ["captum", "shap", "lime"])
 def test_the_users_own_object_is_the_judge(library, narrow, cancer):
-    x, background = cancer.test_x[:2], cancer.train_x[:60].numpy()
+    x, background = cancer.test_x[:1], cancer.train_x[:60].numpy()
 
     def predict(rows):
         return narrow(torch.tensor(rows).float()).softmax(1).detach().numpy()

@@ -39,13 +39,13 @@ def test_a_one_hot_group_may_switch_but_not_break():
     assert not accepted(threat, x + torch.eye(8)[1], x=x)
 
 
-def aim_at(goal, clean, sign=1):
+def state_of(goal, clean, sign=1):
     clean = torch.as_tensor(clean).double()
     count = len(clean)
-    setting = RowContext(
+    context = RowContext(
         clean.shape[1:], None, count, torch.arange(count), torch.arange(count), torch.full((count,), sign)
     )
-    return GoalState(clean.flatten(1), goal.mark(clean.flatten(1), setting))
+    return GoalState(clean.flatten(1), goal.mark(clean.flatten(1), context))
 
 
 @pytest.mark.parametrize(
@@ -70,11 +70,11 @@ def aim_at(goal, clean, sign=1):
     ],
 )
 def test_thresholds(goal, changed, forged):
-    assert (goal.score(aim_at(goal, [[5, -3, 1, 1]]), torch.tensor([changed]).double()) >= 1) == forged
+    assert (goal.score(state_of(goal, [[5, -3, 1, 1]]), torch.tensor([changed]).double()) >= 1) == forged
 
 
 def test_signed_reasons_of_a_one_logit_refusal_are_the_negative_ones():
-    assert aim_at(ns.TopK(1, signed=True), [[5, -3, 1, 1]], sign=-1).mark.nonzero()[0, 1] == 1
+    assert state_of(ns.TopK(1, signed=True), [[5, -3, 1, 1]], sign=-1).mark.nonzero()[0, 1] == 1
 
 
 @pytest.mark.parametrize(
@@ -93,26 +93,26 @@ def test_signed_reasons_of_a_one_logit_refusal_are_the_negative_ones():
     ids=str,
 )
 @pytest.mark.parametrize("sign", [1, -1])
-def test_nothing_in_a_range_beats_the_dream_and_the_clean_explanation_never_passes(goal, sign):
-    aim = aim_at(goal, (inputs(50, 4, 4) - 0.5) ** 3, sign)
-    lower, upper = aim.clean - 0.1 * inputs(50, 16, seed=2), aim.clean + 0.1 * inputs(50, 16, seed=3)
-    best_case = goal.best_case(aim, lower, upper)
+def test_nothing_in_a_range_beats_the_best_case_and_the_clean_explanation_never_passes(goal, sign):
+    state = state_of(goal, (inputs(50, 4, 4) - 0.5) ** 3, sign)
+    lower, upper = state.clean - 0.1 * inputs(50, 16, seed=2), state.clean + 0.1 * inputs(50, 16, seed=3)
+    best_case = goal.best_case(state, lower, upper)
     assert torch.equal(best_case, best_case.clamp(lower, upper))
-    assert goal.score(aim, aim.clean).max() <= 1e-12
+    assert goal.score(state, state.clean).max() <= 1e-12
     for seed in range(40):
         place = (3 * inputs(50, 16, seed=seed) - 1).clamp(0, 1)
-        assert (goal.score(aim, lower + place * (upper - lower)) <= goal.score(aim, best_case) + 1e-12).all()
+        assert (goal.score(state, lower + place * (upper - lower)) <= goal.score(state, best_case) + 1e-12).all()
     if goal.exhaustive:
-        best = torch.stack([plan.value(best_case) for plan in goal.starts(aim, lower, upper)]).amax(0)
-        assert torch.allclose(best, goal.score(aim, best_case))
+        best = torch.stack([plan.value(best_case) for plan in goal.starts(state, lower, upper)]).amax(0)
+        assert torch.allclose(best, goal.score(state, best_case))
 
 
 def test_the_quadrant_is_a_light_one_and_depends_on_the_seed():
     clean = torch.ones(40, 1, 4, 4)
     clean[:, :, :2] = 4
-    aim = aim_at(ns.Region(), clean)
-    assert (ns.Region().held(aim, aim.clean) < 0.2).all()
-    assert len(aim.mark.unique(dim=0)) == 2
+    state = state_of(ns.Region(), clean)
+    assert (ns.Region().held(state, state.clean) < 0.2).all()
+    assert len(state.mark.unique(dim=0)) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

@@ -80,11 +80,12 @@ def test_witnesses_are_real(narrow, cancer):
     assert inside.counts["certified"] + inside.counts["forgeable"] == 30
 
 
-@pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(5), ns.Distance(), ns.Hide([27]), ns.Promote([3])], ids=str)
+@pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(5), ns.Distance(0.6), ns.Hide([27]), ns.Promote([3])], ids=str)
 def test_no_certified_row_is_forged_by_a_thorough_attack(goal, narrow, cancer):
-    x, threat = cancer.test_x[:30], ns.Threat(0.045, bounds=(0.0, 1.0))
+    x, threat = cancer.test_x[:16], ns.Threat(0.045, bounds=(0.0, 1.0))
     for finding in ns.audit(narrow, x, explainers=[IG], threat=threat, goal=goal, **QUICK).findings:
-        assert not ns.attack(narrow, x, IG, threat, goal, scope=finding.scope).forged[finding.rows["certified"]].any()
+        assert len(certified := x[finding.rows["certified"]])
+        assert not ns.attack(narrow, certified, IG, threat, goal, scope=finding.scope).forged.any()
 
 
 def test_an_invariant_explainer_is_certified_in_its_scope_only(narrow, cancer):

@@ -240,6 +240,7 @@ def test_an_audit_records_whether_it_has_every_declined_row():
         assert report.subject["complete"] == (rows is None)
 
 
+@pytest.mark.usefixtures("quick_proofs")
 def test_the_limit_names_the_fields_whose_tails_lower_it():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"age": rng.normal(size=300), "paid": rng.normal(size=300) * np.tile([1, 1, 1, 1, 50], 60)})
@@ -263,6 +264,7 @@ def test_jargon_and_exponents_stay_out_of_the_page(folder):
     assert all(note in body + appendix for note in report.notes)
 
 
+@pytest.mark.usefixtures("quick_proofs")
 def test_rows_set_aside_and_an_unstated_task_are_not_housekeeping():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)))
     table.iloc[7, 1] = 999999

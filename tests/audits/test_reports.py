@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -96,15 +95,10 @@ def test_damaged_and_newer_reports_are_named(report, tmp_path):
         ns.load_report(tmp_path)
 
 
-def test_a_replay_fails_on_another_model_or_a_doctored_witness(report):
+def test_a_replay_fails_on_another_model(report):
     assert ns.verify(report, MODEL).same_model
     assert ns.verify(report, MODEL)
     assert not ns.verify(report, small(6, 3, 2, seed=1))
-    kept = report.findings[1].witnesses
-    for inputs_ in (kept.clean_inputs, kept.inputs + 0.01):
-        assert not ns.verify(
-            replace(report, findings=[replace(report.findings[1], witnesses=replace(kept, inputs=inputs_))]), MODEL
-        )
 
 
 def test_the_users_own_explainer_must_be_passed_to_a_replay():

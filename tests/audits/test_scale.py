@@ -13,7 +13,7 @@ import nullsight as ns
 from nullsight.audits import execution
 from nullsight.data.schema import Schema
 
-MODEL, X = small(7, 3, 2), inputs(1100, 7)
+MODEL, X = small(7, 3, 2), inputs(110, 7)
 
 
 def audit(model=MODEL, x=X, **options):
@@ -30,7 +30,8 @@ def audit(model=MODEL, x=X, **options):
 @pytest.fixture(scope="module", autouse=True)
 def _five_chunks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Schema, "chunk_size", 250)
+        patch.setattr(Schema, "chunk_size", 25)
+        patch.setattr("nullsight.audits.planning._PROVED_IN_FULL", 1)
         yield
 
 
@@ -90,11 +91,11 @@ def test_resuming_does_only_what_is_left_and_refuses_another_audit(expected, tmp
     with pytest.raises(KeyboardInterrupt):
         audit(checkpoint=tmp_path)
     for changed, name in (
-        ({"model": small(6, 3, 2, seed=1)}, "model"),
+        ({"model": small(7, 3, 2, seed=1)}, "model"),
         ({"x": X + 1}, "data"),
         ({"seed": 1}, "options"),
     ):
-        with pytest.raises(ns.InputError, match=name):
+        with pytest.raises(ns.InputError, match=f"Cannot resume.*{name}"):
             audit(checkpoint=tmp_path, resume=True, **changed)
     with monkeypatch.context() as patch:
         patch.setattr(type(MODEL[1]), "forward", lambda _, z: z.tanh())

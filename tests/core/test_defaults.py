@@ -74,6 +74,7 @@ def test_a_side_measure_that_fails_loses_nothing(monkeypatch, tmp_path):
     assert ns.load_report(tmp_path).findings == report.findings
 
 
+@pytest.mark.usefixtures("quick_proofs")
 @pytest.mark.parametrize("task", [None, "multi-label", "regression"])
 def test_outputs_that_are_not_one_class_are_each_held(task):
     model, x = small(6, 12, 2), torch.cat([(inputs(60, 1) * 40).round(), 4 * inputs(60, 5, seed=2)], 1)
@@ -91,6 +92,7 @@ def test_every_label_of_a_multi_label_model_stays():
     assert torch.equal(model(result.inputs) > 0, model(x) > 0)
 
 
+@pytest.mark.usefixtures("quick_proofs")
 def test_the_size_of_an_output_does_not_decide_the_task():
     model = wrapped(small(6, 3, 1), lambda out: 1e4 * out + 5e4)
     assert ns.audit(model, inputs(30, 6), rows=2, **QUICK).subject["task"] is None

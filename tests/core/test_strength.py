@@ -11,7 +11,10 @@ from sklearn.preprocessing import StandardScaler
 from zoo import inputs, small
 
 import nullsight as ns
+from nullsight.attacks.runner import provers, run
 from nullsight.goals.base import GoalState, RowContext
+from nullsight.verifier.ledger import Effort
+from nullsight.verifier.scenario import Brief, open_scenario
 
 
 def forged_on_a_grid(model, x, explainer, threat, side):
@@ -42,19 +45,29 @@ def forged_on_a_grid(model, x, explainer, threat, side):
     "explainer", [ns.IntegratedGradients(steps=16), ns.InputXGradient()], ids=lambda each: each.name
 )
 def test_an_audit_misses_under_one_in_a_hundred_of_what_a_grid_finds(explainer, keep):
-    forgeable = missed = 0
+    verdicts = []
     for seed, (width, side) in enumerate([(2, 41), (3, 13), (4, 7)]):
         model, x = small(width, 12, 8, 1, seed=seed).double(), 4 * inputs(60, width, seed=seed).double() - 2
         threat = ns.Threat(0.6, keep=keep, tolerance=1e-4)
         truth = forged_on_a_grid(model, x, explainer, threat, side)
         rows = ns.audit(model, x, explainers=[explainer], threat=threat, scopes="any", sweep=False, fixes=False).frame()
-        assert not truth[(rows.verdict == "certified").to_numpy(copy=True)].any()
-        forgeable, missed = (
-            forgeable + truth.sum(),
-            missed + truth[(rows.verdict != "forgeable").to_numpy(copy=True)].sum(),
-        )
-    assert forgeable >= 40
-    assert missed <= 0.01 * forgeable
+        verdicts.append(rows.assign(truth=truth.numpy()))
+    rows = pd.concat(verdicts)
+    assert rows.truth.sum() >= 40
+    assert (rows.verdict[rows.truth] != "forgeable").mean() <= 0.01
+
+
+@pytest.mark.parametrize("keep", ["logits", "label"])
+def test_no_row_that_a_grid_forges_is_proved(keep):
+    """The provers run alone, since in an audit they never see a row that a search has forged."""
+    model, x, explainer = small(2, 12, 8, 1).double(), 4 * inputs(24, 2).double() - 2, ns.InputXGradient()
+    threat = ns.Threat(0.3, keep=keep, tolerance=1e-4)
+    with open_scenario(model, x, Brief([explainer], threat)) as scenario:
+        case = scenario.case(explainer)
+        proved = run(case, Effort(proof=0.1), steps=provers(case)).certified
+    truth = forged_on_a_grid(model, x, explainer, threat, 41)
+    assert min(truth.sum(), proved.sum()) >= 4
+    assert not (truth & proved).any()
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -34,6 +34,8 @@ EDITS = {
     "counts": lambda r: with_finding(r, counts=dict.fromkeys(r.findings[-1].counts, 0) | {"certified": 40}),
     "a finding left out": lambda r: replace(r, findings=r.findings[:1]),
     "witnesses left out": lambda r: with_finding(r, witnesses=None),
+    "no edit": lambda r: with_witnesses(r, lambda w: {"inputs": w.clean_inputs}),
+    "inputs": lambda r: with_witnesses(r, lambda w: {"inputs": w.inputs + 0.01}),
     "attributions": lambda r: with_witnesses(r, lambda w: {"attributions": w.attributions.flip(1)}),
     "clean attributions": lambda r: with_witnesses(r, lambda w: {"clean_attributions": 1.1 * w.clean_attributions}),
     "outputs": lambda r: with_witnesses(r, lambda w: {"outputs": w.outputs + 0.1}),
@@ -60,6 +62,7 @@ def test_an_honest_report_passes_and_says_what_was_not_checked(report, tmp_path)
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_report_that_was_changed_and_saved_again_fails(report, edit):
+    assert ns.verify(with_witnesses(report, vars), MODEL)
     assert not ns.verify(EDITS[edit](report), MODEL)
 
 

@@ -41,9 +41,10 @@ def w(request):
 
 def test_def_3_1_is_met_by_reseeding_so_the_verifier_asks_for_more(w):
     assert relative(ns.SmoothGrad(1.0, 2, seed=1)(w.model, w.x), ns.SmoothGrad(1.0, 2)(w.model, w.x)) > 0.01
-    assert not ns.attack(
-        w.model, w.x, ns.SmoothGrad(1.0, 2), ns.Threat(0.3), ns.Distance(0.01), scope="symmetry"
-    ).forged.any()
+    noisy = ns.SmoothGrad(1.0, 2)
+    result = ns.attack(w.model, w.x, noisy, ns.Threat(0.03, keep="label"), ns.Distance(0.003))
+    assert result.score.min() >= 1
+    assert not result.forged.any()
 
 
 def test_prop_3_4_needs_the_induced_norm_and_spends_little_of_the_budget(w):

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import sys
+from functools import partial
 from pathlib import Path
 
 import joblib
@@ -109,6 +110,10 @@ def test_no_code_runs_without_trust(suffix, save, tmp_path):
     with pytest.raises(InputError, match="--trust"):
         load_model("torch.nn:Identity", weights=path)
     assert not (tmp_path / "ran").exists()
+    load = partial(torch.load, weights_only=False) if save is torch.save else joblib.load
+    with path.open("rb") as file:
+        load(file)
+    assert (tmp_path / "ran").exists()
 
 
 def test_a_factory_in_the_current_directory(tmp_path, monkeypatch):

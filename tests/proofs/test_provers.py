@@ -49,7 +49,7 @@ def test_a_certificate_holds_over_the_whole_box(activation, explainer):
     assert proved.sum() >= 0.6 * stays.sum() > 0
 
 
-@pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(2), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.2)])
+@pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(2), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.6)])
 def test_no_forged_row_is_proved(goal):
     model, threat = network(outputs=1), ns.Threat(0.25)
     model[-1].bias.data -= 0.5
@@ -57,6 +57,7 @@ def test_no_forged_row_is_proved(goal):
     with open_scenario(model, X, Brief([IG], threat, goal)) as scenario:
         proved = DualBounds().excludes(scenario.case(IG), Effort(proof=0.1))
     assert forged.any()
+    assert proved.any()
     assert not (proved & forged).any()
 
 

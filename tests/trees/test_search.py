@@ -183,7 +183,7 @@ def test_the_bound_and_the_search_meet_a_mixed_integer_programme(name):
     proved, point = prove(question, effort=1, random=random)
     assert not proved
     assert point.forges
-    assert forge(question, effort=16, random=random).score == pytest.approx(1, abs=0.3)
+    assert forge(question, effort=16, random=random).score == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["lightgbm categories", "lightgbm zero", "catboost categories", "forest"])
