@@ -13,10 +13,11 @@ from nullsight.proofs.networks.activations import IDENTITY, LOGISTIC, TANH, Rect
 from nullsight.proofs.networks.branching import excludes
 from nullsight.proofs.networks.chains import AffineLayer
 from nullsight.proofs.networks.descent import minimise
-from nullsight.proofs.networks.dual import Dual, Relaxation
-from nullsight.proofs.networks.enclosures import attribution_range, enclose, gradient_range
+from nullsight.proofs.networks.dual import Dual
+from nullsight.proofs.networks.enclosures import attribution_range, enclose
 from nullsight.proofs.networks.lines import Lines
 from nullsight.proofs.networks.question import Points, Question, Window
+from nullsight.proofs.networks.relaxation import Relaxation
 
 ROWS = 8
 ACTIVATIONS = [
@@ -85,12 +86,12 @@ def test_no_point_of_a_dense_grid_passes_a_bound(seed):
     question, found, inside, objective = drawn(seed)
     for degree in (0, 1, 2):
         enclosure = enclose(question, degree)
-        lower, upper = attribution_range(question, gradient_range(question, enclosure))
+        lower, upper = attribution_range(question, enclosure.gradients)
         assert ((lower <= found) & (found <= upper))[inside].all()
     # The grid's best is put at 1, so the descent goes as low as it can.
     objective = replace(objective, offset=objective.offset + 1)
-    dual = Dual(Relaxation.of(question, enclosure), objective, *gradient_range(question, enclosure))
-    assert (minimise(dual)[0] >= 1 - 1e-9).all()
+    dual = Dual(Relaxation.of(question, enclosure), objective, *enclosure.gradients)
+    assert (minimise(dual, 24, 0.25)[0] >= 1 - 1e-9).all()
     generator = torch.Generator().manual_seed(seed)
     for scale in (0.03, 0.3, 3):
         anything = {name: at + scale * torch.randn(at.shape, generator=generator) for name, at in dual.start().items()}
@@ -120,4 +121,4 @@ def test_the_held_output_proves_what_the_box_alone_cannot():
 
 def test_a_flat_line_under_a_falling_parabola_peaks_at_its_ends():
     flat = Lines.through(torch.tensor([-1.0, 1.0]).double(), torch.zeros(1, 2).double())
-    assert flat.peak(torch.zeros(1).double(), -torch.ones(1).double()) == 1
+    assert flat.peak(torch.zeros(1).double(), -torch.ones(1).double())[0] == 1

@@ -20,8 +20,9 @@ from nullsight.verifier.ledger import FULL_PROOF, Effort
 from nullsight.verifier.scenario import SCOPES, Scenario, check_scope
 from nullsight.verifier.verdicts import is_random
 
-# A network's dear proof takes ten times as long as the search, and changes no forged share. So it is for audits of a
-# few rows, whose own verdicts matter, and its effort falls so fast with more that a full sample gets none.
+# A network's dear proof takes as long as the search, and changes no forged share. So it is for audits of a few rows,
+# whose own verdicts matter, and its effort falls so fast with more that a full sample gets none. It starts at a quarter
+# of the full effort, which proves nearly as many rows.
 _PROVED_IN_FULL = 100
 _NO_SYMMETRY = (
     "No allowed edit was found that the model cannot see, so there is no finding for such edits. That does not make "
@@ -74,7 +75,7 @@ def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], cover
     (model, x), target = sample.inputs(few), None if sample.classes is None else sample.classes[few]
     examples, strange = examples_of(scenario.x).clone(), unfamiliar(scenario)
     notes = [*scenario.model.notes, *_set_aside(scenario, inputs), *[UNSTATED] * (scenario.model.task.kind is None)]
-    proof = FULL_PROOF * min(1, _PROVED_IN_FULL / len(sample.indices)) ** 3
+    proof = FULL_PROOF / 4 * min(1, _PROVED_IN_FULL / len(sample.indices)) ** 3
     jobs: dict[str, Job] = {}
     probes: dict[str, Tensor] = {}
     for explainer in chosen:

@@ -22,12 +22,7 @@ class IntervalProver(Prover):
         """Ranges for exact arithmetic."""
 
     def ranges(self, case: Case, tight: Tensor | bool) -> Interval:
-        lower, upper = self.exact_ranges(case, tight)
-        error = rounding(case, torch.maximum(lower.abs(), upper.abs()))
-        lower, upper = lower - error, upper + error
-        # A range that misses the clean attributions describes some other model, and proves nothing.
-        sound = ((lower <= case.state.clean) & (case.state.clean <= upper)).all(1, keepdim=True)
-        return lower.where(sound, -_UNBOUNDED), upper.where(sound, _UNBOUNDED)
+        return widened(case, *self.exact_ranges(case, tight))[:2]
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         return out_of_reach(case, *self.ranges(case, False))
@@ -36,6 +31,15 @@ class IntervalProver(Prover):
 def out_of_reach(case: Case, lower: Tensor, upper: Tensor) -> Tensor:
     state = GoalState(case.state.clean.double(), case.state.mark.double())
     return case.goal.score(state, case.goal.best_case(state, lower, upper)) < 1
+
+
+def widened(case: Case, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Ranges for exact arithmetic as ranges for the model's own, and the error that this allows for."""
+    error = rounding(case, torch.maximum(lower.abs(), upper.abs()))
+    lower, upper = lower - error, upper + error
+    # A range that misses the clean attributions describes some other model, and proves nothing.
+    sound = ((lower <= case.state.clean) & (case.state.clean <= upper)).all(1, keepdim=True)
+    return lower.where(sound, -_UNBOUNDED), upper.where(sound, _UNBOUNDED), error.where(sound, torch.inf)
 
 
 def rounding(case: Case, largest: Tensor) -> Tensor:

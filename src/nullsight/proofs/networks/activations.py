@@ -35,7 +35,7 @@ class Activation(ABC):
 
     @abstractmethod
     def slopes(self, low: Tensor, high: Tensor, rounding: float) -> Interval:
-        """The least and the greatest slope between `low` and `high`."""
+        """The least and the greatest slope between `low` and `high`. Neither is negative."""
 
     @abstractmethod
     def knots(self, low: Tensor, high: Tensor, rounding: float, count: int) -> Knots:
@@ -56,10 +56,10 @@ class Rectifier(Activation):
         return torch.nn.functional.leaky_relu(z, self.leak)
 
     def slope(self, z: Tensor) -> Tensor:
-        return torch.full_like(z, self.leak).masked_fill_(z > 0, 1)
+        return z.sign().clamp_min_(self.leak)
 
     def slopes(self, low: Tensor, high: Tensor, rounding: float) -> Interval:
-        return self.slope(low), torch.full_like(high, self.leak).masked_fill_(high >= 0, 1)
+        return self.slope(low), high.sign().add_(1).clamp_(self.leak, 1)
 
     def knots(self, low: Tensor, high: Tensor, rounding: float, count: int) -> Knots:
         exact = torch.zeros_like(low)
@@ -83,7 +83,7 @@ class Sigmoidal(Activation):
 
     def slopes(self, low: Tensor, high: Tensor, rounding: float) -> Interval:
         nearest, farthest = torch.zeros_like(low).clamp(low, high), torch.maximum(-low, high)
-        return self.slope(farthest) - rounding, self.slope(nearest) + rounding
+        return (self.slope(farthest) - rounding).relu(), self.slope(nearest) + rounding
 
     def knots(self, low: Tensor, high: Tensor, rounding: float, count: int) -> Knots:
         points = torch.lerp(low[..., None], high[..., None], torch.linspace(0, 1, count).to(low))

@@ -3,28 +3,44 @@
 Work is counted, never timed, and each row has its own allowance, so a row's answer does not depend on its company.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nullsight.goals.base import Objective, Rows
-from nullsight.proofs.networks.descent import STEPS, minimise
-from nullsight.proofs.networks.dual import Dual, Relaxation
+from nullsight.proofs.networks.activations import Rectifier
+from nullsight.proofs.networks.descent import minimise
+from nullsight.proofs.networks.dual import Dual
 from nullsight.proofs.networks.enclosures import attribution_range, enclose, gradient_range, multiplications
-from nullsight.proofs.networks.question import Question, joined
+from nullsight.proofs.networks.question import Question, batches, joined
+from nullsight.proofs.networks.relaxation import Relaxation
 
+
+class _Round(NamedTuple):
+    """Steps of descent. Later rounds may still take a bound down by the share `fall` of its height over its floor."""
+
+    steps: int
+    rate: float
+    fall: float
+
+
+# Most objectives of a row fall below 1 within the first round. Ten times the steps would gain only another 0.05.
+_WHOLE_BOX = _Round(4, 0.3, 0.7), _Round(8, 0.2, 0.25), _Round(16, 0.12, 0.0)
+# A half starts from the whole's multipliers, which need the less change the more features there are.
+_HALF_BOX, _RATE_BY_FEATURE = _Round(6, 0.15, 0.0), 0.7
 # Work is counted in visits to one unit at one point, in one step. An effort of 1 is about a second on one core.
-_VISITS = 8e6
+_VISITS = 1.2e7
 # A visit takes about as long as this many multiplications in a matrix product.
 _MULTIPLICATIONS = 1000
 # Beyond this, second-degree polynomials cost more than the steps that they save.
 _MOST_MULTIPLICATIONS = 1e9
+# Their errors are smaller but their terms more, which pays for rectifiers only where this many can cancel.
+_WIDE = 64
 # Visits in one batch: enough to hide Python's overhead, and few enough to stay in the processor's cache.
-_BATCH = 2**17
-# Most objectives of a row fall below 1 within this many steps.
-_EASY_STEPS = 3
+_BATCH = 2**18
 # Measured on the benchmark's networks: halving one of n sides takes a bound 1/n of the way to what a linear model would
 # reach, taken to be within this range, and leaves about 1.4 of the two halves open. It only foretells lost causes.
 _FLOORS, _GROWTH = (0.2, 0.95), 1.4
@@ -34,7 +50,7 @@ _FLOORS, _GROWTH = (0.2, 0.95), 1.4
 class _Parts(Rows):
     """What is left to prove: a row, a piece of its box, an objective, and the range of gradients that it covers.
 
-    `floor` is a guess at what the objective can really reach.
+    `floor` is a guess at what the objective can really reach, and `multipliers` are where its descent stopped.
     """
 
     row: Tensor
@@ -45,6 +61,7 @@ class _Parts(Rows):
     upper: Tensor
     bound: Tensor
     floor: Tensor
+    multipliers: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.row)
@@ -80,16 +97,19 @@ class _Costs:
 
     @property
     def part(self) -> float:
-        return self.box + STEPS * self.step
+        return self.box + _HALF_BOX.steps * self.step
 
 
 def best_degree(question: Question) -> int:
-    return 2 if multiplications(question, 2) <= _MOST_MULTIPLICATIONS else 1
+    first = question.chain[0]
+    pays = len(first.weight) >= _WIDE or not isinstance(first.activation, Rectifier)
+    return 2 if pays and multiplications(question, 2) <= _MOST_MULTIPLICATIONS else 1
 
 
 def least_effort(question: Question) -> float:
     """The effort below which `excludes` does not start."""
-    return _Costs.of(question).part / _VISITS
+    costs = _Costs.of(question)
+    return (costs.box + costs.step * sum(each.steps for each in _WHOLE_BOX)) / _VISITS
 
 
 @torch.no_grad()
@@ -102,7 +122,7 @@ def excludes(question: Question, objectives: Sequence[Objective], effort: float)
     floors = _linear_reach(question, objectives)
     if question.window is None:
         rows = rows[floors.amax(1) < 1]
-    for some in rows.split(max(1, 2 * _BATCH // costs.units)) if len(rows) else ():
+    for some in (rows[part] for part in batches(len(rows), _BATCH // costs.units)):
         proved[some] = _decide(question[some], [each[some] for each in objectives], floors[some], effort, costs)
     return proved
 
@@ -110,7 +130,7 @@ def excludes(question: Question, objectives: Sequence[Objective], effort: float)
 def _linear_reach(question: Question, objectives: Sequence[Objective]) -> Tensor:
     """How far each objective would get in the box if the gradient stayed as at its centre, [rows, objectives]."""
     centre = replace(question, radius=torch.zeros_like(question.radius))
-    lower, upper = gradient_range(centre, enclose(centre, 0))
+    lower, upper = gradient_range(centre, 0)
     ranges = attribution_range(question, ((lower + upper) / 2,) * 2)
     return torch.stack([each.ceiling(*ranges) for each in objectives], 1)
 
@@ -119,48 +139,49 @@ def _decide(
     question: Question, objectives: Sequence[Objective], floors: Tensor, effort: float, costs: _Costs
 ) -> Tensor:
     enclosure = enclose(question, costs.degree)
-    relaxation = Relaxation.of(question, enclosure)
-    parts = _first_parts(question, objectives, floors, *gradient_range(question, enclosure))
+    whole, parts = Relaxation.of(question, enclosure), _first_parts(question, objectives, floors, *enclosure.gradients)
     left = torch.full_like(question.centre[:, 0], effort * _VISITS - costs.box)
-    alive = torch.ones_like(left, dtype=torch.bool)
+    # A row is proved if it is never given up, since each of its parts stays until its bound is below 1.
+    alive = torch.zeros_like(left).index_add(0, parts.row, torch.full_like(parts.bound, 2 * costs.step)) <= left
 
-    def lowered(parts: _Parts, relaxation: Relaxation, boxes: Tensor) -> _Parts:
-        bounds = parts.bound.clone()
-        for some in _batches(parts, costs):
-            dual = Dual(relaxation[boxes[some]], parts.objective[some], parts.lower[some], parts.upper[some])
-            found, steps = minimise(dual)
-            bounds[some] = bounds[some].fmin(found)
-            left.index_add_(0, parts.row[some], -costs.step * steps)
-        return replace(parts, bound=bounds).open()
-
-    def hopeful(parts: _Parts, needs: Tensor) -> _Parts:
-        """Give up the rows whose parts need more than they have left. Every other part stays until it is proved."""
-        alive.logical_and_(torch.zeros_like(left).index_add(0, parts.row, needs) <= left.clamp_min(0))
+    def lowered(parts: _Parts, descent: _Round, relax: Callable[[_Parts], Dual]) -> _Parts:
+        """The parts that stay open. A row is given up as soon as they need more than it has left."""
+        found, needs, waiting = [], torch.zeros_like(left), parts.bound.argsort(descending=True, stable=True)
+        size = max(1, _BATCH // costs.units)
+        while len(waiting := waiting[alive[parts.row[waiting]]]):
+            some, waiting = parts[waiting[:size]], waiting[size:]
+            dual = relax(some)
+            bound, steps, multipliers = minimise(dual, descent.steps, descent.rate, some.multipliers)
+            left.index_add_(0, some.row, -costs.step * steps)
+            some = replace(some, lower=dual.lower, upper=dual.upper, bound=some.bound.fmin(bound))
+            found.append(some := replace(some, multipliers=multipliers).open())
+            needs.index_add_(0, some.row, _foreseen(some, costs, descent.fall))
+            alive.logical_and_(needs <= left.clamp_min(0))
+        parts = joined(found or [parts])
         return parts[alive[parts.row]]
 
+    def in_whole_box(parts: _Parts) -> Dual:
+        return Dual(whole[parts.row], parts.objective, parts.lower, parts.upper)
+
+    def in_own_box(parts: _Parts) -> Dual:
+        left.index_add_(0, parts.row, torch.full_like(parts.bound, -costs.box))
+        enclosure = enclose(asked := parts.question(question), costs.degree)
+        lower = enclosure.gradients[0].maximum(parts.lower)
+        upper = enclosure.gradients[1].minimum(parts.upper).maximum(lower)
+        return Dual(Relaxation.of(asked, enclosure), parts.objective, lower, upper)
+
     # The likeliest objective of each row goes first, since most rows that fail do so on it.
-    parts = hopeful(parts, torch.full_like(parts.bound, _EASY_STEPS * costs.step))
     first = parts.bound == torch.zeros_like(left).scatter_reduce(0, parts.row, parts.bound, "amax")[parts.row]
-    hard, others = lowered(parts[first], relaxation, parts.row[first]), parts[~first]
-    hard = hopeful(hard, _foreseen(hard, costs))
-    others = others[alive[others.row]]
-    parts = joined([hard, lowered(others, relaxation, others.row)])
-    while len(parts := hopeful(parts, _foreseen(parts, costs))):
-        halves, found = _halved(question, parts), []
-        left.index_add_(0, halves.row, torch.full_like(halves.bound, -costs.box))
-        for some in _batches(halves, costs):
-            asked = halves[some].question(question)
-            enclosure = enclose(asked, costs.degree)
-            lower, upper = gradient_range(asked, enclosure)
-            lower = lower.maximum(halves.lower[some])
-            narrowed = replace(halves[some], lower=lower, upper=upper.minimum(halves.upper[some]).maximum(lower))
-            found.append(lowered(narrowed, Relaxation.of(asked, enclosure), some - some[0]))
-        parts = joined(found)
+    groups = []
+    for group in parts[first], parts[~first]:
+        for descent in _WHOLE_BOX:
+            group = lowered(group, descent, in_whole_box)
+        groups.append(group)
+    parts = joined([group for group in groups if len(group)] or groups[:1])
+    descent = _HALF_BOX._replace(rate=min(_HALF_BOX.rate, _RATE_BY_FEATURE / question.centre.shape[1]))
+    while len(parts):
+        parts = lowered(_halved(question, parts), descent, in_own_box)
     return alive
-
-
-def _batches(parts: _Parts, costs: _Costs) -> Sequence[Tensor]:
-    return torch.arange(len(parts), device=parts.row.device).split(max(1, _BATCH // costs.units)) if len(parts) else ()
 
 
 def _first_parts(
@@ -192,11 +213,12 @@ def _first_parts(
     return parts
 
 
-def _foreseen(parts: _Parts, costs: _Costs) -> Tensor:
+def _foreseen(parts: _Parts, costs: _Costs, fall: float) -> Tensor:
     """The work that halving is likely to take, to bring each part's bound below 1."""
-    sides = (parts.radius > 0).sum(1)
-    depth = (sides * ((parts.bound - parts.floor) / (1 - parts.floor)).log()).clamp_min(1)
-    return (2 * costs.part * (_GROWTH**depth - 1) / (_GROWTH - 1)).where(sides > 0, torch.inf)
+    sides, height = (parts.radius > 0).sum(1), (1 - fall) * (parts.bound - parts.floor)
+    depth = (sides * (height / (1 - parts.floor)).log()).clamp_min(0.2 if fall else 1)
+    work = 2 * costs.part * (_GROWTH**depth - 1) / (_GROWTH - 1)
+    return work if fall else work.where(sides > 0, torch.inf)
 
 
 def _halved(question: Question, parts: _Parts) -> _Parts:

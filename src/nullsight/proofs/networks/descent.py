@@ -3,43 +3,48 @@
 import torch
 from torch import Tensor
 
-from nullsight.proofs.networks.dual import Dual
+from nullsight.proofs.networks.dual import Dual, Multipliers
 
-# A hundred steps proved no more rows than forty, on the benchmark's networks.
-STEPS = 32
-# The multipliers are scaled to move by about 1. From half to twice this rate, the same rows were proved.
-_RATE = 0.25
 # Short memories, since there are so few steps.
 _MOMENTUM, _MEMORY = 0.5, 0.9
-# In units of the threshold: how far the top eigenvalue is rounded off at first, so that its rivals fall with it.
-_SOFTNESS = 0.1
+# In units of the threshold, for a rate of 1: how far the top eigenvalue is rounded off, so that its rivals fall too.
+_SOFTNESS = 0.4
+# Taking finished rows out copies the whole problem, so it waits until only this share is left.
+_THINNED = 0.7
 
 
-def minimise(dual: Dual) -> tuple[Tensor, Tensor]:
-    """Each row's least bound, and how many steps it took."""
-    multipliers = dual.start()
-    means, squares = ({name: torch.zeros_like(value) for name, value in multipliers.items()} for _ in range(2))
+def minimise(dual: Dual, steps: int, rate: float, start: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's least bound, how many steps it took, and its last multipliers, flat, to `start` from another time."""
+    first = dual.start()
+
+    def named(flat: Tensor) -> Multipliers:
+        parts = flat.split([each[0].numel() for each in first.values()], 1)
+        return {name: part.view(-1, *first[name].shape[1:]) for name, part in zip(first, parts, strict=True)}
+
+    last = torch.cat([each.flatten(1) for each in first.values()], 1) if start is None else start.clone()
+    multipliers, mean, size = last.clone(), torch.zeros_like(last), torch.zeros_like(last)
     best = torch.full_like(dual.lower[:, 0], torch.inf)
-    rows, steps = torch.arange(len(best), device=best.device), torch.zeros_like(best)
-    for step in range(1, STEPS + 1):
-        left = 1 - (step - 1) / STEPS
-        with torch.enable_grad():
-            values = [value.requires_grad_() for value in multipliers.values()]
-            exact, soft = dual.bound(multipliers, _SOFTNESS * left)
-            best[rows], steps[rows] = best[rows].fmin(exact.detach()), step
+    rows, taken = torch.arange(len(best), device=best.device), torch.zeros_like(best)
+    for step in range(1, steps + 1):
+        dual.confine(named(multipliers))
+        pace = rate * (1 - (step - 1) / steps)
+        with torch.set_grad_enabled(step < steps):
+            exact, soft = dual.bound(named(multipliers.requires_grad_()), _SOFTNESS * pace)
+            taken[rows] += best[rows] >= 1
+            best[rows] = best[rows].fmin(exact)
             going = best[rows] >= 1
-            if step == STEPS or not going.any():
+            if step == steps or not going.any():
                 break
-            slopes = torch.autograd.grad(soft.sum(), values, materialize_grads=True)
-        # torch.optim cannot drop rows from its state.
-        rate = _RATE * left * (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
-        for name, slope in zip(multipliers, slopes, strict=True):
-            mean, square = means[name].lerp_(slope, 1 - _MOMENTUM), squares[name].lerp_(slope.square(), 1 - _MEMORY)
-            multipliers[name] = multipliers[name].detach().addcdiv(mean, square.sqrt().add_(1e-12), value=-rate)
-        dual.confine(multipliers)
-        if not going.all():
-            rows, dual = rows[going], dual[going]
-            multipliers, means, squares = (
-                {name: value[going] for name, value in part.items()} for part in (multipliers, means, squares)
+            (slope,) = torch.autograd.grad(soft.sum(), multipliers)
+        # torch.optim cannot drop rows from its state. The mean size does as well as the root mean square, for less.
+        mean.lerp_(slope, 1 - _MOMENTUM)
+        size.lerp_(slope.abs_().add_(1e-12), 1 - _MEMORY)
+        pace *= (1 - _MEMORY**step) / (1 - _MOMENTUM**step)
+        multipliers = multipliers.detach().addcdiv_(mean, size, value=-pace)
+        if going.sum() <= _THINNED * len(going):
+            dual, rows, multipliers, mean, size = (
+                dual[going],
+                *(each[going] for each in (rows, multipliers, mean, size)),
             )
-    return best, steps
+    last[rows] = multipliers.detach()
+    return best, taken, last

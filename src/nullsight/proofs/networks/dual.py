@@ -8,7 +8,7 @@ all to the ends of their ranges at once, and a semidefinite bound on the resulti
 Every choice of the multipliers gives a sound bound, so the optimiser only makes it tighter.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,53 +16,11 @@ from torch.nn.functional import pad
 
 from nullsight.goals.base import Objective, Rows
 from nullsight.proofs.networks.activations import Interval
-from nullsight.proofs.networks.enclosures import Enclosure, Units, activation_of
 from nullsight.proofs.networks.lines import TINY
-from nullsight.proofs.networks.profiles import Curve, Steps, profile
-from nullsight.proofs.networks.question import Question
+from nullsight.proofs.networks.profiles import Prices
+from nullsight.proofs.networks.relaxation import Relaxation
 
 Multipliers = dict[str, Tensor]
-
-# A later layer's relaxation is far looser than nine knots are.
-_KNOTS = 9
-
-
-@dataclass(frozen=True)
-class _Later(Rows):
-    """A hidden layer after the first: its `Knots`, and the ranges of its `Units`."""
-
-    points: Tensor
-    values: Tensor
-    slopes: Tensor
-    value_error: Tensor
-    slope_error: Tensor
-    units: Units
-
-
-@dataclass(frozen=True)
-class Relaxation(Rows):
-    """The part of the dual problem that depends on the box alone."""
-
-    question: Question
-    directions: Tensor
-    first: Units
-    central_slope: Tensor
-    profile: Steps | Curve
-    later: tuple[_Later, ...]
-
-    @classmethod
-    def of(cls, question: Question, enclosure: Enclosure) -> "Relaxation":
-        assert enclosure.directions is not None
-        first, *others = enclosure.layers
-        activation, later = activation_of(question.chain[0]), []
-        for layer, units in zip(question.chain[1:-1], others, strict=True):
-            knots = activation_of(layer).knots(units.low, units.high, question.rounding, _KNOTS)
-            later.append(_Later(**vars(knots), units=units))
-        slope, shape = activation.slope((first.low + first.high) / 2), profile(activation, first, question.rounding)
-        return cls(question, enclosure.directions, first, slope, shape, tuple(later))
-
-    def __getitem__(self, rows: Tensor | slice) -> "Relaxation":
-        return replace(super().__getitem__(rows), later=tuple(layer[rows] for layer in self.later))
 
 
 @dataclass(frozen=True)
@@ -78,69 +36,64 @@ class Dual(Rows):
         """Multipliers that suit a network that is nearly linear in the box. Each is scaled to move by about 1."""
         relaxation, question = self.relaxation, self.relaxation.question
         first, features = relaxation.first, question.centre
-        gradient = question.points.weights @ (first.upstream * relaxation.central_slope) @ question.chain[0].weight
-        gradient = gradient.clamp(self.lower, self.upper)
+        gradient = first.gradient.clamp(self.lower, self.upper)
         sign = gradient.sign() * ((features - question.baseline).sign() if question.points.form == "product" else 1)
         found = {
             "sign": sign,
             "end": (self._gain(sign)[0] * (gradient + 1e-6 * (self.lower + self.upper))).sign(),
-            "up": torch.zeros_like(first.low),
-            "down": torch.zeros_like(first.low),
-            "linear": torch.zeros_like(first.low[:, 0]),
-            "quadratic": torch.full_like(first.low[:, 0], 0.2),
+            "lean": relaxation.profile.central_lean(),
+            "linear": torch.zeros_like(first.scale),
+            "quadratic": torch.full_like(first.scale, 0.35),
             "diagonal": pad(torch.zeros_like(features), (0, 1)),
         }
         for depth, layer in enumerate(relaxation.later):
-            found |= {f"{name} {depth}": torch.zeros_like(layer.units.low) for name in ("pivot", "input")}
+            found[f"input {depth}"] = torch.zeros_like(layer.width)
+        for depth, layer in enumerate(relaxation.later[:-1]):
+            found[f"pivot {depth}"] = torch.zeros_like(layer.width)
         if question.window is not None:
             found |= {name: torch.zeros_like(question.window.low) for name in ("floor", "ceiling")}
         return found
 
     def confine(self, multipliers: Multipliers) -> None:
         """Put the multipliers back in the ranges where the bound holds."""
-        for name, least in (("sign", -1), ("end", -1), ("up", 0), ("down", 0)):
-            multipliers[name].clamp_(least, 1)
+        for name in ("sign", "end", "lean"):
+            multipliers[name].clamp_(-1, 1)
         if (window := self.relaxation.question.window) is not None:
             for name, edge in (("floor", window.low), ("ceiling", window.high)):
                 multipliers[name].clamp_min_(0).masked_fill_(edge.isinf(), 0)
 
     def bound(self, multipliers: Multipliers, softness: float) -> Interval:
-        """The bound for each row, and a version for the optimiser whose sharpest corner is rounded by `softness`."""
+        """The bound for each row, and a stand-in with its gradient, but its sharpest corner rounded by `softness`."""
         relaxation, first = self.relaxation, self.relaxation.first
         question, layer = relaxation.question, relaxation.question.chain[0]
         direction, on_edit, total = self._linearised(multipliers)
-        tangent = question.points.weights[:, None] * (direction @ layer.weight.T)[:, None]
-        size = (direction.abs() @ layer.weight.abs().T) * (
-            question.points.weights @ (first.upstream.abs() + first.spread)
-        )
-        total = total + 2 * question.rounding * size.sum(1)
+        tangent, lean = direction @ layer.weight.T, multipliers["lean"]
 
         # tangent·slope·upstream is split at a pivot: the pivot's part goes on to the next layer, and the rest is
-        # charged here, at the worst upstream. |slope − pivot| is at most the same mixture of its distances from the
-        # three slopes that the pivot mixes.
-        up, down = multipliers["up"], multipliers["down"] * (1 - multipliers["up"])
-        ends, stay = up * first.greatest_slope, 1 - up - down
-        pivot = ends + down * first.least_slope + stay * relaxation.central_slope
-        known, unknown = tangent * first.upstream, tangent.abs() * first.spread
-        total = total + (unknown * (ends - down * first.least_slope) - known * pivot).sum((1, 2))
-        on_value, later = self._later_layers(multipliers, tangent * pivot)
-        lines, constant = relaxation.profile.lines(known + unknown * (down - up), unknown * stay, on_value)
+        # charged here, at the worst upstream.
+        known, unknown = tangent[:, None] * first.known, tangent.abs()[:, None] * first.unknown
+        pivot, (on_value, held) = relaxation.profile.pivot(lean), self._held(multipliers)
+        if relaxation.later:
+            passed = tangent[:, None] * (question.points.weights[:, None] * pivot)
+            on_value, later, later_soft = self._later_layers(multipliers, passed, on_value)
+        else:
+            later = later_soft = (known * pivot).sum((1, 2))
 
         with torch.no_grad():
-            scale = ((known.abs() + unknown) * (first.greatest_slope - first.least_slope)).sum(1)
-            scale = scale + 0.3 * scale.mean(1, keepdim=True) + 0.01 * size.mean(1, keepdim=True)
-        activation = activation_of(layer)
-        rise = known * (activation.slope(first.high) - activation.slope(first.low))
-        chord = (rise + on_value * (activation(first.high) - activation(first.low))).sum(1) / 2
-        linear, quadratic = chord + scale * multipliers["linear"] / 2, scale * multipliers["quadratic"]
-        total = total + later + constant + lines.peak(linear, quadratic).sum(1)
+            error = ((direction.abs() @ layer.weight.abs().T) * first.error).sum(1)
+            scale = tangent.abs() * first.scale
+            scale = scale + 0.3 * scale.mean(1, keepdim=True)
+        chord = (on_value * first.value_rise).sum(1).addcmul(tangent, first.slope_rise)
+        linear, quadratic = chord.addcmul(scale, multipliers["linear"]) / 2, scale * multipliers["quadratic"]
+        units, units_soft = relaxation.profile.maximum(lean, pivot, Prices(known, unknown, on_value, linear, quadratic))
 
         directions = relaxation.directions
         on_edit = pad(on_edit, (0, 1)) + (linear[:, None] @ directions)[:, 0]
-        shift = multipliers["diagonal"] * scale.sum(1, keepdim=True) / (10 * directions.shape[-1])
+        shift = multipliers["diagonal"] * (scale.sum(1, keepdim=True) / (10 * directions.shape[-1]))
         form = directions.mT @ (quadratic[..., None] * directions)
-        exact, soft = _box_maximum(form, on_edit, shift, softness)
-        return total + exact, total + soft
+        edit, edit_soft = _box_maximum(form, on_edit, shift, softness)
+        total = total + held
+        return (total + error + later + units + edit).detach(), total + later_soft + units_soft + edit_soft
 
     def _gain(self, sign: Tensor) -> Interval:
         """Factors and a constant whose linear function of the signed attributions is no less than the objective."""
@@ -164,51 +117,54 @@ class Dual(Rows):
         direction = gain * (question.centre - question.baseline + end * radius)
         return direction, radius * (middle - spread * end), offset + (radius * (spread - middle * end)).sum(1)
 
-    def _later_layers(self, multipliers: Multipliers, passed: Tensor) -> Interval:
-        """The price on the first layer's values, and the bound on everything after them."""
-        question, later = self.relaxation.question, self.relaxation.later
-        chain, tangents, units = question.chain, [], self.relaxation.first
-        total = (passed.abs() * units.upstream_error).sum((1, 2))
-        for depth, layer in enumerate(later):
-            tangent, units = passed @ chain[depth + 1].weight.T, layer.units
-            passed = tangent * torch.lerp(units.least_slope, units.greatest_slope, 0.5 + multipliers[f"pivot {depth}"])
-            tangents.append((tangent, passed))
-            total = total + (passed.abs() * units.upstream_error).sum((1, 2))
-        on_value, held = self._held(multipliers, units)
-        total = total + held + (passed * units.upstream).sum((1, 2))
+    def _later_layers(self, multipliers: Multipliers, passed: Tensor, on_value: Tensor) -> tuple[Tensor, ...]:
+        """The price on the first layer's values, the bound on the layers after it, and a stand-in for that bound."""
+        chain, later = self.relaxation.question.chain, self.relaxation.later
+        tangents, pivots = [passed @ chain[1].weight.T], []
+        total = error = passed.new_zeros(len(passed))
+        for depth, layer in enumerate(later[:-1]):
+            pivots.append(layer.units.least_slope.lerp(layer.units.greatest_slope, 0.5 + multipliers[f"pivot {depth}"]))
+            passed = tangents[-1] * pivots[-1]
+            tangents.append(passed @ chain[depth + 2].weight.T)
+            error = error + (passed.detach().abs() * layer.units.upstream_error).sum((1, 2))
 
         for depth in reversed(range(len(later))):
-            layer, (tangent, passed), units = later[depth], tangents[depth], later[depth].units
-            rest = tangent[..., None] * layer.slopes - passed[..., None]
-            values = rest * units.upstream[..., None] + rest.abs() * units.spread[..., None]
-            values = values + on_value[..., None] * layer.values
-            width, size = (
-                (units.high - units.low).clamp_min(TINY),
-                tangent.abs() * (units.upstream.abs() + units.spread),
-            )
-            scale = ((size + 0.3 * on_value.abs() * width) * (units.greatest_slope - units.least_slope)).detach()
-            on_input = (values[..., -1] - values[..., 0] + scale * multipliers[f"input {depth}"]) / width
-            peak = (values - on_input[..., None] * layer.points).max(-1).values
-            error = size * layer.slope_error + on_value.abs() * layer.value_error + on_input.abs() * units.error
-            total = total + (peak + error + on_input * chain[depth + 1].bias).sum((1, 2))
+            layer, tangent, units = later[depth], tangents[depth], later[depth].units
+            known, unknown = tangent * units.upstream, tangent.abs() * units.spread
+            # The last layer passes nothing on, so its pivot is 0, below every slope.
+            if depth == len(pivots):
+                on_slope = known + unknown
+                terms, chord = on_slope[:, None] * layer.slopes, on_slope * layer.slope_chord
+            else:
+                change = layer.slopes - pivots[depth][:, None]
+                terms = known[:, None] * change + unknown[:, None] * change.abs()
+                chord = (terms[:, -1] - terms[:, 0]) / layer.width
+            with torch.no_grad():
+                size, price = known.abs() + unknown, on_value.abs()
+                scale = (size / layer.width).add_(price, alpha=0.3).mul_(units.greatest_slope - units.least_slope)
+            on_input = chord.addcmul(on_value, layer.value_chord).addcmul(scale, multipliers[f"input {depth}"])
+            terms = terms.addcmul(on_value[:, None], layer.values).addcmul((-on_input)[:, None], layer.points)
+            total = total + terms.amax(1).addcmul(on_input, chain[depth + 1].bias).sum((1, 2))
+            with torch.no_grad():
+                errors = (size * layer.slope_error).addcmul_(price, layer.value_error)
+                error = error + errors.addcmul_(on_input.abs(), units.error).sum((1, 2))
             on_value = on_input @ chain[depth + 1].weight
-        return on_value, total
+        return on_value, total + error, total
 
-    def _held(self, multipliers: Multipliers, last: Units) -> Interval:
+    def _held(self, multipliers: Multipliers) -> Interval:
         """The price that the window puts on the last hidden layer's values, and its constant."""
-        question = self.relaxation.question
-        window, layer = question.window, question.chain[-1]
-        if window is None:
-            return torch.zeros_like(last.low), last.low.new_zeros(len(last.low))
-        activation = activation_of(question.chain[-2])
-        bottom, top = activation(last.low[:, -1]), activation(last.high[:, -1])
-        swing = ((window.mix @ layer.weight).abs() @ (top - bottom)[..., None])[..., 0]
-        floor, ceiling = (multipliers[name] / (2 * swing).clamp_min(1e-9) for name in ("floor", "ceiling"))
+        relaxation, question = self.relaxation, self.relaxation.question
+        window, layer, points = question.window, question.chain[-1], len(question.points.scales)
+        if window is None or relaxation.swing is None:
+            return layer.bias.new_zeros(len(question), points, layer.weight.shape[1]), layer.bias.new_zeros(
+                len(question)
+            )
+        swing = (2 * relaxation.swing).clamp_min(1e-9)
+        floor, ceiling = multipliers["floor"] / swing, multipliers["ceiling"] / swing
         on_logit = ((floor - ceiling)[:, None] @ window.mix)[:, 0]
         edges = ceiling * window.high.nan_to_num(0, 0, 0) - floor * window.low.nan_to_num(0, 0, 0)
-        error = question.rounding * (torch.maximum(-bottom, top) @ layer.weight.abs().T + layer.bias_size)
-        constant = (on_logit * layer.bias + on_logit.abs() * error).sum(1) + edges.sum(1)
-        return pad((on_logit @ layer.weight)[:, None], (0, 0, last.low.shape[1] - 1, 0)), constant
+        constant = (on_logit * layer.bias + on_logit.detach().abs() * relaxation.noise).sum(1) + edges.sum(1)
+        return pad((on_logit @ layer.weight)[:, None], (0, 0, points - 1, 0)), constant
 
 
 def _box_maximum(quadratic: Tensor, linear: Tensor, shift: Tensor, softness: float) -> Interval:

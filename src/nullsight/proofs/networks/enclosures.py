@@ -7,7 +7,7 @@ of output could reach. The gradient is then propagated back as an interval.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,19 +17,19 @@ from nullsight.goals.base import Rows
 from nullsight.proofs.networks.activations import Activation, Interval, Rectifier
 from nullsight.proofs.networks.chains import AffineLayer
 from nullsight.proofs.networks.lines import TINY, Lines
-from nullsight.proofs.networks.question import Question, joined
+from nullsight.proofs.networks.question import Question, batches, joined
 
 # Nine knots follow tanh to within 0.01 over the ranges for which a proof has any hope.
 _KNOTS = 9
 # Each pass narrows the units that the output's own polynomial rests on. A fourth changes nothing that counts.
 _OUTPUT_PASSES = 3
-# Numbers in one tensor, to stay in the processor's cache.
-_BATCH = 2**19
+# Numbers in one tensor, to stay in the processor's cache. The units' intervals take as much room as a few terms.
+_BATCH, _LEAST_TERMS = 2**19, 8
 
 
 @dataclass(frozen=True)
 class Units(Rows):
-    """One hidden layer, [rows, points, units].
+    """One hidden layer, [rows, points, units]. What is the same at all points may have just one.
 
     A unit's input lies between `low` and `high`, of which up to `error` is this layer's own rounding. The explained
     output's derivative with respect to the unit's value is within `spread` of `upstream`, of which up to
@@ -51,10 +51,12 @@ class Enclosure:
     """At every point, a first-layer unit's exact input is the same share of the way through its range.
 
     That share, from −1 to 1, is η = `directions`·(ξ, 1), with `directions` [rows, units, features + 1].
+    `gradients` is the range of the explainer's weighted sum of gradients, [rows, features].
     """
 
     layers: tuple[Units, ...]
     directions: Tensor | None
+    gradients: Interval
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class _Polynomial(Rows):
     error: Tensor
 
     def range(self) -> Interval:
-        width = torch.linalg.vector_norm(self.terms, 1, -1) + self.error
+        width = self.terms.abs().sum(-1) + self.error
         return self.middle - width, self.middle + width
 
     def narrowed(self, zero: "_Polynomial | None") -> Interval:
@@ -89,14 +91,12 @@ class _Polynomial(Rows):
 
 def enclose(question: Question, degree: int) -> Enclosure:
     """`degree` is that of the polynomials: 0 for intervals alone, which cannot use the held output; 1 or 2."""
-    size = max(len(layer.weight) for layer in question.chain) * _terms(question, degree)
-    found = []
-    for rows in _batches(question, size):
-        some = question[rows]
-        zero = _held(some, degree) if degree and some.window is not None else None
-        for part in _batches(some, size * len(question.points.scales)):
-            found.append(_enclosed(some[part], degree, None if zero is None else zero[part]))
-    return joined(found)
+    return joined(list(_in_batches(question, degree)))
+
+
+def gradient_range(question: Question, degree: int) -> Interval:
+    """The `gradients` of `enclose`, without keeping the rest."""
+    return joined([each.gradients for each in _in_batches(question, degree)])
 
 
 def multiplications(question: Question, degree: int) -> int:
@@ -110,8 +110,13 @@ def _terms(question: Question, degree: int) -> int:
     return (1, features, features * (features + 3) // 2)[degree]
 
 
-def _batches(question: Question, size: int) -> Sequence[Tensor]:
-    return torch.arange(len(question), device=question.centre.device).split(max(1, _BATCH // size))
+def _in_batches(question: Question, degree: int) -> Iterator[Enclosure]:
+    size = max(len(layer.weight) for layer in question.chain) * max(_terms(question, degree), _LEAST_TERMS)
+    for rows in batches(len(question), _BATCH // size):
+        some = question[rows]
+        zero = _held(some, degree) if degree and some.window is not None else None
+        for part in batches(len(some), _BATCH // (size * len(question.points.scales))):
+            yield _enclosed(some[part], degree, None if zero is None else zero[part])
 
 
 def _held(question: Question, degree: int) -> _Polynomial | None:
@@ -134,25 +139,33 @@ def _enclosed(question: Question, degree: int, zero: _Polynomial | None) -> Encl
 
     last = question.chain[-1].weight
     upstream = last[question.target.clamp_max(len(last) - 1), None]
-    upstream = upstream.expand_as(ranges[-1][0])
     spread, size, layers = torch.zeros_like(upstream), upstream.abs(), []
     for layer, (low, high, error) in zip(question.chain[-2::-1], ranges[::-1], strict=True):
         slopes, noise = activation_of(layer).slopes(low, high, question.rounding), question.rounding * size
         layers.append(Units(low, high, error, *slopes, upstream, spread + noise, noise))
+        middle, spread = _derivative(layers[-1])
+        size = middle.abs() + spread
         if len(layers) < len(ranges):
-            middle, spread = _derivative(layers[-1])
-            size = (middle.abs() + spread) @ layer.weight.abs()
-            upstream, spread = middle @ layer.weight, spread @ layer.weight.abs()
-    return Enclosure(tuple(layers[::-1]), directions)
-
-
-def gradient_range(question: Question, enclosure: Enclosure) -> Interval:
-    """The range of the explainer's weighted sum of gradients, [rows, features]."""
+            upstream, spread, size = middle @ layer.weight, spread @ layer.weight.abs(), size @ layer.weight.abs()
     weights, weight = question.points.weights, question.chain[0].weight
-    middle, spread = _derivative(enclosure.layers[0])
-    spread = weights @ (spread + question.rounding * (middle.abs() + spread)) @ weight.abs()
-    middle = weights @ middle @ weight
-    return middle - spread, middle + spread
+    middle, spread = weights @ middle @ weight, (weights @ spread + question.rounding * (weights @ size)) @ weight.abs()
+    if degree and len(layers) > 1:
+        spread = spread - _cancelled(question, layers[-1], layers[-2])
+    return Enclosure(tuple(layers[::-1]), directions, (middle - spread, middle + spread))
+
+
+def _cancelled(question: Question, first: Units, second: Units) -> Tensor:
+    """How much of the gradient's half-width is spurious, [rows, features].
+
+    A first-layer slope is its least plus a remainder, and the range of its product with the upstream derivative is the
+    sum of those two parts' ranges. Through the least slopes, a second-layer unit reaches a feature by paths of known
+    weight, which intervals add by their magnitudes although they cancel.
+    """
+    inner, outer = question.chain[0].weight, question.chain[1].weight
+    doubt = question.points.weights[:, None] * _derivative(second)[1]
+    paths = (outer * first.least_slope[:, :, None]) @ inner
+    apart = ((doubt @ outer.abs()) * first.least_slope).sum(1) @ inner.abs()
+    return apart - (doubt.flatten(1)[:, None] @ paths.abs_().flatten(1, 2))[:, 0]
 
 
 def attribution_range(question: Question, gradients: Interval) -> Interval:
@@ -222,8 +235,8 @@ def _fit(activation: Activation, low: Tensor, high: Tensor, degree: int, roundin
         (chord - activation((low + high) / 2)) * (degree == 2),
     )
     shares = (2 * (knots.points - low[..., None]) / (high - low).clamp_min(TINY)[..., None] - 1).clamp(-1, 1)
-    above = Lines.through(shares, knots.values).peak(linear, quadratic)
-    below = Lines.through(shares, -knots.values).peak(-linear, -quadratic)
+    above = Lines.through(shares, knots.values).peak(linear, quadratic)[0]
+    below = Lines.through(shares, -knots.values).peak(-linear, -quadratic)[0]
     # Knots that nearly coincide are joined by too flat a line, which misses less than this.
     return (above - below) / 2, linear, quadratic, (above + below) / 2 + knots.value_error + 1e-9 * (high - low)
 
@@ -263,8 +276,9 @@ def _from_later(
 
 def _derivative(units: Units) -> Interval:
     """The middle and half-width of the explained output's derivative with respect to the units' inputs."""
-    upstream = units.upstream - units.spread, units.upstream + units.spread
-    lower, upper = _product(upstream, (units.least_slope, units.greatest_slope))
+    bottom, top = units.upstream - units.spread, units.upstream + units.spread
+    lower = torch.minimum(bottom * units.least_slope, bottom * units.greatest_slope)
+    upper = torch.maximum(top * units.least_slope, top * units.greatest_slope)
     return (lower + upper) / 2, (upper - lower) / 2
 
 

@@ -25,15 +25,12 @@ class Lines:
         gradient = values.diff() / (right - left).clamp_min(1e-9)
         return cls(left, right, values[..., :-1] - gradient * left, gradient)
 
-    def peak(self, linear: Tensor, quadratic: Tensor) -> Tensor:
-        """The greatest value of the function less linear·η + quadratic·η², exactly."""
-        linear, quadratic = linear[..., None], quadratic[..., None]
-        with torch.no_grad():
-            gradient = self.gradient - linear
-            # On a piece that does not curve downwards, this runs off to the higher of the two ends.
-            pull = torch.addcmul(gradient, quadratic.clamp_max(0), self.left + self.right, value=-1)
-            places = pull.add_(TINY).div_(2 * quadratic.clamp_min(TINY**2)).clamp_(self.left, self.right)
-            best = (gradient - quadratic * places).mul_(places).add_(self.intercept).argmax(-1, keepdim=True)
-            place = places.gather(-1, best)
-        value = self.intercept.gather(-1, best) + (self.gradient.gather(-1, best) - linear - quadratic * place) * place
-        return value[..., 0]
+    def peak(self, linear: Tensor, quadratic: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The greatest value of the function less linear·η + quadratic·η², exactly; its η; and its piece's middle."""
+        quadratic, gradient, ends = quadratic[..., None], self.gradient - linear[..., None], self.left + self.right
+        # On a piece that does not curve downwards, this runs off to the higher of the two ends.
+        pull = torch.addcmul(gradient, quadratic.clamp_max(0), ends, value=-1)
+        places = pull.add_(TINY).div_(2 * quadratic.clamp_min(TINY**2)).clamp_(self.left, self.right)
+        value, best = torch.addcmul(self.intercept, gradient.addcmul_(quadratic, places, value=-1), places).max(-1)
+        place, ends = (each.expand_as(places).gather(-1, best[..., None])[..., 0] for each in (places, ends))
+        return value, place, ends / 2

@@ -15,12 +15,12 @@ from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.goals.base import GoalState, Objective, direction
 from nullsight.goals.displacement import necessary_gaps
 from nullsight.goals.topk import TopK
-from nullsight.proofs.intervals import Interval, IntervalProver, out_of_reach, rounding
+from nullsight.proofs.intervals import Interval, IntervalProver, out_of_reach, widened
 from nullsight.proofs.networks.activations import IDENTITY
 from nullsight.proofs.networks.branching import best_degree, excludes, least_effort
 from nullsight.proofs.networks.chains import AffineLayer, read_chain
-from nullsight.proofs.networks.enclosures import attribution_range, enclose, gradient_range, multiplications
-from nullsight.proofs.networks.question import Points, Question, Window
+from nullsight.proofs.networks.enclosures import attribution_range, gradient_range, multiplications
+from nullsight.proofs.networks.question import Points, Question, Window, batches
 from nullsight.symmetries.cut import Cut
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Effort
@@ -32,6 +32,8 @@ _BATCH = 2**21
 _ROWS_AT_ONCE = 64
 # For one row's ranges. A network that needs more has too many units that can switch for them to prove anything.
 _MOST_MULTIPLICATIONS = 2e9
+# Ranges from this few of an explainer's points foretell the real ones, which are seldom narrower than this share.
+_SKETCHED, _NARROWEST = 5, 0.8
 
 
 class Propagation(IntervalProver):
@@ -55,6 +57,12 @@ class Propagation(IntervalProver):
     def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:
         return _ranges(case, _question(case), 0 if tight is False else 1)
 
+    def excludes(self, case: Case, effort: Effort) -> Tensor:
+        proved = _promising(case, _question(case), 0)
+        if len(rows := proved.nonzero()[:, 0]):
+            proved[rows] = super().excludes(case[rows], effort)
+        return proved
+
 
 class DualBounds(Prover):
     """The goal's own objectives, bounded over the moves that hold the output, within `effort.proof` a row."""
@@ -69,25 +77,35 @@ class DualBounds(Prover):
         proved = torch.zeros_like(case.erratic)
         if not effort.proof or multiplications(_question(case[:1]), 1) > _MOST_MULTIPLICATIONS:
             return proved
-        rows = torch.arange(len(case), device=proved.device)
-        for some in rows.split(min(_ROWS_AT_ONCE, max(1, _BATCH // case.x[0].numel() ** 2))):
+        question = _question(case)
+        if (window := _window(case)) is not None:
+            question = replace(question, points=question.points.with_input(), window=window)
+        thorough = effort.proof >= least_effort(question)
+        rows = (~proved if thorough else _promising(case, question, 1)).nonzero()[:, 0]
+        for part in batches(len(rows), min(_ROWS_AT_ONCE, _BATCH // case.x[0].numel() ** 2)):
             if not effort.expired():
-                proved[some] = _decide(case[some], effort.proof)
+                proved[rows[part]] = _decide(case[rows[part]], question[rows[part]], effort.proof * thorough)
         return proved
 
 
-def _decide(case: Case, effort: float) -> Tensor:
-    """Ranges that use the held output come first, and are all that a small effort buys."""
-    question = _question(case)
-    if (window := _window(case)) is not None:
-        question = replace(question, points=question.points.with_input(), window=window)
-    lower, upper = _ranges(case, question, 1)
-    error, clean = rounding(case, torch.maximum(lower.abs(), upper.abs())), case.state.clean
-    lower, upper = lower - error, upper + error
-    # A range that misses the clean attributions describes some other model, and proves nothing.
-    sound = ((lower <= clean) & (clean <= upper)).all(1)
+def _promising(case: Case, question: Question, degree: int) -> Tensor:
+    """The rows that ranges of this degree may prove, by a cheap guess that itself proves nothing."""
+    if len(question.points.scales) <= 2 * _SKETCHED:
+        return torch.ones_like(case.erratic)
+    points, clean = question.points.thinned(_SKETCHED), case.state.clean
+    points = points if question.window is None else points.with_input()
+    lower, upper = _ranges(case, replace(question, points=points), degree)
+    reach = _NARROWEST * (upper - lower) / 2
+    middle = ((lower + upper) / 2).clamp(clean - reach, clean + reach)
+    return out_of_reach(case, middle - reach, middle + reach)
+
+
+def _decide(case: Case, question: Question, effort: float) -> Tensor:
+    """Ranges that use the held output come first, and are all that no effort buys."""
+    lower, upper, error = widened(case, *_ranges(case, question, 1))
+    sound = error.isfinite()[:, 0]
     proved = out_of_reach(case, lower, upper) & sound
-    if effort < least_effort(question) or not (left := sound & ~proved).any():
+    if not effort or not (left := sound & ~proved).any():
         return proved
     case, question, error = case[left], question[left], error[left]
     if (goal := case.goal).exhaustive or isinstance(goal, TopK):
@@ -116,7 +134,7 @@ def _in_slots(case: Case, objectives: Iterable[Objective], error: Tensor) -> lis
 
 
 def _ranges(case: Case, question: Question, degree: int) -> Interval:
-    lower, upper = attribution_range(question, gradient_range(question, enclose(question, degree)))
+    lower, upper = attribution_range(question, gradient_range(question, degree))
     encoder = case.model.encoder
     return (lower, upper) if encoder is None else (encoder.gather(lower), encoder.gather(upper))
 

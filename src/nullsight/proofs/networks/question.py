@@ -36,6 +36,14 @@ class Points:
             self.form,
         )
 
+    def thinned(self, count: int) -> "Points":
+        """At most `count` of the points, each standing for an equal share of the weight."""
+        if len(self.scales) <= count:
+            return self
+        total, shares = self.weights.sum(), (torch.arange(count).to(self.weights) + 0.5) / count
+        kept = torch.searchsorted(self.weights.cumsum(0), total * shares)
+        return Points(self.scales[kept], (total / count).expand(count), self.shifts[kept], self.form)
+
     def last(self) -> "Points":
         return Points(self.scales[-1:], self.weights[-1:], self.shifts[-1:], self.form)
 
@@ -68,6 +76,12 @@ class Question(Rows):
 
     def __len__(self) -> int:
         return len(self.centre)
+
+
+def batches(rows: int, size: int) -> list[slice]:
+    """Runs of `size` rows, or of one at least."""
+    size = max(size, 1)
+    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def joined(parts: Sequence[Part]) -> Part:
