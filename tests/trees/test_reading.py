@@ -168,10 +168,13 @@ def test_a_reading_that_differs_from_the_model_is_refused(unit):
         read(model, data.levels, predict=lambda rows: model.predict_proba(rows, iteration_range=(0, 7)))
 
 
-def test_the_rounding_of_many_small_trees_on_a_large_mean_is_no_misreading():
+def test_xgboosts_own_rounding_is_no_misreading():
     data = table()
-    model = xgboost.XGBRegressor(n_estimators=2000, max_depth=1, learning_rate=0.002).fit(data.rows, 300 + data.score)
-    assert len(data.read(model).roots) == 2000
+    many = xgboost.XGBRegressor(n_estimators=2000, max_depth=1, learning_rate=0.002).fit(data.rows, 300 + data.score)
+    nearly_sure = xgb(base_score=0.99987).fit(data.rows, data.target("binary"))
+    for model in many, nearly_sure:
+        found = raw_outputs(data.read(model), data.rows)[:, 0]
+        np.testing.assert_allclose(found, model.predict(data.rows, output_margin=True), rtol=1e-5, atol=1e-5)
 
 
 def test_a_model_past_the_limit_is_refused(monkeypatch):

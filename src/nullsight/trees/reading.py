@@ -20,7 +20,7 @@ from nullsight.trees.walking import raw_outputs
 
 # Every probe row lies on or beside an edge in each column, so this many try every edge of most boosted models.
 _PROBES = 512
-# XGBoost takes the logit or logarithm of its first guess in single precision, however small the leaves are.
+# XGBoost takes the logarithm of its first guess in single precision, however small the leaves are.
 _LINK_ERROR = 1e-6
 
 

@@ -40,8 +40,10 @@ def read(model: Any, sample: Any) -> Reading:
     stored, weights = _used_trees(model, learner)
     trees = [_tree(*each) for each in zip(stored["trees"], stored["tree_info"], weights, strict=False)]
     link, settings = _LINKS.get(objective, "identity"), learner["learner_model_param"]
-    start = np.array(json.loads(settings["base_score"]), np.float32).astype(float)
-    start = special.logit(start) if link == "logistic" else np.log(start) if link == "exp" else start
+    start = np.array(json.loads(settings["base_score"]), np.float32)
+    # XGBoost takes the odds in single precision, which near a probability of 1 is far from the true ones.
+    start = (1 / start - 1 if link == "logistic" else start).astype(float)
+    start = -np.log(start) if link == "logistic" else np.log(start) if link == "exp" else start
     outputs = max(int(settings["num_class"]), int(settings["num_target"]))
     missing, kept = np.float32(_missing(model)), _kept_levels(stored)
     # Where the model did not keep its categories, it reads whatever codes the frame has.
