@@ -101,7 +101,6 @@ def attempt_repair(
                 "modules and scikit-learn's MLPs) can be repaired, and so can tree ensembles with TreeSHAP."
             )
         truth = None if labels is None else measures.read_labels(task, labels, len(scenario.x))[trial.unseen]
-        notes += (_FLATTERED,) * (labels is not None)
         before, failing, case = trial.measure(original, truth)
         found = Repair(None, "", method.name, None, len(trial.unseen), len(case), None, None, before, None, notes)
         if not before.forged:
@@ -120,6 +119,7 @@ def attempt_repair(
         if (alike := case.target == new.target).any() and case.state.clean[alike].equal(new.state.clean[alike]):
             refusal = "the explainer gives the same numbers for the new model, so it is still explaining the old one."
         same = float((measures.top_reasons(case) == measures.top_reasons(new)).double().mean())
+        found = replace(found, notes=(*notes, *[_FLATTERED] * (labels is not None)))
         found = replace(found, strength=strength, changed=changed, same_reason=same, after=after, refusal=refusal)
         return found if refusal else replace(found, model=candidate)
 
