@@ -5,6 +5,18 @@ import importlib
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
+# The extra that installs each optional module.
+EXTRAS = {
+    **dict.fromkeys(["pyarrow", "python_calamine"], "tables"),
+    **dict.fromkeys(["catboost", "lightgbm", "xgboost"], "trees"),
+    **dict.fromkeys(["onnx", "onnx2pytorch", "onnxruntime"], "onnx"),
+    **dict.fromkeys(["skimage", "timm", "torchmetrics", "torchvision"], "vision"),
+    **dict.fromkeys(["lime", "transformers"], "text"),
+    "skops": "skops",
+    "torch_geometric": "graphs",
+    "distributed": "dask",
+}
+
 
 class InputError(ValueError):
     """Something the user passed cannot be used. The message says what arrived, what was expected and what to do."""
@@ -29,15 +41,22 @@ def listed(names: Sequence[object]) -> str:
     return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str) -> ModuleType:
     """Import an optional dependency, or say which command installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"This needs {module}, which could not be imported ({error}). In the nullsight checkout, run: "
-            f'pip install ".[{extra}]"'
-        ) from error
+        raise InputError(f"This needs {module}, which could not be imported ({error}). {_install(module)}") from error
+
+
+def check_installed(what: str, error: Exception) -> None:
+    """Refuse a file or a module of the user's that failed to load only because an extra is missing."""
+    if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+        raise InputError(f"{what} needs {error.name}, which is not installed. {_install(error.name)}") from error
+
+
+def _install(module: str) -> str:
+    return f'In the nullsight checkout, run: pip install ".[{EXTRAS[module.partition(".")[0]]}]"'
 
 
 def printable(words: str) -> str:

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import sys
+import tomllib
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from torch import nn
 
 from nullsight import limits
-from nullsight.errors import InputError
+from nullsight.errors import EXTRAS, InputError
 from nullsight.models.loading.files import load_model
 from nullsight.models.opening import encode
 from nullsight.models.passes.layers import activation, find_layer
@@ -64,6 +65,24 @@ def test_a_missing_extra_names_its_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(InputError, match=r"pip install .*\[onnx\]"):
         load_model(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("spec", ["model.pkl", "on_import.py:build", "on_call.py:build"])
+def test_a_model_that_needs_a_missing_extra_names_its_command(spec, tmp_path, monkeypatch):
+    (tmp_path / "model.pkl").write_bytes(b"cxgboost\nXGBClassifier\n.")
+    (tmp_path / "on_import.py").write_text("import xgboost")
+    (tmp_path / "on_call.py").write_text("def build():\n    import xgboost")
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(InputError, match=r"needs xgboost.*pip install .*\[trees\]"):
+        load_model(tmp_path / spec, trust=True)
+
+
+@pytest.mark.parametrize(("module", "extra"), EXTRAS.items())
+def test_the_extra_that_is_named_installs_the_module(module, extra, pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    package = {"skimage": "scikit-image"}.get(module, module.replace("_", "-"))
+    assert any(package in each for each in project["optional-dependencies"][extra])
 
 
 @pytest.mark.parametrize("form", ["script", "export", "export with a fixed batch"])

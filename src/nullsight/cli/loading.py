@@ -54,7 +54,7 @@ def open_cluster(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
-    distributed = require("distributed", "dask")
+    distributed = require("distributed")
     try:
         client = distributed.Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

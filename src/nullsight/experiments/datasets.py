@@ -56,7 +56,7 @@ def digits(folder: Path, name: str = "mnist") -> Dataset:
     places = [folder / name, *([_DEBIAN_FASHION] if name == "fashion-mnist" else [])]
     place = next((each for each in places if (each / "train-images-idx3-ubyte.gz").exists()), None)
     if place is None:
-        datasets = require("torchvision.datasets", "vision")
+        datasets = require("torchvision.datasets")
         try:
             place = Path(
                 (datasets.MNIST if name == "mnist" else datasets.FashionMNIST)(folder, download=True).raw_folder

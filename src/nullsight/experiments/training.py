@@ -39,7 +39,7 @@ class GraphNetwork(nn.Module):
 
     def __init__(self, edges: Tensor, features: int, classes: int, layer: str = "GCNConv") -> None:
         super().__init__()
-        kind = getattr(require("torch_geometric.nn", "graphs"), layer)
+        kind = getattr(require("torch_geometric.nn"), layer)
         self.first, self.second = kind(features, 16), kind(16, classes)
         self.register_buffer("edges", edges)
 

@@ -59,7 +59,7 @@ def read_table(
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
-    metadata = require("pyarrow.parquet", "tables").read_metadata(path)
+    metadata = require("pyarrow.parquet").read_metadata(path)
     limits.check_columns(path, metadata.num_columns)
     limits.check_size(path, 8 * metadata.num_rows * metadata.num_columns, limits.DATA_BYTES)
     frame = pd.read_parquet(path)
@@ -69,7 +69,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 
 def _read_workbook(path: Path, names: Sequence[str] | None) -> tuple[pd.DataFrame, Layout]:
-    require("python_calamine", "tables")
+    require("python_calamine")
     if zipfile.is_zipfile(path):
         _check_sheets(path)
     sheets = pd.read_excel(

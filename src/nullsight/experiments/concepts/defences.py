@@ -150,7 +150,7 @@ def _median_difference(gram: Tensor, labels: Tensor) -> Tensor:
 
 def _lossless_crops(side: int) -> Tensor:
     """The corners of photos that scikit-image ships as PNG."""
-    bundled = require("skimage.data", "vision")
+    bundled = require("skimage.data")
     names = ("astronaut", "brick", "camera", "chelsea", "coffee", "grass", "gravel", "moon")
     pictures = [torch.atleast_3d(torch.tensor(getattr(bundled, name)())).permute(2, 0, 1) / 255 for name in names]
     ends = (slice(side), slice(-side, None))

@@ -23,7 +23,7 @@ def frechet_distances(
     extractor: nn.Module, layer: Layer, reference: Tensor, others: Mapping[str, Tensor]
 ) -> dict[str, float]:
     """torchmetrics' FID from `reference` to each set of pictures, on the channel means of the extractor's layer."""
-    metrics = require("torchmetrics.image.fid", "vision")
+    metrics = require("torchmetrics.image.fid")
     if min(map(len, (reference, *others.values()))) < 2:
         raise InputError("A Fréchet distance needs at least two pictures in every set.")
     shape = getattr(extractor, "input_shape", None) or reference.shape[1:]

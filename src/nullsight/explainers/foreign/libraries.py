@@ -195,7 +195,7 @@ class _ShapTree(Foreign):
         table, final = players.table(x), flatten(network.original and network.original.subject)[-1]
         if type(final).__module__ == "xgboost.core" and "c" in (final.feature_types or ()):
             # shap cannot tell from a booster that it takes categories, so its users pass a matrix that says so.
-            table = require("xgboost", "trees").DMatrix(table, enable_categorical=True)
+            table = require("xgboost").DMatrix(table, enable_categorical=True)
         try:
             with warnings.catch_warnings(action="ignore"):
                 values = self.theirs.shap_values(table, **{"check_additivity": False} | self.options)

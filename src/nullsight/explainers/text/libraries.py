@@ -36,7 +36,7 @@ class WordLIME(WordExplainer):
         return True
 
     def weigh(self, model: Model, text: str, target: int) -> Tensor:
-        theirs = require("lime.lime_text", "text").LimeTextExplainer(random_state=self.seed % 2**32)
+        theirs = require("lime.lime_text").LimeTextExplainer(random_state=self.seed % 2**32)
         return _lime(theirs, model, text, target, num_samples=self.samples, num_features=self.features or len(text))
 
 
@@ -111,7 +111,7 @@ class TextShap(TextFunction, Foreign):
 def _lime(theirs: Any, model: Model, text: str, target: int, **options: Any) -> Tensor:
     """lime lists the pieces of a word apart, so a word has its strongest piece's weight: the top word holds lime's top
     piece. A piece that stands in several words counts for each."""
-    library, found = require("lime.lime_text", "text"), torch.zeros(len(text.split()), dtype=torch.float64)
+    library, found = require("lime.lime_text"), torch.zeros(len(text.split()), dtype=torch.float64)
     if not len(found) or not (theirs.char_level or library.IndexedString(text, theirs.split_expression).num_words()):
         return found
 

@@ -39,7 +39,7 @@ def open_ensemble(path: Path) -> Any | None:
 
 def _open_xgboost(path: Path) -> Any:
     """An estimator's file opens as an estimator, which stops at its best round where a booster does not."""
-    xgboost, content = require("xgboost", "trees"), bytearray(path.read_bytes())
+    xgboost, content = require("xgboost"), bytearray(path.read_bytes())
     booster = xgboost.Booster(model_file=content)
     learner = json.loads(booster.save_raw("json"))["learner"]
     stored = learner["gradient_booster"].get("gbtree", learner["gradient_booster"])["model"]
@@ -66,11 +66,11 @@ def _open_lightgbm(path: Path) -> Any:
         left, right, feature = (np.pad(each, (0, len(each) + 1)) for each in nodes)
         _check_tree(path, width, left, right, np.arange(len(left)) < len(left) // 2, feature)
     # With the trees' sizes LightGBM parses them in threads, where a damaged tree ends the whole process.
-    return require("lightgbm", "trees").Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text))
+    return require("lightgbm").Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text))
 
 
 def _open_catboost(path: Path, form: str) -> Any:
-    catboost = require("catboost", "trees")
+    catboost = require("catboost")
     model = catboost.CatBoost().load_model(str(path), form)
     return (catboost.to_classifier if len(model.classes_) else catboost.to_regressor)(model)
 

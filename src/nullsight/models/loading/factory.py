@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nullsight import limits
-from nullsight.errors import InputError, suggest
+from nullsight.errors import InputError, check_installed, suggest
 
 
 def import_object(spec: str) -> Any:
@@ -28,6 +28,7 @@ def import_object(spec: str) -> Any:
     try:
         module = importlib.import_module(where)
     except Exception as error:
+        check_installed(spec, error)
         raise InputError(
             f"Importing {where!r} for {spec!r} failed with {type(error).__name__}: {error}. Run from the folder that "
             "holds it, or install it."
@@ -47,6 +48,7 @@ def build(spec: str) -> Any:
     try:
         return found()
     except Exception as error:
+        check_installed(spec, error)
         raise InputError(
             f"Calling {spec}() failed with {type(error).__name__}: {error}. Name a function that takes no arguments "
             "and returns the model."

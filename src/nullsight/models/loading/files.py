@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nullsight import limits
-from nullsight.errors import InputError, require
+from nullsight.errors import InputError, check_installed, require
 from nullsight.models.guard import seeded
 from nullsight.models.loading import ensembles, exported, factory, hub
 from nullsight.models.opening import adapt
@@ -50,6 +50,7 @@ def load_model(spec: str | Path, *, weights: str | Path | None = None, trust: bo
     except InputError:
         raise
     except Exception as error:
+        check_installed(f"The model {spec}", error)
         # Each library has its own exceptions for a broken or unreachable model, and few share a base class.
         raise InputError(
             f"The model {spec} could not be loaded ({type(error).__name__}: {str(error)[:600]}). Check that it is "
@@ -101,7 +102,7 @@ def _open_file(path: Path, trust: bool) -> Any:
         return ensemble
     if suffix == ".onnx":
         for module in ("onnx", "onnxruntime", "onnx2pytorch"):
-            require(module, "onnx")
+            require(module)
         from nullsight.models.onnx.conversion import load_onnx
 
         return load_onnx(path)
@@ -123,7 +124,7 @@ def _open_file(path: Path, trust: bool) -> Any:
 
 
 def _open_skops(path: Path, trust: bool) -> Any:
-    skops = require("skops.io", "skops")
+    skops = require("skops.io")
     types = skops.get_untrusted_types(file=path)
     if unknown := sorted(set(types) - _PLAIN_TYPES - ensembles.SCIKIT_TYPES):
         factory.require_trust(path, f"a skops file that refers to {', '.join(unknown)}", trust)

@@ -35,7 +35,7 @@ def load_folder(folder: Path, *, trust: bool) -> Adapted:
 
 def load_timm(name: str) -> Adapted:
     """A pretrained timm model, by architecture (`resnet18.a1_in1k`) or by repository (`owner/name`)."""
-    timm = require("timm", "vision")
+    timm = require("timm")
     if ":" not in name and "/" in name:
         name = f"hf-hub:{name}"
     if ":" not in name and not timm.is_model(name):
@@ -75,7 +75,7 @@ class _Processor:
 
 def load_transformers(name: str, *, trust: bool) -> Adapted:
     """A classifier of texts or images. A backbone without a head gives its pooled features."""
-    library = require("transformers", "text,vision")
+    library = require("transformers")
     if name.startswith("timm/"):
         return load_timm(name)
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=trust)

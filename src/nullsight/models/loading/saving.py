@@ -32,7 +32,7 @@ def choose_writer(spec: str, model: Any) -> tuple[Writer, str]:
     library = type(original).__module__.partition(".")[0]
     writer: Writer
     if "schema.json" in members:
-        writer = require("skops.io", "skops").dump
+        writer = require("skops.io").dump
     elif "constants.pkl" in members:
         writer = _write_script
     elif "data.pkl" in members and original is None and not members & {"archive_format"}:
