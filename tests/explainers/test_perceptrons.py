@@ -1,9 +1,16 @@
 """A ReLU perceptron's written-out passes against autograd and shap, and the models that only look like one."""
 
 import captum.attr as captum
+import pandas as pd
 import pytest
 import shap
 import torch
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 from torch.nn import functional as F
 from zoo import Custom, inputs, made, relative, small
@@ -11,7 +18,7 @@ from zoo import Custom, inputs, made, relative, small
 import nullsight as ns
 from nullsight.models.opening import open_model
 from nullsight.searches.gradients.smoothing import curved
-from nullsight.symmetries.cut import Cut, Rectified, cut
+from nullsight.symmetries.cut import Cut, Rectified, cut, linearise
 
 
 def custom(function):
@@ -110,3 +117,22 @@ def test_kernel_shap_is_shaps_however_the_passes_are_split(name, output, monkeyp
         monkeypatch.setattr("nullsight.explainers.perturbation.masking._CACHED_BYTES", cache)
         found = ns.KernelSHAP(x[:9], output=output)(model, x[9:], 1 if name == "one logit" else 2)
         assert relative(found, expected) < 1e-9
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("final", [MLPClassifier((8, 4), max_iter=30, random_state=0), LogisticRegression()], ids=str)
+def test_a_pipelines_preprocessing_joins_the_head(final):
+    rows = pd.DataFrame(1000 + 50 * inputs(60, 3).double().numpy(), columns=["a", "b", "c"])
+    rows = rows.assign(a=rows.a.where(rows.index % 7 > 0), kind=[*"xyz"] * 20)
+    numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+    fitted = make_pipeline(make_column_transformer((numbers, [*"abc"]), (OneHotEncoder(), ["kind"])), final)
+    fitted.fit(rows, rows.b > 1025)
+    with open_model(fitted, rows) as (network, x):
+        assert cut(network.body, network.encoder(x)).matrix is not None
+        seeds = torch.ones(1, len(x), 1).double()
+        assert relative(linearise(network, x)[1](seeds), Cut(network).linearise(x)[1](seeds)) < 1e-9
+    twin, asked = [
+        ns.KernelSHAP(rows[:8], output="probability")(model, rows[5:9], 1)
+        for model in (fitted, lambda table: fitted.predict_proba(table))
+    ]
+    assert relative(twin, asked) < 1e-9

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from nullsight.models.passes.derivatives import derivative, gradient
 from nullsight.models.passes.dispatch import transformed
 from nullsight.models.passes.functions import has_backward_hooks
 from nullsight.models.passes.layers import activation, tapped
-from nullsight.models.passes.perceptron import Dense, Perceptron, called_layers, listed_layers
+from nullsight.models.passes.perceptron import Dense, Perceptron, called_layers, dense, listed_layers
 from nullsight.models.passes.readouts import plain
 from nullsight.models.passes.sequences import as_built, is_affine, run_all, sequence
 from nullsight.models.task import Output
@@ -119,36 +120,42 @@ class _AfterLayer(Cut):
 
 
 @dataclass(frozen=True)
-class _InSequence(_AfterLayer):
-    """A plain sequence of layers needs neither hooks nor a trace."""
-
-    front: Sequence[nn.Module]
-    back: Sequence[nn.Module]
-
-    def head(self, x: Tensor) -> Tensor:
-        return self.layer(run_all(self.front, x))
-
-    def tail(self, z: Tensor) -> Tensor:
-        return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back)), len(z))
-
-    @cached_property
-    def matrix(self) -> Tensor | None:
-        if self.example.dim() == 2 and not self.front:
-            return self.layer.get_parameter("weight").detach().T
-        return super().matrix
-
-
-@dataclass(frozen=True)
-class Rectified(Cut):
-    """A ReLU perceptron, after any affine layers in `front` of its `first`."""
+class _Dense(Cut):
+    """The head is a `first` linear layer of flat rows, after any affine layers in `front`. It needs no hooks."""
 
     example: Tensor
     front: Sequence[nn.Module]
     first: Dense
-    back: Perceptron
 
     def head(self, x: Tensor) -> Tensor:
         return functional.linear(run_all(self.front, x).flatten(1), *self.first)
+
+    def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
+        return (slope @ self.matrix.T).view(*slope.shape[:-1], *x.shape[1:])
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        weight = self.first[0].detach()
+        if all(type(layer) is nn.Flatten for layer in self.front):
+            return weight.T
+        rows = self.example.expand(len(weight), *self.example.shape[1:])
+        with torch.autocast(weight.device.type, enabled=False):
+            return gradient(lambda at: run_all(self.front, at) * weight, rows).flatten(1).T
+
+
+@dataclass(frozen=True)
+class _InSequence(_Dense):
+    back: Sequence[nn.Module]
+
+    def tail(self, z: Tensor) -> Tensor:
+        return self.network.rows(self.network.run(_expendable(z), partial(run_all, self.back)), len(z))
+
+
+@dataclass(frozen=True)
+class Rectified(_Dense):
+    """A ReLU perceptron, whose gradients need no autograd."""
+
+    back: Perceptron
 
     def tail(self, z: Tensor) -> Tensor:
         return self.back.logits(self.back.hidden(z))
@@ -165,16 +172,14 @@ class Rectified(Cut):
         hidden = self.back.hidden(self.head(x))
         return self.back.logits(hidden), torch.no_grad()(lambda seeds: self.pull_back(x, self.back.pull(hidden, seeds)))
 
-    def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
-        return (slope @ self.matrix.T).view(*slope.shape[:-1], *x.shape[1:])
 
-    @cached_property
-    def matrix(self) -> Tensor:
-        weight = self.first[0].detach()
-        if not self.front:
-            return weight.T
-        rows = self.example.expand(len(weight), *self.example.shape[1:])
-        return gradient(lambda at: run_all(self.front, at).flatten(1) * weight, rows).flatten(1).T
+def linearise(network: Model, x: Tensor) -> tuple[Tensor, Pull]:
+    """`Cut.linearise`, also behind an encoder. Only numbers have a gradient."""
+    if (encoder := network.encoder) is None:
+        return cut(network, x).linearise(x)
+    logits, pull = linearise(network.body, encoder(x))
+    numbers = encoder.of_numbers(~x.isnan())
+    return logits, lambda seeds: encoder.gather((pull(seeds) * numbers).flatten(0, 1)).unflatten(0, seeds.shape[:2])
 
 
 def _expendable(z: Tensor) -> Tensor:
@@ -200,25 +205,22 @@ def cut(network: Model, x: Tensor) -> Cut:
 
 
 def _read(network: Model, example: Tensor) -> Cut | None:
-    layers = sequence(network.module)
-    for place, layer in enumerate(layers):
-        if network.nodes or network.per_graph or not is_affine(layer):
-            break
-        if isinstance(layer, nn.Linear):
-            if layer.in_features != example.numel():
-                break
-            bare = network.readout is plain and all(map(as_built, layers[place:]))
-            if bare and (dense := listed_layers(layers[place:])):
-                return Rectified(network, example, layers[:place], dense[0], Perceptron(dense[1:]))
-            return _InSequence(network, layer, example, layers[:place], layers[place + 1 :])
-    return None
+    """In a plain sequence, the head runs up to the last linear layer that has only affine ones in front of it."""
+    layers = [] if network.nodes or network.per_graph else sequence(network.module)
+    linear = [place for place, layer in enumerate(takewhile(is_affine, layers)) if type(layer) is nn.Linear]
+    if not linear or (example.dim() > 2 and not any(type(layer) is nn.Flatten for layer in layers[:1])):
+        return None
+    front, (first, *back) = layers[: linear[-1]], layers[linear[-1] :]
+    if network.readout is plain and all(map(as_built, back)) and (later := listed_layers(back)):
+        return Rectified(network, example, front, dense(first), Perceptron(later))
+    return _InSequence(network, example, front, dense(first), back)
 
 
 def _follow(network: Model, example: Tensor) -> Cut | None:
     if network.nodes or network.per_graph or is_large(example) or has_backward_hooks(network.module):
         return None
-    dense = called_layers(network.logits, example)
-    return None if dense is None else Rectified(network, example, [], dense[0], Perceptron(dense[1:]))
+    layers = called_layers(network.logits, example)
+    return None if layers is None else Rectified(network, example, [], layers[0], Perceptron(layers[1:]))
 
 
 def _trace(network: Model, example: Tensor) -> Cut | None:

@@ -15,9 +15,8 @@ from nullsight.errors import InputError
 from nullsight.explainers.base import Affine, Explainer, as_points
 from nullsight.explainers.gradients.gradient_shap import GradientSHAP
 from nullsight.explainers.gradients.integrated_gradients import sketch_size
-from nullsight.explainers.perturbation.masking import masked_scores
+from nullsight.explainers.perturbation.masking import masked_scores, paired_scores
 from nullsight.models.model import Model
-from nullsight.symmetries.cut import Cut, cut
 
 MOST_FEATURES = 4096
 _RUN = 4096
@@ -96,21 +95,11 @@ class PermutationSHAP(Explainer):
     uses_gradients = False
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        background = as_points(self.background, x, network, "background").flatten(1)
+        background = as_points(self.background, x, network, "background")
         turns, taken = (each.to(x.device) for each in _walks(self.walks, x[0].numel()))
-        starts = background[torch.arange(self.walks) % len(background), None]
-        model, kept, others = cut(network, x), taken.to(x), starts * ~taken
-        # A product is far quicker than a choice, but would spread a blank. Passes of a twin should fit the cache.
-        numbers = type(model) is not Cut
-        size = (2**17 if numbers and x.is_cpu else 2**22) // taken.numel()
-        found = []
-        for rows, classes in zip(x.flatten(1).split(max(1, size)), target.split(max(1, size)), strict=True):
-            rows = rows[:, None, None]
-            points = torch.addcmul(others, kept, rows) if numbers else torch.where(taken, rows, starts)
-            logits = model.tail(model.head(points.reshape(-1, *x.shape[1:])))
-            values = network.task.pick(logits, classes.repeat_interleave(len(logits) // len(rows)), self.output)
-            found.append(values.view(len(rows), self.walks, -1))
-        steps = torch.cat(found).diff(dim=2)
+        starts = background[torch.arange(self.walks).repeat_interleave(taken.shape[1]) % len(background)]
+        values = paired_scores(network, x, target, self.output, taken.view_as(starts), starts)
+        steps = values.view(len(x), self.walks, -1).diff(dim=2)
         return steps.gather(2, turns.expand_as(steps)).mean(1).to(x.dtype).view_as(x)
 
 

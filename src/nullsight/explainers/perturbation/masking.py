@@ -40,6 +40,25 @@ def masked_scores(
     return network.task.pick(means.flatten(0, 1), target.repeat_interleave(len(masks))).view(len(x), -1).T
 
 
+def paired_scores(network: Model, x: Tensor, target: Tensor, output: Output, masks: Tensor, starts: Tensor) -> Tensor:
+    """As `masked_scores`, but each mask has its own one of the `starts` for a background: [rows, masks]."""
+    if (encoder := network.encoder) is not None:
+        return paired_scores(network.body, encoder(x), target, output, masks[:, encoder.source], encoder(starts))
+    model, found = cut(network, x), []
+    if (matrix := model.matrix) is None:
+        size = 2**22 // masks.numel()
+    else:
+        kept, absent = masks.flatten(1).to(x), model.head(starts * ~masks)
+        size = _CACHED_BYTES // max(absent.nbytes, kept.nbytes) if x.is_cpu else rows_per_pass(absent) // len(absent)
+    for rows, classes in zip(x.split(max(1, size)), target.split(max(1, size)), strict=True):
+        if matrix is None:
+            logits = network.logits(torch.where(masks, rows[:, None], starts).flatten(0, 1))
+        else:
+            logits = model.tail((rows.flatten(1)[:, None] * kept @ matrix).add_(absent).flatten(0, 1))
+        found.append(network.task.pick(logits, classes.repeat_interleave(len(masks)), output))
+    return torch.cat(found).view(len(x), -1)
+
+
 def _of_perceptron(model: Rectified, x: Tensor, masks: Tensor, background: Tensor, link: Link) -> Tensor:
     """The mean outputs, [rows, masks, outputs]."""
     weight, origin = model.matrix.T[:, None], model.head(torch.zeros_like(x[:1])).T

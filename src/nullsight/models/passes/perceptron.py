@@ -78,16 +78,19 @@ def _viewed(store: Tensor, *shape: int) -> Tensor:
     return store[: math.prod(shape)].view(shape)
 
 
+def dense(layer: Any) -> Dense:
+    return layer.weight, layer.bias
+
+
 def listed_layers(modules: Sequence[nn.Module]) -> list[Dense] | None:
-    """The linear layers of a sequence of modules without hooks, if a ReLU stands between each two and nothing else."""
+    """The linear layers of a sequence of modules without hooks, if it is a ReLU and one of them in turn."""
     steps = [each for each in modules if type(each) not in (nn.Dropout, nn.Identity)]
-    if len(steps) < 3 or list(map(type, steps)) != [nn.Linear, nn.ReLU] * (len(steps) // 2) + [nn.Linear]:
-        return None
-    return [(each._parameters["weight"], each._parameters["bias"]) for each in steps[::2]]  # type: ignore[misc]
+    alternate = list(map(type, steps)) == [nn.ReLU, nn.Linear] * (len(steps) // 2)
+    return list(map(dense, steps[1::2])) if alternate else None
 
 
 def called_layers(logits: Callable[[Tensor], Tensor], example: Tensor) -> list[Dense] | None:
-    """The same for any module, from the functions that it calls on two rows: a model may treat a lone row apart."""
+    """All linear layers of any module that is a perceptron, from its calls on two rows: one may be treated apart."""
     calls = _Calls(torch.cat([example, example]).requires_grad_())
     with torch.enable_grad(), calls:
         result = logits(calls.current)

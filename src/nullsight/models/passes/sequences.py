@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from nullsight.models.adapted import Adapted
-from nullsight.models.scikit.blocks import Select, Standardise
+from nullsight.models.scikit.blocks import Branches, Select, Standardise
 
 
 def sequence(model: nn.Module) -> list[nn.Module]:
@@ -30,8 +30,10 @@ def is_affine(layer: nn.Module) -> bool:
         known = layer.start_dim == 1
     elif type(layer) is nn.BatchNorm1d:
         known = layer.running_mean is not None
+    elif type(layer) is Branches:
+        known = all(is_affine(each) for branch in layer for each in sequence(branch))
     else:
-        known = type(layer) in (nn.Linear, nn.Identity, nn.Dropout, Standardise, Select)
+        known = type(layer) in (nn.Linear, nn.Identity, nn.Dropout, nn.ZeroPad1d, Standardise, Select)
     return known and as_built(layer)
 
 

@@ -17,7 +17,7 @@ from nullsight.searches.gradients.constraints import (
     on_the_worst,
     project,
 )
-from nullsight.symmetries.cut import Pull, cut
+from nullsight.symmetries.cut import Pull, linearise
 from nullsight.verifier.case import Case
 
 _REMEMBERED = 18
@@ -152,7 +152,7 @@ class Walker(Rows):
 
     def _run(self, place: Tensor) -> tuple[Tensor, Pull]:
         model, x = self.case.model, self.inputs(place)
-        return cut(model, x).linearise(shortcuts(model, x).arranged(x))
+        return linearise(model, shortcuts(model, x).arranged(x))
 
     @cached_property
     def _conditions(self) -> Conditions:
