@@ -16,8 +16,16 @@ _ONE_BY_ONE = 10
 
 def simplify(ledger: Ledger, rows: Tensor) -> None:
     """Replace the witnesses of these forged rows by plainer ones. The judge confirms each."""
-    if not len(rows):
-        return
+    if len(rows) and ledger.case.model.original is not None:
+        # A call of a pipeline costs more than all the rest of a trial, so it sees only the result, unless that fails.
+        _simplify(draft := ledger.draft(), rows)
+        rows = rows[differs(draft.inputs[rows], ledger.inputs[rows]).flatten(1).any(1)]
+        rows = rows[~_try(ledger, rows, draft.inputs[rows])]
+    if len(rows):
+        _simplify(ledger, rows)
+
+
+def _simplify(ledger: Ledger, rows: Tensor) -> None:
     if ledger.case.model.schema.tabular and ledger.case.space.units is not None:
         _undo(ledger, rows)
     shrink(ledger, rows)

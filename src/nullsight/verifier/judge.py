@@ -32,8 +32,11 @@ def usable_tolerance(case: Case) -> float:
 
 
 @torch.no_grad()
-def judge(case: Case, candidates: Tensor, *, replay: bool = False) -> Judgement:
-    """Judge one candidate for each row of the case. The `replay` of an earlier witness needs nothing to spare."""
+def judge(case: Case, candidates: Tensor, *, replay: bool = False, draft: bool = False) -> Judgement:
+    """Judge one candidate for each row of the case. The `replay` of an earlier witness needs nothing to spare.
+
+    A `draft` is not shown to the user's own object, and so can be no witness.
+    """
     valid = (case.space.contains(case.x, candidates) & differs(case.x, candidates).flatten(1).any(1)).nonzero()[:, 0]
     logits = case.logits[:0]
     if len(valid):
@@ -55,7 +58,7 @@ def judge(case: Case, candidates: Tensor, *, replay: bool = False) -> Judgement:
     forged = _meets(case, score, case.noise, needed) & case.state.clean.any(1)
     stands = ~forged
     if forged.any():
-        stands[forged] = original_agrees(case[forged], candidates[forged])
+        stands[forged] = draft or original_agrees(case[forged], candidates[forged])
     return Judgement(*(each[stands] for each in (valid, logits, attributions, score, forged)))
 
 

@@ -1,5 +1,6 @@
 """The record of an attack on one case: what the judge has accepted, and what has been proved."""
 
+import copy
 import time
 from dataclasses import dataclass
 
@@ -53,11 +54,18 @@ class Ledger:
         # The rows that each control forged, and how the proofs were made.
         self.controls: dict[str, Tensor] = {}
         self.proofs: list[str] = []
-        self.interrupted = False
+        self.interrupted = self.is_draft = False
 
     @property
     def thorough(self) -> bool:
         return self.effort.thorough
+
+    def draft(self) -> "Ledger":
+        """A copy for many small trials, which spares the user's own object. What it keeps must be judged again."""
+        twin = copy.copy(self)
+        vars(twin).update({name: each.clone() for name, each in vars(self).items() if isinstance(each, Tensor)})
+        twin.sources, twin.is_draft = list(self.sources), True
+        return twin
 
     def survivors(self) -> Tensor:
         """The rows that are still undecided."""
@@ -84,7 +92,7 @@ class Ledger:
         """The candidates as a batch, and the judge's word on them."""
         case = self.case[rows]
         candidates = candidates.detach().to(case.x.dtype).reshape(case.x.shape)
-        return candidates, judge(case, candidates)
+        return candidates, judge(case, candidates, draft=self.is_draft)
 
     def keep(self, rows: Tensor, candidates: Tensor, verdict: Judgement, chosen: Tensor | list[int]) -> None:
         """Make the `chosen` ones of the valid candidates their rows' best, and note what they all show."""
