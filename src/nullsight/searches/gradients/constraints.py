@@ -129,7 +129,7 @@ def project(
 
     # A feature at its bound still counts a little, since a step may free it: the more, the further off the prices are.
     gives = (0.3, 0.03) if prices is None else (0.25, 0.25)
-    prices = torch.zeros_like(below) if prices is None else prices
+    prices = below.new_zeros(below.shape) if prices is None else prices
     # Signs stand in for masks throughout, since torch compares and selects ten times as slowly as it multiplies.
     free, movable = wish - torch.bmm(prices[:, None], jacobian)[:, 0], (hi - lo).sign()
     for step in range(steps):
@@ -144,7 +144,9 @@ def project(
         right = (effect - aim + torch.bmm(prices[:, None], gram)[:, 0]) * active
         gram.mul_(active[:, None] * active[..., None])
         stiffness.add_(ridge + (1 - active))
-        change = torch.linalg.solve_ex(gram, right).result.nan_to_num_(0, 0, 0) - prices
+        # The solver's strides would send the next product through a loop over the rows.
+        solved = torch.linalg.solve_ex(gram, right).result.clone(memory_format=torch.contiguous_format)
+        change = solved.nan_to_num_(0, 0, 0).sub_(prices)
         shift = torch.bmm(change[:, None], jacobian)[:, 0]
         # Where the dual's slope along the step turns negative, a secant step finds its top.
         pulled, along = torch.addcmul(aim, ridge, prices), change * active

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nullsight.goals.base import Objective
+from nullsight.goals.base import Objective, Rows
 from nullsight.searches.gradients.ascent import Ascent
 from nullsight.searches.gradients.walker import Walker
 from nullsight.verifier.case import Case
@@ -45,6 +45,40 @@ class Climb:
     enough: float | None = None
 
 
+@dataclass(eq=False)
+class _Runners(Rows):
+    """One for each start of each of the ledger's `rows`. `anchor` is its last place that had the clean output."""
+
+    rows: Tensor
+    ascent: Ascent
+    walker: Walker
+    objective: Objective | None
+    place: Tensor
+    anchor: Tensor
+    momentum: Tensor
+    prices: Tensor | None = None
+
+    def step(self, run: Climb, step: int) -> tuple[Tensor, Tensor]:
+        """Returns which of them had a slope to follow, and the attributions that were estimated before the step."""
+        progress, walker = step / max(run.steps - 1, 1), self.walker
+        width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
+        # Once a start has set its direction, the goal's next objective serves better, unless the starts are all it has.
+        own = progress < (0.1 if len(run.starts) > 1 else 0.3) or self.ascent.case.goal.exhaustive
+        slope, estimate = self.ascent.survey(walker.inputs(self.place), self.objective if own else None, width, step)
+        slope = walker.movable(slope) * walker.unit
+        self.momentum = run.momentum * self.momentum + _normalised(slope)
+        radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
+        wish = run.gain * radius * _normalised(self.momentum)
+        self.place, self.prices = walker.step(self.place, wish, radius, self.prices)
+        return slope.any(1), estimate
+
+    def check(self, ledger: Ledger, source: str) -> Tensor:
+        """Restore the output and submit the result. Off a grid, the climb goes on from there."""
+        self.anchor = self.walker.restore(self.place, self.anchor)
+        self.place = self.place if self.walker.case.box.gridded.any() else self.anchor
+        return submit_best(ledger, self.rows, self.walker.inputs(self.anchor), source)
+
+
 def climb(
     ledger: Ledger,
     rows: Tensor,
@@ -56,69 +90,50 @@ def climb(
     ascent = Ascent.of(case, exact=run.exact and case.explainer.sketch() is not case.explainer)
     if ascent is None:
         return
-    objectives = [] if run.resume else list(itertools.islice(ascent.starts(), run.starts.stop))
-    # A goal with few starts of its own repeats them, from other random places.
-    objectives = [objectives[index % len(objectives)] for index in run.starts] if objectives else []
-    copies = torch.arange(len(rows), device=rows.device).repeat(max(len(objectives), 1))
-    ascent, objective, rows = ascent[copies], _stack(objectives), rows[copies]
-    walker = walker_for(ascent.case)
-    place = (
-        walker.movable(ledger.inputs[rows].flatten(1)).nan_to_num(0).clamp(walker.low, walker.high)
-        if run.resume
-        else walker.home
-    )
-    anchor, prices, runners = place, None, len(run.starts)
-    if runners > 1:
-        draws = (
-            case.draws(10 + run.starts.start, (runners - 1) * case.x[0].numel())
-            .view(len(case), runners - 1, -1)
-            .transpose(0, 1)
-        )
-        noise = torch.nn.functional.pad(walker.movable(draws.flatten(0, 1)), (0, 0, len(case), 0))
-        place = (place + _SCATTER * walker.unit * noise).clamp(walker.low, walker.high)
-    momentum, sighted = torch.zeros_like(place), torch.zeros_like(ledger.blind)
-    tried = ascent.case, rows
-    bars = torch.full_like(ledger.score, run.enough or torch.inf)
+    runners, racing = _line_up(ledger, rows, ascent, walker_for(case), run), len(run.starts)
+    sighted, bars = torch.zeros_like(ledger.blind), torch.full_like(ledger.score, run.enough or torch.inf)
     for step in range(run.steps):
-        progress = step / max(run.steps - 1, 1)
-        width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
-        own_objective = (
-            objective if progress < (0.1 if len(run.starts) > 1 else 0.3) or ascent.case.goal.exhaustive else None
-        )
-        slope, estimate = ascent.survey(walker.inputs(place), own_objective, width, step)
-        slope = walker.movable(slope) * walker.unit
-        sighted[rows[slope.any(1)]] = True
-        momentum = run.momentum * momentum + _normalised(slope)
-        radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
-        place, prices = walker.step(place, run.gain * radius * _normalised(momentum), radius, prices)
-        late = ledger.out_of_time()
+        sloped, estimate = runners.step(run, step)
+        owners, theirs, late = runners.rows, runners.ascent.case, ledger.out_of_time()
+        sighted[owners[sloped]] = True
         if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
-            anchor = walker.restore(place, anchor)
-            scores = submit_best(ledger, rows, walker.inputs(anchor), source)
-            place = place if walker.case.box.gridded.any() else anchor
-            runners = (runners + 1) // 2
-            going = torch.isin(rows, ledger.open_rows()) & (_places(rows, scores) < runners)
+            scores, racing = runners.check(ledger, source), (racing + 1) // 2
+            going = torch.isin(owners, ledger.open_rows()) & (_places(owners, scores) < racing)
             if not ledger.thorough:
-                going &= ~falls_short(ascent.case, scores, 0.35 + 0.5 * progress) | scores.isinf()
+                going &= ~falls_short(theirs, scores, 0.35 + 0.5 * step / max(run.steps - 1, 1)) | scores.isinf()
         elif run.enough is not None and not ledger.thorough:
-            promised = ascent.case.goal.score(ascent.case.state, estimate)
-            if (ripe := promised >= bars[rows]).any():
-                some = walker[ripe]
-                submit_best(ledger, rows[ripe], some.inputs(some.restore(place[ripe], shares=(1.0,))), source)
-                bars[rows[ripe]] = _RAISED * promised[ripe].to(bars)
-            going = torch.isin(rows, ledger.open_rows())
+            promised = theirs.goal.score(theirs.state, estimate)
+            if (ripe := promised >= bars[owners]).any():
+                some = runners[ripe]
+                submit_best(
+                    ledger, some.rows, some.walker.inputs(some.walker.restore(some.place, shares=(1.0,))), source
+                )
+                bars[some.rows] = _RAISED * promised[ripe].to(bars)
+            going = torch.isin(owners, ledger.open_rows())
         else:
             continue
         if late or not going.any():
             break
-        if not going.all():
-            ascent, walker, rows = ascent[going], walker[going], rows[going]
-            place, momentum, anchor = place[going], momentum[going], anchor[going]
-            objective = None if objective is None else objective[going]
-            prices = None if prices is None else prices[going]
-    if (unsighted := ~sighted[tried[1]]).any():
-        ledger.blind[tried[1][unsighted]] = _has_no_slope(tried[0][unsighted])
+        runners = runners if going.all() else runners[going]
+    if (unsighted := ~sighted[rows]).any():
+        ledger.blind[rows[unsighted]] = _has_no_slope(case[unsighted])
     ledger.blind &= ~sighted
+
+
+def _line_up(ledger: Ledger, rows: Tensor, ascent: Ascent, walker: Walker, run: Climb) -> _Runners:
+    if run.resume:
+        place = walker.movable(ledger.inputs[rows].flatten(1)).nan_to_num(0).clamp(walker.low, walker.high)
+        return _Runners(rows, ascent, walker, None, place, place, torch.zeros_like(place))
+    objectives, case = list(itertools.islice(ascent.starts(), run.starts.stop)), ascent.case
+    # A goal with few starts of its own repeats them, from other random places.
+    objective = _stack([objectives[index % len(objectives)] for index in run.starts])
+    places = walker.home[None]
+    if others := len(run.starts) - 1:
+        draws = case.draws(10 + run.starts.start, others * case.x[0].numel()).view(len(rows), others, -1)
+        scattered = walker.home + _SCATTER * walker.unit * walker.movable(draws.transpose(0, 1))
+        places = torch.cat([places, scattered.clamp(walker.low, walker.high)])
+    copies, place = torch.arange(len(rows), device=rows.device).repeat(len(places)), places.flatten(0, 1)
+    return _Runners(rows[copies], ascent[copies], walker[copies], objective, place, walker.home[copies], 0 * place)
 
 
 def _places(rows: Tensor, scores: Tensor) -> Tensor:
@@ -143,10 +158,7 @@ def _normalised(slope: Tensor) -> Tensor:
     return slope / slope.abs().sqrt().mean(1, keepdim=True).square().clamp_min(1e-6)
 
 
-def _stack(objectives: Sequence[Objective]) -> Objective | None:
-    if not objectives:
-        return None
-
+def _stack(objectives: Sequence[Objective]) -> Objective:
     def joined(name: str) -> Tensor | None:
         parts = [getattr(objective, name) for objective in objectives]
         given = next((part for part in parts if part is not None), None)
