@@ -91,12 +91,13 @@ def test_no_point_of_a_dense_grid_passes_a_bound(seed):
     # The grid's best is put at 1, so the descent goes as low as it can.
     objective = replace(objective, offset=objective.offset + 1)
     dual = Dual(Relaxation.of(question, enclosure), objective, *enclosure.gradients)
-    assert (minimise(dual, 24, 0.25)[0] >= 1 - 1e-9).all()
+    bound, _, found = minimise(dual, 24, 0.25)
+    assert (bound >= 1 - 1e-9).all()
+    # A descent may start from another box's multipliers, so any at all must do.
     generator = torch.Generator().manual_seed(seed)
     for scale in (0.03, 0.3, 3):
-        anything = {name: at + scale * torch.randn(at.shape, generator=generator) for name, at in dual.start().items()}
-        dual.confine(anything)
-        assert (dual.bound(anything, 0.1)[0] >= 1 - 1e-9).all()
+        anything = found + scale * torch.randn(found.shape, generator=generator)
+        assert (minimise(dual, 1, 0.25, anything)[0] >= 1 - 1e-9).all()
 
 
 @pytest.mark.parametrize("seed", [6, 16])
@@ -106,6 +107,18 @@ def test_halving_proves_what_is_nearly_reached_and_never_what_is(seed):
     assert not excludes(question, [missed, reached], 0.3).any()
     assert excludes(question, [missed], 0.3).sum() >= ROWS - 2
     assert not excludes(question, [missed], 0).any()
+
+
+def test_paths_that_cancel_do_not_widen_the_gradient():
+    """relu(x + 5) − relu(x + 5) feeds a unit on its kink, so the gradient is 0 whichever way that unit tips."""
+    one = torch.ones(1, 1, dtype=torch.float64)
+    layers = (one.expand(2, 1), 5, Rectifier(0.0)), (torch.cat([one, -one], 1), 0, Rectifier(0.0)), (one, 0, IDENTITY)
+    chain = [AffineLayer(weight, bias * one[0], 5 * one[0], activation, 1.0) for weight, bias, activation in layers]
+    points = Points(one[0], one[0], 0 * one, "gradient")
+    question = Question(chain, points, 1e-10, 0 * one, one, 0 * one, torch.tensor([0]))
+    (_, apart), (lower, upper) = (enclose(question, degree).gradients for degree in (0, 1))
+    assert apart > 0.9
+    assert -1e-8 < lower <= 0 <= upper < 1e-8
 
 
 def test_the_held_output_proves_what_the_box_alone_cannot():

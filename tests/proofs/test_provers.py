@@ -17,7 +17,8 @@ from zoo import inputs, made
 import nullsight as ns
 from nullsight.goals.base import GoalState, RowContext
 from nullsight.goals.displacement import Displacement, necessary_gaps
-from nullsight.proofs.networks.prover import DualBounds, _window
+from nullsight.proofs.intervals import out_of_reach
+from nullsight.proofs.networks.prover import DualBounds, Propagation, _window
 from nullsight.verifier.ledger import Effort
 from nullsight.verifier.scenario import Brief, open_scenario
 
@@ -59,6 +60,17 @@ def test_no_forged_row_is_proved(goal):
     assert forged.any()
     assert proved.any()
     assert not (proved & forged).any()
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+def test_the_sketch_gives_up_hardly_any_row_that_ranges_prove(activation):
+    explainer, prover = ns.IntegratedGradients(), Propagation()
+    with open_scenario(network(activation), 4 * inputs(200, 5) - 2, Brief([explainer], ns.Threat(0.06))) as scenario:
+        case = scenario.case(explainer)
+        proved, provable = prover.excludes(case, Effort()), out_of_reach(case, *prover.ranges(case, False))
+    assert not (proved & ~provable).any()
+    assert 0.97 * provable.sum() <= proved.sum() < 190
+    assert proved.sum() > 50
 
 
 @pytest.mark.parametrize("keep", ["logits", "probabilities", "label"])

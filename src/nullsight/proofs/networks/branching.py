@@ -30,7 +30,7 @@ class _Round(NamedTuple):
 # Most objectives of a row fall below 1 within the first round. Ten times the steps would gain only another 0.05.
 _WHOLE_BOX = _Round(4, 0.3, 0.7), _Round(8, 0.2, 0.25), _Round(16, 0.12, 0.0)
 # A half starts from the whole's multipliers, which need the less change the more features there are.
-_HALF_BOX, _RATE_BY_FEATURE = _Round(6, 0.15, 0.0), 0.7
+_HALF_BOX, _RATE_BY_FEATURE = _Round(9, 0.15, 0.0), 0.7
 # Work is counted in visits to one unit at one point, in one step. An effort of 1 is about a second on one core.
 _VISITS = 1.2e7
 # A visit takes about as long as this many multiplications in a matrix product.

@@ -9,6 +9,8 @@ from nullsight.proofs.networks.dual import Dual, Multipliers
 _MOMENTUM, _MEMORY = 0.5, 0.9
 # In units of the threshold, for a rate of 1: how far the top eigenvalue is rounded off, so that its rivals fall too.
 _SOFTNESS = 0.4
+# A lean has twice as far to go as the other multipliers, and the bound is most sensitive to the quadratic ones.
+_SPEEDS = {"lean": 2.5, "quadratic": 0.5}
 # Taking finished rows out copies the whole problem, so it waits until only this share is left.
 _THINNED = 0.7
 
@@ -23,6 +25,7 @@ def minimise(dual: Dual, steps: int, rate: float, start: Tensor | None = None) -
 
     last = torch.cat([each.flatten(1) for each in first.values()], 1) if start is None else start.clone()
     multipliers, mean, size = last.clone(), torch.zeros_like(last), torch.zeros_like(last)
+    speeds = torch.cat([each.new_full((each[0].numel(),), _SPEEDS.get(name, 1)) for name, each in first.items()])
     best = torch.full_like(dual.lower[:, 0], torch.inf)
     rows, taken = torch.arange(len(best), device=best.device), torch.zeros_like(best)
     for step in range(1, steps + 1):
@@ -40,7 +43,7 @@ def minimise(dual: Dual, steps: int, rate: float, start: Tensor | None = None) -
         mean.lerp_(slope, 1 - _MOMENTUM)
         size.lerp_(slope.abs_().add_(1e-12), 1 - _MEMORY)
         pace *= (1 - _MEMORY**step) / (1 - _MOMENTUM**step)
-        multipliers = multipliers.detach().addcdiv_(mean, size, value=-pace)
+        multipliers = multipliers.detach().addcmul_(mean / size, speeds, value=-pace)
         if going.sum() <= _THINNED * len(going):
             dual, rows, multipliers, mean, size = (
                 dual[going],

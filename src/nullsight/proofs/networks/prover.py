@@ -23,7 +23,7 @@ from nullsight.proofs.networks.enclosures import attribution_range, gradient_ran
 from nullsight.proofs.networks.question import Points, Question, Window, batches
 from nullsight.symmetries.cut import Cut
 from nullsight.verifier.case import Case
-from nullsight.verifier.ledger import Effort
+from nullsight.verifier.ledger import FULL_PROOF, Effort
 from nullsight.verifier.steps import Prover
 
 # Numbers in the objectives of one batch of rows, which has about two objectives a feature.
@@ -58,7 +58,8 @@ class Propagation(IntervalProver):
         return _ranges(case, _question(case), 0 if tight is False else 1)
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
-        proved = _promising(case, _question(case), 0)
+        # A certificate is checked at full effort, and must not fail there for a guess.
+        proved = _promising(case, _question(case), 0) | (effort.proof >= FULL_PROOF)
         if len(rows := proved.nonzero()[:, 0]):
             proved[rows] = super().excludes(case[rows], effort)
         return proved
