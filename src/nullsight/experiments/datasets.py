@@ -52,15 +52,14 @@ def flows(folder: Path) -> Dataset:
 
 
 def digits(folder: Path, name: str = "mnist") -> Dataset:
-    """MNIST or Fashion-MNIST, flat: from `folder`, from Debian's package, or else downloaded into `folder`."""
+    """MNIST or Fashion-MNIST, flat: from `folder`, from Debian's package, or else downloaded into torch's cache."""
     places = [folder / name, *([_DEBIAN_FASHION] if name == "fashion-mnist" else [])]
     place = next((each for each in places if (each / "train-images-idx3-ubyte.gz").exists()), None)
     if place is None:
         datasets = require("torchvision.datasets")
         try:
-            place = Path(
-                (datasets.MNIST if name == "mnist" else datasets.FashionMNIST)(folder, download=True).raw_folder
-            )
+            kind = datasets.MNIST if name == "mnist" else datasets.FashionMNIST
+            place = Path(kind(torch.hub.get_dir(), download=True).raw_folder)
         except (RuntimeError, OSError) as error:
             raise InputError(
                 f"{places[0]} lacks the four idx .gz files, and downloading them failed: {error}"
