@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -123,3 +125,14 @@ def test_a_long_file_keeps_every_row(read):
     values = np.random.default_rng(0).normal(size=(3000, 3))
     frame = read(pd.DataFrame(values, columns=list("abc")).to_csv(index=False, sep=";", decimal=","))
     np.testing.assert_allclose(frame, values, rtol=1e-11)
+
+
+@pytest.mark.parametrize("header", ["review", "Review text"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(
+    "sentences", [["one long string of cliches", "lovely and poignant"], ["dull; long", "fine, if long; go", "bad; no"]]
+)
+def test_a_lone_column_of_sentences_is_not_split(header, quoting, sentences, tmp_path):
+    pd.DataFrame({header: sentences}).to_csv(tmp_path / "reviews.csv", index=False, quoting=quoting)
+    name = header.lower()
+    assert read_table(tmp_path / "reviews.csv", names=[name], texts=[name])[header].tolist() == sentences

@@ -38,7 +38,9 @@ def read_delimited(
     encoding = _find_encoding(path)
     with path.open(encoding=encoding) as file:
         lines = (file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES)).split("\n")[:SAMPLE_ROWS]
-    delimiter = _find_delimiter(lines)
+    # Sentences are full of spaces, so only the header can show that they are the file's one column.
+    alone = any(Names([lines[0].strip('"')]).find(name) for name in texts)
+    delimiter = "," if alone else _find_delimiter(lines)
     rows = list(_split(lines, delimiter))
     if not any(map(extent, rows)):
         raise InputError(f"{path} has no table in its first {SAMPLE_ROWS} lines. Check the file.")
