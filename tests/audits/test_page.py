@@ -207,6 +207,12 @@ def test_a_sample_under_looser_rules_is_called_a_sample(clean):
     assert "in a sample" not in first_screen(clean)
 
 
+def test_a_count_under_two_looser_rules_names_both(clean):
+    report = with_finding(clean, neighbours=[{"keep": "label", "switches": 1, "forged": 32, "rows": 32}])
+    assert "once only the decision must stay and a category or blank may be switched" in first_screen(report)
+    assert "may also switch one category or blank and move the score" in first_screen(report)
+
+
 def test_numbers_that_move_are_counted_apart_from_categories_that_switch(forged):
     subject = {**forged.subject, "categories": {"age": ["young", "old"]}}
     page = words(replace(forged, threat=ns.Threat(1, switches=1, keep="label"), subject=subject).html())

@@ -55,6 +55,8 @@ def show(report: AttributionReport, read: Sequence[str] = ()) -> None:
             console.print(text(f"   {line}", "cyan"), soft_wrap=True)
     console.print("", _table(report))
     notes = [note for note in read if note not in summary.cautions]
+    if any(each.restated for each in report.findings):
+        notes.insert(0, "A restated row's reasons changed too narrowly to count as forged, so it may be proved too.")
     for note in (*(f"Explanations from {each}." for each in baselines(report)), *notes):
         console.print(text(f"• {note}", "dim"))
 

@@ -26,13 +26,14 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Trial:
-    """One explainer's count under one set of rules."""
+    """One explainer's count under one set of rules, which may allow a switch or let the score move."""
 
     rules: str
     finding: AttributionFinding
     forged: int
     rows: int
     switched: bool = False
+    rescored: bool = False
 
     @property
     def count(self) -> str:
@@ -59,9 +60,15 @@ def with_identical_score(report: AttributionReport) -> list[Trial]:
 
 def neighbours(report: AttributionReport) -> list[Trial]:
     """For each looser threat that was tried, the explainer that fared worst under it."""
-    stated = report.threat.switches
     trials = [
-        Trial(neighbour_rules(report, each), finding, each["forged"], each["rows"], each["switches"] > stated)
+        Trial(
+            neighbour_rules(report, each),
+            finding,
+            each["forged"],
+            each["rows"],
+            switched=each["switches"] > report.threat.switches,
+            rescored=each["keep"] != report.threat.keep,
+        )
         for finding in report.worst_first
         for each in finding.neighbours
         # What kept the search from working under the stated threat makes a zero mean nothing here.
@@ -93,8 +100,9 @@ def most_restated(report: AttributionReport) -> AttributionFinding:
 def reservation(report: AttributionReport) -> str:
     """Why a report without forgeries is still no comfort, to follow "but"; empty if nothing shows that."""
     if looser := worst_neighbour(report):
-        rules = "a category or blank may be switched" if looser.switched else "only the decision must stay"
-        return f"{percent(looser.forged / looser.rows)} were forged once {rules}"
+        rules = ["only the decision must stay"] * looser.rescored
+        rules += ["a category or blank may be switched"] * looser.switched
+        return f"{percent(looser.forged / looser.rows)} were forged once {' and '.join(rules)}"
     if most_restated(report).restated:
         return "some reasons can still be changed narrowly"
     if not any(each.scope == "any" for each in report.findings):

@@ -191,7 +191,8 @@ def frozen(report: AttributionReport, most: int | None = None) -> str:
     names = [each.name for each in columns if each.frozen]
     if not names:
         return editable(report)
-    return f"Frozen under the tested rules ({len(names):,} of {len(columns):,} fields): {joined(names, most)}."
+    share = f"{len(names):,} of {len(columns):,} fields"
+    return f"Frozen, so left as they are under the tested rules ({share}): {joined(names, most)}."
 
 
 def editable(report: AttributionReport) -> str:
@@ -202,6 +203,8 @@ def editable(report: AttributionReport) -> str:
         sum(bool(each.move) for each in columns),
         sum(each.switches and not each.move for each in columns),
     )
+    if moving == len(columns):
+        return "Every field could move."
     kinds = f"; {switching:,} {'category' if switching == 1 else 'categories'} could switch" if switching else ""
     return f"Of the {counted(len(columns), 'fields')}, {counted(moving, 'numbers')} could move{kinds}."
 

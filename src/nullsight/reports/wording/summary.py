@@ -84,8 +84,9 @@ def _severity(report: AttributionReport, worst: AttributionFinding) -> Iterator[
 def _leeway(report: AttributionReport) -> Iterator[str]:
     """How near a report without forgeries came to one."""
     if looser := findings.worst_neighbour(report):
-        means = "switch one category or blank" if looser.switched else "move the score, short of changing the decision,"
-        yield f"Someone who may also {means} can forge {looser.forged:,} of the {looser.rows:,} tried."
+        means = ["switch one category or blank"] * looser.switched
+        means += ["move the score, short of changing the decision,"] * looser.rescored
+        yield f"Someone who may also {' and '.join(means)} can forge {looser.forged:,} of the {looser.rows:,} tried."
     if report.verdict == "inconclusive":
         yield "Under the tested rules it is unknown: forgery may be easy, or impossible."
         return
