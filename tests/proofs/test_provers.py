@@ -62,6 +62,20 @@ def test_no_forged_row_is_proved(goal):
     assert not (proved & forged).any()
 
 
+@pytest.mark.parametrize("bias", [1, 0])
+def test_a_margin_that_an_attack_just_reaches_is_not_proved_and_a_wider_one_is(bias):
+    """Without biases, a unit switches at all the points of the path at once."""
+    model, threat, x = network(), ns.Threat(0.25), X[:6]
+    for layer in model[::2]:
+        layer.bias.data *= bias
+    reached = ns.attack(model, x, IG, threat, ns.TopK(1, margin=1.0)).score
+    row = int(reached.argmax())
+    for share in (0.999, 1.8):
+        goal = ns.TopK(1, margin=share * float(reached[row]))
+        with open_scenario(model, x[row : row + 1], Brief([IG], threat, goal)) as scenario:
+            assert DualBounds().excludes(scenario.case(IG), Effort(proof=0.03)) == (share > 1)
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
 def test_the_sketch_gives_up_hardly_any_row_that_ranges_prove(activation):
     explainer, prover = ns.IntegratedGradients(), Propagation()
