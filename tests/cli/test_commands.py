@@ -53,6 +53,17 @@ def test_audit_gate_and_verify(run, tmp_path):
     assert (status, "not the audited model" in out) == (1, True)
 
 
+def test_classes_get_the_names_given_and_verify_needs_none(run):
+    names = ("--class-name", "kept", "--class-name", "lost")
+    options = ("--explainer", "ig", "--reason-codes", "2", "--adverse", "lost", "--fixes", "none", "--rows", "8")
+    status, out, _ = run("audit", *QUICK, *options, *names)
+    assert (status, "“lost”" in out) == (0, True)
+    assert ns.load_report("out").subject["class_names"] == ["kept", "lost"]
+    status, out, _ = run("verify", "out", "model.skops", "--data", "data.csv", "--label", "paid")
+    assert (status, "This is the audited model" in out) == (0, True)
+    assert run("audit", *QUICK, *options, *names, "--class-name", "third")[0] == 2
+
+
 @pytest.mark.parametrize("records", [True, False])
 def test_the_rows_and_the_terminal_hold_records_only_with_witnesses(run, records):
     options = ("--explainer", "ig", "--hide", "age", "--epsilon", "1std", "--fixes", "none", "--rows", "8")

@@ -82,6 +82,9 @@ def audit(
     signed: options.Signed = False,
     task: Task = None,
     cutoff: Cutoff = None,
+    class_name: Annotated[
+        list[str] | None, Option(help="What the report calls a class. Repeat for each, in the model's order.")
+    ] = None,
     weights: Weights = None,
     trust: Trust = False,
     device: Device = None,
@@ -111,7 +114,9 @@ def audit(
     from nullsight.reports.junit import write_junit
     from nullsight.reports.terminal import logged_progress
 
-    module = ns.adapt(open_model(model, weights, device, trust=trust), task=task, cutoff=cutoff)
+    module = ns.adapt(
+        open_model(model, weights, device, trust=trust), task=task, cutoff=cutoff, class_names=class_name or None
+    )
     if resume and not (out / ".unfinished").exists():
         print(
             f"There is nothing to resume in {printable(str(out))}, so the audit starts from the beginning.",

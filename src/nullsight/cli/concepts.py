@@ -33,7 +33,9 @@ def concepts(
     weights: Weights = None,
     trust: Trust = False,
     device: Device = None,
-    fail_above: Annotated[float | None, typer.Option(help="Exit 1 if a larger share of layers is forged.")] = None,
+    fail_above: Annotated[
+        float | None, typer.Option(help="Exit with 1 if a larger share of layers is forged or inconclusive.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Seeds every random draw.")] = 0,
     out: Out = REPORT_FOLDER,
 ) -> None:

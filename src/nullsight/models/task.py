@@ -30,6 +30,8 @@ class Task:
     boundary: float = 0.0
 
     def __post_init__(self) -> None:
+        if self.class_names and len(self.class_names) not in (self.outputs, self.classes):
+            raise InputError(f"There are {len(self.class_names)} class names, but the model has {self.classes}.")
         if self.cutoff is None:
             return
         if self.regressor or self.link in links.SCORES_ONLY:
