@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import torch
-from nullsight.audits.remedies import fidelity
 from sklearn.metrics import roc_auc_score
 
 import nullsight as ns
 from benchmarks.harness import finding, table, timed, trained
 from nullsight.defences.population import Population
+from nullsight.defences.trial import fidelity
 from nullsight.defences.wrappers import Hardened
 from nullsight.searches.gradients.smoothing import curved
 

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from types import ModuleType
 
 # The extra that installs each optional module.
@@ -62,6 +63,11 @@ def _install(module: str) -> str:
 def printable(words: str) -> str:
     """Text with its control characters written out, so that a terminal or a parser cannot act on them."""
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in words)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}; expected a whole number of at least {least}.")
 
 
 def check_unambiguous(what: str, given: object, names: Sequence[str] | None, thing: str) -> None:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.concepts.activations.reader import chunks, open_reader
-from nullsight.concepts.inputs import as_examples, as_way, check_count
+from nullsight.concepts.inputs import as_examples, as_way
 from nullsight.concepts.pushing.losses import class_direction
 from nullsight.concepts.scoring.ranks import heights
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.models.passes.layers import Layer, find_layer
 
 
@@ -30,7 +30,7 @@ def curate_tokens(
     choice is a sort.
     """
     way = as_way(direction)
-    check_count(count, "count")
+    check_count("count", count)
     tokens = as_examples(pool, model, "tokens")
     if count > len(tokens):
         raise InputError(f"count is {count}, but the pool has {len(tokens)} tokens. Ask for fewer, or pass more.")

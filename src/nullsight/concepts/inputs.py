@@ -1,7 +1,7 @@
 """Checks on the example sets and options that every concept tool takes."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -27,11 +27,6 @@ def as_examples(examples: Any, model: nn.Module, what: str, *, like: Tensor | No
     if len(values) < least:
         raise InputError(f"There are {len(values)} {what}; expected at least {least}. Pass more.")
     return values
-
-
-def check_count(value: Any, name: str, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}; expected a whole number of at least {least}.")
 
 
 def check_epsilon(epsilon: Any, tokens: Tensor) -> None:

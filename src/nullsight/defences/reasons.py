@@ -11,10 +11,10 @@ from nullsight.attacks.runner import provers
 from nullsight.edits.base import EditSpace
 from nullsight.edits.box import Box
 from nullsight.edits.table import TableEdits
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.goals.base import GoalState, check_count
+from nullsight.goals.base import GoalState
 from nullsight.goals.displacement import Displacement
 from nullsight.goals.distance import Distance
 from nullsight.models.model import Model

@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from nullsight.data.graphs import SubgraphSchema
 from nullsight.data.inputs import aligned, as_tensor, is_finite, is_frame
 from nullsight.edits.kernel import Response
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.models.memo import remembered
 from nullsight.models.model import MODEL_ERRORS, Model, predict, require_gradients, rows_per_pass
 from nullsight.models.opening import open_model
@@ -57,8 +56,7 @@ class Explainer(ABC):
         if self.output not in ("logit", "probability"):
             raise InputError(f"output is {self.output!r}; expected 'logit' or 'probability'.")
         for name in ("steps", "samples"):
-            if not isinstance(count := getattr(self, name, 1), Integral) or count < 1:
-                raise InputError(f"{name} is {count!r}; expected a whole number of at least 1.")
+            check_count(name, getattr(self, name, 1))
 
     def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
         """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""

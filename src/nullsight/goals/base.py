@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -163,11 +162,6 @@ def direction(a: Tensor) -> Tensor:
 def total(a: Tensor) -> Tensor:
     """Σ|a| of each row, kept above zero so that it can divide."""
     return a.abs().sum(1).clamp_min(torch.finfo(a.dtype).tiny ** 0.5)
-
-
-def check_count(name: str, value: int) -> None:
-    if not isinstance(value, Integral) or value < 1:
-        raise InputError(f"{name} is {value!r}; expected a whole number of at least 1.")
 
 
 def check_share(name: str, value: float, *, most: float = 1.0) -> None:

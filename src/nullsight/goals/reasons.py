@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import feature_mask
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.goals.base import (
     ANY_MARGIN,
     TIE,
@@ -16,7 +16,6 @@ from nullsight.goals.base import (
     GoalState,
     Objective,
     RowContext,
-    check_count,
     check_share,
     total,
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.goals.base import Goal, GoalState, Objective
-from nullsight.trees.search.questions import Plan
+from nullsight.trees.search.questions import RowObjective
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,19 +29,19 @@ class RowGoal:
         state = self.state[torch.zeros(len(lower), dtype=torch.long)]
         return self.goal.score(state, self.goal.best_case(state, _batch(lower), _batch(upper))).numpy()
 
-    def starts(self, lower: np.ndarray, upper: np.ndarray) -> Iterator[Plan]:
-        return map(_plan, self.goal.starts(self.state, _batch(lower), _batch(upper)))
+    def starts(self, lower: np.ndarray, upper: np.ndarray) -> Iterator[RowObjective]:
+        return map(_for_row, self.goal.starts(self.state, _batch(lower), _batch(upper)))
 
-    def follow(self, attributions: np.ndarray) -> Plan:
-        return _plan(self.goal.follow(self.state, _batch(attributions)))
+    def follow(self, attributions: np.ndarray) -> RowObjective:
+        return _for_row(self.goal.follow(self.state, _batch(attributions)))
 
 
 def _batch(values: np.ndarray) -> Tensor:
     return torch.from_numpy(np.atleast_2d(values))
 
 
-def _plan(objective: Objective) -> Plan:
+def _for_row(objective: Objective) -> RowObjective:
     gain = objective.gain[0].numpy()
     bends = (objective.slope, objective.curvature)
     slope, curvature = (np.zeros_like(gain) if each is None else each[0].numpy() for each in bends)
-    return Plan(gain, slope, curvature, 0.0 if objective.offset is None else float(objective.offset))
+    return RowObjective(gain, slope, curvature, 0.0 if objective.offset is None else float(objective.offset))

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.goals.base import (
     ANY_MARGIN,
     TIE,
@@ -15,7 +15,6 @@ from nullsight.goals.base import (
     GoalState,
     Objective,
     RowContext,
-    check_count,
     check_share,
     direction,
     strongest,
@@ -136,16 +135,17 @@ class TopK(Goal):
             ):
                 yield self.follow(state, a, width)
             return
-        yield Objective(self._reversal(state) / self._lead(state)[:, None])
-        inside, features = state.mark != 0, state.clean.shape[1]
+        lead, features = self._lead(state)[:, None], state.clean.shape[1]
+        yield Objective(self._reversal(state) / lead)
         reach = torch.where(self._sign(state) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
         sides = reach.shape[1] // features
         reach = reach.masked_fill(self.leaders(state).repeat(1, sides), -torch.inf)
-        for _ in range(sides * (features - 1)):
-            best = reach.argmax(1, keepdim=True)
-            reach.scatter_(1, best, -torch.inf)
-            raised = torch.zeros_like(lower).scatter(1, best % features, (1 - 2 * (best // features)).to(lower))
-            yield self._plan(state, raised, inside.to(lower))
+        order = reach.argsort(dim=1, descending=True, stable=True)[:, : sides * (features - 1)]
+        # Each start lowers the top reason, and raises one rival on one side.
+        lowered = self._plan(state, torch.zeros_like(lower), (state.mark != 0).to(lower))
+        raised = (self._sign(state) if self.signed else 1) * (1 - 2 * (order // features)) / lead
+        for rival, gain in zip((order % features).split(1, 1), raised.to(lowered.gain).split(1, 1), strict=True):
+            yield Objective(lowered.gain.scatter_add(1, rival, gain), lowered.slope)
 
     def _plan(self, state: GoalState, raised: Tensor, lowered: Tensor) -> Objective:
         lead = self._lead(state)[:, None]

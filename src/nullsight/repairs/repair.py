@@ -11,11 +11,11 @@ from scipy.special import bdtr
 from torch import Tensor
 
 from nullsight.data.sources import open_source
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.goals.base import Goal, check_count, check_share
+from nullsight.goals.base import Goal, check_share
 from nullsight.models.adapted import Adapted
 from nullsight.models.model import Model, predict
 from nullsight.models.opening import adapt, open_model

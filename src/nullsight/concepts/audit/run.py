@@ -14,13 +14,14 @@ from nullsight.concepts.audit.concept import FALSE_ALARM, ConceptAuditor
 from nullsight.concepts.audit.holdout import LEAST_POOL, MOST_IMAGES, MOST_NEGATIVES, choose_layers, hold_out, split
 from nullsight.concepts.audit.verification import weights_hash
 from nullsight.concepts.audit.visualizations import make_visualizer
-from nullsight.concepts.inputs import are_pictures, as_examples, check_count, check_epsilon
+from nullsight.concepts.inputs import are_pictures, as_examples, check_epsilon
 from nullsight.concepts.pixels import fits_pixels
 from nullsight.concepts.report.findings import ConceptReport
 from nullsight.concepts.scoring.probes import find_probe
 from nullsight.concepts.scoring.scorer import LEAST_TOKENS
 from nullsight.concepts.scoring.tcav import as_concepts
 from nullsight.defences.conformal import least_clean
+from nullsight.errors import check_count
 from nullsight.models.passes.layers import Layer
 from nullsight.reports.terminal import progress_bar
 
@@ -49,8 +50,8 @@ def audit_concepts(
     has more than `most_tokens`, choosing among them is tried too. `visualize` adds faceted visualisations, and `defend`
     tries the token screen; both need pictures in [0, 1].
     """
-    check_count(runs, "runs", least=2)
-    check_count(most_tokens, "most_tokens", least=LEAST_TOKENS)
+    check_count("runs", runs, least=2)
+    check_count("most_tokens", most_tokens, least=LEAST_TOKENS)
     fitter = find_probe(probe)
     pool = as_examples(negatives, model, "negatives", least=LEAST_POOL)
     members = as_examples(images, model, "class images", like=pool, least=2)

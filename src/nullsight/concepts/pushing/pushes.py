@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.concepts.activations.reader import Reader, open_reader
-from nullsight.concepts.inputs import as_examples, as_way, box, check_count, check_epsilon, chosen_rows
+from nullsight.concepts.inputs import as_examples, as_way, box, check_epsilon, chosen_rows
 from nullsight.concepts.pushing.descent import Loss, Schedule, descend
 from nullsight.concepts.pushing.losses import class_direction, distance_loss, height_loss
 from nullsight.concepts.pushing.transfer import MOMENTUM, STEPS, over_views, pooled_distance_loss, pooled_height_loss
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.models.passes.layers import Layer, find_layer
 
 Models = nn.Module | Sequence[nn.Module]
@@ -97,7 +97,7 @@ def add_noise(tokens: Tensor, *, epsilon: float = 8 / 255, seed: int = 0) -> Ten
 def _schedule(steps: int | None, usual: int, transfer: bool) -> Schedule:
     if steps is None:
         steps = STEPS if transfer else usual
-    check_count(steps, "steps", least=0)
+    check_count("steps", steps, least=0)
     return Schedule.decaying(steps, MOMENTUM) if transfer else Schedule.constant(steps)
 
 

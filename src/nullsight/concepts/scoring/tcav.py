@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from nullsight.concepts.activations.layers import resolve_layers
 from nullsight.concepts.activations.reader import Reader, open_reader
-from nullsight.concepts.inputs import as_examples, check_count, sample_rows
+from nullsight.concepts.inputs import as_examples, sample_rows
 from nullsight.concepts.scoring.probes import find_probe
 from nullsight.concepts.scoring.scorer import LEAST_NEGATIVES, LEAST_TOKENS, Score, Scorer
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.models.passes.layers import Layer
 
 # Larger sets are sampled down to these sizes: the fits grow with the cube of one and memory with the other.
@@ -74,9 +74,9 @@ def tcav_many(
 
     The negatives pass through the model once for all of them, and the p-values are corrected for all of them.
     """
-    check_count(runs, "runs")
+    check_count("runs", runs)
     if permutations is not None:
-        check_count(permutations, "permutations", least=19)
+        check_count("permutations", permutations, least=19)
     fitter = find_probe(probe)
     pool = sample_rows(as_examples(negatives, model, "negatives", least=LEAST_NEGATIVES), MOST_NEGATIVES, seed)
     tokens = {name: sample_rows(each, MOST_TOKENS, seed) for name, each in as_concepts(concepts, model, pool).items()}

@@ -12,10 +12,10 @@ from torch.autograd.graph import GradientEdge
 
 from nullsight.concepts.activations.layers import run_order, stages
 from nullsight.concepts.activations.reader import Reader, by_channel, chunks, open_reader
-from nullsight.concepts.inputs import as_examples, check_count, sample_rows
+from nullsight.concepts.inputs import as_examples, sample_rows
 from nullsight.concepts.scoring.probes import fit, ridge
 from nullsight.concepts.visualization.parameterization import blank_spectrum, jitter, render
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.models.guard import placement
 from nullsight.models.passes.layers import Layer, activation, find_layer, named_layers, tapped
 
@@ -46,7 +46,7 @@ def visualize(
     a + strength · wᵀ(g ⊙ ReLU(∇a)). Without `facet` it maximises a. `size` is a side, (height, width) or
     (colours, height, width), and defaults to that of the tokens.
     """
-    check_count(steps, "steps")
+    check_count("steps", steps)
     if (facet is None) != (negatives is None):
         raise InputError("A facet is learnt from its tokens against negatives. Pass both facet= and negatives=.")
     tokens = None if facet is None else as_examples(facet, model, "facet's tokens", least=2)
@@ -172,7 +172,7 @@ def _blank(model: nn.Module, tokens: Tensor | None, size: int | Sequence[int] | 
     if len(sides) not in (2, 3):
         raise InputError(f"size is {size!r}; expected a side, (height, width) or (colours, height, width).")
     for side in sides:
-        check_count(side, "size")
+        check_count("size", side)
     first = (each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d))
     colours = sides[:-2] or known[:1] or dict.fromkeys((3, 1, next(first, 1)))
     dtype, device = placement(model)

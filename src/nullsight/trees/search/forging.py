@@ -9,7 +9,7 @@ import numpy as np
 from nullsight.trees.search.annealing import anneal
 from nullsight.trees.search.bins import rows_in
 from nullsight.trees.search.choices import Choices
-from nullsight.trees.search.questions import ENOUGH, Plan, Point, Question
+from nullsight.trees.search.questions import ENOUGH, Point, Question, RowObjective
 from nullsight.trees.walking import raw_outputs
 
 # One sweep takes about 15 µs on 300 trees of depth 5. Forty come within a few per cent of what four hundred find.
@@ -51,17 +51,22 @@ def forge(question: Question, *, effort: float, random: np.random.Generator, gre
     return best
 
 
-def _follow(question: Question, point: Point, random: np.random.Generator, *, shaken: bool) -> Plan:
+def _follow(question: Question, point: Point, random: np.random.Generator, *, shaken: bool) -> RowObjective:
     """A plan for improving on `point`. One that is `shaken` may back other reasons, and so leave a local optimum."""
     least, most = question.spans[2:]
     shift, stress = shaken * random.normal(size=(2, len(least)))
     plan = question.goal.follow(point.attributions + _SHIFT * shift * (most - least))
     stress = np.exp(_STRESS * stress)
-    return Plan(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
+    return RowObjective(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
 
 
 def pursue(
-    question: Question, plan: Plan, sweeps: int, enough: float, random: np.random.Generator, edits: int | None = None
+    question: Question,
+    plan: RowObjective,
+    sweeps: int,
+    enough: float,
+    random: np.random.Generator,
+    edits: int | None = None,
 ) -> Point | None:
     """One run of annealing on one plan, perhaps with fewer `edits` than are allowed."""
     for share in _NARROWINGS:

@@ -9,7 +9,7 @@ import numpy as np
 from nullsight.trees.search.bounds import tighten
 from nullsight.trees.search.forging import SWEEPS, better, pursue
 from nullsight.trees.search.problems import Problem, evaluate, restrict, spans, tabulate
-from nullsight.trees.search.questions import ENOUGH, Plan, Point, Question
+from nullsight.trees.search.questions import ENOUGH, Point, Question, RowObjective
 
 # Work is counted in visits to a term or a choice, at about 15 ns each, and a node's fixed cost in as many. A row gets
 # about a fifth of a second, which few use. A plan that a short look does not settle is annealed before it gets more.
@@ -55,7 +55,7 @@ def prove(question: Question, *, effort: float, random: np.random.Generator) -> 
 class _Branches:
     """The parts of one plan's problem that may still reach `threshold`, with their living choices and multipliers."""
 
-    plan: Plan
+    plan: RowObjective
     threshold: float
     allowed: np.ndarray
     bent: int
@@ -103,7 +103,7 @@ class _Proof:
         reach = np.zeros_like(ends)
         sides = [(side, k) for side, k in np.argwhere(outer - ends > 2 * error)]
         for side, k in sides:
-            plan = Plan((2 * side - 1.0) * (np.arange(len(lower)) == k), zero, zero, 0.0)
+            plan = RowObjective((2 * side - 1.0) * (np.arange(len(lower)) == k), zero, zero, 0.0)
             reach[side, k] = max(self._anneal(plan, SWEEPS // 2) - ends[side, k], 0)
             if self.over:
                 return False
@@ -112,7 +112,7 @@ class _Proof:
         if len(excluded):
             box = boxes[excluded[-1]]
             plans = (
-                Plan((2 * side - 1.0) * (np.arange(len(lower)) == k), zero, zero, 1 - box[side, k])
+                RowObjective((2 * side - 1.0) * (np.arange(len(lower)) == k), zero, zero, 1 - box[side, k])
                 for side, k in np.argwhere(box < outer)
             )
             if all(self._exclude(self._open(plan), self.work, ends=True) for plan in plans):
@@ -145,7 +145,7 @@ class _Proof:
             ]
         return not (nodes or self.doubted)
 
-    def _open(self, plan: Plan) -> _Branches:
+    def _open(self, plan: RowObjective) -> _Branches:
         """−slope·|a| is at most μ·a for any μ within ±slope, and a constraint's room counts at any price."""
         problem, bent = self.question.planned(plan, self.question.full_window)
         prices = np.zeros(len(problem.constant) - 1 - len(bent))
@@ -225,7 +225,7 @@ class _Proof:
             point = point._replace(held=True)
         self.doubted, self.best = True, better(self.best, point)
 
-    def _anneal(self, plan: Plan, sweeps: int) -> float:
+    def _anneal(self, plan: RowObjective, sweeps: int) -> float:
         """The plan's value at the best row found."""
         if self.over:
             return -np.inf

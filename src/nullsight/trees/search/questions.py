@@ -17,7 +17,7 @@ from nullsight.trees.search.windows import Window
 _COUNT_SLACK = 1e-6
 
 
-class Plan(NamedTuple):
+class RowObjective(NamedTuple):
     """A concave function of the attributions a, [reasons]: offset + Σ gain·a − slope·|a| − ½ curvature·a²."""
 
     gain: np.ndarray
@@ -43,9 +43,9 @@ class Goal(Protocol):
     def ceiling(self, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
         """[boxes, reasons] ranges -> [boxes]: the highest score within each."""
 
-    def starts(self, lower: np.ndarray, upper: np.ndarray) -> Iterator[Plan]: ...
+    def starts(self, lower: np.ndarray, upper: np.ndarray) -> Iterator[RowObjective]: ...
 
-    def follow(self, attributions: np.ndarray) -> Plan: ...
+    def follow(self, attributions: np.ndarray) -> RowObjective: ...
 
 
 class Point(NamedTuple):
@@ -109,10 +109,10 @@ class Question:
         """Bounds on the attributions that the explainer itself gives."""
         return self.spans[0] - self.error, self.spans[1] + self.error
 
-    def possible_plans(self) -> Iterator[Plan]:
+    def possible_plans(self) -> Iterator[RowObjective]:
         """The plans of an exhaustive goal that the ranges do not exclude."""
 
-        def possible(plan: Plan) -> bool:
+        def possible(plan: RowObjective) -> bool:
             return not plan.ceiling(*self.ranges) < 1
 
         starts = self.goal.starts(*self.ranges)
@@ -137,7 +137,7 @@ class Question:
         room = np.concatenate([offset, window.limits, counts[binding] + _COUNT_SLACK])
         return combine(choices, self.polynomials, whole, room)
 
-    def planned(self, plan: Plan, window: Window, edits: int | None = None) -> tuple[Problem, np.ndarray]:
+    def planned(self, plan: RowObjective, window: Window, edits: int | None = None) -> tuple[Problem, np.ndarray]:
         """The plan's linear part, and then the attributions in which it bends, which are listed too."""
         bent = np.flatnonzero(plan.slope + plan.curvature)
         weights = np.vstack([plan.gain, bent[:, None] == np.arange(len(plan.gain))])
