@@ -28,9 +28,11 @@ from nullsight.audits.measures import alternatives
 from nullsight.cli.main import main
 from nullsight.experiments.training import mlp, train
 from nullsight.models.loading.saving import choose_writer
+from nullsight.models.task import Task
 from nullsight.repairs import networks
 from nullsight.repairs import repair as repairs
 from nullsight.repairs.base import Method
+from nullsight.repairs.measures import read_labels
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = torch.randn(500, 6, generator=torch.Generator().manual_seed(0))
@@ -209,3 +211,11 @@ def test_an_audit_with_all_fixes_advises_a_repair_whose_code_works(monkeypatch):
     assert advice["repair"]["after"] == 0 < advice["repair"]["before"]
     exec(advice["repair"]["code"], names)
     assert not any(each.counts["forgeable"] for each in names["report"].findings)
+
+
+def test_labels_may_be_positions_only_where_no_class_is_named_by_a_number():
+    named = Task(2, "classification", class_names=("approved", "declined"))
+    for labels in ([1, 0], [True, False], ["declined", "approved"]):
+        assert read_labels(named, labels, 2).tolist() == [[1], [0]]
+    with pytest.raises(ns.InputError, match="The labels hold 0"):
+        read_labels(Task(2, "classification", class_names=("1", "2")), [1, 0], 2)

@@ -98,6 +98,9 @@ def read_labels(task: Task, labels: Any, rows: int) -> Tensor:
         return torch.from_numpy(values.astype(float))
     names = task.class_names or tuple(map(str, range(task.classes)))
     places = {_key(name): place for place, name in enumerate(names)}
+    if not any(each.removeprefix("-").isdecimal() for each in places):
+        # Among classes that are named in words, a number can only be a position.
+        places |= {_key(place): place for place in range(len(names))}
     if unknown := [each for each in dict.fromkeys(values[:, 0].tolist()) if _key(each) not in places]:
         raise InputError(
             f"The labels hold {listed(unknown)}, but the model's classes are {listed(names)}. State its classes, or "
