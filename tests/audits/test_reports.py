@@ -56,6 +56,10 @@ def test_reports_of_every_format_version_still_open(folder):
     assert ns.verify(loaded, MODEL)
 
 
+def test_a_saved_report_of_trees_still_knows_its_model():
+    assert ns.verify(SAVED / "trees-3", ns.load_model(SAVED / "trees-3" / "model.json")).same_model
+
+
 def test_without_witnesses_no_record_is_saved(report, tmp_path):
     value = plainest(report, report.worst_first[0], 1)[0].fields[0].before
     report.save(tmp_path)

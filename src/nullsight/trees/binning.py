@@ -77,6 +77,7 @@ def bind(
         roots=roots.astype(np.int32),
         output=np.array([tree.output for tree in reading.trees], np.int32),
         base=reading.base,
+        stated_base=reading.stated_base,
         left=left.astype(np.int32),
         right=right.astype(np.int32),
         player=player.astype(np.int32),

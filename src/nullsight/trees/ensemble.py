@@ -32,6 +32,7 @@ class Ensemble:
     its root on, and a parent comes before its children.
 
     The model predicts `link` of `slope` times the raw outputs. A forest's raw outputs are its probabilities already.
+    Where a library rounds the base that its file states, `stated_base` is that one, and identifies the model.
     """
 
     edges: tuple[np.ndarray, ...]
@@ -50,6 +51,7 @@ class Ensemble:
     value: np.ndarray
     link: InverseLink = "identity"
     slope: float = 1.0
+    stated_base: np.ndarray | None = None
 
     def goes_left(self, nodes: np.ndarray, bins: np.ndarray) -> np.ndarray:
         """[nodes] splits, and [nodes, count] bins of each one's column -> whether each of those goes left."""
@@ -131,7 +133,10 @@ class Ensemble:
     def digest(self) -> str:
         """A SHA-256 of every split, cover and leaf."""
         found = hashlib.sha256()
-        for part in (*self.edges, *(getattr(self, field.name) for field in fields(self) if field.name != "edges")):
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        if (stated := parts.pop("stated_base")) is not None:
+            parts["base"] = stated
+        for part in (*parts.pop("edges"), *parts.values()):
             array = np.ascontiguousarray(part)
             found.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         return found.hexdigest()

@@ -62,6 +62,7 @@ class Reading:
     slope: float = 1.0
     blanked: Sequence[float] = ()
     looked_up: Sequence[int] = ()
+    stated_base: np.ndarray | None = None
 
 
 def single_edge(threshold: np.ndarray) -> np.ndarray:

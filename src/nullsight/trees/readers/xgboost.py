@@ -40,11 +40,11 @@ def read(model: Any, sample: Any) -> Reading:
     stored, weights = _used_trees(model, learner)
     trees = [_tree(*each) for each in zip(stored["trees"], stored["tree_info"], weights, strict=False)]
     link, settings = _LINKS.get(objective, "identity"), learner["learner_model_param"]
-    start = np.array(json.loads(settings["base_score"]), np.float32)
-    # XGBoost takes the odds in single precision, which near a probability of 1 is far from the true ones.
-    start = (1 / start - 1 if link == "logistic" else start).astype(float)
-    start = -np.log(start) if link == "logistic" else np.log(start) if link == "exp" else start
     outputs = max(int(settings["num_class"]), int(settings["num_target"]))
+    guess = np.broadcast_to(np.array(json.loads(settings["base_score"]), np.float32), outputs)
+    stated = {"logistic": special.logit, "exp": np.log}.get(link, np.positive)(guess.astype(float))
+    # XGBoost takes the odds in single precision, which near a probability of 1 is far from the true ones.
+    start = -np.log((1 / guess - 1).astype(float)) if link == "logistic" else stated
     missing, kept = np.float32(_missing(model)), _kept_levels(stored)
     # Where the model did not keep its categories, it reads whatever codes the frame has.
     known = {at: kept.get(at) or sample.iloc[:, at].cat.categories for at in category_columns(sample)}
@@ -61,7 +61,7 @@ def read(model: Any, sample: Any) -> Reading:
         return found
 
     blanked = [float(missing)] * bool(np.isfinite(missing)) + [0.0] * sparse.issparse(sample)
-    return Reading(trees, np.broadcast_to(start, outputs).copy(), encode, link, blanked=blanked)
+    return Reading(trees, start, encode, link, blanked=blanked, stated_base=stated)
 
 
 def describe(model: Any) -> Description:
