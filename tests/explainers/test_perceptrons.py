@@ -17,6 +17,7 @@ from zoo import Custom, inputs, made, relative, small
 
 import nullsight as ns
 from nullsight.models.opening import open_model
+from nullsight.models.passes.dispatch import Watch
 from nullsight.searches.gradients.smoothing import curved
 from nullsight.symmetries.cut import Cut, Rectified, cut, linearise
 
@@ -80,6 +81,55 @@ def test_a_model_that_does_anything_more_is_left_to_autograd(name):
         assert not isinstance(cut(network, x), Rectified)
     expected = captum.IntegratedGradients(model).attribute(x, target=1)
     assert torch.allclose(ns.IntegratedGradients()(model, x, 1), expected, atol=1e-5)
+
+
+def broadcast(weight, bias):
+    model = Custom(
+        lambda m, x: F.linear(m.a(x.flatten(1)).relu(), m.weight, m.bias).view(len(x), -1), a=nn.Linear(6, 8)
+    )
+    model.weight, model.bias = (
+        nn.Parameter(torch.randn(weight)),
+        None if bias is None else nn.Parameter(torch.randn(bias)),
+    )
+    return model
+
+
+UNUSUAL = {
+    "a vector of weights": lambda: broadcast((8,), None),
+    "one bias for all": lambda: broadcast((3, 8), ()),
+    "a row of biases": lambda: broadcast((3, 8), (1, 3)),
+    "partly flattened": lambda: nn.Sequential(nn.Flatten(1, 2), small(3, 4, 2), nn.Flatten(), nn.Linear(4, 3)),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_a_linear_layer_that_broadcasts_is_explained(name):
+    model, x = made(UNUSUAL[name]), 4 * inputs(5, 1, 2, 3) - 2
+    expected = captum.IntegratedGradients(model).attribute(x, target=0)
+    assert relative(ns.IntegratedGradients()(model, x, 0), expected) < 1e-4
+    out = model(x)[:, 0]
+    assert relative(ns.KernelSHAP(x)(model, x, 0).flatten(1).sum(1), out - out.mean()) < 1e-4
+
+
+def test_a_hook_on_every_module_is_run():
+    model, x = made(PERCEPTRONS["deep"]), 4 * inputs(5, 6) - 2
+    with nn.modules.module.register_module_forward_hook(lambda _, __, out: 2 * out):
+        expected = captum.IntegratedGradients(model).attribute(x, target=1)
+        assert relative(ns.IntegratedGradients()(model, x, 1), expected) < 1e-4
+
+
+@pytest.mark.parametrize(("widths", "rows"), [((6, 512, 3), 1500), ((12, 2, 512, 3), 40), ((200, 512, 3), 200)])
+def test_kernel_shap_needs_little_memory_for_a_wide_network(widths, rows):
+    model, x, largest = made(lambda: small(*widths)), inputs(rows, widths[0]), []
+
+    def measured(operation, args, kwargs):
+        result = operation(*args, **kwargs)
+        largest.append(getattr(result, "nbytes", 0))
+        return result
+
+    with Watch(measured):
+        ns.KernelSHAP(x, samples=2048 if widths[1] == 2 else 64 + 2 * widths[0])(model, x[:1])
+    assert max(largest) <= 2**26
 
 
 @pytest.mark.parametrize("output", ["logit", "probability"])

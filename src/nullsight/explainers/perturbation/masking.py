@@ -16,6 +16,10 @@ Link = Callable[[Tensor], Tensor] | None
 _CACHED_BYTES = 2**21
 # With a smaller background, little is shared between the points of one mask.
 _FEWEST_SHARED = 4
+# Whole multiples of the widest vector keep every row of a pass aligned.
+_ALIGNED = 32
+# The written-out passes hold each unit for each background row and each feature, or each aligned mask, at once.
+_MOST_SHARED = 2**24
 
 
 def masked_scores(
@@ -33,7 +37,7 @@ def masked_scores(
     if type(model) is Cut:
         return _by_substitution(network, x, target, output, masks, background)
     link = None if output == "logit" else network.task.probabilities
-    if isinstance(model, Rectified) and len(background) >= _FEWEST_SHARED and not x.requires_grad:
+    if isinstance(model, Rectified) and _can_share(model, background) and not x.requires_grad:
         means = _of_perceptron(model, x, masks, background, link)
     else:
         means = _after_head(model, x, masks, background, link)
@@ -59,13 +63,17 @@ def paired_scores(network: Model, x: Tensor, target: Tensor, output: Output, mas
     return torch.cat(found).view(len(x), -1)
 
 
+def _can_share(model: Rectified, background: Tensor) -> bool:
+    held = max(model.matrix.numel(), _ALIGNED * model.back.width)
+    return _FEWEST_SHARED <= len(background) <= _MOST_SHARED // held
+
+
 def _of_perceptron(model: Rectified, x: Tensor, masks: Tensor, background: Tensor, link: Link) -> Tensor:
     """The mean outputs, [rows, masks, outputs]."""
     weight, origin = model.matrix.T[:, None], model.head(torch.zeros_like(x[:1])).T
-    size = _CACHED_BYTES // origin.nbytes if x.is_cpu else rows_per_pass(origin.T)
+    size = _CACHED_BYTES // (model.back.width * x.itemsize) if x.is_cpu else rows_per_pass(origin.T)
     spread, found = weight * background.flatten(1), []
-    # Whole multiples of the widest vector keep every row of a pass aligned.
-    for some in masks.flatten(1).split(max(1, size // len(background) // 32) * 32):
+    for some in masks.flatten(1).split(max(1, size // len(background) // _ALIGNED) * _ALIGNED):
         some = some.T.to(x, memory_format=torch.contiguous_format)
         absent, means = (spread @ (1 - some)).add_(origin[..., None]), []
         for rows in x.flatten(1).split(max(1, size // max(some.shape))):

@@ -26,6 +26,11 @@ class Perceptron:
 
     layers: Sequence[Dense]
 
+    @property
+    def width(self) -> int:
+        """The most units in any layer."""
+        return max(max(weight.shape) for weight, _ in self.layers)
+
     def hidden(self, z: Tensor) -> list[Tensor]:
         """What enters each ReLU, from the first layer's output `z` on."""
         found = [z]
@@ -127,8 +132,9 @@ class _Calls(TorchFunctionMode):
     def _take(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         if name == "linear" and len(args) == 2 and self.rectified and self.current.shape[:-1] == (2,):
             self.layers.append(args)
-            self.rectified = False
-            return all(isinstance(each, nn.Parameter | None) for each in args)
+            self.rectified, (weight, bias) = False, args
+            stored = all(isinstance(each, nn.Parameter | None) for each in args)
+            return stored and weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
         if name == "relu" and not self.rectified:
             self.rectified = True
             return True

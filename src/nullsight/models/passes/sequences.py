@@ -27,7 +27,7 @@ def run_all(layers: Iterable[nn.Module], x: Any) -> Any:
 def is_affine(layer: nn.Module) -> bool:
     """Whether the layer, in evaluation mode, is known to map each row affinely and to leave its input alone."""
     if type(layer) is nn.Flatten:
-        known = layer.start_dim == 1
+        known = (layer.start_dim, layer.end_dim) == (1, -1)
     elif type(layer) is nn.BatchNorm1d:
         known = layer.running_mean is not None
     elif type(layer) is Branches:
@@ -40,4 +40,4 @@ def is_affine(layer: nn.Module) -> bool:
 def as_built(module: nn.Module) -> bool:
     """Whether calling it runs its class's `forward` and nothing else."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooked and "forward" not in vars(module)
+    return not hooked and "forward" not in vars(module) and not nn.modules.module._has_any_global_hook()
