@@ -41,7 +41,7 @@ class Penalty(Published):
         best, record = home, torch.zeros_like(home[:, 0])
         for _ in range(self.steps):
             at = (home + unit * move).clamp(low, high).view_as(case.x)
-            change = case.goal.score(case.state, self._smooth(case, at, 30.0)[0])
+            change = case.goal.score(case.state, self._smooth(case, at, 30.0))
             drift = case.model.logits(at) - case.logits
             better = (drift.abs().amax(1) <= 0.8 * case.hold.tolerance) & (change >= record)
             best, record = at.detach().flatten(1).where(better[:, None], best), change.detach().where(better, record)

@@ -144,6 +144,9 @@ def test_slopes_and_their_smoothed_derivatives_are_autograds(name, output):
                 found = quick.pull_back(x, quick.slopes(quick.head(x)[None], target, output)[0])
                 expected = plain.slopes(x[None], target, output)[0]
             assert relative(found, expected) < 1e-9
+            with curved(0.2, softplus=softplus), torch.no_grad():
+                alone = quick.pull_back(x, quick.slopes(quick.head(x)[None], target, output)[0])
+            assert relative(alone, expected) < 1e-9
             bends = [torch.autograd.grad(each.square().sum(), x)[0] for each in (found, expected)]
             assert bends[1].any()
             assert relative(*bends) < 1e-9

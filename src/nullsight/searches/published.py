@@ -41,13 +41,13 @@ class Published(Search):
     def propose(self, case: Case, late: Callable[[], bool]) -> Tensor:
         """One input for each row. Once it is `late`, the best so far."""
 
-    def _smooth(self, case: Case, x: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-        """The attributions and logits of the softplus copy."""
+    def _smooth(self, case: Case, x: Tensor, beta: float) -> Tensor:
+        """The attributions of the softplus copy."""
         explainer = case.explainer if case.explainer.differentiable else case.explainer.guide(x)
         if not explainer.differentiable:
             raise InputError(f"{self.name} needs an explainer with a gradient, and {explainer.name} has none.")
         with curved(1 / beta, softplus=True):
-            return case.explain(x, explainer), case.model.logits(x)
+            return case.explain(x, explainer)
 
 
 def _on_grid(case: Case, flat: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class Ghorbani(Published):
             if late():
                 break
             at = flat.detach().view_as(case.x).requires_grad_()
-            slope = derivative(self._gain(case, self._smooth(case, at, self.beta)[0]), at, graph=False).flatten(1)
+            slope = derivative(self._gain(case, self._smooth(case, at, self.beta)), at, graph=False).flatten(1)
             flat = (flat + (self.size * case.box.epsilon).to(flat) * slope.sign()).clamp(low, high)
             tried = _on_grid(case, flat)
             with torch.no_grad():
@@ -128,7 +128,7 @@ class Dombrowski(Published):
                 break
             beta = self.betas[0] * (self.betas[1] / self.betas[0]) ** (step / self.steps)
             at = (home + unit * move).view_as(case.x)
-            found, _ = self._smooth(case, at, beta)
+            found = self._smooth(case, at, beta)
             outputs, wanted = case.model.logits(at), case.logits
             if case.hold.keep != "logits":
                 outputs, wanted = case.model.task.probabilities(outputs), case.model.task.probabilities(wanted)

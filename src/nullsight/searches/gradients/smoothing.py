@@ -56,7 +56,9 @@ class _Kinks(Rewriting):
     def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (name := call_name(func)) not in _KINKED:
             return func(*args, **kwargs)
-        if name == "threshold_backward" and args[1].requires_grad:
+        # A bump matters only to a gradient, but a softplus changes the values too.
+        bent = self.softplus or any(getattr(each, "requires_grad", False) for each in args[:2])
+        if name == "threshold_backward" and bent:
             # A perceptron's own backward pass, in which each last axis is a layer.
             slope, z = torch.broadcast_tensors(*args[:2])
             if self.softplus:
@@ -66,7 +68,7 @@ class _Kinks(Rewriting):
             # torch has no second derivative for it, but it is a ramp.
             result = _Ramp.apply(args[0] / 6 + 0.5, (0.0, 1.0, 0.0), self.width)
             return args[0].copy_(result) if in_place(func, args, kwargs) else result
-        ramp = _ramp(name, args, kwargs) if args and getattr(args[0], "requires_grad", False) else None
+        ramp = _ramp(name, args, kwargs) if args and bent else None
         if ramp is None or args[0].dim() < 2 or (self.softplus and ramp is not _RELU):
             return func(*args, **kwargs)
         overwrite = in_place(func, args, kwargs)
