@@ -1,8 +1,8 @@
-"""The image searches' strength, so that leaving out passes cannot weaken them unnoticed."""
+"""The searches' strength, so that leaving out passes cannot weaken them unnoticed."""
 
 import pytest
 from torch import nn
-from zoo import inputs, made
+from zoo import inputs, made, small
 
 import nullsight as ns
 
@@ -48,3 +48,12 @@ def test_many_outputs_of_an_unstated_kind_are_never_called_unbroken():
     finding = ns.audit(model, x, explainers="gradient", sweep=False, **QUICK).findings[0]
     assert finding.counts["inconclusive"] == 1
     assert "task='classification'" in next(iter(finding.reasons))
+
+
+def test_rows_are_forged_while_the_probabilities_of_many_classes_are_held():
+    model = small(30, 24, 16, 20)
+    for layer in model[::2]:
+        layer.weight.data *= 2
+    threat = ns.Threat(0.4, keep="probabilities")
+    result = ns.attack(model, 4 * inputs(20, 30) - 2, ns.IntegratedGradients(steps=12), threat)
+    assert (result.score >= 1).sum() >= 13

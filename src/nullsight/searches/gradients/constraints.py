@@ -27,6 +27,11 @@ def holds_all(case: Case) -> bool:
     return outputs <= (10 if case.large else 128 if case.hold.keep == "logits" else 24)
 
 
+def is_crowded(case: Case) -> bool:
+    """Whether so many conditions bind that the set of those that do, and of features at a bound, keeps changing."""
+    return case.hold.keep != "label" and case.logits.shape[1] > 3 and not case.large
+
+
 def on_every_output(case: Case) -> Conditions:
     """Conditions that imply the threat's, and leave a saturated class as free as it really is."""
     clean, keep, task = held_values(case, case.logits.double()), case.hold.keep, case.model.task

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from nullsight.edits.table import TableEdits
-from nullsight.searches.gradients.constraints import holds_all
+from nullsight.searches.gradients.constraints import holds_all, is_crowded
 from nullsight.searches.gradients.level_set import Climb, climb
 from nullsight.searches.gradients.walker import Walker
 from nullsight.verifier.case import Case
@@ -18,7 +18,7 @@ _SCOUT = Climb(range(1, 2), 6, 1, (0.2, 0.1), radius=0.7)
 # The goal's best starts race for the best basin, and then the best input so far is polished.
 RACE = Climb(range(9), 27, 3, (0.14, 0.012), radius=0.8, gain=2.5, momentum=0.45)
 _POLISH = Climb(range(1), 10, 2, (0.02, 0.005), radius=0.2, gain=2.0, momentum=0.35, resume=True, exact=True)
-_ON_A_GRID = (replace(RACE, starts=range(9, 18)), replace(_POLISH, steps=24, checks=6))
+_MORE_TRIES = (replace(RACE, starts=range(9, 18)), replace(_POLISH, steps=24, checks=6))
 # An estimate that leaves room for its own error, and for what restoring the output takes off.
 _ENOUGH = 1.2
 # Most photos fall in a few steps at half the budget, and a witness from there settles both budgets of an audit.
@@ -65,9 +65,10 @@ class LevelSet(Search):
 def _climbs(ledger: Ledger) -> tuple[Climb, ...]:
     if ledger.effort.brief and ledger.case.steady:
         return (replace(RACE, starts=range(3)),)
-    # With no continuous feature to absorb the rounding, restoring the output is partly luck, and gets more tries.
+    # With many outputs, or no continuous feature to absorb the rounding, restoring the output is partly luck.
     box = ledger.case.box
-    return (RACE, _POLISH) if (box.movable & ~box.gridded).any() else (RACE, *_ON_A_GRID)
+    lucky = is_crowded(ledger.case) or not (box.movable & ~box.gridded).any()
+    return (RACE, *_MORE_TRIES) if lucky else (RACE, _POLISH)
 
 
 class LargeLevelSet(Search):

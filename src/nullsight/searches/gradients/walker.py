@@ -13,6 +13,7 @@ from nullsight.searches.gradients.constraints import (
     Conditions,
     held_values,
     holds_all,
+    is_crowded,
     on_every_output,
     on_the_worst,
     project,
@@ -80,10 +81,11 @@ class Walker(Rows):
         The conditions' `prices`, for a radius of 1, are handed from step to step where the conditions stay the same.
         """
         logits, pull = self._run(place)
-        tangent, few = self._tangent(logits, pull, None, 0), holds_all(self.case)
+        tangent, warm = self._tangent(logits, pull, None, 0), self._is_easy
         earlier = None if prices is None else _PRICES_KEPT * radius * prices
-        move, prices = self._move(place, wish, tangent, logits, radius, 1e-5 if few else 1e-4, 2, earlier)
-        return (place + move).clamp(self.low, self.high), prices / radius if few else None
+        steps = 4 if is_crowded(self.case) else 2
+        move, prices = self._move(place, wish, tangent, logits, radius, 1e-5 if warm else 1e-4, steps, earlier)
+        return (place + move).clamp(self.low, self.high), prices / radius if warm else None
 
     def restore(self, place: Tensor, anchor: Tensor | None = None, shares: tuple[float, ...] = ()) -> Tensor:
         """A place on the grid with the clean output: near `place` or else nearer to `anchor`, which has it.
@@ -158,6 +160,11 @@ class Walker(Rows):
     def _conditions(self) -> Conditions:
         return on_every_output(self.case)
 
+    @property
+    def _is_easy(self) -> bool:
+        """Whether the conditions stay the same, and two Newton steps find their prices."""
+        return holds_all(self.case) and not is_crowded(self.case)
+
     def _tangent(self, logits: Tensor, pull: Pull, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)
         conditions = self._conditions if few else on_the_worst(self.case, logits, singled_out)
@@ -205,9 +212,7 @@ class Walker(Rows):
         gridded, nothing = step > 0, torch.zeros_like(place)
         spare = int((~gridded).sum()) >= tangent.jacobian.shape[1]
         if not gridded.any() or (spare and turn % 4 != 3):
-            return self._move(
-                place, nothing, tangent, logits, 2.0 * ~gridded, damping, 2 if holds_all(self.case) else 4
-            )[0]
+            return self._move(place, nothing, tangent, logits, 2.0 * ~gridded, damping, 2 if self._is_easy else 4)[0]
         move, _ = self._move(place, nothing, tangent, logits, 2.0, damping, 3)
         # Rounding at random is right on average. Of many such roundings, take the one that the tangent likes best.
         size = place.shape[1]
