@@ -63,7 +63,7 @@ class Walker(Rows):
         return replace(self, low=self.low.where(free, self.home), high=self.high.where(free, self.home))
 
     def movable(self, flat: Tensor) -> Tensor:
-        return (flat[..., self.columns[0]] if self.columns else flat).to(self.home.dtype)
+        return (flat.index_select(-1, self.columns[0]) if self.columns else flat).to(self.home.dtype)
 
     @cached_property
     def unit(self) -> Tensor:
