@@ -1,6 +1,7 @@
 """Whatever an audit accepts can be saved, and its witnesses replayed."""
 
 import time
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -30,6 +31,23 @@ def test_features_in_any_collection(features, tmp_path):
 def test_one_hot_groups_as_ranges(tmp_path):
     x = torch.cat([torch.eye(2)[torch.arange(40) % 2], X[:, 2:]], 1)
     assert saved(tmp_path, MODEL, x, threat=ns.Threat(0.5, one_hot=[range(2)])).threat.one_hot == [[0, 1]]
+
+
+def test_a_saved_threat_without_steps_allows_fractions_in_whole_columns(tmp_path):
+    table = TABLE.assign(b=(9 * TABLE.b).astype(int), c=TABLE.c > 0.5)
+    report = saved(tmp_path, MODEL, table.astype(float), threat=ns.Threat(0.5))
+    assert report.threat.step is None
+    assert report.findings[0].witnesses.inputs[:, 1:3].frac().any()
+    assert ns.verify(report, MODEL, inputs=table)
+
+
+def test_labels_of_several_levels_that_were_saved_as_text(tmp_path):
+    table = TABLE.set_axis(pd.MultiIndex.from_product([["x", "y"], range(20)]))
+    report = saved(tmp_path, MODEL, table)
+    subject = report.subject | {"row_labels": {str(row): str(label) for row, label in enumerate(table.index)}}
+    assert not ns.verify(replace(report, subject=subject), MODEL, inputs=table)
+    del subject["label_kinds"]
+    assert ns.verify(replace(report, subject=subject), MODEL, inputs=table)
 
 
 def test_a_frozen_channel_of_a_signal(tmp_path):

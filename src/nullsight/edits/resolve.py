@@ -86,6 +86,9 @@ def _resolve_numbers(request: Request) -> Resolved:
             f"The threat has synonyms, but the inputs are {request.schema.things}, not text. Leave them out."
         )
     schema, threat, choices = request.schema, request.threat, list[str]()
+    if request.replayed and threat is not None and threat.step is None:
+        # A saved threat is spelled out, so one without steps let every column hold any number.
+        schema = replace(schema, whole=frozenset())
     evidence = Evidence(schema, request.x, request.reference)
     stated = request.amendments.get("epsilon") if threat is None else threat.epsilon
     if threat is None:

@@ -44,7 +44,9 @@ def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) ->
     model, listed = scenario.model, list(report.findings[0].verdict_of)
     if "task" not in report.subject or not model.schema.tabular:
         return
-    if report.subject["row_labels"] not in ({}, label_rows(inputs, listed)["row_labels"]) and hasattr(inputs, "iloc"):
+    # Reports without the labels' kinds spell some labels differently.
+    comparable = hasattr(inputs, "iloc") and "label_kinds" in report.subject
+    if comparable and report.subject["row_labels"] not in ({}, label_rows(inputs, listed)["row_labels"]):
         yield "the rows' labels are not those of the table"
     labels = dict(zip(listed, model.task.labels(predict(model, scenario.x[listed])).tolist(), strict=True))
     for finding in report.findings:
