@@ -76,6 +76,17 @@ def test_a_margin_that_an_attack_just_reaches_is_not_proved_and_a_wider_one_is(b
             assert DualBounds().excludes(scenario.case(IG), Effort(proof=0.03)) == (share > 1)
 
 
+def test_a_row_that_falls_just_short_is_proved_however_its_halves_begin():
+    """Dense sampling reaches 0.987 of the margin here."""
+    model = made(lambda: nn.Sequential(nn.Linear(6, 12), nn.ReLU(), nn.Linear(12, 2)))
+    model[0].weight.data[:, 2] /= 15
+    x = torch.tensor([[0.041326, 6.9310905, 22, 0.4412006, -0.6357418, 1]])
+    explainer = ns.IntegratedGradients(baseline=torch.tensor([0.015263, -0.26551, 19.805, 0.0030108, -0.05485, 0.48]))
+    threat = ns.Threat([0.2408977, 0.7708938, 2.7022113, 0.2386139, 0.222708, 0.1252134], keep="label")
+    with open_scenario(model, x, Brief([explainer], threat, ns.TopK(1))) as scenario:
+        assert DualBounds().excludes(scenario.case(explainer), Effort(proof=1))
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
 def test_the_sketch_gives_up_hardly_any_row_that_ranges_prove(activation):
     explainer, prover = ns.IntegratedGradients(), Propagation()

@@ -31,6 +31,8 @@ class _Round(NamedTuple):
 _WHOLE_BOX = _Round(4, 0.3, 0.7), _Round(8, 0.2, 0.25), _Round(16, 0.12, 0.0)
 # A half starts from the whole's multipliers, which need the less change the more features there are.
 _HALF_BOX, _RATE_BY_FEATURE = _Round(9, 0.15, 0.0), 0.7
+# So few steps leave a bound about 0.01 too high, which no halving mends. One that is stuck this near 1 gets a long run.
+_NEARLY, _LONG = 1.003, 48
 # Work is counted in visits to one unit at one point, in one step. An effort of 1 is about a second on one core.
 _VISITS = 1.2e7
 # A visit takes about as long as this many multiplications in a matrix product.
@@ -152,6 +154,9 @@ def _decide(
             some, waiting = parts[waiting[:size]], waiting[size:]
             dual = relax(some)
             bound, steps, multipliers = minimise(dual, descent.steps, descent.rate, some.multipliers)
+            if (stuck := (some.bound <= bound) & (some.bound < _NEARLY)).any():
+                bound[stuck], more, multipliers[stuck] = minimise(dual[stuck], _LONG, descent.rate, multipliers[stuck])
+                steps[stuck] += more
             left.index_add_(0, some.row, -costs.step * steps)
             some = replace(some, lower=dual.lower, upper=dual.upper, bound=some.bound.fmin(bound))
             found.append(some := replace(some, multipliers=multipliers).open())
