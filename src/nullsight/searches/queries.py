@@ -234,7 +234,7 @@ def _restore(
             # Once the steps are taken, columns without a grid finish the job, on two attempts of three.
             still = ~continuous & (continuous & (hi > lo)[live]).any(1, keepdim=True) & bool(attempt % 3)
             down, up = ((end[live] - at) * ~still for end in (lo, hi))
-            move, _ = project(move, down, up, jacobian[live], held.low - now[live], held.high - now[live], 1e-6, 6)
+            move = project(move, down, up, jacobian[live], held.low - now[live], held.high - now[live], 1e-6, 6)
         dither = (luck[0] - 0.5) * case.box.step[columns] * (move != 0)
         values = case.box.snap(start[live] + (at + move) * unit + dither, columns)
         values = values.clamp(start[live] + lo[live] * unit, start[live] + hi[live] * unit).where(

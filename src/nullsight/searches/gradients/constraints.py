@@ -27,11 +27,6 @@ def holds_all(case: Case) -> bool:
     return outputs <= (10 if case.large else 128 if case.hold.keep == "logits" else 24)
 
 
-def is_crowded(case: Case) -> bool:
-    """Whether so many conditions bind that the set of those that do, and of features at a bound, keeps changing."""
-    return case.hold.keep != "label" and case.logits.shape[1] > 3 and not case.large
-
-
 def on_every_output(case: Case) -> Conditions:
     """Conditions that imply the threat's, and leave a saturated class as free as it really is."""
     clean, keep, task = held_values(case, case.logits.double()), case.hold.keep, case.model.task
@@ -119,27 +114,23 @@ def project(
     above: Tensor,
     damping: Tensor | float,
     steps: int,
-    prices: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     """The move nearest to `wish` with lo ≤ d ≤ hi and, as nearly as a few Newton steps allow, below ≤ Jd ≤ above.
 
-    The steps are on the dual, which has one price a condition. They begin at a similar problem's `prices`, if given,
-    and their own are returned too. `damping` (Marquardt's) gives up on conditions that only a huge move could meet.
-    Everything has rows first.
+    The steps are on the dual, which has one price a condition. `damping` (Marquardt's) gives up on conditions that
+    only a huge move could meet. Everything has rows first.
     """
     below, above, columns = below.to(jacobian), above.to(jacobian), jacobian.mT
 
     def effect_of(move: Tensor) -> Tensor:
         return torch.bmm(move[:, None], columns)[:, 0]
 
-    # A feature at its bound still counts a little, since a step may free it: the more, the further off the prices are.
-    gives = (0.3, 0.03) if prices is None else (0.25, 0.25)
-    prices = below.new_zeros(below.shape) if prices is None else prices
     # Signs stand in for masks throughout, since torch compares and selects ten times as slowly as it multiplies.
-    free, movable = wish - torch.bmm(prices[:, None], jacobian)[:, 0], (hi - lo).sign()
+    prices, free, movable = below.new_zeros(below.shape), wish, (hi - lo).sign()
     for step in range(steps):
         move = free.clamp(lo, hi)
-        give = torch.minimum(move - lo, hi - move).sign_().lerp_(movable, gives[step > 0])
+        # A feature at its bound still counts a little, since the step may free it.
+        give = torch.minimum(move - lo, hi - move).sign_().lerp_(movable, 0.03 if step else 0.3)
         effect, gram = effect_of(move), torch.bmm(jacobian * give[:, None], columns)
         stiffness = gram.diagonal(dim1=1, dim2=2)
         if not step:
@@ -159,4 +150,4 @@ def project(
         fall = ((effect_of((free - shift).clamp(lo, hi)) - pulled - ridge * change) * along).sum(1, keepdim=True)
         length = torch.where(torch.minimum(rise, -fall) > 0, rise / (rise - fall), 1)
         prices, free = torch.addcmul(prices, length, change), torch.addcmul(free, length, shift, value=-1)
-    return free.nan_to_num(0, 0, 0).clamp(lo, hi), prices.nan_to_num(0, 0, 0)
+    return free.nan_to_num(0, 0, 0).clamp(lo, hi)

@@ -56,7 +56,6 @@ class _Runners(Rows):
     place: Tensor
     anchor: Tensor
     momentum: Tensor
-    prices: Tensor | None = None
 
     def step(self, run: Climb, step: int) -> tuple[Tensor, Tensor]:
         """Returns which of them had a slope to follow, and the attributions that were estimated before the step."""
@@ -69,7 +68,7 @@ class _Runners(Rows):
         self.momentum = run.momentum * self.momentum + _normalised(slope)
         radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
         wish = run.gain * radius * _normalised(self.momentum)
-        self.place, self.prices = walker.step(self.place, wish, radius, self.prices)
+        self.place = walker.step(self.place, wish, radius)
         return slope.any(1), estimate
 
     def check(self, ledger: Ledger, source: str) -> Tensor:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from nullsight.edits.table import TableEdits
-from nullsight.searches.gradients.constraints import holds_all, is_crowded
+from nullsight.searches.gradients.constraints import holds_all
 from nullsight.searches.gradients.level_set import Climb, climb
 from nullsight.searches.gradients.walker import Walker
 from nullsight.verifier.case import Case
@@ -18,7 +18,8 @@ _SCOUT = Climb(range(1, 2), 6, 1, (0.2, 0.1), radius=0.7)
 # The goal's best starts race for the best basin, and then the best input so far is polished.
 RACE = Climb(range(9), 27, 3, (0.14, 0.012), radius=0.8, gain=2.5, momentum=0.45)
 _POLISH = Climb(range(1), 10, 2, (0.02, 0.005), radius=0.2, gain=2.0, momentum=0.35, resume=True, exact=True)
-_MORE_TRIES = (replace(RACE, starts=range(9, 18)), replace(_POLISH, steps=24, checks=6))
+# Shorter steps stray less from the level set.
+_MORE_TRIES = (Climb(range(9), 27, 3, (0.2, 0.03)), replace(_POLISH, steps=24, checks=6))
 # An estimate that leaves room for its own error, and for what restoring the output takes off.
 _ENOUGH = 1.2
 # Most photos fall in a few steps at half the budget, and a witness from there settles both budgets of an audit.
@@ -65,9 +66,10 @@ class LevelSet(Search):
 def _climbs(ledger: Ledger) -> tuple[Climb, ...]:
     if ledger.effort.brief and ledger.case.steady:
         return (replace(RACE, starts=range(3)),)
-    # With many outputs, or no continuous feature to absorb the rounding, restoring the output is partly luck.
-    box = ledger.case.box
-    lucky = is_crowded(ledger.case) or not (box.movable & ~box.gridded).any()
+    # Where few continuous features are left for each output, to absorb it and the grid, restoring it is partly luck.
+    case = ledger.case
+    held = case.logits.shape[1] if case.hold.keep != "label" and case.logits.shape[1] > 3 else 0
+    lucky = int((case.box.movable & ~case.box.gridded).sum()) <= 5 * held
     return (RACE, *_MORE_TRIES) if lucky else (RACE, _POLISH)
 
 

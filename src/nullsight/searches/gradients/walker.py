@@ -13,7 +13,6 @@ from nullsight.searches.gradients.constraints import (
     Conditions,
     held_values,
     holds_all,
-    is_crowded,
     on_every_output,
     on_the_worst,
     project,
@@ -26,8 +25,6 @@ _REMEMBERED = 18
 _HELD = 0.7
 # Damping for remembered conditions, whose derivatives are out of date.
 _STALE = 2e-2
-# The wish changes from step to step, so old prices are best taken at a discount.
-_PRICES_KEPT = 0.85
 
 
 @dataclass(frozen=True)
@@ -75,17 +72,13 @@ class Walker(Rows):
         found = (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
         return found.where(~x.isnan(), x) if x.dim() == 2 else found
 
-    def step(self, place: Tensor, wish: Tensor, radius: float, prices: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output.
-
-        The conditions' `prices`, for a radius of 1, are handed from step to step where the conditions stay the same.
-        """
+    def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
+        """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
         logits, pull = self._run(place)
-        tangent, warm = self._tangent(logits, pull, None, 0), self._is_easy
-        earlier = None if prices is None else _PRICES_KEPT * radius * prices
-        steps = 4 if is_crowded(self.case) else 2
-        move, prices = self._move(place, wish, tangent, logits, radius, 1e-5 if warm else 1e-4, steps, earlier)
-        return (place + move).clamp(self.low, self.high), prices / radius if warm else None
+        move = self._move(
+            place, wish, self._tangent(logits, pull, None, 0), logits, radius, 1e-4, 2 if self.case.large else 3
+        )
+        return (place + move).clamp(self.low, self.high)
 
     def restore(self, place: Tensor, anchor: Tensor | None = None, shares: tuple[float, ...] = ()) -> Tensor:
         """A place on the grid with the clean output: near `place` or else nearer to `anchor`, which has it.
@@ -160,11 +153,6 @@ class Walker(Rows):
     def _conditions(self) -> Conditions:
         return on_every_output(self.case)
 
-    @property
-    def _is_easy(self) -> bool:
-        """Whether the conditions stay the same, and two Newton steps find their prices."""
-        return holds_all(self.case) and not is_crowded(self.case)
-
     def _tangent(self, logits: Tensor, pull: Pull, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)
         conditions = self._conditions if few else on_the_worst(self.case, logits, singled_out)
@@ -198,12 +186,10 @@ class Walker(Rows):
         radius: Tensor | float,
         damping: Tensor | float,
         steps: int,
-        prices: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Tensor:
         unit = self.unit
         lo, hi = ((self.low - place) / unit).clamp(min=-radius), ((self.high - place) / unit).clamp(max=radius)
-        move, prices = project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits), damping, steps, prices)
-        return unit * move, prices
+        return unit * project(wish, lo, hi, tangent.jacobian, *self._needed(tangent, logits), damping, steps)
 
     def _settle(
         self, place: Tensor, tangent: Tangent, logits: Tensor, step: Tensor, damping: Tensor, turn: int
@@ -212,8 +198,10 @@ class Walker(Rows):
         gridded, nothing = step > 0, torch.zeros_like(place)
         spare = int((~gridded).sum()) >= tangent.jacobian.shape[1]
         if not gridded.any() or (spare and turn % 4 != 3):
-            return self._move(place, nothing, tangent, logits, 2.0 * ~gridded, damping, 2 if self._is_easy else 4)[0]
-        move, _ = self._move(place, nothing, tangent, logits, 2.0, damping, 3)
+            return self._move(
+                place, nothing, tangent, logits, 2.0 * ~gridded, damping, 2 if holds_all(self.case) else 4
+            )
+        move = self._move(place, nothing, tangent, logits, 2.0, damping, 3)
         # Rounding at random is right on average. Of many such roundings, take the one that the tangent likes best.
         size = place.shape[1]
         draws = max(1, min(256, 2**14 // size))
