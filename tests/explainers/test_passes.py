@@ -2,6 +2,7 @@
 
 import captum.attr as captum
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -140,3 +141,9 @@ def test_a_checkpointed_first_layer():
     plain, x = small(6, 4, 2), inputs(5, 6)
     model = Custom(lambda m, at: checkpoint(m.a, at, use_reentrant=False), a=plain)
     assert relative(ns.IntegratedGradients()(model, x, 1), ns.IntegratedGradients()(plain, x, 1)) < 1e-5
+
+
+def test_a_background_with_blanks_that_the_model_cannot_take_is_named():
+    rows = pd.DataFrame(inputs(8, 6).numpy())
+    with pytest.raises(ns.InputError, match="NaN for rows of the background"):
+        ns.KernelSHAP(rows.mask(rows > 0.9))(small(6, 4, 2), rows)

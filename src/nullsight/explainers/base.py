@@ -15,7 +15,7 @@ from nullsight.data.inputs import aligned, as_tensor, is_finite, is_frame
 from nullsight.edits.kernel import Response
 from nullsight.errors import InputError, check_count
 from nullsight.models.memo import remembered
-from nullsight.models.model import MODEL_ERRORS, Model, predict, require_gradients, rows_per_pass
+from nullsight.models.model import MODEL_ERRORS, Model, evaluate, predict, require_gradients, rows_per_pass
 from nullsight.models.opening import open_model
 from nullsight.models.targets import as_target, split_targets
 from nullsight.models.task import Output
@@ -78,6 +78,9 @@ class Explainer(ABC):
             raise
         if not is_finite(attributions):
             predict(network, batch)
+            for name, table in self.tables().items():
+                if not is_finite(evaluate(network, as_points(table, batch, network, name))):
+                    raise InputError(f"The model gives NaN for rows of the {name}. If they have blanks, drop them.")
         return network.schema.present(attributions)
 
     @abstractmethod
