@@ -35,6 +35,9 @@ def _audit(file, model, *options):
 
 
 def _calls_and_commands(folder, rows, models):
+    for model, *_ in models.values():
+        # The first audit imports what it needs, and the first of trees ever also compiles, for some 15 seconds.
+        ns.audit(model, rows[:30], progress=False)
     for count in (50, 1000):
         rows[:count].to_csv(folder / "rows.csv", index=False)
         for name, (model, *words) in models.items():

@@ -29,7 +29,12 @@ def _families():
         ("small CNN", "mnist cnn", 20, 32 / 255, _IMAGES, (*_ONE_PASS, "deeplift", "grad-cam")),
     ):
         model, test, train = trained(name)
-        yield family, (model, test[:count], train, {"epsilon": epsilon}), explainers, smoothed
+        yield (
+            family,
+            (ns.adapt(model, task="classification"), test[:count], train, {"epsilon": epsilon}),
+            explainers,
+            smoothed,
+        )
     for name, explainers in ((RESNET, (*_ONE_PASS, "ig", "grad-cam")), (VIT, (*_ONE_PASS, "ig"))):
         model, photos = pretrained(name, 20)
         yield SHORT[name], (model, photos[:5], photos, {}), explainers, ("gradient",)

@@ -24,6 +24,8 @@ from nullsight.goals.base import (
 
 # Where every outsider is tied with the top, the score is this far off, and not infinitely.
 _FAR = 1e3
+# Most callers want only the first few rivals, and a graph has too many to sort.
+_RIVALS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -140,12 +142,14 @@ class TopK(Goal):
         reach = torch.where(self._sign(state) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
         sides = reach.shape[1] // features
         reach = reach.masked_fill(self.leaders(state).repeat(1, sides), -torch.inf)
-        order = reach.argsort(dim=1, descending=True, stable=True)[:, : sides * (features - 1)]
         # Each start lowers the top reason, and raises one rival on one side.
         lowered = self._plan(state, torch.zeros_like(lower), (state.mark != 0).to(lower))
-        raised = (self._sign(state) if self.signed else 1) * (1 - 2 * (order // features)) / lead
-        for rival, gain in zip((order % features).split(1, 1), raised.to(lowered.gain).split(1, 1), strict=True):
-            yield Objective(lowered.gain.scatter_add(1, rival, gain), lowered.slope)
+        for left in range(sides * (features - 1), 0, -_RIVALS_AT_ONCE):
+            best = reach.topk(min(left, _RIVALS_AT_ONCE)).indices
+            reach.scatter_(1, best, -torch.inf)
+            raised = (self._sign(state) if self.signed else 1) * (1 - 2 * (best // features)) / lead
+            for rival, gain in zip((best % features).split(1, 1), raised.to(lowered.gain).split(1, 1), strict=True):
+                yield Objective(lowered.gain.scatter_add(1, rival, gain), lowered.slope)
 
     def _plan(self, state: GoalState, raised: Tensor, lowered: Tensor) -> Objective:
         lead = self._lead(state)[:, None]
