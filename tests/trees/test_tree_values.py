@@ -76,9 +76,9 @@ def test_values_do_not_depend_on_the_batch_or_the_threads():
         assert values(data.rows[:0]).shape == (0, 5)
 
 
-@pytest.mark.parametrize("part", ["value", "cover", "cut", "base"])
+@pytest.mark.parametrize("part", ["value", "cover", "cut", "base", "stated_base"])
 def test_the_digest_covers_the_trees(part):
-    model, data, trees = fitted("xgboost")
+    model, data, trees = fitted("lightgbm" if part == "base" else "xgboost")
     changed = getattr(trees, part).copy()
     changed[-1] += 1
     assert data.read(model).digest() == trees.digest() != replace(trees, **{part: changed}).digest()
