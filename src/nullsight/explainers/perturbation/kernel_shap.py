@@ -103,7 +103,6 @@ class PermutationSHAP(Explainer):
         return steps.gather(2, turns.expand_as(steps)).mean(1).to(x.dtype).view_as(x)
 
 
-@lru_cache(maxsize=2)
 def _walks(count: int, features: int) -> tuple[Tensor, Tensor]:
     """Each feature's turn in each walk, and which features are taken after each turn, [walks, turns + 1, features]."""
     turns = torch.rand(count // 2, features, generator=torch.Generator().manual_seed(0)).argsort(1)

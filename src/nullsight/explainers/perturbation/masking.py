@@ -10,7 +10,8 @@ from nullsight.models.model import Model, rows_per_pass
 from nullsight.models.task import Output
 from nullsight.symmetries.cut import Cut, Rectified, cut
 
-Link = Callable[[Tensor], Tensor] | None
+# What turns logits into the explained outputs, unless the logits themselves are explained.
+Squash = Callable[[Tensor], Tensor] | None
 
 # Larger passes leave the processor's cache, and have their memory handed back to the system each time.
 _CACHED_BYTES = 2**21
@@ -68,7 +69,7 @@ def _can_share(model: Rectified, background: Tensor) -> bool:
     return _FEWEST_SHARED <= len(background) <= _MOST_SHARED // held
 
 
-def _of_perceptron(model: Rectified, x: Tensor, masks: Tensor, background: Tensor, link: Link) -> Tensor:
+def _of_perceptron(model: Rectified, x: Tensor, masks: Tensor, background: Tensor, link: Squash) -> Tensor:
     """The mean outputs, [rows, masks, outputs]."""
     weight, origin = model.matrix.T[:, None], model.head(torch.zeros_like(x[:1])).T
     size = _CACHED_BYTES // (model.back.width * x.itemsize) if x.is_cpu else rows_per_pass(origin.T)
@@ -83,7 +84,7 @@ def _of_perceptron(model: Rectified, x: Tensor, masks: Tensor, background: Tenso
     return torch.cat(found, 1)
 
 
-def _after_head(model: Cut, x: Tensor, masks: Tensor, background: Tensor, link: Link) -> Tensor:
+def _after_head(model: Cut, x: Tensor, masks: Tensor, background: Tensor, link: Squash) -> Tensor:
     """The same for any tail."""
     matrix, origin = model.matrix, model.head(torch.zeros_like(x[:1]))
 

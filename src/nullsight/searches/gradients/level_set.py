@@ -121,14 +121,14 @@ def climb(
 
 def _line_up(ledger: Ledger, rows: Tensor, ascent: Ascent, walker: Walker, run: Climb) -> _Runners:
     if run.resume:
-        place = walker.movable(ledger.inputs[rows].flatten(1)).nan_to_num(0).clamp(walker.low, walker.high)
+        place = walker.place_of(ledger.inputs[rows])
         return _Runners(rows, ascent, walker, None, place, place, torch.zeros_like(place))
     objectives, case = list(itertools.islice(ascent.starts(), run.starts.stop)), ascent.case
     # A goal with few starts of its own repeats them, from other random places.
     objective = _stack([objectives[index % len(objectives)] for index in run.starts])
     places = walker.home[None]
     if others := len(run.starts) - 1:
-        draws = case.draws(10 + run.starts.start, others * case.x[0].numel()).view(len(rows), others, -1)
+        draws = case.draws(10, others * case.x[0].numel()).view(len(rows), others, -1)
         scattered = walker.home + _SCATTER * walker.unit * walker.movable(draws.transpose(0, 1))
         places = torch.cat([places, scattered.clamp(walker.low, walker.high)])
     copies, place = torch.arange(len(rows), device=rows.device).repeat(len(places)), places.flatten(0, 1)

@@ -16,10 +16,6 @@ from nullsight.models.passes.functions import call_name, in_place
 # A ramp is the identity between two kinks, and has the slope `leak` outside them.
 Ramp = tuple[float, float, Any]
 _RELU: Ramp = (0.0, math.inf, 0.0)
-_KINKED = frozenset(
-    {"relu", "relu6", "abs", "prelu", "leaky_relu", "hardtanh", "clamp", "clip", "clamp_min", "hardsigmoid"}
-    | {"threshold_backward"}
-)
 
 
 def _ramp(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ramp | None:
@@ -54,8 +50,7 @@ class _Kinks(Rewriting):
         self.width, self.softplus = width, softplus
 
     def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (name := call_name(func)) not in _KINKED:
-            return func(*args, **kwargs)
+        name = call_name(func)
         # A bump matters only to a gradient, but a softplus changes the values too.
         bent = self.softplus or any(getattr(each, "requires_grad", False) for each in args[:2])
         if name == "threshold_backward" and bent:

@@ -62,6 +62,10 @@ class Walker(Rows):
     def movable(self, flat: Tensor) -> Tensor:
         return (flat.index_select(-1, self.columns[0]) if self.columns else flat).to(self.home.dtype)
 
+    def place_of(self, inputs: Tensor) -> Tensor:
+        """The allowed place nearest to each of these inputs."""
+        return self.movable(inputs.flatten(1)).nan_to_num(0).clamp(self.low, self.high)
+
     @cached_property
     def unit(self) -> Tensor:
         return self.movable(self.case.box.epsilon)
@@ -230,6 +234,4 @@ def restored(case: Case, candidates: Tensor, free: Tensor | None = None) -> Tens
     walker = Walker.of(replace(case, x=candidates.where(switched, case.x)))
     stays = (case.x.isnan() | candidates.isnan()).flatten(1)
     walker = walker.restricted(~stays if free is None else free & ~stays)
-    return walker.inputs(
-        walker.restore(walker.movable(candidates.flatten(1)).nan_to_num(0).clamp(walker.low, walker.high))
-    )
+    return walker.inputs(walker.restore(walker.place_of(candidates)))
