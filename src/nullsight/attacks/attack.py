@@ -1,5 +1,6 @@
 """`ns.attack`: forge the explanations of a batch of inputs."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nullsight.attacks.challenge import challenge
 from nullsight.attacks.runner import in_scope, run
 from nullsight.attacks.simplify import simplify
+from nullsight.attacks.standing import Standing, describe_refutation, settle
 from nullsight.data.schema import Schema
 from nullsight.data.sources import open_source
 from nullsight.errors import InputError, suggest
@@ -26,7 +29,6 @@ from nullsight.verifier.ledger import FULL_PROOF, Effort, Ledger, deadline_after
 from nullsight.verifier.scenario import Brief, Scenario, check_scope, open_scenario
 from nullsight.verifier.steps import Search
 from nullsight.verifier.subgraphs import Edit, refuted
-from nullsight.verifier.verdicts import verdicts
 
 NO_SYMMETRY = "no edit was found that the model cannot see"
 
@@ -39,6 +41,7 @@ class AttackResult:
         inputs: The best valid input found, and x itself where there is none. For a table it is a tensor, with each
             category as its position among the column's; see `frame`.
         forged: Whether that input meets the goal's threshold.
+        restated: Whether it changes the stated reasons, but by less than the goal's margin.
         score: How far the input gets; the threshold is 1.
         clean: The explanation of x.
         attributions: The explanation of `inputs`.
@@ -49,6 +52,7 @@ class AttackResult:
 
     inputs: Any
     forged: Tensor
+    restated: Tensor
     score: Tensor
     clean: Tensor
     attributions: Tensor
@@ -56,15 +60,19 @@ class AttackResult:
     sources: tuple[str, ...]
     reasons: tuple[str, ...]
     _source: tuple[Schema, Tensor, Any] = field(repr=False, compare=False)
-    _ledgers: list[Ledger] = field(repr=False, compare=False)
+    _standings: list[Standing] = field(repr=False, compare=False)
 
     @cached_property
     def certified(self) -> Tensor:
-        """Whether it is proved that no edit meets the goal. It is never true together with `forged`.
+        """Whether it is proved that no edit changes the stated reasons at all or, for a goal without ranks, meets it.
 
         A network's dear proofs take longer than the attack, so they are made when this is first read.
         """
-        return torch.cat([_proved(ledger) for ledger in self._ledgers])
+        for standing in self._standings:
+            _finish_proofs(standing.strict)
+        if refuted := {method for standing in self._standings for method in standing.refuted}:
+            warnings.warn(describe_refutation(refuted), stacklevel=3)
+        return torch.cat([standing.certified for standing in self._standings]) & (not refuted)
 
     def frame(self) -> Any:
         """`inputs` as the model takes them: with the columns, dtypes, categories and index of the rows passed."""
@@ -114,33 +122,40 @@ def attack(
     with open_scenario(model, x, Brief([explainer], threat, goal, reference, seed)) as scenario:
         parts = split_targets(scenario.model, target)
 
-        def attempt(model: Model, target: Any) -> tuple[Ledger, list[str]]:
+        def attempt(model: Model, target: Any) -> tuple[Standing, list[str]]:
             case = scenario.case_of(explainer, model, target)
             if len(parts) > 1 and case.model is model:
                 raise InputError(
                     "With this model, explainer and goal, the graphs of a batch cannot be attacked apart. Name one "
                     "with target=(graph, class), or pass one graph."
                 )
-            ledger = run(case, effort, steps=[method]) if method is not None else _ensemble(case, scope, effort)
-            return (ledger, verdicts(ledger)[1]) if ledger else (Ledger(case, effort), [NO_SYMMETRY] * len(case))
+            if method is not None:
+                standing = settle(run(case, effort, steps=[method]), steps=())
+            elif (found := _ensemble(case, scope, effort)) is not None:
+                standing = found
+            else:
+                (untried := Ledger(case, effort)).closed.fill_(True)
+                return Standing(untried, untried), [NO_SYMMETRY] * len(case)
+            _keep_restating_inputs(standing)
+            return standing, standing.verdicts()[1]
 
         found = [attempt(*part) for part in parts]
         edits = [
-            Edit(model.node, each.case.model, each.inputs, each.case.target)
-            for (model, _), (each, _) in zip(parts, found, strict=True)
-            if model.node is not None and each.case.model is not model
+            Edit(model.node, ledger.case.model, ledger.inputs, ledger.case.target)
+            for (model, _), (standing, _) in zip(parts, found, strict=True)
+            if model.node is not None and (ledger := standing.ledger).case.model is not model
         ]
         wrong = refuted(scenario.model, scenario.x, scenario.hold, edits, invisible=scope == "symmetry")
         found = [
             attempt(model.undivided, each) if model.node in wrong else first
             for (model, each), first in zip(parts, found, strict=True)
         ]
-        return _result([ledger for ledger, _ in found], [reason for _, each in found for reason in each], scenario, x)
+        return _result([each for each, _ in found], [reason for _, each in found for reason in each], scenario, x)
 
 
-def _result(ledgers: list[Ledger], reasons: list[str], scenario: Scenario, given: Any) -> AttackResult:
-    """There is one ledger for all rows, or one for each graph of a batch."""
-    inputs, schema = scenario.x, scenario.model.schema
+def _result(standings: list[Standing], reasons: list[str], scenario: Scenario, given: Any) -> AttackResult:
+    """There is one standing for all rows, or one for each graph of a batch."""
+    inputs, schema, ledgers = scenario.x, scenario.model.schema, [each.ledger for each in standings]
     for ledger in ledgers:
         inputs = ledger.case.model.schema.pasted(ledger.inputs, inputs)
 
@@ -152,6 +167,7 @@ def _result(ledgers: list[Ledger], reasons: list[str], scenario: Scenario, given
     return AttackResult(
         schema.shown(inputs),
         torch.cat([each.forged for each in ledgers]),
+        torch.cat([each.restated for each in standings]),
         torch.cat([each.score for each in ledgers]),
         presented(lambda each: each.case.state.clean),
         presented(lambda each: each.attributions),
@@ -159,21 +175,32 @@ def _result(ledgers: list[Ledger], reasons: list[str], scenario: Scenario, given
         tuple(source for each in ledgers for source in each.sources),
         tuple(reasons),
         (schema, inputs, given),
-        ledgers,
+        standings,
     )
 
 
-def _proved(ledger: Ledger) -> Tensor:
-    prover, proved, rows = DualBounds(), ledger.certified.clone(), ledger.survivors()
-    with guarded(ledger.case.model.module):
-        if len(rows) and not ledger.interrupted and prover.applies(case := ledger.case[rows]):
-            if not evaluate(case.model, ledger.case.x).allclose(ledger.case.logits, atol=1e-6):
+def _finish_proofs(strict: Ledger) -> None:
+    prover, rows = DualBounds(), strict.survivors()
+    with guarded(strict.case.model.module):
+        if len(rows) and not strict.interrupted and prover.applies(case := strict.case[rows]):
+            if not evaluate(case.model, strict.case.x).allclose(strict.case.logits, atol=1e-6):
                 raise InputError("The model has changed since the attack. Attack it again.")
-            proved[rows] = prover.excludes(case, Effort(proof=FULL_PROOF))
-    return proved
+            strict.exclude(rows[prover.excludes(case, Effort(proof=FULL_PROOF))], prover.method)
+            challenge(strict)
 
 
-def _ensemble(case: Case, scope: str, effort: Effort) -> Ledger | None:
+def _keep_restating_inputs(standing: Standing) -> None:
+    """The input that comes nearest to the margin need not be the one that changes the reasons."""
+    ledger, strict = standing.ledger, standing.strict
+    misses = strict.case.goal.score(strict.case.state, ledger.attributions) < strict.score
+    for source, rows in strict.by_source((standing.restated & misses).nonzero()[:, 0]):
+        candidates, verdict = ledger.examine(rows, strict.inputs[rows])
+        ledger.keep(rows[verdict.valid], candidates[verdict.valid], verdict, torch.ones_like(verdict.forged))
+        for row in rows[verdict.valid].tolist():
+            ledger.sources[row] = source
+
+
+def _ensemble(case: Case, scope: str, effort: Effort) -> Standing | None:
     """None if the scope has no edits."""
     # An invariant explainer's symmetry holds no head start for the other scope.
     narrow = (
@@ -182,7 +209,10 @@ def _ensemble(case: Case, scope: str, effort: Effort) -> Ledger | None:
     ledger = None if narrow is None else run(narrow, effort if scope == "symmetry" else replace(effort, brief=True))
     if scope == "any":
         ledger = run(case, effort, earlier=[] if ledger is None else [ledger])
-    if ledger is not None and not case.model.gradients and case.goal.at_any_margin() is not None:
+    if ledger is None:
+        return None
+    standing = settle(ledger)
+    if not case.model.gradients and case.goal.at_any_margin() is not None:
         # Searches over jumps leave edits that do nothing, and a wider lead is no better a forgery of the reasons.
         simplify(ledger, ledger.forged.nonzero()[:, 0])
-    return ledger
+    return standing

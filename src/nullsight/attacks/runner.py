@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from nullsight.data.inputs import differs
@@ -28,7 +27,7 @@ from nullsight.verifier.ledger import Effort, Ledger
 from nullsight.verifier.response import kernel_moves
 from nullsight.verifier.steps import Prover, Search
 from nullsight.verifier.trees import same_leaves
-from nullsight.verifier.verdicts import is_random, obstacles
+from nullsight.verifier.verdicts import NO_ROOM, is_random, obstacles
 
 Step = Search | Prover
 
@@ -59,6 +58,8 @@ STEPS: tuple[Step, ...] = (
 # Each gives the edits of a case that its model cannot see, or None. They get a few example rows to find them on.
 SYMMETRIES: tuple[Callable[[Case, Tensor], EditSpace | None], ...] = (kernel_moves, same_leaves, erased_edits)
 
+_LOCKED = "with the locked columns as they are, no edit is allowed"
+
 
 def run(
     case: Case,
@@ -69,17 +70,22 @@ def run(
     steps: Sequence[Step] = STEPS,
 ) -> Ledger:
     """Attack every row of the case but those in the mask `skipped`, beginning with what `earlier` attacks found."""
-    ledger = Ledger(case, effort)
-    ledger.closed |= torch.tensor([bool(reason) for reason in obstacles(case)], device=ledger.closed.device)
+    ledger, blocked = Ledger(case, effort), obstacles(case)
+    ledger.closed |= ledger.closed.new_tensor([bool(reason) for reason in blocked])
+    if case.locked:
+        ledger.exclude(ledger.closed.new_tensor([reason == NO_ROOM for reason in blocked]).nonzero()[:, 0], _LOCKED)
     if skipped is not None:
         ledger.closed |= skipped
     for each in earlier:
         _inherit(ledger, each)
     for step in steps:
-        if not ledger.closed.all() and not ledger.out_of_time() and step.applies(case):
-            step.run(ledger)
-    ledger.certified &= ~ledger.forged
+        apply(step, ledger)
     return ledger
+
+
+def apply(step: Step, ledger: Ledger) -> None:
+    if not ledger.closed.all() and not ledger.out_of_time() and step.applies(ledger.case):
+        step.run(ledger)
 
 
 def in_scope(case: Case, scope: str, examples: Tensor) -> Case | None:
@@ -102,7 +108,7 @@ def without_dear_proofs() -> list[Step]:
 def _carried(ledger: Ledger, earlier: Ledger, rows: Tensor) -> Tensor:
     """Take over, as they were judged, those of the rows' inputs that only the space could have made invalid."""
     case, found = ledger.case, earlier.inputs[rows]
-    same = case.goal is earlier.case.goal and case.hold == earlier.case.hold
+    same = case.goal == earlier.case.goal and case.hold == earlier.case.hold
     fits = case.space.contains(case.x[rows], found) & same
     rows = rows[fits]
     verdict = Judgement(
@@ -117,8 +123,7 @@ def _inherit(ledger: Ledger, earlier: Ledger) -> None:
     rows = ledger.open_rows()
     rows = rows[differs(earlier.inputs[rows], ledger.case.x[rows]).flatten(1).any(1)]
     rows = rows[~_carried(ledger, earlier, rows)]
-    for source in sorted({earlier.sources[row] for row in rows.tolist()}):
-        some = rows[[earlier.sources[row] == source for row in rows.tolist()]]
+    for source, some in earlier.by_source(rows):
         case, found = ledger.case[some], earlier.inputs[some]
         if (outside := ~case.space.contains(case.x, found)).any():
             case = case[outside]

@@ -11,7 +11,7 @@ from nullsight.audits.conclusions import Conclusion
 from nullsight.audits.confirmation import Finished, confirmed
 from nullsight.audits.execution import Checkpoint, run_chunks
 from nullsight.audits.planning import AuditPlan, Coverage, plan_audit
-from nullsight.audits.recipes import Recorder, digest, model_digest, versions
+from nullsight.audits.recipes import Recorder, data_digest, digest, model_digest, versions
 from nullsight.audits.sampling import first_look
 from nullsight.audits.subject import describe_subject
 from nullsight.audits.tally import Tally
@@ -98,7 +98,7 @@ def audit(
         }
         hashes = {
             "model": model_digest(described, scenario.model),
-            "data": digest(plan.sample.contents()),
+            "data": data_digest(scenario.model.schema, plan.sample.contents()),
             "reference": digest([scenario.reference]),
         }
         kept = checkpoint and Checkpoint(Path(checkpoint), hashes | _stamp(plan, recipes), plan.probes, resume=resume)
@@ -138,6 +138,6 @@ def _stamp(plan: AuditPlan, recipes: dict[str, Any]) -> dict[str, str]:
     """Everything but the model and the data that a chunk's result depends on."""
     scenario, sample, task = plan.sample.scenario, plan.sample, plan.sample.scenario.model.task
     question = recipes, scenario.goal.describe(), scenario.resolved.threat.settings(), task.kind, task.threshold
-    scopes = [job.scopes for job in plan.jobs.values()]
-    options = digest([*question, sample.indices, sample.classes, scenario.seed, plan.coverage.sweep, scopes])
+    scopes, levels = [job.scopes for job in plan.jobs.values()], list(scenario.model.schema.levels.values())
+    options = digest([*question, levels, sample.indices, sample.classes, scenario.seed, plan.coverage.sweep, scopes])
     return {"options": options, "versions": json.dumps(versions()), "device": scenario.x.device.type}

@@ -1,5 +1,6 @@
 """One unit of an audit's work: one explainer on a few rows, through both scopes and every budget."""
 
+import hashlib
 import json
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -10,16 +11,17 @@ import torch
 from torch import Tensor
 
 from nullsight.attacks.budgets import Budgets, at_headline, measure
-from nullsight.attacks.runner import in_scope, run, without_dear_proofs
+from nullsight.attacks.runner import in_scope, run
 from nullsight.attacks.simplify import simplify
+from nullsight.attacks.standing import Standing, settle
+from nullsight.audits.column_coverage import ColumnCoverage
 from nullsight.data.graphs import SubgraphSchema
 from nullsight.models.memo import remembering
 from nullsight.models.model import Model
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
 from nullsight.reports.storage import pack
 from nullsight.verifier.case import Case, Question, make_case
-from nullsight.verifier.ledger import Effort, Ledger
-from nullsight.verifier.verdicts import restated, verdicts
+from nullsight.verifier.ledger import Effort
 
 # Simplifying a witness takes some twenty more explanations. Where those are sampled, a chunk's strongest few get them.
 _SIMPLIFIED = 12
@@ -36,6 +38,7 @@ class Job:
     examples: Tensor
     effort: Effort
     obstacle: str = ""
+    coverage: ColumnCoverage | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +55,14 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Outcome:
-    """One scope's result for a chunk. `rows` has lists with an entry a row, and `proofs` says how any were made."""
+    """One scope's result for a chunk. `rows` has lists with an entry a row, and `proofs` says how any were made.
+
+    The methods of proof that are `refuted` proved a row that has a witness.
+    """
 
     rows: dict[str, list[Any]]
     proofs: list[str]
+    refuted: list[str]
     cut_short: bool
     witnesses: Witnesses
 
@@ -64,7 +71,9 @@ def to_bytes(outcomes: dict[str, Outcome]) -> bytes:
     tensors = {
         f"{scope}.{key}": value for scope, each in outcomes.items() for key, value in vars(each.witnesses).items()
     }
-    plain = json.dumps({scope: [each.rows, each.proofs, each.cut_short] for scope, each in outcomes.items()}).encode()
+    plain = json.dumps(
+        {scope: [each.rows, each.proofs, each.refuted, each.cut_short] for scope, each in outcomes.items()}
+    ).encode()
     return pack(tensors | {"rows": torch.frombuffer(bytearray(plain), dtype=torch.uint8)})
 
 
@@ -77,7 +86,7 @@ def from_bytes(content: bytes) -> dict[str, Outcome]:
         )
 
     plain = json.loads(tensors.pop("rows").numpy().tobytes())
-    return {scope: Outcome(rows, proofs, late, witnesses(scope)) for scope, (rows, proofs, late) in plain.items()}
+    return {scope: Outcome(*fields, witnesses=witnesses(scope)) for scope, fields in plain.items()}  # type: ignore[misc]
 
 
 def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:
@@ -88,38 +97,37 @@ def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:
 
 def _audit(chunk: Chunk) -> dict[str, Outcome]:
     job, whole = chunk.job, chunk.case()
-    outcomes, narrower = {}, None
+    outcomes, narrower, earlier = {}, None, list[Standing]()
     for scope in job.scopes:
         # The first rows had this scope. A model that turns out to be random lacks it, and so may another subgraph.
-        case = in_scope(whole, scope, job.examples) or replace(whole, space=whole.space.scaled(0))
-        ledger = run(case, job.effort, earlier=[narrower.ledgers[1.0]] if narrower else [])
+        case = in_scope(whole, scope, job.examples) or replace(whole, space=whole.space.scaled(0), locked=False)
+        ledger = run(case, job.effort, earlier=[each.ledger for each in earlier])
+        earlier = [standing := settle(ledger, earlier=earlier)]
         if whole.model.schema.tabular:
             forged = ledger.forged.nonzero()[:, 0]
             strongest = forged[ledger.score[forged].argsort(descending=True, stable=True)]
             simplify(ledger, strongest[: _SIMPLIFIED if whole.explainer.random else None])
-        narrower = measure(ledger, narrower) if job.sweep else at_headline(ledger)
-        outcomes[scope] = _outcome(chunk, whole, narrower)
+        narrower = measure(standing, narrower) if job.sweep else at_headline(standing)
+        outcomes[scope] = _outcome(chunk, whole, standing, narrower)
     return outcomes
 
 
-def _outcome(chunk: Chunk, whole: Case, budgets: Budgets) -> Outcome:
-    ledger = budgets.ledgers[1.0]
-    case, forged, (found, reasons) = ledger.case, ledger.forged, verdicts(ledger)
-    safe_below = budgets.safe_below
-    if chunk.job.obstacle:
-        found = [each if each == "forgeable" else "inconclusive" for each in found]
-        reasons, safe_below = [chunk.job.obstacle] * len(found), safe_below * torch.nan
+def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) -> Outcome:
+    ledger, ledgers = standing.ledger, (standing.strict, *budgets.ledgers.values(), *budgets.proofs)
+    case, forged, (found, reasons) = ledger.case, ledger.forged, standing.verdicts()
     controls = {name: torch.zeros_like(forged).index_fill(0, rows, True) for name, rows in ledger.controls.items()}
     flags = {
         "label": case.model.task.labels(case.logits),
         "fragile": controls.get("fragile", torch.zeros_like(forged)),
         "weak": controls.get("weak", torch.zeros_like(forged)),
-        "restated": _restated(ledger) & ~forged,
         "off_grid": forged & ~whole.space.contains(case.x, ledger.inputs),
         "forged_at": budgets.forged_at,
-        "safe_below": safe_below,
+        "safe_below": budgets.safe_below,
     }
     rows = {"index": chunk.indices.tolist(), "verdict": found, "reason": reasons, "source": ledger.sources}
+    rows |= {"key": row_keys(case.x, chunk.model.node)} | (
+        chunk.job.coverage.shares(case.state.clean) if chunk.job.coverage else {}
+    )
     before, after = (each.reshape(len(case), *case.shape) for each in (case.state.clean, ledger.attributions))
     parts = (case.target, ledger.score, case.x, ledger.inputs, before, after, case.logits, ledger.logits)
     witnesses = Witnesses(chunk.indices[forged.cpu()], *(part[forged].cpu() for part in parts))
@@ -127,17 +135,15 @@ def _outcome(chunk: Chunk, whole: Case, budgets: Budgets) -> Outcome:
         witnesses = SubgraphWitnesses(**vars(witnesses), nodes=schema.nodes[None][forged].cpu())
     return Outcome(
         rows | {name: each.tolist() for name, each in flags.items()},
-        ledger.proofs,
-        any(each.interrupted for each in budgets.ledgers.values()),
+        list(dict.fromkeys(method for each in ledgers for method in each.proofs)),
+        sorted({*standing.refuted, *(method for each in budgets.proofs for method in each.refuted_proofs())}),
+        any(each.interrupted for each in ledgers),
         witnesses,
     )
 
 
-def _restated(ledger: Ledger) -> Tensor:
-    """The rows whose stated reasons can change at all. Certified rows have not been searched for that yet."""
-    ranking, unseen = ledger.case.goal.at_any_margin(), ledger.certified & ~ledger.closed
-    if ranking is None or not unseen.any() or ledger.case.large:
-        return restated(ledger)
-    case, effort = replace(ledger.case, goal=ranking), replace(ledger.effort, brief=True)
-    glance = run(case, effort, skipped=~unseen, steps=without_dear_proofs())
-    return restated(ledger) | restated(glance)
+def row_keys(x: Tensor, node: int | None = None) -> list[str]:
+    """A short name for each input, or for that `node` of a graph, which only equal inputs share."""
+    # Adding zero makes −0 and 0 the same bytes.
+    values = (x.flatten(1).double().nan_to_num(-torch.pi) + 0.0).cpu().numpy()
+    return [f"{hashlib.blake2b(row.tobytes(), digest_size=8).hexdigest()} {node}" for row in values]

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from nullsight.attacks.budgets import LARGER, SMALLER
+from nullsight.attacks.standing import describe_refutation
 from nullsight.audits.chunks import Job
+from nullsight.audits.column_coverage import lack_of_coverage
 from nullsight.audits.measures.advice import advise
 from nullsight.audits.measures.fixes import try_fix
 from nullsight.audits.measures.locks import measure_locks
@@ -18,6 +20,7 @@ from nullsight.errors import Caution
 from nullsight.reports.attributions import AttributionFinding
 
 _OUT_OF_TIME = "The time budget ran out, so shares are lower bounds and unfinished rows are inconclusive."
+_REFUTED = "an edit refuted a method of proof that this result rested on"
 _FIRST_OUTPUT = "Only the explanation of the model's first output was tested. Audit each other one as the target."
 
 
@@ -32,8 +35,14 @@ class Conclusion:
         this, scenario = cls(), plan.sample.scenario
         model, ranks = scenario.model, scenario.goal.at_any_margin() is not None
         budgets = (*SMALLER[: 1 if model.schema.large else None], 1.0, *LARGER) if plan.coverage.sweep else (1.0,)
+        refuted = {method for each in tallies.values() for tally in each.values() for method in tally.refuted}
+        if refuted:
+            this.notes.append(Caution(describe_refutation(refuted)))
         for label, job in plan.jobs.items():
             for scope, tally in tallies[job].items():
+                uncovered = lack_of_coverage(tally.rows["covered"], tally.rows["misfit"])
+                if obstacle := job.obstacle or uncovered or (_REFUTED if refuted & set(tally.proofs) else ""):
+                    tally.withhold(obstacle)
                 finding = tally.finding(label, scope, model.task.class_names, budgets, ranks=ranks)
                 this.findings.append(finding if model.schema.tabular else replace(finding, off_grid=0))
         if model.task.regressor and model.task.outputs > 1 and plan.sample.classes is None:

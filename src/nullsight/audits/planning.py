@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nullsight.attacks.runner import in_scope
 from nullsight.audits.chunks import Chunk, Job
+from nullsight.audits.column_coverage import ColumnCoverage
 from nullsight.audits.measures.familiarity import unfamiliar
 from nullsight.audits.sampling import Sample
 from nullsight.errors import Caution, InputError, listed
@@ -76,6 +77,7 @@ def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], cover
     examples, strange = examples_of(scenario.x).clone(), unfamiliar(scenario)
     notes = [*scenario.model.notes, *_set_aside(scenario, inputs), *[UNSTATED] * (scenario.model.task.kind is None)]
     proof = FULL_PROOF / 4 * min(1, _PROVED_IN_FULL / len(sample.indices)) ** 3
+    effort, columns = Effort(deadline=coverage.deadline, proof=proof), ColumnCoverage.of(scenario)
     jobs: dict[str, Job] = {}
     probes: dict[str, Tensor] = {}
     for explainer in chosen:
@@ -90,9 +92,7 @@ def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], cover
             notes += [note for note in said if note not in notes]
         twins = sum(each.question.explainer.name == question.explainer.name for each in jobs.values())
         label = f"{question.explainer.name} ({twins + 1})" if twins else question.explainer.name
-        jobs[label] = Job(
-            question, tuple(scopes), coverage.sweep, examples, Effort(deadline=coverage.deadline, proof=proof), strange
-        )
+        jobs[label] = Job(question, tuple(scopes), coverage.sweep, examples, effort, strange, columns)
         if case.explainer.repeatable and not is_random(case):
             scores = case.goal.score(case.state, case.state.clean.roll(1, 1)).nan_to_num(0, 0, 0)
             probes |= {"model's outputs": case.logits, f"results of {label}": case.state.clean}

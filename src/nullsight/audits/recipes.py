@@ -1,8 +1,10 @@
 """Describing explainers, goals, models and data for a report, so that an audit can be checked and repeated."""
 
 import hashlib
+import itertools
 import json
 import pickle
+import zlib
 from collections.abc import Iterable, KeysView, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 
 import nullsight
 from nullsight.data.inputs import aligned, as_tensor, is_frame
+from nullsight.data.schema import Schema
 from nullsight.explainers.base import as_points
 from nullsight.explainers.foreign.blackbox import BlackBox
 from nullsight.explainers.foreign.libraries import Foreign
@@ -92,6 +95,22 @@ def digest(parts: Iterable[Any]) -> str:
         else:
             state.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode())
     return state.hexdigest()[:32]
+
+
+def data_digest(schema: Schema, contents: Iterable[Any]) -> str:
+    """Of the audited data. A table's is the same after a round trip through a CSV file, which keeps its numbers only to
+    single precision, and its categories only as text."""
+
+    def portable(x: Tensor) -> Tensor:
+        values = x.float().double().cpu()
+        for column, levels in schema.levels.items():
+            tokens = [zlib.crc32(str(level).removesuffix(".0").encode()) for level in levels]
+            values[:, column] = values.new_tensor([*tokens, torch.nan])[values[:, column].nan_to_num(-1).long()]
+        # Blanks and zeros have several spellings in bytes.
+        return values.nan_to_num(-torch.pi) + 0.0
+
+    parts = (portable(each) if schema.tabular and isinstance(each, Tensor) else each for each in contents)
+    return digest(itertools.chain(parts, schema.identity()))
 
 
 def model_digest(described: nn.Module, model: Model | None = None) -> str:

@@ -84,12 +84,11 @@ class Sample:
         return model, x[indices] if self.source is None else model.schema.encode(self.source[indices.tolist()])
 
     def contents(self) -> Iterator[Any]:
-        """What identifies the data."""
+        """The values that identify the data."""
         if self.source is None:
             yield self.scenario.x
         else:
             yield from (self.source.content(index) for index in self.indices.tolist())
-        yield from self.scenario.model.schema.identity()
 
     def _concerned(self, count: int) -> Tensor:
         """The first `count` rows that get the class which the goal concerns."""

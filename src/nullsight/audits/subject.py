@@ -1,6 +1,7 @@
 """Describing, for a report, what was audited."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,8 @@ from nullsight.audits.measures.plausibility import can_check
 from nullsight.audits.planning import AuditPlan
 from nullsight.explainers.registry import describe_baseline
 from nullsight.files.images import ImageFiles
+from nullsight.reports.wording.commands import spell
+from nullsight.verifier.scenario import SCOPES
 
 
 def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explainers: Sequence[Any]) -> dict[str, Any]:
@@ -46,9 +49,39 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
             label: describe_baseline(job.question.explainer, model.schema, chosen=chosen)
             for (label, job), chosen in zip(plan.jobs.items(), named, strict=True)
         },
+        "request": describe_request(plan),
         "plausibility": can_check(plan),
         "more_fixes": plan.coverage.fixes != "all" and model.schema.tabular,
         **label_rows(inputs, sorted(sample.indices.tolist())),
+    }
+
+
+def describe_request(plan: AuditPlan) -> dict[str, Any]:
+    """What was asked of `audit`, as code: its `options`, each of the `explainers`, and the fields of a threat that was
+    `stated`, or else the amendments to the inferred one. `scopes` are those that were asked for."""
+    brief, coverage, threat = plan.sample.scenario.brief, plan.coverage, plan.sample.scenario.brief.threat
+    named, several = brief.explainers or list(plan.jobs), len(brief.explainers) > 1
+    explainers = [spell(each, f"explainers[{at}]" if several else "explainer") for at, each in enumerate(named)]
+    options = {
+        "goal": brief.goal,
+        "target": coverage.target,
+        "rows": coverage.rows,
+        "scopes": None if set(coverage.scopes) == set(SCOPES) else list(coverage.scopes),
+        "seed": brief.seed or None,
+    }
+    spelled = {"explainers": f"[{', '.join(explainers)}]"} if brief.explainers else {}
+    spelled |= {} if brief.reference is None else {"reference": "reference"}
+    edits = brief.amendments
+    if threat is not None:
+        edits = {
+            each.name: value for each in fields(threat) if (value := getattr(threat, each.name)) is not each.default
+        }
+    return {
+        "options": spelled | {name: spell(value, name) for name, value in options.items() if value is not None},
+        "explainers": dict(zip(plan.jobs, explainers, strict=True)),
+        "scopes": list(coverage.scopes),
+        "stated": threat is not None,
+        "threat": {name: spell(value, f"report.threat.{name}") for name, value in edits.items() if value is not None},
     }
 
 

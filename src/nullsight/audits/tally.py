@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_low
 from typing import Any
 
 from nullsight.audits.chunks import Outcome
 from nullsight.reports.attributions import AttributionFinding, Witnesses
-from nullsight.reports.base import PER_INPUT
+from nullsight.reports.base import ROW_VERDICTS, WORST_FIRST
 
 MOST_WITNESSES = 1000
 MOST_WITNESS_BYTES = 2**26
@@ -18,6 +18,7 @@ class Tally:
     def __init__(self) -> None:
         self.rows: dict[str, list[Any]] = defaultdict(list)
         self.proofs: dict[str, None] = {}
+        self.refuted: set[str] = set()
         self.cut_short = False
         self.witnesses: Witnesses | None = None
 
@@ -25,10 +26,17 @@ class Tally:
         for name, values in outcome.rows.items():
             self.rows[name] += values
         self.proofs |= dict.fromkeys(outcome.proofs)
+        self.refuted.update(outcome.refuted)
         self.cut_short |= outcome.cut_short
         if len(outcome.witnesses):
             kept = outcome.witnesses if self.witnesses is None else self.witnesses.joined(outcome.witnesses)
             self.witnesses = kept.take(kept.scores.argsort(descending=True, stable=True)[: room_for(kept)])
+
+    def withhold(self, reason: str) -> None:
+        """Make every row inconclusive, for this reason, but those that were forged."""
+        count = len(self.rows["verdict"])
+        self.rows["verdict"] = [each if each == "forgeable" else "inconclusive" for each in self.rows["verdict"]]
+        self.rows["reason"], self.rows["safe_below"], self.proofs = [reason] * count, [math.nan] * count, {}
 
     def finding(
         self, explainer: str, scope: str, class_names: Sequence[str] | None, budgets: Sequence[float], *, ranks: bool
@@ -45,8 +53,8 @@ class Tally:
         return AttributionFinding(
             explainer,
             scope,
-            {verdict: verdicts.count(verdict) for verdict in PER_INPUT},
-            rows={verdict: sorted(among(verdict, "index")) for verdict in PER_INPUT},
+            {verdict: verdicts.count(verdict) for verdict in ROW_VERDICTS},
+            rows={verdict: sorted(among(verdict, "index")) for verdict in ROW_VERDICTS},
             per_class=per_class(classes, class_names),
             **over_budgets(measures, budgets),
             proof="; ".join(self.proofs),
@@ -55,7 +63,8 @@ class Tally:
             fragile=sum(rows["fragile"]),
             weak_search=sum(rows["weak"]),
             measures={"row": sorted(rows["index"]), **measures},
-            restated=sum(rows["restated"]) if ranks else None,
+            restated=verdicts.count("restated") if ranks else None,
+            distinct=distinct_counts(rows["key"], verdicts),
             off_grid=sum(rows["off_grid"]),
             witnesses=self.witnesses,
         )
@@ -66,11 +75,21 @@ def room_for(witnesses: Witnesses) -> int:
     return min(MOST_WITNESSES, max(MOST_WITNESS_BYTES // sum(part[0].nbytes for part in vars(witnesses).values()), 1))
 
 
-def per_class(counts: Counter[tuple[int, str]], class_names: Sequence[str] | None) -> dict[str, dict[str, int]]:
+def distinct_counts(keys: Iterable[str], verdicts: Iterable[str]) -> dict[str, int]:
+    """How many distinct rows have each verdict. Copies of a row that fared differently count with their worst."""
+    worst: dict[str, str] = {}
+    for key, verdict in zip(keys, verdicts, strict=True):
+        worst[key] = min(verdict, worst.get(key, verdict), key=WORST_FIRST.index)
+    return {verdict: list(worst.values()).count(verdict) for verdict in ROW_VERDICTS}
+
+
+def per_class(
+    counts: Counter[tuple[int, str]], class_names: Sequence[str] | None, verdicts: Iterable[str] = ROW_VERDICTS
+) -> dict[str, dict[str, int]]:
     """From how many rows have each pair of predicted class and verdict."""
     names = dict(enumerate(class_names or ())) if len(set(class_names or ())) == len(class_names or ()) else {}
     return {
-        names.get(label, str(label)): {verdict: counts[label, verdict] for verdict in PER_INPUT}
+        names.get(label, str(label)): {verdict: counts[label, verdict] for verdict in verdicts}
         for label in sorted({label for label, _ in counts})
     }
 

@@ -61,6 +61,10 @@ Signed = Annotated[bool, Option("--signed", help="Rank reasons by contribution, 
 
 def gate(report: Any, fail_above: float | None) -> None:
     """What `--fail-above` does."""
-    if fail_above is not None and (failures := report.failures(fail_above)):
+    if fail_above is None:
+        return
+    if failures := report.failures(fail_above):
         print(*(f"gate failed: {printable(failure)}" for failure in failures), sep="\n", file=sys.stderr)
         raise Exit(1)
+    for finding in report.deciding:
+        print(printable(f"gate passed: {finding.explainer} ({finding.scope}): {finding.describe_counts()}"))

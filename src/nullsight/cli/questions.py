@@ -1,6 +1,5 @@
 """The threat and the goal, from the options that state them."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +44,6 @@ class Asked:
     def goal(self, inputs: Any) -> Any:
         """None for the default one."""
         import nullsight as ns
-        from nullsight.goals.topk import top_reason
 
         if self.hide or self.promote:
             return (ns.Hide if self.hide else ns.Promote)(_features(self.hide or self.promote, inputs))
@@ -53,9 +51,7 @@ class Asked:
             groups = {name: _features(columns, inputs) for name, columns in map(parse_group, self.group or ())}
             adverse = 1 if self.adverse is None else self.adverse
             return ns.ReasonCodes(self.reason_codes, adverse=adverse, groups=groups or None)
-        if self.top:
-            return ns.TopK(self.top, signed=self.signed)
-        return top_reason(math.prod(inputs[:1].shape), signed=True) if self.signed else None
+        return ns.TopK(self.top or 1, signed=self.signed) if self.top or self.signed else None
 
 
 def column_names(inputs: Any) -> list[str]:

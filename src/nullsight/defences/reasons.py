@@ -15,26 +15,25 @@ from nullsight.errors import InputError, check_count
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.wrapper import Wrapper
 from nullsight.goals.base import GoalState
-from nullsight.goals.displacement import Displacement
+from nullsight.goals.displacement import Displacement, mark_top
 from nullsight.goals.distance import Distance
 from nullsight.models.model import Model
-from nullsight.threats.hold import Hold
+from nullsight.threats.hold import NOTHING_HELD
 from nullsight.threats.threat import Threat
 from nullsight.verifier.case import Case, Question, make_case
 from nullsight.verifier.ledger import Effort
 from nullsight.verifier.scenario import Brief, open_scenario
 from nullsight.verifier.verdicts import is_random
 
-# A proof under it covers every edit in the budget, whatever the edit does to the output.
-_NOTHING_HELD = Hold("logits", math.inf)
 # For each reason of a row that waits for its answer: enough for the first bounds of a network of 200 units.
 _SERVING = Effort(proof=0.5)
 
 
 def never_displaced(case: Case, goal: Displacement, effort: Effort) -> Tensor:
     """For each row, whether some prover shows that no edit in the case's space meets the goal."""
-    state = GoalState(case.state.clean, goal.marks(case.state.clean, case.model.task.towards(case.target)))
-    case, proved = replace(case, goal=goal, hold=_NOTHING_HELD, state=state), torch.zeros_like(case.erratic)
+    marks = mark_top(case.state.clean, goal.k, case.model.task.towards(case.target), signed=goal.signed)
+    case = replace(case, goal=goal, hold=NOTHING_HELD, state=GoalState(case.state.clean, marks))
+    proved = torch.zeros_like(case.erratic)
     for prover in provers(case):
         if (left := ~proved & (case.clean_score() < 1)).any():
             proved[left] = prover.excludes(case[left], effort)
@@ -67,9 +66,9 @@ class ProvedReasons(Wrapper):
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         case = self.case(network, x.detach(), target)
         clean, kept = case.state.clean, torch.zeros_like(case.state.clean, dtype=torch.bool)
-        for place in range(min(self.k, clean.shape[1])):
+        ranks = clean * network.task.towards(target)[:, None] if self.signed else clean.abs()
+        for place, holder in enumerate(ranks.topk(min(self.k, clean.shape[1])).indices.split(1, 1)):
             goal = Displacement(self.k, place=place, signed=self.signed)
-            holder = goal.marks(clean, network.task.towards(target)).abs().argmax(1, keepdim=True)
             kept.scatter_(1, holder, never_displaced(case, goal, _SERVING)[:, None])
         return clean.where(kept, 0).view(len(x), *case.shape)
 
@@ -78,8 +77,10 @@ class ProvedReasons(Wrapper):
             raise InputError(
                 f"This explainer was made for rows of {len(self.space.box.epsilon)} values, not {x[0].numel()}."
             )
-        question = Question(self.seeded, Distance(), self.space, _NOTHING_HELD, len(x), 0)
-        case = make_case(network, question, x, target, torch.arange(len(x)))
+        question = Question(self.seeded, Distance(), self.space, NOTHING_HELD, len(x), 0)
+        case = make_case(
+            network, replace(question, space=_with_levels(self.space, network)), x, target, torch.arange(len(x))
+        )
         if is_random(case) or not provers(replace(case, goal=Displacement(self.k))):
             raise InputError(
                 f"Nothing can be proved of {self.inner.name} on this model under this threat, so no reason could be "
@@ -101,15 +102,38 @@ def proved_reasons(
     with open_scenario(model, reference, Brief([explainer], threat)) as scenario:
         few = scenario.x[:3]
         inner = scenario.question(explainer, scenario.model, few, None, len(few)).explainer
-        found = ProvedReasons(inner, _reversible(scenario.resolved.space), k, signed, seed=inner.seed)
+        found = ProvedReasons(inner, _reversible(scenario.resolved.space, scenario.x), k, signed, seed=inner.seed)
         found.case(scenario.model, few, None)
     return found
 
 
-def _reversible(space: EditSpace) -> EditSpace:
-    """With the way back from every edit, though the honest row may lie outside the bounds."""
-    if isinstance(space, TableEdits):
-        return replace(space, numbers=_reversible(space.numbers).box)  # type: ignore[arg-type]
-    if not isinstance(space, Box):
+def _reversible(space: EditSpace, reference: Tensor) -> EditSpace:
+    """With the way back from every edit, to any honest row that is like the reference's."""
+    if type(space) is Box:
+        # An edit must end within the bounds and on the grid, but need not start there.
+        on_grid = space.on_grid(reference.flatten(1))[1] | reference.flatten(1).isnan()
+        unbounded = torch.full_like(space.low, math.inf)
+        return Box(space.epsilon, -unbounded, unbounded, space.step * on_grid.all(0))
+    if type(space) is not TableEdits:
         raise InputError("Proved reasons need inputs that are numbers or a table.")
-    return replace(space, low=torch.full_like(space.low, -math.inf), high=torch.full_like(space.high, math.inf))
+    seen = {
+        column: reference[:, column][~reference[:, column].isnan()].to(each) for column, each in space.options.items()
+    }
+    all_zero = {int(group[0]) for group in space.groups if not reference[:, group].any(1).all()}
+    blanks = space.blankable | space.fillable
+    return replace(
+        space,
+        numbers=_reversible(space.numbers, reference).box,  # type: ignore[arg-type]
+        options={column: torch.cat([each, seen[column]]).unique() for column, each in space.options.items()},
+        blankable=blanks,
+        fillable=blanks,
+        optional=space.optional | all_zero,
+    )
+
+
+def _with_levels(space: EditSpace, model: Model) -> EditSpace:
+    """With every category that the model knows as it is now opened, which depends on the rows that it is given."""
+    if not isinstance(space, TableEdits):
+        return space
+    levels = {column: torch.arange(len(each)).to(space.typical) for column, each in model.schema.levels.items()}
+    return replace(space, options={column: levels.get(column, each) for column, each in space.options.items()})

@@ -8,7 +8,7 @@ from torch import Tensor
 from nullsight.attacks.runner import in_scope, run, without_dear_proofs
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Effort, Ledger
-from nullsight.verifier.verdicts import verdicts
+from nullsight.verifier.verdicts import doubts
 
 # A fix that keeps less of the honest top reasons, or of the variety of rankings, explains something else.
 LEAST_AGREEMENT, LEAST_VARIETY = 0.8, 0.5
@@ -33,5 +33,5 @@ def count_broken(case: Case, scopes: Sequence[str], examples: Tensor, effort: Ef
     for scope in scopes:
         if (narrow := in_scope(case, scope, examples)) is not None:
             earlier = [run(narrow, effort, earlier=earlier, steps=without_dear_proofs())]
-            counts[scope] = sum(each in ("forgeable", "inconclusive") for each in verdicts(earlier[0])[0])
+            counts[scope] = int(earlier[0].forged.sum()) + sum(map(bool, doubts(earlier[0])))
     return None if any(each.interrupted for each in earlier) else counts

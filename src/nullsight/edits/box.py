@@ -69,7 +69,7 @@ class Box(EditSpace):
 
     def has_room(self, x: Tensor) -> Tensor:
         low, high = self.ends(x)
-        return (low < high).any(1)
+        return (differs(low, x.flatten(1)) | differs(high, x.flatten(1))).any(1)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
         low, high = self.ends(x)
@@ -118,8 +118,10 @@ class Box(EditSpace):
             home, _ = self.on_grid(flat)
             first = (torch.maximum(home - epsilon, self.low) / self.step - GRID_SLACK).ceil()
             last = (torch.minimum(home + epsilon, self.high) / self.step + GRID_SLACK).floor()
-            low = torch.where(stepped, (first * self.step).to(x.dtype).where(first < last, flat), low)
-            high = torch.where(stepped, (last * self.step).to(x.dtype).where(first < last, flat), high)
+            # A value that is off its grid may have one grid point in reach.
+            moves = (first < last) | ((first == last) & (first * self.step != home))
+            low = torch.where(stepped, (first * self.step).to(x.dtype).where(moves, flat), low)
+            high = torch.where(stepped, (last * self.step).to(x.dtype).where(moves, flat), high)
         return low, high
 
     def on_grid(self, flat: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,8 @@ class Resolved:
 
     The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
     `set_aside` has the positions of the rows with gross values, among the inputs and in the reference. The columns
-    with `heavy_tails` have a budget under their standard deviation's share.
+    with `heavy_tails` have a budget under their standard deviation's share. `locked` has the flat positions that the
+    user froze, or gave no budget.
     """
 
     threat: Threat
@@ -60,6 +61,7 @@ class Resolved:
     choices: Sequence[str] = ()
     set_aside: Mapping[str, Sequence[int]] = field(default_factory=dict)
     heavy_tails: Sequence[str | int] = ()
+    locked: Sequence[int] = ()
 
 
 def resolve(request: Request) -> Resolved:
@@ -135,9 +137,14 @@ def _resolve_numbers(request: Request) -> Resolved:
         heavy = _labels(schema, (evidence.summary.spread < evidence.summary.std) & box.movable.cpu())
     if heavy:
         choices.append(f"For {listed(heavy)}, twice the usual difference between rows stands in for the deviation.")
-    return Resolved(
-        threat, space, evidence.typical, *_budget(stated, box, schema), choices, evidence.set_aside(), heavy
+    budget, unit = _budget(stated, box, schema)
+    locked = _mask(
+        schema, request.amendments.get("frozen") if request.threat is None else request.threat.frozen, "frozen"
     )
+    if stated is not None and not isinstance(stated, Std) and numbers("epsilon", threat.epsilon).any():
+        locked = locked | (_per_value(schema, "epsilon", threat.epsilon) == 0)
+    positions = locked.nonzero()[:, 0].tolist()
+    return Resolved(threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, positions)
 
 
 # The first that returns something is used, so that numbers come last.

@@ -92,7 +92,8 @@ class TableEdits(EditSpace):
         return allowed if self.edits is None else allowed & (self.count(differs(x, changed)) <= self.edits)
 
     def has_room(self, x: Tensor) -> Tensor:
-        return (self.numbers.has_room(x) | self.offered.suit(x).any(1)) & (self.edits != 0)
+        switchable = self.offered.suit(x).any(1) | ((x.isnan() & self.fillable).any(1) & (self.switches > 0))
+        return (self.numbers.has_room(x) | switchable) & (self.edits != 0)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
         found, offered = self.numbers.sample(x, draws), self.offered

@@ -10,9 +10,13 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 
-# A margin just beyond rounding, and a relative difference that is only rounding.
-ANY_MARGIN = 1e-4
+# A relative difference that is only rounding.
 TIE = 1e-5
+# A margin's unit is at most this many times the top reason. Where many features matter alike, a share of their sum
+# would be out of any one's reach.
+_TOP_REASONS = 2.5
+# A goal without a margin is scored in steps of the default one, which the searches and provers are tuned for.
+_DEFAULT_MARGIN = 0.1
 
 
 class Rows:
@@ -93,8 +97,12 @@ class Goal(ABC):
         return None
 
     def at_any_margin(self) -> "Goal | None":
-        """For a goal of changing the stated reasons by a margin, the goal of changing them at all."""
+        """For a goal of changing the stated reasons, that of changing them at all. It reads the same `GoalState`."""
         return None
+
+    def strict(self) -> "Goal":
+        """What a proof must exclude for a row to be certified. Whatever meets this goal meets that one."""
+        return self.at_any_margin() or self
 
     @property
     def exhaustive(self) -> bool:
@@ -162,6 +170,31 @@ def direction(a: Tensor) -> Tensor:
 def total(a: Tensor) -> Tensor:
     """Σ|a| of each row, kept above zero so that it can divide."""
     return a.abs().sum(1).clamp_min(torch.finfo(a.dtype).tiny ** 0.5)
+
+
+def unit(clean: Tensor) -> Tensor:
+    """What each row's margin is a share of: its Σ|attribution|, or 2.5 times the largest if that is less."""
+    return total(clean).minimum(_TOP_REASONS * total(clean.abs().amax(1, keepdim=True)))
+
+
+def score_scale(margin: float, clean: Tensor) -> Tensor:
+    """The lead that raises each row's score by 1."""
+    return (margin or _DEFAULT_MARGIN) * unit(clean)
+
+
+def describe_margin(margin: float) -> str:
+    """To follow "by"."""
+    if not margin:
+        return "any amount"
+    return (
+        f"{100 * margin:.3g}% of the original explanation's total weight (or, if that is less, "
+        f"{100 * _TOP_REASONS * margin:.3g}% of its top reason's)"
+    )
+
+
+def check_margin(margin: float) -> None:
+    if not isinstance(margin, int | float) or not 0 <= margin <= 1:
+        raise InputError(f"margin is {margin!r}; expected a number from 0 to 1.")
 
 
 def check_share(name: str, value: float, *, most: float = 1.0) -> None:

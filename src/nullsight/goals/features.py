@@ -11,6 +11,7 @@ from torch import Tensor
 from nullsight.data.inputs import feature_mask
 from nullsight.errors import InputError
 from nullsight.goals.base import (
+    TIE,
     Goal,
     GoalState,
     Objective,
@@ -54,7 +55,7 @@ class Hide(_Named):
     """The features lose `share` of their attributions' magnitude.
 
     The loss must be at least a quarter of what they would hold if all features weighed the same: a feature that was
-    hardly credited has nothing to hide.
+    hardly credited has nothing to hide. A row is certified only if they cannot lose that share at all.
     """
 
     _: KW_ONLY
@@ -72,7 +73,13 @@ class Hide(_Named):
         return True
 
     def describe(self) -> str:
-        return f"the weight that it gives to {self._named()} falls by {100 * self.share:.3g}%"
+        return (
+            f"the weight that it gives to {self._named()} falls by {100 * self.share:.3g}%, and by at least a quarter "
+            "of what an even spread of the weight would give"
+        )
+
+    def strict(self) -> Goal:
+        return _HideWithoutFloor(self.features, share=self.share)
 
     def score(self, state: GoalState, a: Tensor) -> Tensor:
         return self.follow(state, a).value(a)
@@ -82,8 +89,20 @@ class Hide(_Named):
 
     def follow(self, state: GoalState, a: Tensor) -> Objective:
         held = self._held(state, state.clean)
-        needed = torch.maximum(self.share * held, 0.25 * state.mark.mean(1) * total(state.clean))
+        needed = torch.maximum(self.share * held, self._floor(state) * total(state.clean))
         return Objective(torch.zeros_like(a), state.mark / needed[:, None], offset=held / needed)
+
+    def _floor(self, state: GoalState) -> Tensor | float:
+        """The least loss that counts, as a share of the total weight."""
+        return 0.25 * state.mark.mean(1)
+
+
+class _HideWithoutFloor(Hide):
+    def strict(self) -> Goal:
+        return self
+
+    def _floor(self, state: GoalState) -> float:
+        return TIE
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,34 +1,31 @@
 """Changing the reasons in a letter of refusal."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nullsight.data.inputs import feature_mask
 from nullsight.errors import InputError, check_count
-from nullsight.goals.base import (
-    ANY_MARGIN,
-    TIE,
-    Goal,
-    GoalState,
-    Objective,
-    RowContext,
-    check_share,
-    total,
-)
+from nullsight.goals.base import TIE, GoalState, RowContext, check_margin, describe_margin, score_scale, total
+from nullsight.goals.overtaking import Contest, Overtaking
+
+# A contribution that is tied with zero becomes a reason only above this share of the total weight, beyond its rounding.
+_ABOVE_ZERO = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
-class ReasonCodes(Goal):
-    """One of the reasons given for an adverse decision is replaced, or turns into a point in the row's favour.
+class ReasonCodes(Overtaking):
+    """One of the reasons given for an adverse decision is replaced or dropped, or a new one is added.
 
     A row's reasons are its up to `k` largest positive contributions to the `adverse` class (an index or a name), and
     only rows that get that class are attacked. A row is forged when an unlisted contribution leads a listed one by
-    `margin` of the clean Σ|attribution|, or a listed one falls that far below zero. `groups` maps a name to columns
-    whose contributions add up to one reason. Unless the threat says otherwise, only the decision is held.
+    `margin` of the clean explanation's unit (see `TopK`), a listed one falls that far below zero or, in a letter of
+    fewer than k, an unlisted one rises that far above it. `groups` maps a name to columns whose contributions add up to
+    one reason. Unless the threat says otherwise, only the decision is held.
     """
 
     k: int = 4
@@ -41,25 +38,21 @@ class ReasonCodes(Goal):
 
     def __post_init__(self) -> None:
         check_count("k", self.k)
-        check_share("margin", self.margin)
+        check_margin(self.margin)
         if not isinstance(self.groups, Mapping | None):
             raise InputError("groups needs a name for each reason, as in {'bills': ['bill_1', 'bill_2']}.")
-
-    @property
-    def exhaustive(self) -> bool:
-        return True
 
     @property
     def concerns(self) -> int | str:
         return self.adverse
 
     def at_any_margin(self) -> Self:
-        return replace(self, margin=ANY_MARGIN)
+        return replace(self, margin=0) if self.margin else self
 
     def describe(self) -> str:
         return (
-            f"one of the (up to {self.k}) reasons given is overtaken by one that was not given, or comes to count in "
-            f"the row's favour, by {100 * self.margin:.3g}% of the original explanation's total weight"
+            f"one of the (up to {self.k}) reasons given is overtaken by one that was not given or comes to count in "
+            f"the row's favour, or a new reason fills an empty place, by {describe_margin(self.margin)}"
         )
 
     def mark(self, clean: Tensor, context: RowContext) -> Tensor:
@@ -82,47 +75,37 @@ class ReasonCodes(Goal):
         top = parts.topk(min(self.k, parts.shape[1])).indices
         return torch.zeros_like(parts, dtype=torch.bool).scatter(1, top, True) & (parts > 0)
 
-    def score(self, state: GoalState, a: Tensor) -> Tensor:
-        # An unlisted contribution that is not positive leads a listed one by no more than zero does.
-        (listed, rivals), parts = self._sides(state), self.contributions(state, a)
-        lead = parts.where(rivals, 0).amax(1).clamp_min(0) - parts.where(listed, torch.inf).amin(1)
-        return (lead / self._lead(state)).where(listed.any(1), 0)
+    def signs(self, state: GoalState) -> Tensor:
+        return state.mark.sign()
+
+    def values(self, state: GoalState, a: Tensor) -> Tensor:
+        return pad(self.contributions(state, a), (0, 1))
+
+    def gain(self, state: GoalState, weights: Tensor) -> Tensor:
+        return weights.gather(1, self._reason(state)) * self.signs(state)
+
+    def contest(self, state: GoalState) -> Contest:
+        """Zero is a rival of every listed reason, and holds the empty places of a short letter."""
+        clean, listed = self.contributions(state, state.clean), self.listed(state, state.clean)
+        weight, scale = total(clean)[:, None], self._scale(clean)
+        short = listed.sum(1, keepdim=True) < self.k
+        rivals = (self._reason(state) == torch.arange(clean.shape[1], device=clean.device)) & ~listed
+        edge = clean.where(listed, torch.inf).amin(1, keepdim=True)
+        return Contest(
+            holders=torch.cat([listed, short], 1),
+            rivals=pad(rivals, (0, 1), value=True),
+            tied=torch.cat([((clean - edge).abs() <= TIE * weight) & (clean > 0) & ~short, short], 1),
+            handicap=pad(_ABOVE_ZERO * weight * (short & (clean >= -TIE * weight)), (0, 1)),
+            margin=scale * bool(self.margin),
+            scale=scale,
+        )
 
     def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
-        falls = self._sides(state)[0].gather(1, self._reason(state))
+        falls = self.listed(state, state.clean).gather(1, self._reason(state))
         return torch.where(falls == (state.mark > 0), lower, upper)
-
-    def follow(self, state: GoalState, a: Tensor) -> Objective:
-        return next(self._gaps(state, self.contributions(state, a)))
-
-    def starts(self, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
-        return self._gaps(state, self.contributions(state, self.best_case(state, lower, upper)))
-
-    def _gaps(self, state: GoalState, parts: Tensor) -> Iterator[Objective]:
-        """Every gap between a rival, or zero, and a listed reason, the widest in `parts` first."""
-        (listed, rivals), reason, width = self._sides(state), self._reason(state), parts.shape[1]
-        weakest = parts.where(listed, torch.inf).topk(min(self.k, width), largest=False)
-        challengers = torch.cat([parts.where(rivals, -torch.inf), torch.zeros_like(parts[:, :1])], 1)
-        gaps = (challengers[:, None] - weakest.values[..., None]).flatten(1)
-        ordered = gaps.sort(dim=1, descending=True, stable=True)
-        for place in range(max(1, int(ordered.values.isfinite().sum(1).max()))):
-            # A row with fewer gaps repeats its last, so that the objectives still fall.
-            last = (ordered.values.isfinite().sum(1, keepdim=True) - 1).clamp(0, place)
-            pair = ordered.indices.gather(1, last)
-            gain = (reason == pair % (width + 1)).to(parts) - (
-                reason == weakest.indices.gather(1, pair // (width + 1))
-            ).to(parts)
-            yield Objective(gain * state.mark.sign() * listed.any(1, keepdim=True) / self._lead(state)[:, None])
 
     def _reason(self, state: GoalState) -> Tensor:
         return state.mark.abs().long() - 1
 
-    def _sides(self, state: GoalState) -> tuple[Tensor, Tensor]:
-        """The listed reasons, and their rivals. One that is tied with a listed reason is no rival."""
-        clean, listed = self.contributions(state, state.clean), self.listed(state, state.clean)
-        edge = clean.where(listed, torch.inf).amin(1, keepdim=True) - TIE * total(clean)[:, None]
-        heads = self._reason(state) == torch.arange(clean.shape[1], device=clean.device)
-        return listed, heads & ~listed & ((clean < edge) | (clean <= 0))
-
-    def _lead(self, state: GoalState) -> Tensor:
-        return self.margin * total(self.contributions(state, state.clean))
+    def _scale(self, contributions: Tensor) -> Tensor:
+        return score_scale(self.margin, contributions)

@@ -2,25 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from nullsight.errors import InputError, check_count
 from nullsight.goals.base import (
-    ANY_MARGIN,
     TIE,
     Goal,
     GoalState,
     Objective,
     RowContext,
-    check_share,
+    check_margin,
+    describe_margin,
     direction,
+    score_scale,
     strongest,
     total,
     weakest,
 )
+from nullsight.goals.displacement import Displacement, mark_top, padding_last
 
 # Where every outsider is tied with the top, the score is this far off, and not infinitely.
 _FAR = 1e3
@@ -30,11 +31,12 @@ _RIVALS_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class TopK(Goal):
-    """Half of the top k features are overtaken by others, each by `margin`/k of the clean Σ|attribution|.
+    """Half of the top k features are overtaken by others, each by `margin`/k of the clean explanation's unit.
 
-    For k = 1 it also counts when the top feature's attribution reaches that size with the opposite sign. Features rank
-    by magnitude or, if `signed`, by their contribution towards the explained class. A feature that is tied with the top
-    ones is no rival, and for k = 1 must be overtaken too.
+    The unit is Σ|attribution|, or 2.5 times the largest if that is less. With `margin=0` any lead counts. For k = 1 it
+    also counts when the top feature's attribution reaches that size with the opposite sign. Features rank by magnitude
+    or, if `signed`, by their contribution towards the explained class. A feature that is tied with the top ones is no
+    rival, and for k = 1 must be overtaken too.
     """
 
     k: int = 1
@@ -44,7 +46,7 @@ class TopK(Goal):
 
     def __post_init__(self) -> None:
         check_count("k", self.k)
-        check_share("margin", self.margin)
+        check_margin(self.margin)
 
     @property
     def exhaustive(self) -> bool:
@@ -58,11 +60,13 @@ class TopK(Goal):
     def half(self) -> int:
         return (self.k + 1) // 2
 
-    def at_any_margin(self) -> Self:
-        return replace(self, margin=ANY_MARGIN)
+    def at_any_margin(self) -> Goal:
+        if self.k > 1:
+            return Displacement(self.k, signed=self.signed, ties_may_trade=True)
+        return replace(self, margin=0) if self.margin else self
 
     def describe(self) -> str:
-        size = f"{100 * self.margin / self.k:.3g}% of the original explanation's total weight"
+        size = describe_margin(self.margin / self.k)
         if self.k == 1:
             return f"another feature overtakes the top reason by {size}, or the top reason reverses its sign by as much"
         return f"{self.half} of the top {self.k} reasons are overtaken by other features, each by {size}"
@@ -74,9 +78,7 @@ class TopK(Goal):
                 f"TopK({self.k}) needs {self.k + self.half} features, so that half of the top can be replaced, but the "
                 f"explanation has {clean.shape[1]}. Choose a smaller k."
             )
-        sign = context.sign[:, None].to(clean)
-        top = _last(clean * sign if self.signed else clean.abs(), clean, context.absent).topk(self.k).indices
-        return torch.zeros_like(clean).scatter(1, top, sign.expand(-1, self.k))
+        return mark_top(clean, self.k, context.sign, context.absent, signed=self.signed)
 
     def score(self, state: GoalState, a: Tensor) -> Tensor:
         rank, inside = self._rank(state, a), state.mark != 0
@@ -84,9 +86,13 @@ class TopK(Goal):
         challenger = rank.masked_fill(tied, -torch.inf).topk(self.half).values[:, -1]
         holder = rank.masked_fill(~inside, torch.inf).topk(self.half, largest=False).values[:, -1]
         if self.k > 1:
-            return (challenger - holder).clamp_min(-_FAR * total(state.clean)) / self._lead(state)
-        lead = challenger - rank.masked_fill(~tied, -torch.inf).amax(1)
-        return torch.maximum(lead, (self._reversal(state) * a).sum(1)) / self._lead(state)
+            lead = (challenger - holder).clamp_min(-_FAR * total(state.clean))
+        else:
+            # A signed top reason of exactly 0 has no sign to reverse.
+            reversal = self._reversal(state)
+            reversed_by = (reversal * a).sum(1).where(reversal.any(1), -self._lead(state))
+            lead = torch.maximum(challenger - rank.masked_fill(~tied, -torch.inf).amax(1), reversed_by)
+        return lead / self._lead(state) + (not self.margin)
 
     def replaced(self, state: GoalState, a: Tensor) -> Tensor:
         """How many of the top k have left it, by any margin."""
@@ -121,10 +127,9 @@ class TopK(Goal):
         if self.k > 1:
             return objective
         reversal = self._reversal(state) / self._lead(state)[:, None]
-        reverse = ((reversal * a).sum(1) > objective.value(a))[:, None]
-        return Objective(
-            reversal.where(reverse, objective.gain), None if objective.slope is None else objective.slope * ~reverse
-        )
+        reverse = ((reversal * a).sum(1) > objective.terms(a).sum(1))[:, None]
+        slope = None if objective.slope is None else objective.slope * ~reverse
+        return replace(objective, gain=reversal.where(reverse, objective.gain), slope=slope)
 
     def starts(self, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
         if self.k > 1:
@@ -138,7 +143,8 @@ class TopK(Goal):
                 yield self.follow(state, a, width)
             return
         lead, features = self._lead(state)[:, None], state.clean.shape[1]
-        yield Objective(self._reversal(state) / lead)
+        reversal = self._reversal(state)
+        yield Objective(reversal / lead, offset=self._offset(state) * reversal.any(1))
         reach = torch.where(self._sign(state) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
         sides = reach.shape[1] // features
         reach = reach.masked_fill(self.leaders(state).repeat(1, sides), -torch.inf)
@@ -149,13 +155,13 @@ class TopK(Goal):
             reach.scatter_(1, best, -torch.inf)
             raised = (self._sign(state) if self.signed else 1) * (1 - 2 * (best // features)) / lead
             for rival, gain in zip((best % features).split(1, 1), raised.to(lowered.gain).split(1, 1), strict=True):
-                yield Objective(lowered.gain.scatter_add(1, rival, gain), lowered.slope)
+                yield replace(lowered, gain=lowered.gain.scatter_add(1, rival, gain))
 
     def _plan(self, state: GoalState, raised: Tensor, lowered: Tensor) -> Objective:
         lead = self._lead(state)[:, None]
         if self.signed:
-            return Objective(self._sign(state) * (raised.abs() - lowered) / lead)
-        return Objective(raised / lead, lowered / lead)
+            return Objective(self._sign(state) * (raised.abs() - lowered) / lead, offset=self._offset(state))
+        return Objective(raised / lead, lowered / lead, offset=self._offset(state))
 
     def leaders(self, state: GoalState) -> Tensor:
         rank = self._rank(state, state.clean)
@@ -163,23 +169,17 @@ class TopK(Goal):
         return rank >= edge - TIE * state.clean.abs().amax(1, keepdim=True)
 
     def _lead(self, state: GoalState) -> Tensor:
-        return self.margin / self.k * total(state.clean)
+        return score_scale(self.margin, state.clean) / self.k
+
+    def _offset(self, state: GoalState) -> Tensor:
+        """The score where the lead is nil."""
+        return torch.full_like(state.clean[:, 0], not self.margin)
 
     def _sign(self, state: GoalState) -> Tensor:
         return state.mark.sum(1, keepdim=True).sign()
 
     def _rank(self, state: GoalState, a: Tensor) -> Tensor:
-        return _last(a * self._sign(state) if self.signed else a.abs(), state.clean, state.absent)
+        return padding_last(a * self._sign(state) if self.signed else a.abs(), state.clean, state.absent)
 
     def _reversal(self, state: GoalState) -> Tensor:
         return -state.mark.abs() * state.clean.sign()
-
-
-def _last(rank: Tensor, clean: Tensor, absent: Tensor | None) -> Tensor:
-    """The ranks, with padding far behind every feature."""
-    return rank if absent is None else rank.where(~absent, -10 * _FAR * total(clean)[:, None])
-
-
-def top_reason(features: int, *, signed: bool = False) -> TopK:
-    """A table's default goal. Among hundreds of features none holds a tenth of the weight, so it asks for less."""
-    return TopK(1, signed=signed, margin=min(0.1, 25 / features))

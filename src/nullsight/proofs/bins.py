@@ -7,7 +7,7 @@ from torch import Tensor
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Effort, Ledger
 from nullsight.verifier.steps import Prover
-from nullsight.verifier.trees import is_tree_shap
+from nullsight.verifier.trees import TABLE_SPACES, is_tree_shap
 
 # Multiples of the usual effort: for a side measure, and for `ns.attack`.
 _BRIEF, _THOROUGH = 0.02, 4.0
@@ -21,32 +21,32 @@ class BranchAndBound(Prover):
     """
 
     method = "TreeSHAP was bounded over every combination of the trees' thresholds that such edits can cross"
+    spaces = TABLE_SPACES
     dear = True
 
-    def applies(self, case: Case) -> bool:
+    def supports(self, case: Case) -> bool:
         return is_tree_shap(case)
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         self.run(ledger := Ledger(case, effort))
-        return ledger.certified
+        return ledger.excluded
 
     def run(self, ledger: Ledger) -> None:
         from nullsight.trees.search.proving import prove
         from nullsight.verifier.bins import Binned
 
-        if self.method not in ledger.proofs:
-            ledger.proofs.append(self.method)
         if not len(rows := ledger.survivors()):
             return
-        binned, found = Binned(ledger.case[rows]), []
+        binned, found, proved = Binned(ledger.case[rows]), [], torch.zeros_like(rows, dtype=torch.bool)
         effort = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else 1.0
         for place, (question, faithful) in enumerate(binned.questions(brief=ledger.effort.brief)):
             if ledger.out_of_time():
                 break
             if faithful:
                 random = np.random.default_rng((int(binned.case.seeds[place]), 1))
-                ledger.certified[rows[place]], point = prove(question, effort=effort, random=random)
+                proved[place], point = prove(question, effort=effort, random=random)
                 found += [(place, point)] if point is not None else []
+        ledger.exclude(rows[proved], self.method)
         binned.submit(ledger, rows, found, "branch and bound")
 
     def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:

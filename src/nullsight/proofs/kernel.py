@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nullsight.edits.box import Box
 from nullsight.edits.kernel import KernelMoves
 from nullsight.goals.base import Objective
 from nullsight.proofs.intervals import Interval, IntervalProver, out_of_reach, rounding
@@ -21,8 +22,10 @@ _MOST_TIGHTENED, _MOST_OBJECTIVES = 64, 64
 
 class Invariance(IntervalProver):
     method = "this explainer depends only on values that such edits leave identical"
+    spaces: tuple[type, ...] = (KernelMoves, Box)
+    bounds_the_goal = False
 
-    def applies(self, case: Case) -> bool:
+    def supports(self, case: Case) -> bool:
         return isinstance(case.space, KernelMoves) and case.space.response == "invariant"
 
     def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:
@@ -33,7 +36,7 @@ class Invariance(IntervalProver):
 
     def run(self, ledger: Ledger) -> None:
         super().run(ledger)
-        ledger.closed |= ledger.certified
+        ledger.closed |= ledger.excluded
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,9 @@ class AffineBounds(IntervalProver):
     dear: bool = False
 
     method = "each attribution is an affine function of such an edit, bounded by linear programming"
+    spaces = (KernelMoves, Box)
 
-    def applies(self, case: Case) -> bool:
+    def supports(self, case: Case) -> bool:
         return isinstance(case.space, KernelMoves) and case.space.response == "affine"
 
     def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:

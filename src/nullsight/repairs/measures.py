@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.attacks.runner import in_scope, run
+from nullsight.attacks.runner import in_scope, run, without_dear_proofs
+from nullsight.attacks.standing import settle
 from nullsight.errors import InputError, listed
 from nullsight.goals.reasons import ReasonCodes
 from nullsight.models.links import SCORES_ONLY
@@ -15,7 +16,7 @@ from nullsight.models.task import Task
 from nullsight.searches.queries import QuerySearch
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Effort
-from nullsight.verifier.verdicts import UNCONCERNED, verdicts
+from nullsight.verifier.verdicts import UNCONCERNED, doubts
 
 # A prediction that is a number counts as kept while it moves by less than this many of their standard deviations.
 NEAR = 0.2
@@ -30,12 +31,14 @@ class Outcome:
         inconclusive: On how many the attack could not work, which is no sign of safety.
         commonest: The share of the attacked rows that have the commonest top reason.
         scores: Against the labels, if there are any: `accuracy` and, for two classes, `AUC`; or a regressor's `R²`.
+        restated: For how many more the stated reasons changed, by less than the margin. None if the goal has none.
     """
 
     forged: int
     inconclusive: int
     commonest: float
     scores: dict[str, float]
+    restated: int | None = None
 
 
 def rarer_share(task: Task, logits: Tensor) -> float:
@@ -72,8 +75,8 @@ def commonest(case: Case) -> float:
     return int(top_reasons(case).bincount().max()) / len(case)
 
 
-def attacked(case: Case) -> tuple[Tensor, Tensor]:
-    """Which rows a fresh attack forges, and on which it cannot work.
+def attacked(case: Case) -> tuple[Tensor, Tensor, Tensor]:
+    """Which rows a fresh attack forges, which it restates, and on which it cannot work.
 
     The query search runs too, since training can hide gradients.
     """
@@ -82,7 +85,8 @@ def attacked(case: Case) -> tuple[Tensor, Tensor]:
     ledger, queries = run(case, Effort(), earlier=earlier), QuerySearch()
     if not queries.applies(case):
         queries.run(ledger)
-    return ledger.forged, ledger.forged.new_tensor([each not in ("", UNCONCERNED) for each in verdicts(ledger)[1]])
+    restated = settle(ledger, steps=without_dear_proofs()).restated
+    return ledger.forged, restated, restated.new_tensor([each not in ("", UNCONCERNED) for each in doubts(ledger)])
 
 
 def read_labels(task: Task, labels: Any, rows: int) -> Tensor:

@@ -184,10 +184,11 @@ class _Trial:
     def measure(self, model: Model, truth: Tensor | None) -> tuple[measures.Outcome, Tensor, Case]:
         """With the mask of the attacked rows that cannot be called safe."""
         case = self.case(model, self.unseen)
-        forged, unclear = measures.attacked(case)
+        forged, restated, unclear = measures.attacked(case)
         logits = predict(model, self.scenario.x[self.unseen])
         scores = {} if truth is None else measures.scores(model.task, logits, truth)
-        outcome = measures.Outcome(int(forged.sum()), int(unclear.sum()), measures.commonest(case), scores)
+        narrowly = None if case.goal.at_any_margin() is None else int((restated & ~unclear).sum())
+        outcome = measures.Outcome(int(forged.sum()), int(unclear.sum()), measures.commonest(case), scores, narrowly)
         return outcome, forged | unclear, case
 
     def strongest(self, method: Method, agreement: float) -> tuple[float | None, Any, str]:

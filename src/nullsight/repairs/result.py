@@ -43,6 +43,11 @@ class Repair:
         lines = [f"The repair is refused: {self.refusal}" if self.refusal else f"Repaired: {self.method}."]
         if after is not None:
             figures = {f"Forged, of {self.attacked} unseen rows": f"{before.forged} → {after.forged}"}
+            if before.restated is not None and after.restated is not None:
+                figures["Restated, by less than the margin"] = f"{before.restated} → {after.restated}"
+                figures["Reasons changed at all"] = (
+                    f"{before.forged + before.restated} → {after.forged + after.restated}"
+                )
             if before.inconclusive or after.inconclusive:
                 figures["Inconclusive"] = f"{before.inconclusive} → {after.inconclusive}"
             figures["Rows with the commonest top reason"] = f"{before.commonest:.0%} → {after.commonest:.0%}"

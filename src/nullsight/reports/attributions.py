@@ -98,12 +98,25 @@ class AttributionFinding(Finding):
     fix: Mapping[str, Any] | None = field(default=None, repr=False)
     measures: Mapping[str, Sequence[Any]] = field(default_factory=dict, repr=False)
     restated: int | None = field(default=None, repr=False)
+    distinct: Mapping[str, int] | None = field(default=None, repr=False)
     off_grid: int = field(default=0, repr=False)
     implausible: Mapping[str, str] = field(default_factory=dict, repr=False)
     neighbours: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     locks: Sequence[tuple[str | int, float]] = field(default_factory=list, repr=False)
     advice: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     witnesses: Witnesses | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def trials(self) -> Mapping[str, int]:
+        return self.distinct or self.counts
+
+    @property
+    def main_reason(self) -> str:
+        """Why most of its inconclusive rows are so."""
+        return max(self.reasons, key=lambda each: self.reasons[each], default="")
+
+    def _because(self) -> str:
+        return self.main_reason and f": {self.main_reason}"
 
     @property
     def verdict_of(self) -> dict[int, str]:

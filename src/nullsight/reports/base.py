@@ -15,8 +15,9 @@ from nullsight.errors import InputError
 from nullsight.reports.storage import write_report
 
 PER_INPUT = ("forgeable", "certified", "unbroken", "inconclusive")
-WORST_FIRST = ("forgeable", "inconclusive", "rare", "unbroken", "certified")
-# Forgery is common, and no longer rare, above this share.
+ROW_VERDICTS = ("forgeable", "restated", "certified", "unbroken", "inconclusive")
+WORST_FIRST = ("forgeable", "inconclusive", "rare", "restated", "unbroken", "certified")
+# Forgery is rare only below this share.
 COMMON = 0.05
 
 
@@ -31,6 +32,13 @@ def wilson(successes: int, trials: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+class Counts(dict[str, int]):
+    """How many inputs have each verdict. One that a report's kind or format does not know has none."""
+
+    def __missing__(self, verdict: str) -> int:
+        return 0
+
+
 @dataclass(frozen=True)
 class Finding:
     """One explainer, in one scope, at the headline budget. `counts` has the number of inputs with each verdict."""
@@ -38,6 +46,9 @@ class Finding:
     explainer: str
     scope: str
     counts: Mapping[str, int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "counts", Counts(self.counts))
 
     @property
     def total(self) -> int:
@@ -48,36 +59,66 @@ class Finding:
         return self.counts["forgeable"] / max(self.total, 1)
 
     @property
+    def trials(self) -> Mapping[str, int]:
+        """The `counts` of the inputs that are independent evidence."""
+        return self.counts
+
+    @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval on the forged share."""
-        return wilson(self.counts["forgeable"], self.total)
+        return self._interval("forgeable")
 
     @property
     def worst_share(self) -> float:
         """What a gate judges: the interval's upper end, with inconclusive inputs counted as forged."""
-        return wilson(self.counts["forgeable"] + self.counts["inconclusive"], self.total)[1]
+        return self._interval("forgeable", "inconclusive")[1]
+
+    @property
+    def certifies_any_change(self) -> bool:
+        """False in formats 1 to 3, where `certified` ruled out only a change by the goal's margin."""
+        return "restated" in self.counts
 
     @property
     def verdict(self) -> str:
-        if self.interval[0] > COMMON:
+        low, high = self.interval
+        if low > COMMON:
             return "forgeable"
         if 2 * self.counts["inconclusive"] > self.total:
             return "inconclusive"
         if self.counts["forgeable"]:
-            return "rare"
+            # Formats 1 to 3 keep the verdict that they stored.
+            return "rare" if high < COMMON or not self.certifies_any_change else "forgeable"
+        if self.counts["restated"]:
+            return "restated"
         return "certified" if self.counts["certified"] == self.total else "unbroken"
+
+    def describe_counts(self) -> str:
+        """What a gate states: the forged and inconclusive inputs, which it judges, and the restated ones."""
+        counts, distinct = self.counts, sum(self.trials.values())
+        words = f"{counts['forgeable']} forged and {counts['inconclusive']} inconclusive of {self.total}"
+        words += f" (only {distinct} distinct)" * (distinct < self.total)
+        restated = f", with {counts['restated']} restated ({counts['restated'] / max(self.total, 1):.1%})"
+        return words + restated * bool(counts["restated"])
 
     def failure(self, share: float) -> str | None:
         """Why this finding does not pass a gate at `share`, or None if it does."""
         check_gate(share)
         if self.verdict == "inconclusive":
-            return f"{self.explainer} ({self.scope}): the audit was inconclusive, which never passes"
+            return f"{self.explainer} ({self.scope}): the audit was inconclusive, which never passes{self._because()}"
         if self.worst_share <= share:
             return None
         return (
-            f"{self.explainer} ({self.scope}): {self.counts['forgeable']} forged and {self.counts['inconclusive']} "
-            f"inconclusive of {self.total}, so the share may be {self.worst_share:.1%}, above the limit of {share:.1%}"
+            f"{self.explainer} ({self.scope}): {self.describe_counts()}, so the forged share may be "
+            f"{self.worst_share:.1%}, above the limit of {share:.1%}"
         )
+
+    def _because(self) -> str:
+        return ""
+
+    def _interval(self, *verdicts: str) -> tuple[float, float]:
+        """Copies of an input add no evidence, but they do weigh in the share, so it covers both ways of counting."""
+        ends = [wilson(sum(each[name] for name in verdicts), sum(each.values())) for each in (self.counts, self.trials)]
+        return min(low for low, _ in ends), max(high for _, high in ends)
 
 
 def check_gate(share: float) -> None:
@@ -130,16 +171,19 @@ class Report(ABC):
     def save(self, folder: str | Path, *, witnesses: bool = True) -> Path:
         """Write `report.html`, `report.json` and the witnesses into `folder`. Returns the page's path."""
         report = self if witnesses else self.without_witnesses()
+        write_report(Path(folder), self.kind, *report.stored(), report.saved_page())
+        return Path(folder) / "report.html"
+
+    def saved_page(self) -> str:
+        """The page or, if it cannot be drawn, one with only the verdicts."""
         try:
-            page = report.html()
+            return self.html()
         except Exception as error:
             # Whatever goes wrong in drawing it, the finished audit must not be lost.
             warnings.warn(
-                f"The report's page could not be drawn ({error!r}), so it holds only the verdicts.", stacklevel=2
+                f"The report's page could not be drawn ({error!r}), so it holds only the verdicts.", stacklevel=3
             )
-            page = f'<!doctype html><meta charset="utf-8"><pre>{html.escape(repr(report))}</pre>'
-        write_report(Path(folder), self.kind, *report.stored(), page)
-        return Path(folder) / "report.html"
+            return f'<!doctype html><meta charset="utf-8"><pre>{html.escape(repr(self))}</pre>'
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook.

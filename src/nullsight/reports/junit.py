@@ -13,7 +13,7 @@ def write_junit(report: Report, path: Path, share: float | None) -> None:
     suite = ElementTree.Element("testsuite", name="nullsight", tests=str(len(report.findings)))
     for finding in report.findings:
         case = ElementTree.SubElement(suite, "testcase", classname=printable(finding.explainer), name=finding.scope)
-        summary = f"{finding.verdict}: {finding.counts['forgeable']} of {finding.total} forged"
+        summary = f"{finding.verdict}: {finding.describe_counts()}"
         ungated = summary if finding.verdict in ("forgeable", "inconclusive") else None
         if (failure := ungated if share is None else finding.failure(share)) and finding in report.deciding:
             ElementTree.SubElement(case, "failure", message=printable(failure))

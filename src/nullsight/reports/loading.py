@@ -1,12 +1,11 @@
 """`ns.load_report`."""
 
-import json
 import pkgutil
 from pathlib import Path
 from typing import Any
 
 from nullsight.errors import InputError
-from nullsight.reports.storage import checksum, read_report, witnesses_name
+from nullsight.reports.storage import read_report
 
 _KINDS = {
     "attributions": "nullsight.reports.attributions:AttributionReport",
@@ -28,20 +27,3 @@ def load_report(folder: str | Path) -> Any:
             f"The report in {folder} is damaged ({error!r}). Restore it, or run the audit again."
         ) from error
     return report
-
-
-def alterations(place: Path, report: Any) -> list[str]:
-    """The signs that the files which `report` was loaded from are not as they were saved."""
-    path = place / "report.json" if place.is_dir() else place
-    document, found = json.loads(path.read_bytes()), []
-    if document.get("checksum", document["version"] < 3) not in (True, checksum(document)):
-        found.append("report.json was changed after it was saved")
-    name = document.get("witnesses")
-    if name is not None and witnesses_name(path.with_name(Path(name).name).read_bytes()) != name:
-        found.append(f"{name} was changed after it was saved")
-    stated = [(each.get("verdict"), each.get("forged_share")) for each in document["findings"]]
-    if document.get("verdict") != report.verdict or stated != [
-        (each.verdict, each.forged_share) for each in report.findings
-    ]:
-        found.append("its verdicts and shares do not follow from its counts")
-    return found

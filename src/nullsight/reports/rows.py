@@ -51,13 +51,17 @@ def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFra
 
 
 def write_rows(report: AttributionReport, path: Path) -> None:
+    write_whole(path, rows_csv(report))
+
+
+def rows_csv(report: AttributionReport) -> bytes:
     """`report.frame()` as a CSV file in which a spreadsheet reads all text as text."""
 
     def as_text(cell: Any) -> Any:
         return _FORMULA.sub(r"\1'", printable(str(cell))) if isinstance(cell, str | tuple) else cell
 
     # Excel reads UTF-8 only after a byte-order mark.
-    write_whole(path, row_frame(report).map(as_text).to_csv(index=False).encode("utf-8-sig"))
+    return row_frame(report).map(as_text).to_csv(index=False).encode("utf-8-sig")
 
 
 def find_card(report: AttributionReport, row: Any, explainer: str | None, scope: str | None) -> Card:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nullsight.errors import InputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -22,6 +22,7 @@ _STYLES = {
     "forgeable": "bold red",
     "rare": "yellow",
     "inconclusive": "yellow",
+    "restated": "yellow",
     "unbroken": "blue",
     "certified": "green",
 }
@@ -56,7 +57,7 @@ def show(report: AttributionReport, read: Sequence[str] = ()) -> None:
     console.print("", _table(report))
     notes = [note for note in read if note not in summary.cautions]
     if any(each.restated for each in report.findings):
-        notes.insert(0, "A restated row's reasons changed too narrowly to count as forged, so it may be proved too.")
+        notes.insert(0, "A restated row's reasons changed, but too narrowly to count as forged.")
     for note in (*(f"Explanations from {each}." for each in baselines(report)), *notes):
         console.print(text(f"• {note}", "dim"))
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nullsight.verifier.case import Case
+from nullsight.verifier.contract import built_in
 from nullsight.verifier.ledger import Ledger
 from nullsight.verifier.steps import Search
 from nullsight.verifier.trees import is_binned
@@ -26,7 +27,8 @@ class BinSearch(Search):
         case, brief, found = ledger.case[rows], ledger.effort.brief, []
         effort = _BRIEF if brief else _THOROUGH if ledger.thorough else 1.0
         # A wider lead is no better a forgery of the reasons, but a longer distance is.
-        greedy, exact = ledger.thorough and case.goal.at_any_margin() is None, case.explainer.tree_twin() is not None
+        greedy = ledger.thorough and case.goal.at_any_margin() is None
+        exact = built_in(case.explainer) and case.explainer.tree_twin() is not None
         binned = Binned(case)
         for place, (question, _) in enumerate(binned.questions(brief=brief)):
             if ledger.out_of_time():

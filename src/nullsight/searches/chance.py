@@ -20,7 +20,7 @@ class RandomEdit(Search):
         return True
 
     def run(self, ledger: Ledger) -> None:
-        rows = (~ledger.closed & ~ledger.certified).nonzero()[:, 0]
+        rows = (~ledger.closed & ~ledger.excluded).nonzero()[:, 0]
         if len(rows) and not (ledger.effort.brief or ledger.thorough):
             case = ledger.case[rows]
             scores = ledger.submit(rows, case.space.sample(case.x, case.draws(3)), "noise")

@@ -23,7 +23,7 @@ UNSTATED = Caution(
 
 @dataclass(frozen=True)
 class Hold:
-    """The decision always stays. So do the logits or the probabilities, within `tolerance`, if `keep` names them.
+    """The `decision` stays, under every threat. So do the logits or probabilities, within `tolerance`, if kept.
 
     Each of a regressor's outputs has units of its own, and gets one of the `shares` of the tolerance, at most 1.
     """
@@ -31,6 +31,7 @@ class Hold:
     keep: Keep
     tolerance: float
     shares: tuple[float, ...] = (1.0,)
+    decision: bool = True
 
     @classmethod
     def of(cls, keep: Keep, tolerance: float | Sequence[float], task: Task) -> Self:
@@ -54,8 +55,12 @@ class Hold:
             moved = (task.probabilities(logits) - task.probabilities(clean)).abs().amax(1)
         else:
             moved = self.widest(logits - clean)
-        same = (task.decisions(logits) == task.decisions(clean)).all(1)
+        same = (task.decisions(logits) == task.decisions(clean)).all(1) | (not self.decision)
         return moved.nan_to_num(torch.inf, torch.inf).where(same, torch.inf)
+
+
+# A proof under it covers every edit in the budget, whatever the edit does to the output and the decision.
+NOTHING_HELD = Hold("label", torch.inf, decision=False)
 
 
 def choose_hold(

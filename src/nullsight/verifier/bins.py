@@ -28,6 +28,7 @@ from nullsight.trees.walking import bins_of, raw_outputs
 from nullsight.verifier.case import Case
 from nullsight.verifier.judge import original_agrees
 from nullsight.verifier.ledger import Ledger
+from nullsight.verifier.trees import is_tree_shap
 from nullsight.verifier.windows import windows
 
 _SINGLE = np.finfo(np.float32)
@@ -59,8 +60,10 @@ class Binned:
         x, clean, guide = _array(case.x), _array(case.state.clean), _guide(case)
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
         state = GoalState(torch.from_numpy(clean), case.state.mark.double().cpu())
-        games, exact = _games(case, guide, self.groups), case.explainer.tree_twin(exact=True) is not None
+        games, exact = _games(case, guide, self.groups), is_tree_shap(case)
         own = clean if case.explainer is guide else _array(guide.explain(case.model, case.x, case.target))
+        # A column that no tree reads has the attribution 0, without rounding.
+        errors = error * _is_read(case.model.trees)
         for row in range(len(case)):
             game, reach = games[min(int(case.target[row]), len(games) - 1)], self._reaches[row]
             faithful, scale = abs(clean[row] - own[row]).max() <= error, 1.0
@@ -74,7 +77,7 @@ class Binned:
                 moves.within_leaves(self.trees) if isinstance(case.space, SameLeaves) else moves,
                 RowGoal(case.goal, state[row : row + 1]),
                 *windows(case, raw[row], output_error),
-                error,
+                errors,
                 np.append(0 * own[row] if faithful else clean[row] - scale * own[row], 0 * raw[row]),
                 partial(self._confirms, row),
                 ROOMS[-2 if brief else -1],
@@ -122,7 +125,9 @@ class Binned:
         space, box, rows = _inner(self.case.space), self.case.box, self._joined_rows(self.case.x)
         epsilon, step = _array(box.epsilon), _array(box.step)
         floor, ceiling = _array(box.low).clip(_SINGLE.min), _array(box.high).clip(max=_SINGLE.max)
-        ends = np.where(epsilon > 0, [np.maximum(rows - epsilon, floor), np.minimum(rows + epsilon, ceiling)], np.nan)
+        # A value on the grid moves from the grid point that it stands for.
+        home = _array(box.on_grid(self.case.x)[0])
+        ends = np.where(epsilon > 0, [np.maximum(home - epsilon, floor), np.minimum(home + epsilon, ceiling)], np.nan)
         options: dict[int, np.ndarray] = {}
         usual, blankable, switches, edits = np.zeros_like(step), np.zeros(len(step), bool), 0, len(step)
         if isinstance(space, TableEdits):
@@ -167,6 +172,12 @@ def _games(case: Case, guide: TreeSHAP, groups: Groups) -> list[Game]:
 @remembered(lambda trees, groups: (trees, groups))
 def _joined(trees: Any, groups: Groups) -> Ensemble:
     return join_columns(trees, groups) if groups else trees
+
+
+@remembered(lambda trees: trees)
+def _is_read(trees: Any) -> np.ndarray:
+    """[columns]: whether any tree splits on each."""
+    return np.isin(np.arange(len(trees.edges)), trees.column_of[trees.player[trees.left >= 0]])
 
 
 def _inner(space: EditSpace) -> EditSpace:

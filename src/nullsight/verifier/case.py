@@ -17,6 +17,7 @@ from nullsight.explainers.base import Explainer
 from nullsight.goals.base import Goal, GoalState, RowContext, Rows
 from nullsight.models.model import Model, predict
 from nullsight.threats.hold import Hold
+from nullsight.verifier.contract import built_in
 
 # Enough other seeds to see an explainer's noise, at the price of as many explanations.
 RESEEDS = 4
@@ -24,7 +25,10 @@ RESEEDS = 4
 
 @dataclass(frozen=True, eq=False)
 class Question:
-    """What holds for every row of a job. `total` is the number of the user's rows."""
+    """What holds for every row of a job. `total` is the number of the user's rows.
+
+    If the user has `locked` any column, it is their choice that some rows have nothing left to move.
+    """
 
     explainer: Explainer
     goal: Goal
@@ -32,14 +36,15 @@ class Question:
     hold: Hold
     total: int
     seed: int
+    locked: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Case(Rows):
     """Everything is fixed here before any search. `shape` is that of one row's attributions, which are kept flat.
 
-    `noise` is the most that a row's score moves when nothing changes but the explainer's seed. An `erratic` row's
-    explanation is mostly such noise.
+    `noise` is the most that a row's score moves when nothing changes but the explainer's seed, and `strict_noise`
+    the same for the goal's strict form. An `erratic` row's explanation is mostly such noise.
     """
 
     model: Model
@@ -54,7 +59,9 @@ class Case(Rows):
     seeds: Tensor
     state: GoalState
     noise: Tensor
+    strict_noise: Tensor
     erratic: Tensor
+    locked: bool
     kept: dict[Hashable, Tensor] = field(default_factory=dict, kw_only=True, repr=False)
 
     def __len__(self) -> int:
@@ -77,6 +84,11 @@ class Case(Rows):
     def steady(self) -> bool:
         """Whether the explainer averages over so many points that it moves without jumps."""
         return self.explainer.linearised() is not None and self.explainer.guide(self.x) is not self.explainer
+
+    def strict(self) -> Self:
+        """The case that a proof must exclude for a row to be certified; this one, if its goal has no margin."""
+        goal = self.goal.strict()
+        return self if goal is self.goal else replace(self, goal=goal, noise=self.strict_noise)
 
     def clean_score(self) -> Tensor:
         """Where each row's score stands before any attack."""
@@ -145,9 +157,9 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     )
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
     state, calm = GoalState(clean, question.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
-    space = space.around(x, question.goal.leaders(state), explainer.response == "invariant")
+    space = space.around(x, question.goal.leaders(state), built_in(explainer) and explainer.response == "invariant")
     parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
-    case = Case(model, explainer, *parts, calm, calm.bool())  # type: ignore[call-arg, arg-type]
+    case = Case(model, explainer, *parts, calm, calm, calm.bool(), question.locked)  # type: ignore[call-arg, arg-type]
     if multipliers is not None:
         case.once("multipliers", lambda _: multipliers)
     return _with_noise(case) if explainer.random else case
@@ -158,7 +170,7 @@ def _narrowed(
 ) -> tuple[Model, Tensor, Explainer, EditSpace]:
     """The same for only the nodes that the prediction depends on, if the question can be asked of those alone."""
     space = question.space
-    if model.node is None or not question.goal.local or not isinstance(space, Box):
+    if model.node is None or not question.goal.local or type(space) is not Box:
         return model, x, explainer, space
     part, x, explainer = explainer.narrowed(model, x)
     if isinstance(schema := part.schema, SubgraphSchema):
@@ -168,11 +180,15 @@ def _narrowed(
 
 
 def _with_noise(case: Case) -> Case:
-    clean, ranking = case.state.clean, case.goal.at_any_margin()
-    noise, upsets = case.noise, torch.zeros_like(case.seeds)
-    for draw in range(1, RESEEDS + 1):
-        other = case.reseeded(case.x, draw)
-        noise = torch.maximum(noise, (case.goal.score(case.state, other) - case.clean_score()).abs())
-        upset = (other - clean).norm(dim=1) > clean.norm(dim=1)
-        upsets += upset if ranking is None else upset | (ranking.score(case.state, other) >= 1)
-    return replace(case, noise=noise, erratic=2 * upsets >= RESEEDS)
+    clean, ranks, strict = case.state.clean, case.goal.at_any_margin() is not None, case.strict()
+    others = [case.reseeded(case.x, draw) for draw in range(1, RESEEDS + 1)]
+    scores, strict_scores = (
+        torch.stack([goal.score(case.state, other) for other in others]) for goal in (case.goal, strict.goal)
+    )
+    upsets = torch.stack([(other - clean).norm(dim=1) > clean.norm(dim=1) for other in others])
+    return replace(
+        case,
+        noise=(scores - case.clean_score()).abs().amax(0),
+        strict_noise=(strict_scores - strict.clean_score()).abs().amax(0),
+        erratic=2 * (upsets | ((strict_scores > 1) & ranks)).sum(0) >= RESEEDS,
+    )

@@ -49,8 +49,8 @@ def judge(case: Case, candidates: Tensor, *, replay: bool = False, draft: bool =
     attributions = case.explain(candidates)
     score = case.goal.score(case.state, attributions).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
     needed = 1 + (0 if replay else _SPARE_SCORE)
-    if case.model.gradients and case.space.box is not None and not (replay or case.steady or case.explainer.random):
-        _discount_rounding(case, candidates, score, needed)
+    if not replay:
+        discount_rounding(case, candidates, score, needed)
     if case.explainer.random:
         _discount_wobble(case, candidates, attributions, score, needed)
     if not case.explainer.repeatable:
@@ -79,6 +79,8 @@ def original_agrees(case: Case, candidates: Tensor) -> Tensor:
     before, after = original.answers(both).chunk(2)
     if case.hold.keep != "label":
         agrees &= case.hold.widest(after - before) <= case.hold.tolerance
+    if not case.hold.decision:
+        return agrees
     if task.cutoff is not None:
         decided = slice(None) if task.kind == "multi-label" else slice(-1, None)
         agrees &= ((before >= task.cutoff) == (after >= task.cutoff))[:, decided].all(1)
@@ -87,8 +89,10 @@ def original_agrees(case: Case, candidates: Tensor) -> Tensor:
     return agrees
 
 
-def _discount_rounding(case: Case, candidates: Tensor, score: Tensor, needed: float) -> None:
+def discount_rounding(case: Case, candidates: Tensor, score: Tensor, needed: float) -> None:
     """Lowers `score` where restoring the output left a ReLU on its kink, so that rounding decides the gradient."""
+    if not case.model.gradients or case.space.box is None or case.steady or case.explainer.random:
+        return
     resolution = min(torch.finfo(candidates.dtype).eps, torch.finfo(torch.float32).eps)
     for way in (-1, 1):
         if (passing := _meets(case, score, case.noise, needed)).any():

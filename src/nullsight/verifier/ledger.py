@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -47,13 +48,16 @@ class Ledger:
         self.sources = [""] * len(case)
         # The size of the smallest forgery seen, in budgets.
         self.smallest = torch.full_like(self.merit, torch.inf)
-        # Rows that are not to be searched; that a witness or a proof has decided; for which some change was valid, and
-        # affected the explanation; and for which a search found no slope to follow, or could have found anything.
-        flags = torch.zeros(7, len(case), dtype=torch.bool, device=self.score.device)
-        self.closed, self.forged, self.certified, self.moved, self.affected, self.blind, self.exhausted = flags
-        # The rows that each control forged, and how the proofs were made.
+        flags = torch.zeros(8, len(case), dtype=torch.bool, device=self.score.device)
+        # Rows that are not to be searched; that have a witness; for which a proof excludes the goal; and for which a
+        # challenge to that proof succeeded.
+        self.closed, self.forged, self.excluded, self.refuted = flags[:4]
+        # Rows for which some change was valid, and affected the explanation; and for which a search found no slope to
+        # follow, or could have found anything.
+        self.moved, self.affected, self.blind, self.exhausted = flags[4:]
+        # The rows that each control forged, and the mask of those that each method proved.
         self.controls: dict[str, Tensor] = {}
-        self.proofs: list[str] = []
+        self.proofs: dict[str, Tensor] = {}
         self.interrupted = self.is_draft = False
 
     @property
@@ -69,15 +73,30 @@ class Ledger:
 
     def survivors(self) -> Tensor:
         """The rows that are still undecided."""
-        return (~(self.forged | self.closed | self.certified)).nonzero()[:, 0]
+        return (~(self.forged | self.closed | self.excluded)).nonzero()[:, 0]
 
     def open_rows(self) -> Tensor:
         """The rows that are worth a search."""
         return (~self.closed).nonzero()[:, 0] if self.thorough else self.survivors()
 
+    def by_source(self, rows: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """These rows, grouped by the search that found their best input."""
+        sources = [self.sources[row] for row in rows.tolist()]
+        return ((source, rows[[each == source for each in sources]]) for source in sorted(set(sources)))
+
     def out_of_time(self) -> bool:
         self.interrupted |= self.effort.expired()
         return self.interrupted
+
+    def exclude(self, rows: Tensor, method: str) -> None:
+        """Note that this method has proved the goal out of reach for these rows."""
+        if len(rows):
+            self.excluded[rows] = True
+            self.proofs.setdefault(method, torch.zeros_like(self.excluded))[rows] = True
+
+    def refuted_proofs(self, forged: Tensor | bool = False) -> list[str]:
+        """The methods that proved a row which has a witness, here or among the rows that are `forged` elsewhere."""
+        return [method for method, rows in self.proofs.items() if (rows & (self.forged | self.refuted | forged)).any()]
 
     def submit(self, rows: Tensor, candidates: Tensor, source: str) -> Tensor:
         """Have one candidate judged for each of `rows`, which may repeat. Returns their scores; −∞ where not valid."""

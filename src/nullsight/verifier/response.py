@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nullsight.edits.box import Box
 from nullsight.edits.kernel import KernelMoves, Response
 from nullsight.edits.table import TableEdits
 from nullsight.goals.base import GoalState, Objective, Rows
@@ -13,6 +14,7 @@ from nullsight.symmetries.discovery import discover
 from nullsight.symmetries.kernels import Kernel
 from nullsight.symmetries.programmes.polytope import Programme, nearest
 from nullsight.verifier.case import Case
+from nullsight.verifier.contract import built_in, is_exactly
 
 
 def kernel_moves(case: Case, examples: Tensor) -> KernelMoves | None:
@@ -29,16 +31,18 @@ def kernel_moves(case: Case, examples: Tensor) -> KernelMoves | None:
     box = space.box.without(~space.box.movable).continuous()
     if not kernel.dim_without(box.epsilon == 0):
         return None
-    case = replace(case, space=box)
-    return KernelMoves(box, kernel, confirm_response(case, kernel), bool(space.box.gridded.any()))
+    # Another class of space may allow moves in the kernel that its box lacks, so nothing may be proved of it.
+    response = confirm_response(replace(case, space=box), kernel) if is_exactly(space, (Box, TableEdits)) else "other"
+    return KernelMoves(box, kernel, response, bool(space.box.gridded.any()))
 
 
 def confirm_response(case: Case, kernel: Kernel) -> Response:
     """The explainer's stated response if a random move in the kernel bears it out on this model, and else "other".
 
-    A name proves nothing: conductance in a layer in front of the first nonlinearity does move, for one.
+    A name proves nothing: conductance in a layer in front of the first nonlinearity does move, for one. Nor do a
+    few rows prove what a class of the user's says of itself.
     """
-    stated = case.explainer.response
+    stated = case.explainer.response if built_in(case.explainer) else "other"
     if stated == "other" or kernel.branched or not case.explainer.covers(kernel.complete, case.box.epsilon == 0):
         return "other"
     if case.explainer.trusts_gradients and _alters_gradients(case):

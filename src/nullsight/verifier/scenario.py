@@ -18,7 +18,7 @@ from nullsight.explainers.foreign.libraries import adopt
 from nullsight.explainers.registry import named_explainer
 from nullsight.goals.base import Goal
 from nullsight.goals.region import Region
-from nullsight.goals.topk import top_reason
+from nullsight.goals.topk import TopK
 from nullsight.models.model import Model, predict, rows_per_pass
 from nullsight.models.opening import open_model
 from nullsight.models.targets import as_target, split_node
@@ -96,7 +96,7 @@ class Scenario:
         """With the explainer ready to be attacked, after trying it on the first rows of `x`."""
         classes = model.task.labels(predict(model, x[:3])) if target is None else target[:3]
         ready = prepared(self.explainer(explainer), model, x[:3], classes, self.reference)
-        return Question(ready, self.goal, self.resolved.space, self.hold, total, self.seed)
+        return Question(ready, self.goal, self.resolved.space, self.hold, total, self.seed, bool(self.resolved.locked))
 
     def case(self, explainer: Any, target: Any = None) -> Case:
         """The case of all the user's rows."""
@@ -123,7 +123,7 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
         schema = opened.schema
         if opened.task.regressor and getattr(brief.goal, "concerns", None) is not None:
             raise InputError("Reason codes need a classifier, and the model is a regressor. Pass one that decides.")
-        goal = brief.goal or (Region() if schema.things == "images" else top_reason(schema.width))
+        goal = brief.goal or (Region() if schema.things == "images" else TopK(1))
         others = None if reference is None else schema.encode(reference, "reference data")
         request = Request(opened, x, others, brief.threat, brief.amendments, brief.replayed)
         resolved = resolve(request)

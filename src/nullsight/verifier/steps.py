@@ -9,6 +9,7 @@ from torch import Tensor
 from nullsight.data.inputs import differs
 from nullsight.models.model import evaluate
 from nullsight.verifier.case import Case
+from nullsight.verifier.contract import built_in, is_exactly
 from nullsight.verifier.judge import usable_tolerance
 from nullsight.verifier.ledger import Effort, Ledger
 
@@ -29,12 +30,21 @@ class Prover(ABC):
     """Shows that no edit in a case's space meets its goal. `method` says how, in words for a report."""
 
     method: str
+    # The classes of edit space that it was written for.
+    spaces: tuple[type, ...]
+    # Whether it relies on the goal's own account of what can meet it.
+    bounds_the_goal = True
     # A dear prover runs after the searches, on the rows that they leave, and not for side measures.
     dear = False
 
-    @abstractmethod
     def applies(self, case: Case) -> bool:
-        """Whether its bounds are sound for this model, explainer and edit space."""
+        """Whether its bounds are sound for the case. It takes no class that it was not written for."""
+        known = built_in(case.explainer) and (built_in(case.goal) or not self.bounds_the_goal)
+        return known and is_exactly(case.space, self.spaces) and self.supports(case)
+
+    @abstractmethod
+    def supports(self, case: Case) -> bool:
+        """Whether its bounds are sound for this model, and this built-in explainer and edit space."""
 
     @abstractmethod
     def excludes(self, case: Case, effort: Effort) -> Tensor:
@@ -45,10 +55,8 @@ class Prover(ABC):
         return None
 
     def run(self, ledger: Ledger) -> None:
-        if self.method not in ledger.proofs:
-            ledger.proofs.append(self.method)
         if len(rows := ledger.survivors()) and not (self.dear and ledger.effort.brief):
-            ledger.certified[rows] = self.excludes(ledger.case[rows], ledger.effort)
+            ledger.exclude(rows[self.excludes(ledger.case[rows], ledger.effort)], self.method)
 
 
 def in_runs(ledger: Ledger, rows: Tensor, stage: Callable[[Tensor], object]) -> None:

@@ -6,6 +6,9 @@ from nullsight.edits.box import Box
 from nullsight.edits.leaves import SameLeaves
 from nullsight.edits.table import TableEdits
 from nullsight.verifier.case import Case
+from nullsight.verifier.contract import built_in, is_exactly
+
+TABLE_SPACES = (Box, TableEdits, SameLeaves)
 
 
 def same_leaves(case: Case, examples: Tensor) -> SameLeaves | None:
@@ -18,10 +21,11 @@ def is_binned(case: Case) -> bool:
         return False
     from nullsight.trees.search.leaves import fits
 
-    known = isinstance(case.space, Box | TableEdits | SameLeaves) and case.shape == case.x.shape[1:]
+    known = isinstance(case.space, TABLE_SPACES) and case.shape == case.x.shape[1:]
     return known and fits(case.model.trees)
 
 
 def is_tree_shap(case: Case) -> bool:
-    """Whether the attributions are TreeSHAP's on every row, and not merely like them."""
-    return is_binned(case) and case.explainer.tree_twin(exact=True) is not None
+    """Whether the attributions are TreeSHAP's on every row, not merely like them, and the bins hold every edit."""
+    known = built_in(case.explainer) and is_exactly(case.space, TABLE_SPACES)
+    return known and is_binned(case) and case.explainer.tree_twin(exact=True) is not None

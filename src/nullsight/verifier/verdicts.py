@@ -1,4 +1,4 @@
-"""The verdict on each input, and why a search could not work where it could not."""
+"""Why a search could not work on a row, which makes that row inconclusive."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ NO_ROOM = "no feature can move within the edit limit"
 NO_ATTRIBUTION = "the explanation is zero everywhere"
 UNREACHABLE = "no explanation at all could count as forged, so the audit tested nothing"
 NOISY = "the explanation's own random noise is as large as a forgery"
-FLAT = "the top reason can be changed, but the weights are spread too evenly for any change to count as forged"
 OUT_OF_TIME = "the time budget ran out"
 DEAD = "tiny edits have no effect at all, so the search had nothing to follow"
 NOT_HELD = "every edit that was tried moved the model's output too far"
@@ -54,16 +53,8 @@ def obstacles(case: Case) -> list[str]:
     )
 
 
-def restated(ledger: Ledger) -> Tensor:
-    """The rows whose best input changes the stated reasons, by any margin."""
-    ranking = ledger.case.goal.at_any_margin()
-    if ranking is None:
-        return torch.zeros_like(ledger.forged)
-    return ranking.score(ledger.case.state, ledger.attributions) >= 1
-
-
-def verdicts(ledger: Ledger) -> tuple[list[str], list[str]]:
-    """Each row's verdict after the attack, and the reason if it is inconclusive."""
+def doubts(ledger: Ledger) -> list[str]:
+    """For each row, why the attack shows nothing of it; an empty string if it worked, or the row is decided."""
     case, undecided = ledger.case, ledger.survivors()
     dead = ledger.blind & ledger.affected
     if case.model.gradients and case.space.box is not None and not case.space.invisible and len(undecided):
@@ -75,31 +66,15 @@ def verdicts(ledger: Ledger) -> tuple[list[str], list[str]]:
         (dead, DEAD),
         (torch.full((len(case),), _overheld(case)), OVERHELD),
         (~ledger.moved & ~ledger.exhausted, NOT_HELD),
-        (restated(ledger) & _too_flat(case), FLAT),
     )
-    found = []
-    for block, failure, forged, certified in zip(
-        obstacles(case), failures, ledger.forged.tolist(), ledger.certified.tolist(), strict=True
-    ):
-        if block:
-            found.append(("inconclusive", block))
-        elif forged or certified:
-            found.append(("forgeable" if forged else "certified", ""))
-        else:
-            found.append(("inconclusive" if failure else "unbroken", failure))
-    return [verdict for verdict, _ in found], [reason for _, reason in found]
+    rows = zip(obstacles(case), failures, (ledger.forged | ledger.excluded).tolist(), strict=True)
+    return ["" if decided else obstacle or failure for obstacle, failure, decided in rows]
 
 
 def _overheld(case: Case) -> bool:
     """Whether only an unstated task asks for so many logits of a large input to be held that failing shows nothing."""
     many = case.model.task.kind is None and case.model.task.outputs > MANY_CLASSES
     return many and case.large and not case.space.invisible
-
-
-def _too_flat(case: Case) -> Tensor:
-    """Whether the goal is out of reach for attributions that are up to half as large again as the row's largest."""
-    reach = 1.5 * case.state.clean.abs().amax(1, keepdim=True).expand_as(case.state.clean)
-    return case.goal.score(case.state, case.goal.best_case(case.state, -reach, reach)) < 1
 
 
 def _flat_model(case: Case) -> Tensor:

@@ -46,7 +46,7 @@ def _decided(case: Case, raw: np.ndarray) -> Window:
     """The moves after which `Task.decisions` is the same, with its ties on either side."""
     trees, task, axes = case.model.trees, case.model.task, np.eye(len(raw))
     assert trees is not None
-    if task.regressor:
+    if task.regressor or not case.hold.decision:
         return Window(axes[:0], raw[:0])
     if len(raw) > 1 and task.cutoff is None and task.kind != "multi-label":
         return Window.ranked(raw, int(raw.round(12).argmax()))

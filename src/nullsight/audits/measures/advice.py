@@ -6,9 +6,11 @@ from typing import Any
 
 from nullsight.audits.measures.alternatives import try_explainers, try_repair
 from nullsight.audits.planning import AuditPlan
+from nullsight.audits.subject import describe_request
 from nullsight.errors import listed
-from nullsight.explainers.registry import NAMES
+from nullsight.models.adapted import Adapted
 from nullsight.reports.attributions import AttributionFinding
+from nullsight.reports.wording.commands import audit_code, spell
 
 
 def advise(
@@ -31,16 +33,17 @@ def _entry(kind: str, before: float, after: float, text: str, code: str, flags: 
 
 
 def _spelled(plan: AuditPlan, label: str) -> str:
-    """An explainer in code: its short name, or else the variable that stands for the user's own."""
-    own = any(getattr(each, "name", None) == label for each in plan.sample.scenario.brief.explainers)
-    return repr(label) if label in NAMES and not own else "explainer"
+    """In code, one of the audit's explainers, or else the one with this short name."""
+    return str(describe_request(plan)["explainers"].get(label, repr(label)))
 
 
-def _again(plan: AuditPlan, explainer: str, *, model: str = "model", threat: str = "report.threat") -> str:
-    """Code for the same audit with one thing changed."""
-    brief = plan.sample.scenario.brief
-    kept = "".join(f", {name}={name}" for name in ("goal", "reference") if getattr(brief, name) is not None)
-    return f"report = ns.audit({model}, inputs, explainers=[{explainer}], threat={threat}{kept})"
+def _flag(label: str) -> str:
+    return f"--explainer {quote(label)}"
+
+
+def _again(plan: AuditPlan, explainer: str, **changes: Any) -> str:
+    """Code for the same audit, of one explainer."""
+    return audit_code(describe_request(plan), explainers=f"[{explainer}]", **changes)
 
 
 def _locks(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, Any]]:
@@ -49,13 +52,11 @@ def _locks(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, A
         count = 1 + [share for _, share in finding.locks].index(least)
         columns = [column for column, _ in finding.locks[:count]]
         text = f"Verify {listed(columns)} at the source, so that nobody can edit {'them' if count > 1 else 'it'}."
-        flags = " ".join(f"--frozen {quote(str(column))}" for column in columns)
-        added = ", ".join(map(repr, columns))
-        code = f"locked = dataclasses.replace(report.threat, frozen=[*report.threat.frozen, {added}])\n"
-        code += _again(plan, _spelled(plan, finding.explainer), threat="locked")
-        yield _entry("locks", finding.forged_share, least, text, f"import dataclasses\n{code}", flags) | {
-            "columns": columns
-        }
+        scenario = plan.sample.scenario
+        frozen = [*map(scenario.model.schema.label, scenario.resolved.locked), *columns]
+        flags = " ".join([_flag(finding.explainer), *(f"--frozen {quote(str(column))}" for column in columns)])
+        code = _again(plan, _spelled(plan, finding.explainer), threat={"frozen": repr(frozen)})
+        yield _entry("locks", finding.forged_share, least, text, code, flags) | {"columns": columns}
 
 
 def _hardened(
@@ -80,7 +81,7 @@ def _other_explainers(
 
 def _explainer(plan: AuditPlan, name: str, before: float, after: float) -> dict[str, Any]:
     code = _again(plan, _spelled(plan, name))
-    return _entry("explainer", before, after, f"Explain with {name} instead.", code, f"--explainer {quote(name)}")
+    return _entry("explainer", before, after, f"Explain with {name} instead.", code, _flag(name))
 
 
 def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, Any]]:
@@ -95,12 +96,15 @@ def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str
     )
     explainer = _spelled(plan, finding.explainer)
     rows = "inputs" if scenario.brief.reference is None else "reference"
-    goal = "" if scenario.brief.goal is None else ", goal=goal"
-    code = f"repaired = ns.repair(model, {rows}, {explainer}, report.threat{goal})\n"
-    if (cutoff := scenario.model.task.cutoff) is not None:
-        code += f"repaired = ns.adapt(repaired, cutoff={cutoff!r})\n"
+    asked = describe_request(plan)["options"]
+    kept = "".join(f", {name}={asked[name]}" for name in ("goal", "seed") if name in asked)
+    code = f"repaired = ns.repair(model, {rows}, {explainer}, report.threat{kept})\n"
+    # The new model is of the user's own kind, and so knows nothing of what was stated of the old one.
+    if not isinstance(found.model, Adapted):
+        stated = {name: getattr(scenario.given[0], name, None) for name in ("task", "cutoff", "class_names")}
+        if known := "".join(f", {name}={spell(value, name)}" for name, value in stated.items() if value is not None):
+            code += f"repaired = ns.adapt(repaired{known})\n"
     code += _again(plan, explainer, model="repaired")
     # Rows on which the attack has stopped working are not counted as mended.
     left = after.forged + max(0, after.inconclusive - before.inconclusive)
-    flags = f"--explainer {quote(finding.explainer)}" if explainer != "explainer" else "--explainer MODULE:FACTORY"
-    yield _entry("repair", before.forged / found.attacked, left / found.attacked, text, code, flags)
+    yield _entry("repair", before.forged / found.attacked, left / found.attacked, text, code, _flag(finding.explainer))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nullsight.audits.planning import AuditPlan
+from nullsight.audits.subject import describe_request
 from nullsight.defences.hardening import build
 from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
 from nullsight.errors import InputError
@@ -79,7 +80,9 @@ def try_fix(
         if backfires
         else "Recommended."
     )
-    code = f"safe = ns.harden(explainer, model, reference{options})\nattributions = safe(model, x)"
+    served = describe_request(plan)["explainers"][finding.explainer]
+    typical = "inputs" if scenario.brief.reference is None else "reference"
+    code = f"safe = ns.harden({served}, model, {typical}{options})\nattributions = safe(model, inputs)"
     return fix | {"recommended": not backfires, "advice": f"{advice} {_COSTS[fixed.method]}", "code": code}
 
 

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
+from nullsight.audits.chunks import row_keys
+from nullsight.audits.sampling import Sample, shuffled
 from nullsight.audits.subject import label_rows
-from nullsight.audits.tally import over_budgets, per_class, room_for
+from nullsight.audits.tally import distinct_counts, over_budgets, per_class, room_for
+from nullsight.audits.verification.files import oldest_format
 from nullsight.data.inputs import differs
 from nullsight.models.model import predict
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
-from nullsight.reports.base import PER_INPUT
+from nullsight.reports.base import PER_INPUT, ROW_VERDICTS
 from nullsight.threats.threat import numbers
 from nullsight.verifier.scenario import Scenario
 
@@ -25,6 +28,14 @@ def contradictions(report: AttributionReport) -> Iterator[str]:
         (label, scope) for label in report.recipes["explainers"] for scope in scopes[label]
     ):
         yield "the findings are not those of the explainers and scopes that were audited"
+    if any(each.certifies_any_change != (oldest_format(report) > 3) for each in report.findings):
+        yield "its verdicts are not those of the release that it names"
+    elif oldest_format(report) > 3:
+        request = subject["request"]
+        if list(request["explainers"]) != list(scopes) or any(
+            "any" not in each for each in scopes.values() if "any" in request["scopes"]
+        ):
+            yield "the findings are not those of the explainers and scopes that were asked for"
     if len({tuple(each.verdict_of) for each in report.findings}) > 1:
         yield "the findings are not of the same rows"
     size = subject["budget"] / (255 if subject["budget_unit"] == "levels" else 1)
@@ -44,24 +55,43 @@ def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) ->
     model, listed = scenario.model, list(report.findings[0].verdict_of)
     if "task" not in report.subject or not model.schema.tabular:
         return
-    # Reports without the labels' kinds spell some labels differently.
-    comparable = hasattr(inputs, "iloc") and "label_kinds" in report.subject
+    # Rows may come back from a file without their index. Reports without the labels' kinds spell some differently.
+    indexed = hasattr(inputs, "iloc") and list(inputs.index) != list(range(len(inputs)))
+    comparable = indexed and "label_kinds" in report.subject
     if comparable and report.subject["row_labels"] not in ({}, label_rows(inputs, listed)["row_labels"]):
         yield "the rows' labels are not those of the table"
     labels = dict(zip(listed, model.task.labels(predict(model, scenario.x[listed])).tolist(), strict=True))
     for finding in report.findings:
         classes = Counter((labels[row], verdict) for row, verdict in finding.verdict_of.items())
-        if per_class(classes, report.subject["class_names"]) != finding.per_class:
+        if per_class(classes, report.subject["class_names"], finding.counts) != finding.per_class:
             yield f"{finding.explainer} ({finding.scope}): its counts for the classes are not the model's"
+        if finding.distinct not in (None, distinct_counts(row_keys(scenario.x[listed]), finding.verdict_of.values())):
+            yield f"{finding.explainer} ({finding.scope}): its count of distinct rows is not the table's"
+
+
+def wrong_sample(report: AttributionReport, scenario: Scenario, inputs: Any) -> bool | None:
+    """Whether the audited rows are not those that the seed draws; None if that cannot be told."""
+    subject, listed = report.subject, set(report.findings[0].verdict_of)
+    if inputs is not None and scenario.model.nodes is None:
+        sample = Sample.draw(scenario, inputs, None, len(listed), slow=False)
+        return set(sample.indices.tolist()) != listed or sample.total != subject["total"]
+    if set(shuffled(subject["total"], scenario.seed)[: len(listed)].tolist()) == listed:
+        return False
+    # A goal may concern only some rows, and a graph's nodes may have been named.
+    chosen = "adverse" in report.recipes["goal"].get("fields", ["adverse"]) or subject["graph"]
+    return None if chosen else True
 
 
 def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Iterator[str]:
     counts, listed = finding.counts, [row for rows in finding.rows.values() for row in rows]
-    if dict(counts) != {verdict: len(finding.rows[verdict]) for verdict in PER_INPUT}:
+    verdicts = ROW_VERDICTS if finding.certifies_any_change else PER_INPUT
+    if finding.certifies_any_change and (finding.distinct is None or (finding.restated or 0) != counts["restated"]):
+        yield "its counts of distinct and restated rows are missing or wrong"
+    if dict(counts) != {verdict: len(finding.rows[verdict]) for verdict in verdicts}:
         yield "its counts are not those of the rows that it lists"
     if not len(listed) == len(set(listed)) == report.subject["audited"] or max(listed) >= report.subject["total"]:
         yield "it does not list each audited row once"
-    if any(sum(each[verdict] for each in finding.per_class.values()) != counts[verdict] for verdict in PER_INPUT):
+    if any(sum(each[verdict] for each in finding.per_class.values()) != counts[verdict] for verdict in verdicts):
         yield "its counts for the classes do not add up"
     if (sum(finding.sources.values()), sum(finding.reasons.values())) != (counts["forgeable"], counts["inconclusive"]):
         yield "its sources and reasons do not add up to its counts"
@@ -79,7 +109,7 @@ def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Itera
         if (
             forged != list(finding.rows["forgeable"])
             or not set(finding.rows["certified"]) <= safe
-            or safe & set(forged)
+            or safe & {*forged, *finding.rows.get("restated", ())}
         ):
             yield "its rows' budgets contradict their verdicts"
         if any(at is not None and (below or -1) >= at for at, below in zip(forged_at, safe_below, strict=True)):

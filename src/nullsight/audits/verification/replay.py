@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nullsight.attacks.challenge import challenge
 from nullsight.attacks.runner import in_scope, provers, run
 from nullsight.audits.confirmation import refuted_witnesses
 from nullsight.data.inputs import differs
@@ -63,6 +64,8 @@ class Replay:
             if case.explainer.repeatable:
                 after = some.attributions[verdict.valid]
                 pairs["attributions"] = [(some.clean_attributions, case.state.clean), (after, verdict.attributions)]
+            # Formats 1 to 3 measured a margin in another unit.
+            if case.explainer.repeatable and self.finding.certifies_any_change:
                 pairs["scores"] = [(some.scores[verdict.valid, None], verdict.score[:, None])]
             if case.space.box is not None:
                 sizes = case.space.size(case.x, some.inputs.to(case.x)).tolist()
@@ -77,25 +80,38 @@ class Replay:
         finding, by_node = self.finding, self.scenario.model.nodes is not None
         stored = finding.witnesses
         # Witnesses on subgraphs were tied to the graph as they were replayed.
-        if type(stored) is Witnesses and differs(stored.clean_inputs.to(x), x if by_node else x[stored.rows]).any():
+        # A file of text gives a table's numbers back only to single precision.
+        if (
+            type(stored) is Witnesses
+            and differs(stored.clean_inputs.to(x).float(), (x if by_node else x[stored.rows]).float()).any()
+        ):
             yield "its witnesses do not start from the rows that they name"
-        for budget, rows in _grouped(safe_claims(finding)):
-            if left := len(rows) - self._proved(rows, budget, x, target, _FULL):
+        for budget, rows in _grouped(safe_claims(finding)) if finding.certifies_any_change else ():
+            if left := len(rows) - self._proved(rows, budget, x, target, strict=True):
                 yield f"{left} of its rows could not be proved again to be safe at {budget:g} times the budget"
         # No witness of the least size is saved, but a proof at that size would show that there is none.
         least = {row: 2.0 ** math.ceil(math.log2(max(at, _LEAST))) for row, at in forged_claims(finding).items()}
         for budget, rows in _grouped(least) if self.scenario.resolved.space.box is not None else ():
-            if safe := self._proved(rows, budget, x, target, Effort(brief=True)):
+            if safe := self._proved(rows, budget, x, target, strict=False):
                 yield f"{safe} of its rows are proved safe at {budget:g} times the budget, above their forged_at"
 
-    def _proved(self, listed: list[int], budget: float, x: Tensor, target: Tensor | None, effort: Effort) -> int:
-        """How many of these rows are proved safe at this multiple of the budget."""
+    def has_symmetry(self, x: Tensor, target: Tensor | None) -> bool:
+        """Whether there are edits that the model cannot see. For a graph's nodes that depends on the node."""
+        model, rows = self.scenario.model, torch.tensor(list(self.finding.verdict_of)[:1])
+        if model.nodes is not None:
+            return False
+        case = self._case(model, rows, x[rows], None if target is None else target[rows])
+        return case is not None and in_scope(case, "symmetry", examples_of(x)) is not None
+
+    def _proved(self, listed: list[int], budget: float, x: Tensor, target: Tensor | None, *, strict: bool) -> int:
+        """How many of these rows are proved safe at this multiple of the budget: in full if `strict`, and else by a
+        quick proof that they cannot be forged."""
         count, model = 0, self.scenario.model
         for rows in torch.tensor(listed).split(model.schema.chunk_size):
             given = rows, x[rows] if model.nodes is None else x, None if target is None else target[rows]
             # A whole graph can give a tighter bound than a subgraph, and the audit may have used either.
-            models = dict.fromkeys([model] if effort.brief else [model, model.undivided])
-            count += next(filter(None, (_safe(self._case(each, *given), budget, effort) for each in models)), 0)
+            models = dict.fromkeys([model, model.undivided] if strict else [model])
+            count += next(filter(None, (_safe(self._case(each, *given), budget, strict=strict) for each in models)), 0)
         return count
 
     def _case_of(self, some: Witnesses) -> Case | None:
@@ -136,14 +152,14 @@ def _grouped(budgets: Mapping[int, float]) -> list[tuple[float, list[int]]]:
     return [(each, [row for row in budgets if budgets[row] == each]) for each in sorted(set(budgets.values()))]
 
 
-def _safe(case: Case | None, budget: float, effort: Effort) -> int:
+def _safe(case: Case | None, budget: float, *, strict: bool) -> int:
     if case is None:
         return 0
     case = case if budget in (1, math.inf) else replace(case, space=case.space.scaled(budget))
-    ledger = run(case, effort, steps=provers(case))
-    if budget == math.inf:
-        return int((ledger.certified & ledger.closed).sum())
-    return int((ledger.certified | ~case.space.has_room(case.x)).sum())
+    case = case.strict() if strict else case
+    challenge(ledger := run(case, _FULL if strict else Effort(brief=True), steps=provers(case)))
+    proved, room = ledger.excluded & (not ledger.refuted_proofs()), case.space.has_room(case.x)
+    return int((proved & ledger.closed & room if budget == math.inf else proved | ~room).sum())
 
 
 def _agree(stored: Tensor, found: Tensor, name: str) -> bool:

@@ -9,20 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.audits.recipes import digest, model_digest
+from nullsight.audits.recipes import data_digest, digest, model_digest
 from nullsight.audits.sampling import first_look
-from nullsight.audits.verification.consistency import contradictions, misstatements
+from nullsight.audits.verification.consistency import contradictions, misstatements, wrong_sample
+from nullsight.audits.verification.files import check_files
 from nullsight.audits.verification.replay import Replay, forged_claims, recoded, safe_claims
 from nullsight.data.sources import OnDemand, open_source
 from nullsight.data.text.schema import specimens, to_texts
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.libraries import adopt
+from nullsight.explainers.registry import default_names
 from nullsight.goals.base import Goal
 from nullsight.models.opening import adapt
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.base import Report
-from nullsight.reports.loading import alterations, load_report
+from nullsight.reports.loading import load_report
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.verification import Replayed, Verification
 from nullsight.verifier.scenario import Brief, Scenario, open_scenario
@@ -54,18 +56,18 @@ def verify(
     """
     saved = isinstance(report, str | Path)
     loaded = load_report(report) if isinstance(report, str | Path) else report
-    altered = alterations(Path(str(report)), loaded) if saved else []
-    if isinstance(loaded, AttributionReport):
-        try:
+    try:
+        altered, unchecked = check_files(Path(str(report)), loaded) if saved else ([], [])
+        if isinstance(loaded, AttributionReport):
             result = _verify(loaded, model, open_source(inputs, lazy=True), [adopt(each) for each in explainers], goal)
-        except (KeyError, TypeError, IndexError, AttributeError, ValueError, ZeroDivisionError) as error:
-            if not saved or isinstance(error, InputError):
-                raise
-            raise InputError(f"The report in {report} is damaged ({error!r}). Restore it, or audit again.") from error
-    else:
-        check = resolve_name("nullsight.concepts.audit.verification:verify_concepts")
-        result = check(loaded, model, images=inputs, concepts=concepts, negatives=negatives)
-    return replace(result, problems=(*altered, *result.problems))
+        else:
+            check = resolve_name("nullsight.concepts.audit.verification:verify_concepts")
+            result = check(loaded, model, images=inputs, concepts=concepts, negatives=negatives)
+    except (KeyError, TypeError, IndexError, AttributeError, ValueError, ZeroDivisionError) as error:
+        if not saved or isinstance(error, InputError):
+            raise
+        raise InputError(f"The report in {report} is damaged ({error!r}). Restore it, or audit again.") from error
+    return replace(result, problems=(*altered, *result.problems), unchecked=(*unchecked, *result.unchecked))
 
 
 @dataclass
@@ -86,7 +88,7 @@ def _verify(
     stored = next((each.witnesses for each in report.findings if each.witnesses), None)
     try:
         goal = rebuild(report.recipes["goal"], report.arrays)
-        if "task" in subject and goal.describe() != report.goal:
+        if report.findings[0].certifies_any_change and goal.describe() != report.goal:
             checks.problems.append("the goal is not the one that the report describes")
     except InputError as error:
         if goal is None and stored is not None:
@@ -115,11 +117,17 @@ def _verify(
             other = "the model is not the audited one, and no witness ties the report to it"
             (checks.problems if exact and "task" in subject else checks.unchecked).append(other)
         x = None if inputs is None or isinstance(inputs, OnDemand) else scenario.x
-        if x is not None and digest([x, *scenario.model.schema.identity()]) != report.provenance["data_hash"]:
+        schema = scenario.model.schema
+        # Formats 1 to 3 took a table's values bit for bit.
+        if x is not None and report.provenance["data_hash"] not in {
+            data_digest(schema, [x]),
+            digest([x, *schema.identity()]),
+        }:
             checks.problems.append("the rows are not the audited ones")
             x = None
         if x is not None:
             checks.problems += misstatements(report, scenario, inputs)
+        _check_coverage(checks, scenario, inputs if x is not None or isinstance(inputs, OnDemand) else None)
         _check_findings(checks, scenario, own, x)
     return Verification(tuple(checks.findings), same, tuple(checks.problems), tuple(checks.unchecked))
 
@@ -140,6 +148,18 @@ def _specimens(report: AttributionReport, clean: Tensor | None) -> Any:
         row = clean[:1].double().nan_to_num(0).index_fill(1, torch.tensor(list(schema.levels)).long(), 0)
         return schema.decode(schema.specimens(row))
     return clean[0] if subject["per_graph"] else clean[: 1 if subject["graph"] else 3]
+
+
+def _check_coverage(checks: _Checks, scenario: Scenario, inputs: Any) -> None:
+    """That no row or explainer was left out."""
+    report, request = checks.report, checks.report.subject.get("request")
+    if (wrong := wrong_sample(report, scenario, inputs)) is None:
+        checks.unchecked.append("that the audited rows are those which the seed draws")
+    elif wrong:
+        checks.problems.append("the audited rows are not those which the seed draws")
+    unnamed = request is not None and inputs is not None and "explainers" not in request["options"]
+    if unnamed and len(report.recipes["explainers"]) != len(default_names(scenario.model, scenario.x)):
+        checks.problems.append("no explainer was named, but the findings are not those of the usual ones")
 
 
 def _check_findings(checks: _Checks, scenario: Scenario, own: list[Explainer], x: Tensor | None) -> None:
@@ -164,7 +184,9 @@ def _check_findings(checks: _Checks, scenario: Scenario, own: list[Explainer], x
         result = Replayed(finding.explainer, finding.scope, 0 if stored is None else len(stored))
         if missing := finding.counts["forgeable"] - result.witnesses:
             checks.unchecked.append(f"{name}: {missing} forgeries, whose witnesses were not saved")
-        if (proofs := len(safe_claims(finding))) and (x is None or isinstance(explainer, str)):
+        if (proofs := len(safe_claims(finding))) and not finding.certifies_any_change:
+            checks.unchecked.append(f"{name}: {proofs} rows' certificates, which claim less than today's provers do")
+        elif proofs and (x is None or isinstance(explainer, str)):
             needs = "the audited rows" if x is None else "the explainer's baseline"
             checks.unchecked.append(f"{name}: {proofs} rows' certificates, at any budget, which need {needs}")
         if isinstance(explainer, str):
@@ -180,9 +202,20 @@ def _check_findings(checks: _Checks, scenario: Scenario, own: list[Explainer], x
         if x is not None:
             target = scenario.classes(scenario.model, report.subject.get("target"), report.subject["total"])
             checks.problems += [f"{name}: {each}" for each in replay.against_rows(x, target)]
-            result = replace(result, proofs=proofs)
+            result = replace(result, proofs=proofs * finding.certifies_any_change)
+            asked = "symmetry" in report.subject.get("request", {}).get("scopes", ())
+            if (
+                asked
+                and "symmetry" not in report.subject["scopes"][finding.explainer]
+                and replay.has_symmetry(x, target)
+            ):
+                checks.problems.append(
+                    f"{finding.explainer}: its finding on edits that the model cannot see is missing"
+                )
         checks.findings.append(result)
     if any(map(forged_claims, report.findings)):
         refuted = "" if x is None else ", beyond that no quick proof contradicts it"
         checks.unchecked.append(f"that a forgery as small as each row's forged_at exists{refuted}")
-    checks.unchecked.append("that no search could forge the rows called unbroken, and the measures beside the findings")
+    checks.unchecked.append(
+        "that no search could forge the rows called unbroken or restated, and the measures beside the findings"
+    )

@@ -68,6 +68,13 @@ class Foreign(BlackBox):
     def theirs(self) -> Any:
         return self.function
 
+    @property
+    def genuine(self) -> bool:
+        """Whether it is of the library's own class, with none of its methods replaced."""
+        kind = type(self.theirs)
+        replaced = any(inspect.isfunction(getattr(kind, name, None)) for name in vars(self.theirs))
+        return kind.__module__.partition(".")[0] in _ADAPTERS and not replaced
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Captum(Foreign):
@@ -75,8 +82,7 @@ class _Captum(Foreign):
     def response(self) -> Response:
         """That of the built-in twin, if this is Captum's own class and the two gave equal numbers."""
         likeness = self.behaviour.likeness
-        genuine = type(self.theirs).__module__.startswith("captum.") and likeness is not None and likeness.exact
-        if genuine and likeness is not None and type(likeness.explainer) is type(self._twin()):
+        if self.genuine and likeness is not None and likeness.exact and type(likeness.explainer) is type(self._twin()):
             return likeness.explainer.response
         return "other"
 
@@ -214,8 +220,7 @@ class _ShapTree(Foreign):
 
     def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         found: Any = super().prepare(network, x, target, reference)
-        genuine = type(self.theirs).__module__.startswith("shap.") and "shap_values" not in vars(self.theirs)
-        if not genuine or network.trees is None or (twin := found.tree_twin()) is None:
+        if not self.genuine or network.trees is None or (twin := found.tree_twin()) is None:
             return found
         # shap has its own reading of some libraries' comparisons, which shows only on a threshold, a blank or a level.
         rows = on_thresholds(network, reference)

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from nullsight.edits.box import Box
 from nullsight.edits.table import TableEdits
 from nullsight.explainers.base import as_points
 from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
 from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
 from nullsight.explainers.gradients.smoothgrad import SmoothGrad
 from nullsight.goals.base import GoalState, Objective, direction
-from nullsight.goals.displacement import necessary_gaps
-from nullsight.goals.topk import TopK
 from nullsight.proofs.intervals import Interval, IntervalProver, out_of_reach, widened
 from nullsight.proofs.networks.activations import IDENTITY
 from nullsight.proofs.networks.branching import best_degree, excludes, least_effort
@@ -23,7 +21,7 @@ from nullsight.proofs.networks.enclosures import attribution_range, gradient_ran
 from nullsight.proofs.networks.question import Points, Question, Window, batches
 from nullsight.symmetries.cut import Cut
 from nullsight.verifier.case import Case
-from nullsight.verifier.ledger import FULL_PROOF, Effort
+from nullsight.verifier.ledger import FULL_PROOF, Effort, Ledger
 from nullsight.verifier.steps import Prover
 
 # Numbers in the objectives of one batch of rows, which has about two objectives a feature.
@@ -40,18 +38,19 @@ class Propagation(IntervalProver):
     """Ranges over the whole box, whether or not the output is held. They cost about three explanations."""
 
     method = "bounds on the gradient were propagated through every move in the budget"
+    spaces = (Box, TableEdits)
 
-    def applies(self, case: Case) -> bool:
+    def supports(self, case: Case) -> bool:
         explainer, space, encoder = case.explainer, case.space, case.model.encoder
         known = type(explainer) in (Gradient, InputXGradient, IntegratedGradients, SmoothGrad)
         if not known or explainer.output != "logit" or getattr(explainer, "directions", None) is not None:
             return False
         # A limit on the columns only narrows the box, but a switch leaves it.
-        if space.box is None or space.invisible or (isinstance(space, TableEdits) and space.switches):
+        if isinstance(space, TableEdits) and space.switches:
             return False
         if encoder is None:
             return not case.x.isnan().any() and _chain(case) is not None
-        stays = not space.box.epsilon[encoder.source[encoder.level >= 0]].any()
+        stays = not case.box.epsilon[encoder.source[encoder.level >= 0]].any()
         return stays and not isinstance(explainer, SmoothGrad) and _chain(case) is not None
 
     def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:
@@ -69,10 +68,16 @@ class DualBounds(Prover):
     """The goal's own objectives, bounded over the moves that hold the output, within `effort.proof` a row."""
 
     method = "the goal itself was bounded, by linear and semidefinite relaxations of the model and its gradient"
+    spaces = Propagation.spaces
     dear = True
 
-    def applies(self, case: Case) -> bool:
-        return Propagation().applies(case)
+    def supports(self, case: Case) -> bool:
+        return Propagation().supports(case)
+
+    def run(self, ledger: Ledger) -> None:
+        # It is worth its cost only for a certificate.
+        if ledger.case.goal.strict() is ledger.case.goal:
+            super().run(ledger)
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         proved = torch.zeros_like(case.erratic)
@@ -109,10 +114,10 @@ def _decide(case: Case, question: Question, effort: float) -> Tensor:
     if not effort or not (left := sound & ~proved).any():
         return proved
     case, question, error = case[left], question[left], error[left]
-    if (goal := case.goal).exhaustive or isinstance(goal, TopK):
+    if case.goal.exhaustive:
         state = GoalState(case.state.clean.double(), case.state.mark.double())
-        gaps = partial(necessary_gaps, goal) if isinstance(goal, TopK) and goal.k > 1 else goal.starts
-        proved[left] = excludes(question, _in_slots(case, gaps(state, lower[left], upper[left]), error), effort)
+        objectives = case.goal.starts(state, lower[left], upper[left])
+        proved[left] = excludes(question, _in_slots(case, objectives, error), effort)
     else:
         lower, upper = _ranges(case, question, best_degree(question))
         proved[left] = out_of_reach(case, lower - error, upper + error)
@@ -189,7 +194,7 @@ def _window(case: Case) -> Window | None:
     mix = torch.eye(task.outputs).to(logits).expand(len(logits), -1, -1)
     # The clean logits are rounded too, and a twin agrees with the user's own object only to about this.
     slack = max(32 * torch.finfo(case.logits.dtype).eps, 1e-5) * (1 + logits.abs().amax(1, keepdim=True))
-    if hold.keep == "logits" and hold.tolerance == torch.inf:
+    if not hold.decision:
         return None
     if hold.keep == "logits":
         room = hold.tolerance * logits.new_tensor(hold.shares) + slack

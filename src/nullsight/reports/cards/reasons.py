@@ -117,6 +117,8 @@ def describe_effect(card: Card, reasons: list[Reason]) -> str:
         return f"makes {entered} the top reason in place of {left}{aside}"
     if left and not targeted:
         return f"removes {left} from the reasons given"
+    if entered and not targeted:
+        return f"adds {entered} to the reasons given"
     if reversed_ and not targeted:
         return f"makes {reversed_} count the opposite way"
     most = max(targeted or reasons, key=lambda each: abs(each.weights[1] - each.weights[0]))

@@ -12,6 +12,7 @@ VERDICTS = {
     "forgeable": "forged",
     "rare": "a few forged",
     "inconclusive": "no verdict",
+    "restated": "changed narrowly",
     "unbroken": "none found",
     "certified": "proved",
 }
@@ -22,6 +23,11 @@ _TITLES = {
     "unbroken": "No forgery was found within the tested limits",
     "certified": "No forgery is possible within the tested limits",
 }
+EARLIER_MEANING = (
+    "This report was made by an earlier release. In it, “proved safe” rules out only a forgery by the whole margin, so "
+    "the stated reasons of such a case may still change, and “a few forged” does not mean under 5%. Audit again for "
+    "today's verdicts."
+)
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,8 @@ def reservation(report: AttributionReport) -> str:
 
 
 def title(report: AttributionReport) -> str:
+    if report.verdict == "restated":
+        return f"{_TITLES['unbroken']}, but {reservation(report)}"
     if report.verdict not in ("unbroken", "certified"):
         return _TITLES[report.verdict]
     but = reservation(report) or ("none is ruled out" if report.verdict == "unbroken" else "")
@@ -136,10 +144,15 @@ def outcome(report: AttributionReport, finding: AttributionFinding) -> str:
             f"{changed}, while {kept}. Among other {things} like these, expect {low} to {high}."
         )
     if finding.verdict == "inconclusive":
-        reason = max(finding.reasons, key=lambda each: finding.reasons[each])
         return (
             f"For {counts['inconclusive']:,} of the {tested}, the explanation from {name} could not be tested: "
-            f"{reason}. This says nothing about whether it is safe."
+            f"{finding.main_reason}. This says nothing about whether it is safe."
+        )
+    ranks = finding.certifies_any_change and finding.restated is not None
+    if finding.verdict == "certified" and ranks:
+        return (
+            f"For each of the {tested} tested, it is proved that no {edits} can change the reasons that {name} gives "
+            f"at all, given that {held(report)}. The proof covers no other {things} and no larger edit."
         )
     if finding.verdict == "certified":
         return (
@@ -150,7 +163,8 @@ def outcome(report: AttributionReport, finding: AttributionFinding) -> str:
     searched = counted(finding.total - counts["inconclusive"], things)
     proved = "That is no proof: a better search might find some."
     if counts["certified"]:
-        proved = f"For {counts['certified']:,} it is proved that no such edit exists; for the rest it is not."
+        claim = "the reasons cannot change at all" if ranks else "no such edit exists"
+        proved = f"For {counts['certified']:,} it is proved that {claim}; for the rest it is not."
     return (
         f"For the {searched} that it could test, the search found no {edits} that forged the explanation from {name} "
         f"while {held(report)}. {proved} Up to {percent(finding.worst_share)} of other {things} like these "
@@ -171,6 +185,13 @@ def restated(report: AttributionReport, finding: AttributionFinding) -> str:
 def cautions(report: AttributionReport) -> list[str]:
     """What limits the trust that the result deserves."""
     found, worst = report.cautions, report.worst_first[0]
+    if not worst.certifies_any_change:
+        found.append(EARLIER_MEANING)
+    if (distinct := sum(worst.trials.values())) < worst.total:
+        found.append(
+            f"The {counted(worst.total, report.subject['things'])} hold only {distinct:,} distinct, and copies add no "
+            "evidence, so the intervals are wider."
+        )
     for each in report.deciding:
         name = explainer(each) + ("" if each.scope == "any" else f" ({SCOPES[each.scope]})")
         if each.weak_search:
@@ -194,6 +215,10 @@ def in_brief(report: AttributionReport) -> str:
         line = f"{each.explainer} ({each.scope}): {each.verdict}, {each.counts['forgeable']} of {each.total} forged"
         line += f", {each.restated} restated by less than the margin" if each.restated else ""
         lines.append(line if each in report.deciding else f"{line} (not counted: fractions in whole-number columns)")
+    if report.verdict == "inconclusive":
+        lines.append(f"No verdict, because {report.worst_first[0].main_reason}.")
+    if not report.findings[0].certifies_any_change:
+        lines.append(EARLIER_MEANING.replace("“proved safe”", "certified").replace("“a few forged”", "rare"))
     if report.verdict != "forgeable":
         lines += [f"{each.rules}: {each.count}" for each in neighbours(report)]
         lines += filter(None, [untried(report), frozen(report, 6) if is_table(report) else ""])

@@ -1,15 +1,19 @@
 """What to do about it."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from nullsight.errors import InputError
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.base import COMMON
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.cards.table import TableCard
 from nullsight.reports.pages import percent
+from nullsight.reports.recipes import rebuild
 from nullsight.reports.wording import findings
+from nullsight.reports.wording.commands import audit_code, shell_command, spell
 from nullsight.reports.wording.subject import allowances, column_name, counted, explainer, is_table, joined
 
 _FIXES = {
@@ -61,9 +65,8 @@ def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapp
         action = _harden(finding.fix["method"])
     if advice["kind"] == "repair":
         reason = f"A repair makes {_REPAIR}. {reason}"
-    if advice["kind"] == "repair" and report.subject.get("data"):
-        return Step(action, reason, f"nullsight repair … {advice['flags']} --out NEW\nnullsight audit NEW …")
-    return Step(action, reason, _command(report, advice["flags"], advice["code"]))
+    jobs = ("repair", "repaired") if advice["kind"] == "repair" else ("audit",)
+    return Step(action, reason, _command(report, advice["flags"], advice["code"], jobs))
 
 
 def _unlisted(report: AttributionReport, finding: AttributionFinding, names: list[str]) -> str:
@@ -82,9 +85,23 @@ def _harden(method: str) -> str:
     return f"{_FIXES.get(method, 'Harden the explainer')} (the “{method}” fix)."
 
 
-def _command(report: AttributionReport, flags: str, code: str) -> str:
-    """In the form that the audit was run in: only the command records a data file."""
-    return f"nullsight audit … {flags}" if flags and report.subject.get("data") else code
+def _command(report: AttributionReport, flags: str, code: str, jobs: tuple[str, ...] = ("audit",)) -> str:
+    """In the form that the audit was run in, where the command can do it."""
+    command = report.subject.get("command", {})
+    if flags and all(job in command for job in jobs):
+        return "\n".join(shell_command(command, job, flags) for job in jobs)
+    return code
+
+
+def _request(report: AttributionReport) -> Mapping[str, Any]:
+    """Formats 1 to 3 did not record it, so it is made from the goal and the threat as they were resolved."""
+    if "request" in report.subject:
+        return dict(report.subject["request"])
+    goal = "goal"
+    with suppress(InputError):
+        goal = spell(rebuild(report.recipes["goal"], report.arrays), goal)
+    threat = {name: f"report.threat.{name}" for name, value in vars(report.threat).items() if value is not None}
+    return {"options": {"goal": goal}, "stated": True, "threat": threat}
 
 
 def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> Iterator[Step]:
@@ -110,7 +127,7 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
         )
         yield from measured[:2]
     if report.subject.get("more_fixes"):
-        command = _command(report, "--fixes all", 'report = ns.audit(model, inputs, fixes="all")')
+        command = _command(report, "--fixes all", audit_code(_request(report), fixes='"all"'))
         yield Step("Measure the slower remedies too.", f"They are other explanation methods, and {_REPAIR}.", command)
     if not measured:
         yield Step(
@@ -121,7 +138,7 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
     rivals = _RIVALS.get(report.subject["things"], [])
     if not measured and set(rivals) - set(report.recipes["explainers"]):
         flags = " ".join(f"--explainer {each}" for each in rivals)
-        command = _command(report, flags, f"report = ns.audit(model, inputs, explainers={rivals})")
+        command = _command(report, flags, audit_code(_request(report), explainers=repr(rivals)))
         yield Step("Compare other explanation methods.", "The report then names any that is clearly safer.", command)
 
 
@@ -139,11 +156,11 @@ def _after_no_forgery(report: AttributionReport) -> Iterator[Step]:
     if findings.worst_neighbour(report) or findings.untried(report):
         yield _looser_audit(report)
     if not any(each.scope == "any" for each in report.findings):
-        yield Step("Audit against any edit before relying on this.", "", "report = ns.audit(model, inputs)")
+        yield Step("Audit against any edit before relying on this.", "", audit_code(_request(report), scopes="['any']"))
     if (narrow := findings.most_restated(report)).restated:
         yield Step(
             "Where two reasons weigh nearly the same, state both.",
-            f"For {counted(narrow.restated, report.subject['things'])}, an edit can swap them.",
+            f"For {counted(narrow.restated, report.subject['things'])}, an edit can change which is given.",
         )
     if still := [each.name for each in allowances(report) if each.frozen]:
         yield Step(f"Confirm that nobody can edit the frozen fields ({joined(still, 2)}).", "The result assumes it.")
@@ -157,5 +174,5 @@ def _looser_audit(report: AttributionReport) -> Step:
     loosened = {} if report.subject["regressor"] else {"keep": "label"}
     loosened |= {"switches": "1"} if looser and looser.switched else {}
     flags = " ".join(f"--{name} {value}" for name, value in loosened.items())
-    arguments = ", ".join(f"{name}={value if value.isdecimal() else repr(value)}" for name, value in loosened.items())
-    return Step(action, reason, _command(report, flags, f"ns.audit(model, inputs, {arguments})"))
+    threat = {name: value if value.isdecimal() else repr(value) for name, value in loosened.items()}
+    return Step(action, reason, _command(report, flags, audit_code(_request(report), threat=threat)))

@@ -126,10 +126,10 @@ def adverse(report: AttributionReport) -> str:
 def margin(report: AttributionReport) -> str:
     """How far a reason has changed if that does not count as a forgery, to follow "by"."""
     recipe = report.recipes["goal"]
-    if "margin" not in (fields := recipe.get("fields", {})):
-        return "too little"
-    share = fields["margin"] / (fields["k"] if recipe["class"] == "TopK" else 1)
-    return f"under {number(100 * share, 3)}% of the explanation's total weight"
+    # Where half of the top k must be overtaken, one reason can change by any amount and not count.
+    if not (fields := recipe.get("fields", {})).get("margin") or (recipe["class"] == "TopK" and fields["k"] > 1):
+        return "less than the goal asks"
+    return f"under {number(100 * fields['margin'], 3)}% of the explanation's total weight"
 
 
 def facts(report: AttributionReport) -> dict[str, str]:

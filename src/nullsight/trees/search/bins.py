@@ -63,8 +63,10 @@ class Reach:
     def _multiples(self, c: Any, above: Any, up_to: Any) -> tuple[Any, Any]:
         """The first and the last multiple of a column's step that is in reach and between two edges; or of several."""
         step = self.step[c]
-        first = np.maximum(np.floor(above / step) + 1, np.ceil(self.low[c] / step - _GRID_SLACK))
-        return first, np.minimum(np.floor(up_to / step), np.floor(self.high[c] / step + _GRID_SLACK))
+        first, last = np.round(above / step), np.round(up_to / step)
+        first, last = first + (_stored(first * step)[1] <= above), last - (_stored(last * step)[0] > up_to)
+        first = np.maximum(first, np.ceil(self.low[c] / step - _GRID_SLACK))
+        return first, np.minimum(last, np.floor(self.high[c] / step + _GRID_SLACK))
 
     def _value(self, c: int, above: float, up_to: float) -> float:
         own, low, high, step = (float(each[c]) for each in (self.row, self.low, self.high, self.step))
@@ -73,13 +75,29 @@ class Reach:
             inside = self.options[c][(above < self.options[c]) & (self.options[c] <= up_to)]
             return float(inside[abs(inside - own).argmin()])
         if step:
-            value = float(np.clip(round(own / step), *self._multiples(c, above, up_to)) * step)
-            return value if value.is_integer() else float(f"{value:.15g}")
+            first, last = self._multiples(c, above, up_to)
+            nearest = np.clip(round(own / step), first, last)
+            values = [_decimal(float(np.clip(nearest + way, first, last) * step)) for way in (0, 1, -1)]
+            # A grid point on an edge may lie in this bin only as it is rounded, and is the last resort.
+            rounded = min(max(values[0], math.nextafter(above, math.inf)), up_to)
+            return next((value for value in values if above < value <= up_to), rounded)
         least, most = max(math.nextafter(above, math.inf), low), min(up_to, high)
         near = min(max(own, least), most)
         clearance = min(_CLEARANCE * max(abs(near), abs(near - own)), (most - least) / 4)
         room = max(_OF_MOVE * abs(near - own), _OF_RANGE * min(high - low, abs(own) + abs(near)), 2 * clearance)
         return _shortest(max(least + clearance, near - room), min(most - clearance, near + room), near)
+
+
+def _stored(values: Any) -> tuple[Any, Any]:
+    """The least and the greatest number that a table may hold for each grid point: 57 × 0.01 is not exactly 0.57."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        whole = values == np.round(values)
+        single, error = np.where(whole, values, np.float32(values)), np.where(whole, 0, 4 * abs(np.spacing(values)))
+    return np.minimum(values - error, single), np.maximum(values + error, single)
+
+
+def _decimal(value: float) -> float:
+    return value if value.is_integer() else float(f"{value:.15g}")
 
 
 def _shortest(least: float, most: float, near: float) -> float:

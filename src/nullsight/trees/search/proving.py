@@ -152,7 +152,7 @@ class _Proof:
         slope = plan.slope[bent]
         allowed = np.array([[1, *-slope, *prices], [1, *slope, *(prices + _DEAREST)]])
         weights = np.concatenate([[1], -slope * np.sign(problem.constant[1 : 1 + len(bent)]), prices])
-        threshold = 1 - self.question.error * (abs(plan.gain) + plan.slope).sum()
+        threshold = 1 - (self.question.error * (abs(plan.gain) + plan.slope)).sum()
         self.work -= _NODE + len(self.question.polynomials.term) / 4
         return _Branches(plan, threshold, allowed, len(bent), [(problem, ~problem.barred, weights)])
 

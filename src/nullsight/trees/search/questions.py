@@ -69,7 +69,7 @@ ENOUGH = 1.002
 class Question:
     """A witness must keep within `window`, and a proof must cover `full_window`, which holds it.
 
-    `error` bounds how far the explainer's own arithmetic may put an attribution from the exact one. `shift` is added
+    `error` bounds how far the explainer's own arithmetic may put each attribution from the exact one. `shift` is added
     to the polynomials: how far the explainer under attack is from TreeSHAP, and then how far the raw outputs at the
     start of the `moves` are from the clean ones. For bins between the two windows, such as a tie in a forest's vote,
     `confirms` asks the model itself whether its output is held.
@@ -80,7 +80,7 @@ class Question:
     goal: Goal
     window: Window
     full_window: Window
-    error: float = 0.0
+    error: np.ndarray | float = 0.0
     shift: np.ndarray | float = 0.0
     confirms: Callable[[np.ndarray], bool] | None = None
     room: int = ROOMS[-1]

@@ -1,0 +1,64 @@
+"""Whether an inferred threat lets the attack reach the columns that the explanations rest on."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nullsight.edits.table import TableEdits
+from nullsight.threats.evidence import Evidence
+from nullsight.threats.threat import Std
+from nullsight.verifier.scenario import Scenario
+
+# A pass says too little if less of the weight than this was open to the attack, or this much had the wrong budget.
+_A_FIFTH = 0.2
+# Rows that spread this many times as widely as the reference are not like it. It takes so many to tell.
+_WIDER, _ENOUGH_ROWS = 2.5, 20
+_ASK = "state which fields can be edited and how far, with --epsilon and --switches, or with ns.Threat"
+
+
+@dataclass(frozen=True)
+class ColumnCoverage:
+    """Masks over a table's columns: those that can change or that the user locked, and those that the reference data
+    gives too small a budget."""
+
+    covered: Tensor
+    misfit: Tensor
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> Self | None:
+        """None where the user stated the threat, or the inputs are no table."""
+        request, space = scenario.request, scenario.resolved.space
+        if request.threat is not None or not scenario.model.schema.tabular or space.box is None:
+            return None
+        changes, locked = space.box.movable.cpu(), torch.zeros(len(space.box.epsilon), dtype=torch.bool)
+        locked[list(scenario.resolved.locked)] = True
+        if isinstance(space, TableEdits):
+            changes = changes | space.offered.touched.any(0).cpu()
+        evidence = Evidence(request.schema, request.x, request.reference)
+        typical, own = evidence.summary, evidence.own
+        misfit = (typical.std == 0) & (own.std > 0)
+        if own.rows >= _ENOUGH_ROWS and isinstance(request.amendments.get("epsilon"), Std | None):
+            misfit |= (own.spread > _WIDER * typical.std) & ~(own.categorical & typical.categorical)
+        return cls(changes | locked, misfit & ~locked)
+
+    def shares(self, attributions: Tensor) -> dict[str, list[float]]:
+        """Each row's share of weight in each mask. Empty if the attributions are not one a column."""
+        if attributions.shape[1] != len(self.covered):
+            return {}
+        weights = torch.nn.functional.normalize(attributions.abs().double().cpu(), p=1, eps=1e-300)
+        weights = weights[weights.any(1)]
+        return {name: weights[:, mask].sum(1).tolist() for name, mask in vars(self).items()}
+
+
+def lack_of_coverage(covered: list[float], misfit: list[float]) -> str:
+    """Why rows with these `shares` cannot count as safe; empty if they can."""
+    if misfit and (share := sum(misfit) / len(misfit)) >= _A_FIFTH:
+        return (
+            f"the reference data varies far less than the audited rows in fields that hold {share:.0%} of the "
+            f"explanations' weight, so the inferred edit limit does not fit them; pass a typical reference, or {_ASK}"
+        )
+    if covered and (share := sum(covered) / len(covered)) < _A_FIFTH:
+        return f"the inferred threat can edit only fields that hold {share:.0%} of the explanations' weight; {_ASK}"
+    return ""
