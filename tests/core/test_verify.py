@@ -1,13 +1,17 @@
 """`verify` finds each way in which a report can differ from what its model and rows give."""
 
+import io
 import json
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 import torch
+import xgboost
 from zoo import inputs, small
 
 import nullsight as ns
+from nullsight.reports.rows import write_rows
 
 MODEL, X = small(8, 4, 2), 2 * inputs(40, 8) - 1
 OPTIONS = {"explainers": ["ig"], "sweep": False, "fixes": False}
@@ -126,3 +130,62 @@ def test_a_damaged_chunk_is_done_again_and_a_damaged_stamp_is_named(report, tmp_
     (tmp_path / "fingerprint.safetensors").write_bytes(b"oops")
     with pytest.raises(ns.InputError, match="damaged"):
         ns.audit(MODEL, X, **options, resume=True)
+
+
+@pytest.fixture(scope="module")
+def lender():
+    table, defaulted = ns.make_loans(600)
+    table.index = [f"A{row}" for row in range(len(table))]
+    return xgboost.XGBClassifier(n_estimators=20, max_depth=3, enable_categorical=True).fit(table, defaulted), table
+
+
+@pytest.mark.parametrize("goal", [None, ns.ReasonCodes(1)], ids=["any row", "declined rows"])
+def test_rows_that_the_seed_did_not_draw_are_found(lender, goal):
+    model, table = lender
+    options = {"goal": goal, "rows": 20, "scopes": "any", "sweep": False, "fixes": False}
+    honest, picked = (ns.audit(model, table, seed=seed, **options) for seed in (0, 1))
+    picked = replace(picked, provenance=honest.provenance)
+    assert ns.verify(honest, model, inputs=table)
+    assert "not those which the seed draws" in " ".join(ns.verify(picked, model, inputs=table).problems)
+    alone = ns.verify(picked, model)
+    assert "seed draws" in " ".join(alone.problems if goal is None else alone.unchecked)
+
+
+@pytest.mark.parametrize("kept", ["any", "symmetry"])
+def test_a_finding_that_was_deleted_with_its_scope_is_missed(report, kept):
+    findings = [each for each in report.findings if each.scope == kept]
+    assert not ns.verify(
+        replace(report, findings=findings, subject={**report.subject, "scopes": {"ig": [kept]}}), MODEL, inputs=X
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("report.html", b"can be forged", b"are safe"), ("rows.csv", b"forgeable", b"certified")],
+)
+def test_an_edited_page_or_table_of_rows_fails(report, tmp_path, name, old, new):
+    report.save(tmp_path)
+    write_rows(report, tmp_path / "rows.csv")
+    assert ns.verify(tmp_path, MODEL)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes().replace(old, new))
+    assert ns.verify(tmp_path, MODEL).problems == (f"{name} is not what the report's facts give",)
+
+
+def test_a_report_relabelled_as_an_older_format_fails(report, tmp_path):
+    report.save(tmp_path)
+    document = json.loads((tmp_path / "report.json").read_text("utf-8"))
+    del document["checksum"]
+    (tmp_path / "report.json").write_text(json.dumps(document | {"version": 2}))
+    assert "labelled as format 2" in ns.verify(tmp_path, MODEL).problems[0]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_rows_that_come_back_from_a_csv_file_are_the_audited_ones(lender, dtype):
+    model, table = lender
+    table = table.astype(dict.fromkeys(table.select_dtypes("float"), dtype))
+    report = ns.audit(model, table, rows=20, keep="label", sweep=False, fixes=False)
+    read = pd.read_csv(io.StringIO(table.to_csv(index=False)))
+    assert report.findings[-1].witnesses
+    assert ns.verify(report, model, inputs=read).problems == ()
+    assert not ns.verify(report, model, inputs=read.assign(income=read.income + 1))
+    assert not ns.verify(report, model, inputs=table.rename(index=str.lower))

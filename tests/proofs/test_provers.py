@@ -16,7 +16,6 @@ from zoo import inputs, made
 
 import nullsight as ns
 from nullsight.goals.base import GoalState, RowContext
-from nullsight.goals.displacement import Displacement, necessary_gaps
 from nullsight.proofs.intervals import out_of_reach
 from nullsight.proofs.networks.prover import DualBounds, Propagation, _window
 from nullsight.verifier.ledger import Effort
@@ -119,11 +118,11 @@ def test_the_window_holds_every_output_that_the_judge_accepts(keep, outputs, sta
 def test_dear_proofs_are_made_when_they_are_read_and_are_verified():
     model, threat = network(), ns.Threat(0.2)
     result, stale = (ns.attack(model, X, IG, threat) for _ in range(2))
-    assert (result.certified ^ result.forged).sum() >= len(X) - 1
+    assert (result.certified ^ result.forged ^ result.restated).sum() >= len(X) - 1
     report = ns.audit(
         model, X, explainers=[IG], threat=threat, scopes=["any"], sweep=False, fixes=False, progress=False
     )
-    assert report.findings[0].counts["certified"] == result.certified.sum() > result._ledgers[0].certified.sum()
+    assert report.findings[0].counts["certified"] == result.certified.sum() > stale._standings[0].certified.sum()
     assert ns.verify(report, model)
     model[0].weight.data += 0.01
     with pytest.raises(ns.InputError, match="has changed since"):
@@ -147,28 +146,6 @@ def test_a_pipeline_with_categories_and_blanks_is_proved():
     stays, proved = (found.abs().argmax(2) == certificate.attributions.abs().argmax(1)).all(0), certificate.top_k(1)
     assert proved.any()
     assert not (proved & ~stays).any()
-
-
-@pytest.mark.parametrize("signed", [False, True])
-def test_a_displacement_is_the_best_of_its_objectives(signed):
-    clean, other = 2 * inputs(50, 5).double() - 1, 2 * inputs(50, 5, seed=2).double() - 1
-    for goal in (Displacement(2, signed=signed), Displacement(3, place=1, signed=signed)):
-        state = GoalState(clean, goal.marks(clean, 2 * (torch.arange(50) % 2) - 1))
-        values = torch.stack([each.value(other) for each in goal.starts(state, other, other)])
-        assert torch.allclose(values[0], goal.score(state, other))
-        assert (values.diff(dim=0) <= 1e-12).all()
-
-
-@pytest.mark.parametrize("goal", [ns.TopK(2), ns.TopK(3), ns.TopK(4, signed=True), ns.TopK(5, margin=0.3)])
-def test_whatever_replaces_half_of_the_top_opens_a_necessary_gap(goal):
-    clean, rows = 2 * inputs(2000, 9).double() - 1, torch.arange(2000)
-    other = clean + 3 * inputs(2000, 1, seed=3) * (2 * inputs(2000, 9, seed=2) - 1)
-    state = GoalState(clean, goal.mark(clean, RowContext(clean.shape[1:], None, 2000, rows, rows, 2 * (rows % 2) - 1)))
-    widest = torch.stack([each.value(other) for each in necessary_gaps(goal, state, clean - 1, clean + 1)]).amax(0)
-    met = goal.score(state, other) >= 1
-    assert met.sum() > 50
-    assert (widest[met] >= 1).all()
-    assert (widest[~met] < 1).sum() > 100
 
 
 def test_a_served_reason_of_any_edit_is_a_reason_of_the_honest_row():

@@ -182,7 +182,7 @@ def _result(standings: list[Standing], reasons: list[str], scenario: Scenario, g
 def _finish_proofs(strict: Ledger) -> None:
     prover, rows = DualBounds(), strict.survivors()
     with guarded(strict.case.model.module):
-        if len(rows) and not strict.interrupted and prover.applies(case := strict.case[rows]):
+        if len(rows) and not strict.interrupted and prover.accepts(case := strict.case[rows]):
             if not evaluate(case.model, strict.case.x).allclose(strict.case.logits, atol=1e-6):
                 raise InputError("The model has changed since the attack. Attack it again.")
             strict.exclude(rows[prover.excludes(case, Effort(proof=FULL_PROOF))], prover.method)

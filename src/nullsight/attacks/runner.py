@@ -84,7 +84,8 @@ def run(
 
 
 def apply(step: Step, ledger: Ledger) -> None:
-    if not ledger.closed.all() and not ledger.out_of_time() and step.applies(ledger.case):
+    takes = step.accepts if isinstance(step, Prover) else step.applies
+    if not ledger.closed.all() and not ledger.out_of_time() and takes(ledger.case):
         step.run(ledger)
 
 
@@ -97,7 +98,7 @@ def in_scope(case: Case, scope: str, examples: Tensor) -> Case | None:
 
 
 def provers(case: Case) -> list[Prover]:
-    return [step for step in STEPS if isinstance(step, Prover) and step.applies(case)]
+    return [step for step in STEPS if isinstance(step, Prover) and step.accepts(case)]
 
 
 def without_dear_proofs() -> list[Step]:

@@ -24,7 +24,7 @@ class BranchAndBound(Prover):
     spaces = TABLE_SPACES
     dear = True
 
-    def supports(self, case: Case) -> bool:
+    def applies(self, case: Case) -> bool:
         return is_tree_shap(case)
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:

@@ -25,7 +25,7 @@ class Invariance(IntervalProver):
     spaces: tuple[type, ...] = (KernelMoves, Box)
     bounds_the_goal = False
 
-    def supports(self, case: Case) -> bool:
+    def applies(self, case: Case) -> bool:
         return isinstance(case.space, KernelMoves) and case.space.response == "invariant"
 
     def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:
@@ -48,7 +48,7 @@ class AffineBounds(IntervalProver):
     method = "each attribution is an affine function of such an edit, bounded by linear programming"
     spaces = (KernelMoves, Box)
 
-    def supports(self, case: Case) -> bool:
+    def applies(self, case: Case) -> bool:
         return isinstance(case.space, KernelMoves) and case.space.response == "affine"
 
     def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:

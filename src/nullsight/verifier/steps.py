@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import differs
+from nullsight.edits.box import Box
+from nullsight.edits.table import TableEdits
 from nullsight.models.model import evaluate
 from nullsight.verifier.case import Case
 from nullsight.verifier.contract import built_in, is_exactly
@@ -31,19 +33,19 @@ class Prover(ABC):
 
     method: str
     # The classes of edit space that it was written for.
-    spaces: tuple[type, ...]
+    spaces: tuple[type, ...] = (Box, TableEdits)
     # Whether it relies on the goal's own account of what can meet it.
     bounds_the_goal = True
     # A dear prover runs after the searches, on the rows that they leave, and not for side measures.
     dear = False
 
-    def applies(self, case: Case) -> bool:
+    def accepts(self, case: Case) -> bool:
         """Whether its bounds are sound for the case. It takes no class that it was not written for."""
         known = built_in(case.explainer) and (built_in(case.goal) or not self.bounds_the_goal)
-        return known and is_exactly(case.space, self.spaces) and self.supports(case)
+        return known and is_exactly(case.space, self.spaces) and self.applies(case)
 
     @abstractmethod
-    def supports(self, case: Case) -> bool:
+    def applies(self, case: Case) -> bool:
         """Whether its bounds are sound for this model, and this built-in explainer and edit space."""
 
     @abstractmethod

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nullsight.edits.box import Box
 from nullsight.edits.table import TableEdits
 from nullsight.explainers.base import as_points
 from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
@@ -38,9 +37,8 @@ class Propagation(IntervalProver):
     """Ranges over the whole box, whether or not the output is held. They cost about three explanations."""
 
     method = "bounds on the gradient were propagated through every move in the budget"
-    spaces = (Box, TableEdits)
 
-    def supports(self, case: Case) -> bool:
+    def applies(self, case: Case) -> bool:
         explainer, space, encoder = case.explainer, case.space, case.model.encoder
         known = type(explainer) in (Gradient, InputXGradient, IntegratedGradients, SmoothGrad)
         if not known or explainer.output != "logit" or getattr(explainer, "directions", None) is not None:
@@ -68,11 +66,10 @@ class DualBounds(Prover):
     """The goal's own objectives, bounded over the moves that hold the output, within `effort.proof` a row."""
 
     method = "the goal itself was bounded, by linear and semidefinite relaxations of the model and its gradient"
-    spaces = Propagation.spaces
     dear = True
 
-    def supports(self, case: Case) -> bool:
-        return Propagation().supports(case)
+    def applies(self, case: Case) -> bool:
+        return Propagation().applies(case)
 
     def run(self, ledger: Ledger) -> None:
         # It is worth its cost only for a certificate.
