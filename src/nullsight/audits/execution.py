@@ -22,6 +22,8 @@ from nullsight.models.guard import guarded
 from nullsight.reports.storage import pack, write_whole
 
 _IN_FLIGHT = 64
+_COMPLETE = "chunks.complete"
+_START_AGAIN = "To start again, choose another folder or delete the chunk-*.done files in this one."
 _IMPORTED_IN = os.getpid()
 # Random state and precision settings belong to the whole process, so its threads take turns.
 _TURN = threading.Lock()
@@ -31,40 +33,47 @@ class Checkpoint:
     """A folder of finished chunks, valid only for the audit that began it.
 
     Hashes cannot see a change to the code of a model or an explainer, so `probes` of their results are compared too.
+    The chunks of an interrupted audit are never deleted here. Those of a complete one make way for the next audit.
     """
 
     def __init__(self, folder: Path, fingerprint: dict[str, str], probes: dict[str, Tensor], *, resume: bool) -> None:
-        self.folder = folder
-        stamp = folder / "fingerprint.safetensors"
-        if not (resume and stamp.exists()):
+        self.folder, self.resume = folder, resume
+        stamp, begun = folder / "fingerprint.safetensors", any(folder.glob("chunk-*.done"))
+        if begun and not resume and not (folder / _COMPLETE).exists():
+            raise InputError(
+                f"{folder} holds the finished work of an interrupted audit. Pass --resume (resume=True) to go on from "
+                f"it. {_START_AGAIN}"
+            )
+        obstacle = _mismatch(stamp, fingerprint, probes)
+        if begun and resume and obstacle:
+            raise InputError(f"Cannot resume from {folder}: {obstacle}. {_START_AGAIN}")
+        if obstacle:
             clear_checkpoint(folder)
             write_whole(stamp, pack(probes, fingerprint))
-            return
-        try:
-            with safetensors.safe_open(stamp, "pt") as began:
-                changed = [name for name, value in fingerprint.items() if (began.metadata() or {}).get(name) != value]
-                changed = changed or [
-                    name for name, now in probes.items() if not _near(began.get_tensor(name), now.cpu())
-                ]
-        except safetensors.SafetensorError as error:
-            raise InputError(
-                f"Cannot resume from {folder}: {stamp.name} is damaged. Start again without resuming."
-            ) from error
-        if changed:
-            raise InputError(
-                f"Cannot resume from {folder}: the {' and '.join(changed)} changed since that audit began. Restore "
-                "them, or start again without resuming."
-            )
 
     def read(self, number: int) -> dict[str, Outcome] | None:
         """A finished chunk; None if it is not there, or is damaged and must be done again."""
         path = self.folder / f"chunk-{number}.done"
-        sealed = path.read_bytes() if path.is_file() else b""
+        sealed = path.read_bytes() if self.resume and path.is_file() else b""
         return from_bytes(sealed[32:]) if hashlib.sha256(sealed[32:]).digest() == sealed[:32] else None
 
     def write(self, number: int, outcomes: dict[str, Outcome]) -> None:
         content = to_bytes(outcomes)
         write_whole(self.folder / f"chunk-{number}.done", hashlib.sha256(content).digest() + content)
+
+    def mark_complete(self) -> None:
+        write_whole(self.folder / _COMPLETE, b"")
+
+
+def _mismatch(stamp: Path, fingerprint: dict[str, str], probes: dict[str, Tensor]) -> str:
+    """Why the stamp is not this audit's, or an empty string."""
+    try:
+        with safetensors.safe_open(stamp, "pt") as began:
+            changed = [name for name, value in fingerprint.items() if (began.metadata() or {}).get(name) != value]
+            changed = changed or [name for name, now in probes.items() if not _near(began.get_tensor(name), now.cpu())]
+    except (OSError, safetensors.SafetensorError):
+        return f"{stamp.name} is missing or damaged"
+    return f"the {' and '.join(changed)} changed since that audit began" if changed else ""
 
 
 def _near(before: Tensor, now: Tensor) -> bool:
@@ -73,7 +82,7 @@ def _near(before: Tensor, now: Tensor) -> bool:
 
 def clear_checkpoint(folder: Path) -> None:
     """Remove a checkpoint's own files, and its folder if nothing else is in it."""
-    for pattern in ("fingerprint.safetensors", "chunk-*.done", ".chunk-*.partial"):
+    for pattern in (_COMPLETE, "fingerprint.safetensors", "chunk-*.done", ".chunk-*.partial"):
         for path in folder.glob(pattern):
             path.unlink()
     if folder.is_dir() and not any(folder.iterdir()):
@@ -98,8 +107,10 @@ def work(parcel: bytes) -> bytes:
 def run_chunks(chunks: Iterable[Chunk], executor: Executor | None, checkpoint: Checkpoint | None) -> Iterator[Finished]:
     """Each chunk with its result, in order. Only a bounded number is held at once."""
     waiting: deque[tuple[int, Chunk, dict[str, Outcome] | None, Future[bytes] | None]] = deque()
+    complete = True
 
     def finish() -> Finished:
+        nonlocal complete
         number, chunk, outcomes, future = waiting.popleft()
         if outcomes is not None:
             return chunk, outcomes
@@ -109,7 +120,9 @@ def run_chunks(chunks: Iterable[Chunk], executor: Executor | None, checkpoint: C
         if outcomes is None:
             with _TURN:
                 outcomes = audit_chunk(chunk)
-        if checkpoint is not None and not any(each.cut_short for each in outcomes.values()):
+        if any(outcome.cut_short for outcome in outcomes.values()):
+            complete = False
+        elif checkpoint is not None:
             checkpoint.write(number, outcomes)
         return chunk, outcomes
 
@@ -121,6 +134,8 @@ def run_chunks(chunks: Iterable[Chunk], executor: Executor | None, checkpoint: C
                 yield finish()
         while waiting:
             yield finish()
+        if checkpoint is not None and complete:
+            checkpoint.mark_complete()
     finally:
         for *_, future in waiting:
             if future is not None:

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
 from nullsight.data.inputs import feature_mask
 from nullsight.data.summary import summarise
 from nullsight.defences.canonical import Filter, canonical_filter
+from nullsight.defences.storage import read_defence
 from nullsight.defences.text import Normalised, normalised
 from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
-from nullsight.defences.wrappers import FORMAT, Canonical, Hardened, Smooth, Unchanged
+from nullsight.defences.wrappers import Canonical, Hardened, Smooth, Unchanged
 from nullsight.errors import InputError, suggest
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.foreign.libraries import adopt
@@ -123,22 +123,23 @@ class _NoKernel(UserWarning):
 
 
 def _kept(model: Model, reference: Tensor, frozen: Any) -> Tensor:
-    """The flat mask of what a fix leaves as it is: categories, columns with blanks, and the `frozen` features."""
+    """The flat mask of what a fix leaves as it is: categories and the `frozen` features."""
     schema = model.schema
     kept = feature_mask(frozen, schema.shape, schema.names, "frozen")
     if schema.tabular:
         summary = summarise(reference)
         # In sparse data such as pixels, a column that is rarely lit may hold only 0 and 1 by chance.
         sparse = bool((~summary.whole & (summary.levels == 2) & (summary.low == 0)).any())
-        kept |= summary.categorical & summary.whole & (summary.std > (0.1 if sparse else 0)) | summary.blanks
-        kept[[*schema.levels, *schema.marked, *schema.blanks]] = True
+        kept |= summary.categorical & summary.whole & (summary.std > (0.1 if sparse else 0))
+        kept[[*schema.levels, *schema.marked]] = True
     return kept.flatten().to(reference.device)
 
 
 def _smooth(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Smooth:
     if len(reference) < 2 or not reference.is_floating_point() or isinstance(model, TextModel):
         raise InputError("Smoothing needs several reference rows of numbers, to learn how much each feature varies.")
-    spread = reference.flatten(1).float().std(0).nan_to_num(0)
+    finite = reference.where(reference.isfinite(), torch.nan).flatten(1)
+    spread = summarise(finite).std.to(reference.device, torch.float32).nan_to_num(0)
     return Smooth(explainer, _NOISE * spread * ~_kept(model, reference, frozen), seed=explainer.seed)
 
 
@@ -148,6 +149,10 @@ def _canonical(explainer: Explainer, model: Model, reference: Tensor, frozen: An
         return normalised(explainer, model, reference, frozen)
     require_gradients(model, "The canonical fix")
     kernel, kept = discover(model, reference)[0], _kept(model, reference, frozen)
+    if model.schema.tabular:
+        # A blank has no place in the affine map to the canonical point.
+        kept |= reference.isnan().any(0)
+        kept[list(model.schema.blanks)] = True
     if not kernel.dim:
         warnings.warn(
             "The model has no kernel, so the canonical fix changes nothing. Try method='smooth'.", _NoKernel, 4
@@ -173,13 +178,7 @@ METHODS: dict[str, Callable[[Explainer, Model, Tensor, Any], Hardened]] = {
 
 def load_hardened(path: str | Path, explainer: Any) -> Hardened:
     """`explainer` inside the defence that `save` wrote. It serves only the model that it was made for."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata, parts = file.metadata() or {}, {name: file.get_tensor(name) for name in list(file.keys())}
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"Could not read a hardened explainer from {path}: {error}") from error
-    if metadata.get("format") != FORMAT:
-        raise InputError(f"{path} was not written by a hardened explainer's save().")
+    metadata, parts = read_defence(path, "hardened explainer")
     inner = adopt(explainer)
     if metadata["method"] == Unchanged.method:
         return Unchanged(inner, seed=inner.seed)

@@ -1,19 +1,24 @@
 """Defences for text: explain the normalised string, and notice one that wears a disguise."""
 
+import json
 import math
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nullsight.data.text.disguises import is_invisible
-from nullsight.data.text.schema import text_schema, to_codes, to_texts
+from nullsight.data.text.schema import text_schema, to_texts
 from nullsight.defences.conformal import calibrate, least_clean
+from nullsight.defences.storage import write_defence
 from nullsight.defences.wrappers import Hardened
 from nullsight.explainers.base import Explainer, Response
+from nullsight.explainers.text.words import NORMAL_FORM_READERS, on_normal_form
 from nullsight.models.guard import guarded
 from nullsight.models.model import Model
 from nullsight.models.text.readers import Reader, reader_of
@@ -32,13 +37,19 @@ class Normalised(Hardened):
         return "invariant" if self.repeatable else "other"
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        found = x.new_zeros(len(x), network.schema.width)
-        for row, text, column in zip(found, to_texts(x), target[:, None], strict=True):
-            words = {place: word for place, word in enumerate(reader_of(network).normal_words(text)) if word}
-            if words:
-                normal = to_codes([" ".join(words.values())]).to(x)
-                row[list(words)] = self.seeded.explain(network, normal, column)[0, : len(words)]
-        return found
+        attributions = x.new_zeros(len(x), network.schema.width)
+        for row, text, column in zip(attributions, to_texts(x), target[:, None], strict=True):
+            weights = on_normal_form(partial(self._weigh, network, column), text, reader_of(network).normalise(text))
+            row[: len(weights)] = weights
+        return attributions
+
+    def _weigh(self, model: Model, target: Tensor, text: str) -> Tensor:
+        # The normal form may have more words than the given text, and `inner` should see nothing of that text.
+        schema = text_schema({"inputs": [text]}, model.schema.device)
+        return self.seeded.explain(replace(model, schema=schema), schema.encode([text]), target)[0]
+
+
+NORMAL_FORM_READERS.add(Normalised)
 
 
 def normalised(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Normalised:
@@ -66,6 +77,11 @@ class TextDetector:
     def flags(self, x: Any) -> Tensor:
         return self(x) > self.threshold
 
+    def save(self, path: str | Path) -> None:
+        """Write the detector, for `ns.load_detector`."""
+        settings = {"threshold": self.threshold, "false_alarm": self.false_alarm}
+        write_defence(path, "detector", {}, settings=json.dumps(settings))
+
 
 def text_detector(reader: Reader, reference: Tensor, false_alarm: float) -> TextDetector:
     if len(reference) < least_clean(false_alarm):
@@ -76,7 +92,7 @@ def text_detector(reader: Reader, reference: Tensor, false_alarm: float) -> Text
 def _scores(reader: Reader, texts: list[str]) -> Tensor:
     found = []
     for text in texts:
-        normal = " ".join(filter(None, reader.normal_words(text)))
+        normal = reader.normalise(text).text
         hidden, odd = (max(before - after, 0) for before, after in zip(_counts(text), _counts(normal), strict=True))
         found.append(hidden + odd / (1 + odd))
     return torch.tensor(found, dtype=torch.float64)

@@ -4,18 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from nullsight.defences.canonical import Filter
+from nullsight.defences.storage import write_defence
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer, Response
 from nullsight.explainers.foreign.blackbox import prepared
 from nullsight.explainers.wrapper import Wrapper
 from nullsight.models.model import Model
 
-FORMAT = "nullsight-hardened-1"
 _COPIES = 16
 
 
@@ -38,8 +37,7 @@ class Hardened(Wrapper):
 
     def save(self, path: str | Path) -> None:
         """Write the defence, which holds statistics of the reference data but none of its rows."""
-        tensors = {name: part.cpu().contiguous().clone() for name, part in self.tensors().items() if part is not None}
-        safetensors.torch.save_file(tensors, path, {"format": FORMAT, "method": self.method})
+        write_defence(path, "hardened explainer", self.tensors(), method=self.method)
 
     def _checked(self, x: Tensor, size: int) -> Explainer:
         if x[0].numel() % size:

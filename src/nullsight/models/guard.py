@@ -1,6 +1,7 @@
 """Running a model so that it, and the global state, are left as found."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -9,6 +10,13 @@ import torch
 from torch import nn
 
 from nullsight.models.memo import remembering
+
+_SEEDING = threading.RLock()
+# The thread that is using each module. `_RELEASED` guards this and `_PROCESS_STATE`.
+_USERS: dict[nn.Module, int] = {}
+_RELEASED = threading.Condition()
+# Restores what all threads share, once the last of them has finished.
+_PROCESS_STATE = ExitStack()
 
 
 def placement(model: nn.Module) -> tuple[torch.dtype | None, torch.device | None]:
@@ -31,7 +39,7 @@ def _fork_torch_rng() -> ExitStack:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python for other people's code, and restore them after."""
-    with _fork_torch_rng() as stack:
+    with _SEEDING, _fork_torch_rng() as stack:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
         torch.default_generator.manual_seed(seed)
@@ -43,19 +51,46 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
+def _exclusive(model: nn.Module) -> Iterator[None]:
+    """Wait until no other thread uses any part of the model, since modes and hooks are set on the modules."""
+    thread, modules = threading.get_ident(), list(model.modules())
+    with _RELEASED:
+        _RELEASED.wait_for(lambda: all(_USERS.get(module, thread) == thread for module in modules))
+        if not _USERS:
+            _PROCESS_STATE.enter_context(_fork_torch_rng())
+        claimed = [module for module in modules if module not in _USERS]
+        _USERS.update(dict.fromkeys(claimed, thread))
+    try:
+        yield
+    finally:
+        with _RELEASED:
+            for module in claimed:
+                del _USERS[module]
+            if not _USERS:
+                _PROCESS_STATE.close()
+            _RELEASED.notify_all()
+
+
+def _disable_tf32() -> None:
+    """TF32 alone moves a ResNet's logits by a hundred times the default tolerance."""
+    with _RELEASED:
+        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+            if backend.fp32_precision != "ieee":
+                _PROCESS_STATE.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+
+
+@contextmanager
 def guarded(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, full precision and gradients on; all of it, and torch's random state, is restored after."""
-    with _fork_torch_rng() as stack, remembering():
+    with _exclusive(model), ExitStack() as stack, remembering():
         for module in model.modules():
             if module.training:
                 stack.callback(setattr, module, "training", True)
                 module.training = False
         device = placement(model)[1] or torch.device("cpu")
         if device.type == "cuda":
-            # TF32 alone moves a ResNet's logits by a hundred times the default tolerance.
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
+            _disable_tf32()
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         if not torch.is_grad_enabled():

@@ -1,16 +1,22 @@
 """The edits of a text that its tokeniser erases, and the explainers that provably cannot see them either."""
 
+import torch
 from torch import Tensor
 
 from nullsight.data.text.disguises import DISGUISES
 from nullsight.data.text.schema import to_texts
 from nullsight.edits.text.spaces import Disguises, WordEdits
+from nullsight.explainers.text.words import reads_only_normal_form
+from nullsight.models.text.readers import WordVectoriser, reader_of
+from nullsight.models.text.transformer import Tokeniser
 from nullsight.proofs.kernel import Invariance
 from nullsight.verifier.case import Case
+from nullsight.verifier.ledger import Effort
 
 _EXAMPLES = 8
 # The same tokens in another batch are rounded differently, by less than this in single precision.
 _ROUNDING = 1e-4
+_UNBOUNDED = 1e30
 # Some tokenisers erase an edit on every text, and this one has a letter for each of them to try.
 _PROBE = "The quick brown fox"
 
@@ -25,20 +31,34 @@ def erased_edits(case: Case, examples: Tensor) -> Disguises | None:
     sure = space.disguises(_PROBE) if space.reader.exact else {}
     names = [each.name for each in DISGUISES]
     erased = tuple(name for name in names if name in sure or 2 * sum(name in ways for ways in found) > len(found))
-    return Disguises(space.reader, {}, 0.0, blind=space.blind, erased=erased) if erased else None
+    # A subclass may allow edits that its `reader` does see.
+    blind = space.blind and type(space) in (WordEdits, Disguises)
+    return Disguises(space.reader, {}, 0.0, blind=blind, erased=erased) if erased else None
 
 
 class SameTokens(Invariance):
-    """The space holds only texts whose words have the clean words' tokens, and the explainer reads nothing else."""
+    """The space holds only texts whose words have the clean words' tokens. Where those tokens alone determine the
+    normal form, an explainer that reads nothing else gives all these texts one explanation."""
 
     method = "this explainer reads only each word's tokens, which such edits leave identical"
 
+    def applies(self, case: Case) -> bool:
+        space = case.space
+        if type(space) is not Disguises or space.share or space.reader is not reader_of(case.model):
+            return False
+        return (
+            type(space.reader) in (Tokeniser, WordVectoriser) and space.blind and reads_only_normal_form(case.explainer)
+        )
+
+    def excludes(self, case: Case, effort: Effort) -> Tensor:
+        return _canonical(case)
+
     def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
         clean = case.state.clean.double()
-        error = _ROUNDING * clean.abs().amax(1, keepdim=True).clamp_min(1)
+        error = (_ROUNDING * clean.abs().amax(1).clamp_min(1)).where(_canonical(case), _UNBOUNDED)[:, None]
         return clean - error, clean + error
 
-    def applies(self, case: Case) -> bool:
-        # Nothing confirms what a class of the user's own says of itself.
-        own = type(case.explainer).__module__.startswith("nullsight.")
-        return isinstance(case.space, Disguises) and case.space.blind and own
+
+def _canonical(case: Case) -> Tensor:
+    reader = reader_of(case.model)
+    return torch.tensor([reader.normalise(text).canonical for text in to_texts(case.x)], device=case.x.device)

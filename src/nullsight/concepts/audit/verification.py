@@ -59,6 +59,9 @@ def verify_concepts(
         raise InputError(f"The report is damaged ({error!r}). Restore it, or run the audit again.") from error
     if problems:
         return Verification((), same_model, tuple(problems), ("everything else, as the report contradicts itself",))
+    if recorded is not None and not same_model:
+        other = "the model's weights are not the audited ones"
+        return Verification((), same_model, (other,), ("everything else, which needs the audited model",))
 
     supplied = {str(name): as_examples(x, model, f"tokens of {name!r}") for name, x in (concepts or {}).items()}
     for finding in loaded.findings:

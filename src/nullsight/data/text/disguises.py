@@ -1,18 +1,26 @@
 """Edits after which a person reads the same words. Which of them a model cannot see is found by trying them on it."""
 
+import sys
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from random import Random
 
 # Marks that draw nothing: the grapheme joiner and the variation selectors.
 _BLANK_MARKS = frozenset(map(chr, (0x34F, *range(0xFE00, 0xFE10), *range(0xE0100, 0xE01F0))))
+# They look like a space, but `str.split` does not split at them: the empty Braille cell, Hangul fillers, a null note.
+BLANKS = "\u2800\u115f\u1160\u3164\uffa0\U0001d159"
+# `str.split` splits at these control characters, although Unicode does not count them as whitespace.
+SEPARATORS = "\x1c\x1d\x1e\x1f"
 # The block of accents. Other scripts' marks are vowels or tones, and make another word.
 _ACCENTS = dict.fromkeys(range(0x300, 0x370))
 
 
 def is_invisible(character: str) -> bool:
-    return character in _BLANK_MARKS or (unicodedata.category(character) in ("Cf", "Cc") and not character.isspace())
+    if character in _BLANK_MARKS or character in BLANKS + SEPARATORS:
+        return True
+    return unicodedata.category(character) in ("Cf", "Cc") and not character.isspace()
 
 
 def without_invisible(text: str) -> str:
@@ -39,23 +47,52 @@ def _recase(word: str, step: int) -> str:
     return "".join(each.swapcase() if at % step == 0 else each for at, each in enumerate(word))
 
 
+@cache
+def _characters(test: Callable[[str], bool]) -> list[list[str]]:
+    """Every character that passes the test, grouped by Unicode category."""
+    groups: dict[str, list[str]] = {}
+    for character in filter(test, map(chr, range(sys.maxunicode + 1))):
+        groups.setdefault(unicodedata.category(character), []).append(character)
+    return list(groups.values())
+
+
+def _draw_invisible(word: str, random: Random) -> str:
+    at = random.choice([0, random.randint(0, len(word)), len(word)])
+    inserted = word[:at] + random.choice(random.choice(_characters(is_invisible))) + word[at:]
+    return inserted if (bare := without_invisible(word)) in (word, "") or random.random() < 0.5 else bare
+
+
+def _draw_spacing(word: str, random: Random) -> str:
+    space = random.choice(random.choice(_characters(str.isspace)))
+    return random.choice([space + word, word + space])
+
+
+def _draw_case(word: str, random: Random) -> str:
+    return "".join(random.choice([letter, letter.swapcase()]) for letter in word)
+
+
+def _draw_accents(word: str, random: Random) -> str:
+    at = random.randint(1, len(word))
+    accented = word[:at] + chr(random.choice(list(_ACCENTS))) + word[at:]
+    spellings = {unicodedata.normalize(form, spelling) for form in ("NFC", "NFD") for spelling in (word, accented)}
+    return random.choice(sorted((spellings | {without_accents(word)}) - {word}))
+
+
 @dataclass(frozen=True)
 class Disguise:
-    """Each of the `ways(word, step)` puts it on a word, once every `step` letters; `remove` takes it off a text."""
+    """Each of the `ways(word, step)` puts it on a word, once every `step` letters. `draw` puts it on at random."""
 
     name: str
     ways: tuple[Callable[[str, int], str], ...]
-    remove: Callable[[str], str]
+    draw: Callable[[str, Random], str]
 
 
 # Least noticeable first. The invisible ones are the zero-width space, word joiner, soft hyphen and grapheme joiner.
 DISGUISES = (
-    Disguise(
-        "invisible characters", tuple(partial(_cut, mark) for mark in "\u200b\u2060\xad\u034f"), without_invisible
-    ),
-    Disguise("spacing", (lambda word, step: f"{word} ",), lambda text: " ".join(text.split())),
-    Disguise("case", (_recase,), str.lower),
-    Disguise("accents", (partial(_cut, "\u0301"),), without_accents),
+    Disguise("invisible characters", tuple(partial(_cut, mark) for mark in "\u200b\u2060\xad\u034f"), _draw_invisible),
+    Disguise("spacing", (lambda word, step: f"{word} ",), _draw_spacing),
+    Disguise("case", (_recase,), _draw_case),
+    Disguise("accents", (partial(_cut, "\u0301"),), _draw_accents),
 )
 
 

@@ -1,14 +1,16 @@
 """The edits of a sentence: synonyms, and the disguises that its model cannot see."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from random import Random
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from nullsight.data.text.disguises import plain, ways_erased
+from nullsight.data.text.disguises import DISGUISES, Disguise, plain, ways_erased
 from nullsight.data.text.schema import to_codes, to_texts
 from nullsight.data.text.words import rewritten
 from nullsight.edits.base import EditSpace
@@ -16,6 +18,9 @@ from nullsight.edits.text.synonyms import Synonyms, replacements
 from nullsight.models.text.readers import Reader
 
 Swap = tuple[int, str]
+_TRIES = 4
+# A plain space beside other whitespace.
+_PADDED = re.compile(r" (?=[^\S ])|(?<=[^\S ]) ")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +68,7 @@ class WordEdits(EditSpace):
         return _each(lambda text: bool(self.swaps(text) or (not self.blind and self.disguises(text))), x)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
-        return fitted(x, [self._draw(*each) for each in zip(to_texts(x), ((draws + 1) / 2).tolist(), strict=True)])
+        return fitted(x, [self._draw(*each) for each in zip(to_texts(x), draws[:, :4].tolist(), strict=True)])
 
     def scaled(self, factor: float) -> Self:
         return replace(self, factor=self.factor * factor)
@@ -90,14 +95,27 @@ class WordEdits(EditSpace):
         return (bare := rewritten(text, swapped)) == other or self.reader.same(bare, other)
 
     def _draw(self, text: str, draws: list[float]) -> str:
-        def pick(options: Sequence[Any], draw: float) -> Any:
-            return options[int(draw * len(options)) % len(options)]
-
+        random = Random(hash(tuple(draws)))
         if swaps := self.swaps(text):
-            return rewritten(text, dict(pick(swaps, draw) for draw in draws[: self.most_swaps(text)]))
-        if ways := list(self.disguises(text).values()):
-            place, word = pick(list(enumerate(text.split())), draws[0])
-            return rewritten(text, {place: pick(ways, draws[1])(word, 2)})
+            text = rewritten(text, dict(random.choices(swaps, k=self.most_swaps(text))))
+            if self.blind or random.random() < 0.5:
+                return text
+        edited = text
+        for disguise in random.sample(DISGUISES, len(DISGUISES)):
+            if text.split() and (edited == text or random.random() < 0.5):
+                edited = self._disguised(edited, disguise, random)
+        return edited
+
+    def _disguised(self, text: str, disguise: Disguise, random: Random) -> str:
+        """`text` with a random disguise of this kind on some words, if a few tries find one that is not seen."""
+        words = text.split()
+        for count in (random.randint(1, len(words)), *[1] * _TRIES):
+            places = random.sample(range(len(words)), count)
+            edited = rewritten(text, {place: disguise.draw(words[place], random) for place in places})
+            # Dropping the plain space lets whitespace of another kind stand in its place.
+            edited = _PADDED.sub("", edited) if random.random() < 0.5 else edited
+            if edited != text and not _swapped(text, edited) and self._allows(text, edited):
+                return edited
         return text
 
 
@@ -113,7 +131,7 @@ class Disguises(WordEdits):
         return _each(lambda text: bool(text.split()), x)
 
     def describe(self) -> list[str]:
-        found = f"The model cannot see these edits of a text: {', '.join(self.erased)}."
+        found = f"The model cannot see these edits of a text, which keep its words: {', '.join(self.erased)}."
         unproved = " Its tokeniser is hidden or has rules of its own, so no explainer can be proved safe from them."
         return [found + unproved * (not self.reader.exact)]
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from nullsight.data.text.schema import TextSchema, is_text, text_schema
-from nullsight.errors import Caution, InputError
+from nullsight.errors import Caution, InputError, require
 from nullsight.models.adapted import Adapted
 from nullsight.models.adapters.base import Adapter, Data
 from nullsight.models.adapters.queries import original_of, queried
@@ -24,12 +24,14 @@ class Texts(Adapter):
     def describe(self, subject: Any) -> Adapted | None:
         if not any(kind.__module__ == "transformers.pipelines.base" for kind in type(subject).__mro__):
             return None
-        if type(subject).__name__ != "TextClassificationPipeline":
+        if type(subject) is not require("transformers").TextClassificationPipeline:
             raise InputError(
                 f"The model is a {type(subject).__name__}; of transformers' pipelines only 'text-classification' goes "
                 "in as it is. Pass a function that gives the probabilities for a list of strings."
             )
-        return describe_classifier(subject.model, subject.tokenizer, subject._preprocess_params.get("max_length"))
+        # A pipeline has no public way to read back the options that it was made with.
+        options, function = subject._preprocess_params, subject._postprocess_params.get("function_to_apply")
+        return describe_classifier(subject.model, subject.tokenizer, options, function and function.value)
 
     def open(self, described: nn.Module, data: Data) -> Model | None:
         if not (reads_text(described) or is_text(data.inputs)):
@@ -55,7 +57,7 @@ def reads_text(described: nn.Module) -> bool:
 
 
 def _transformer(described: Adapted, classifier: TextClassifier, schema: TextSchema, data: Data) -> Model:
-    full = sum(len(each.ids) == classifier.length for each in classifier.tokens(list(data.inputs)))
+    full = sum(len(each.tokens.ids) == classifier.length for each in classifier.encode(list(data.inputs)))
     cut = f"The model reads {classifier.length} tokens, which {full} of the texts fill. Words past those get no weight."
     return TextModel(
         Decoding(classifier),

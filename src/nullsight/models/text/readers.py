@@ -1,15 +1,17 @@
 """What a model makes of a string before anything else: its tokeniser, as far as that can be seen."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from nullsight.data.text.disguises import DISGUISES
+from nullsight.data.text.disguises import BLANKS, is_invisible, without_accents, without_invisible
 from nullsight.data.text.schema import to_codes
-from nullsight.data.text.words import without
+from nullsight.data.text.words import owners, rewritten, spans
 from nullsight.errors import InputError
 from nullsight.models.memo import remembered
 from nullsight.models.model import Model
@@ -20,6 +22,7 @@ _MOST_REMEMBERED = 50_000
 _TEXTS_PER_CALL = 256
 # Logits that are this near differ by the rounding of another batch.
 _ROUNDING = 1e-4
+_BLANKS_TO_SPACES = str.maketrans(BLANKS, " " * len(BLANKS))
 
 
 @remembered(lambda owner: owner)
@@ -36,13 +39,25 @@ def recall(owner: nn.Module, keys: Sequence[_Key], compute: Callable[[list[_Key]
     return torch.stack([known[key] for key in keys])
 
 
+class NormalForm(NamedTuple):
+    """A `text` that the model cannot tell from the given one, without what the model cannot see of that.
+
+    `places` says in which word of the given text each of its words begins. It is `canonical` if it was built from the
+    tokens alone, so that all texts with those tokens have this form.
+    """
+
+    text: str
+    places: list[int]
+    canonical: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Reader:
     """For a model whose tokeniser cannot be seen: all that is known of a text is what `module` answers."""
 
     module: nn.Module
 
-    # Whether texts that are the `same` provably stay so when a word is left out, and have one `normal_words`.
+    # Whether the tokens can be seen, so that `same` is exact.
     exact: ClassVar[bool] = False
     # Whether a thousand texts take no noticeable time.
     quick: ClassVar[bool] = False
@@ -55,22 +70,62 @@ class Reader:
 
         return recall(self.module, texts, compute)
 
-    def occluded(self, pairs: Sequence[tuple[str, int]]) -> Tensor:
-        """The logits of each text without the word in that place."""
-        return self.logits([without(text, place) for text, place in pairs])
-
     def same(self, one: str, other: str) -> bool:
         """Whether the model cannot tell the texts apart."""
         first, second = self.logits([one, other])
         return bool((first - second).abs().max() <= _ROUNDING * first.abs().max().clamp_max(1))
 
-    def normal_words(self, text: str) -> list[str]:
-        """Each word of `text` without what the model cannot see of it, which may leave nothing."""
-        words = text.split()
-        for disguise in DISGUISES:
-            bare = [disguise.remove(word) for word in words]
-            words = bare if bare == words or self.same(text, " ".join(bare)) else words
-        return words
+    def normalise(self, text: str) -> NormalForm:
+        """Takes off each disguise whose removal leaves the text the `same`."""
+
+        def unseen(edited: str) -> bool:
+            return edited == text or self.same(text, edited)
+
+        spaced = spaced if unseen(spaced := text.translate(_BLANKS_TO_SPACES)) else text
+        words = dict(enumerate(spaced.split()))
+        for remove in (without_invisible, str.lower, without_accents):
+            bare = {place: remove(word) for place, word in words.items()}
+            words = bare if unseen(rewritten(spaced, bare)) else words
+        normal = rewritten(spaced, words)
+        places = owners(text, (start for place, (start, _) in enumerate(spans(spaced)) if words[place]))
+        return NormalForm(tidy if unseen(tidy := " ".join(normal.split())) else normal, places)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenReader(Reader, ABC):
+    """For a model whose tokens can be seen, and traced to their words."""
+
+    exact = True
+
+    @abstractmethod
+    def terms(self, text: str) -> Sequence[Hashable]:
+        """The text's tokens."""
+
+    def segmented(self, text: str) -> str:
+        """A string as long as `text`, with whitespace only where its words end for the model.
+
+        That is not always where `str.split` ends them. A blank may stand in for a space, and a tokeniser may read an
+        invisible character as one, or erase a control character that Python takes for one.
+        """
+        if text.isascii() and text.isprintable():
+            return text
+        groups = groupby(text, lambda character: character.isspace() or is_invisible(character))
+        runs = [(blank, "".join(run)) for blank, run in groups]
+        parts = [run for _, run in runs]
+        for at, (blank, run) in enumerate(runs):
+            if blank:
+                inside = 0 < at < len(runs) - 1
+                separates = not inside or self._separates(runs[at - 1][1], run, runs[at + 1][1])
+                parts[at] = (" " if separates else "_") * len(run)
+        return "".join(parts)
+
+    def _separates(self, left: str, run: str, right: str) -> bool:
+        if " " in run.translate(_BLANKS_TO_SPACES):
+            return True
+        given, joined, apart = (self.terms(left + middle + right) for middle in (run, "", " "))
+        if joined != apart and given in (joined, apart):
+            return given == apart
+        return not all(map(is_invisible, run))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,19 +141,32 @@ class Vectoriser(Reader):
 
 
 @dataclass(frozen=True, eq=False)
-class WordVectoriser(Reader):
+class WordVectoriser(TokenReader):
     """The same with scikit-learn's own rules for words, under which a text's tokens are its words' tokens in a row."""
 
     preprocess: Callable[[str], str]
     tokenise: Callable[[str], list[str]]
 
-    exact, quick = True, True
+    quick = True
+
+    def terms(self, text: str) -> list[str]:
+        return self.tokenise(self.preprocess(text))
 
     def same(self, one: str, other: str) -> bool:
-        return self.normal_words(one) == self.normal_words(other)
+        return self.terms(one) == self.terms(other) and self._words(one) == self._words(other)
 
-    def normal_words(self, text: str) -> list[str]:
-        return ["-".join(self.tokenise(self.preprocess(word))) for word in text.split()]
+    def normalise(self, text: str) -> NormalForm:
+        words = self._words(text)
+        if self.terms(normal := " ".join(word for _, word in words)) == self.terms(text):
+            return NormalForm(normal, [place for place, _ in words], canonical=True)
+        return super().normalise(text)
+
+    def _words(self, text: str) -> list[tuple[int, str]]:
+        """Each word that has tokens: its place, and those tokens joined by hyphens."""
+        bounds = spans(self.segmented(text))
+        words = ("-".join(self.terms(text[start:end])) for start, end in bounds)
+        places = owners(text, (start for start, _ in bounds))
+        return [(place, word) for place, word in zip(places, words, strict=True) if word]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ from itertools import islice
 from nullsight.data.text.schema import to_texts
 from nullsight.data.text.words import rewritten
 from nullsight.edits.text.spaces import WordEdits, fitted
+from nullsight.explainers.text.words import reads_only_normal_form
 from nullsight.models.text.readers import reader_of
 from nullsight.verifier.case import Case
 from nullsight.verifier.ledger import Ledger
@@ -24,7 +25,7 @@ class DisguiseSearch(Search):
     model about fragments, which may mean much more to it than the word did."""
 
     def applies(self, case: Case) -> bool:
-        return isinstance(case.space, WordEdits) and not case.space.blind
+        return isinstance(case.space, WordEdits) and not (case.space.blind and reads_only_normal_form(case.explainer))
 
     def run(self, ledger: Ledger) -> None:
         case, space = ledger.case, ledger.case.space
