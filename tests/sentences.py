@@ -71,6 +71,25 @@ def gpt2():
     return transformers.pipeline("text-classification", model=model.eval(), tokenizer=tokenizer, device="cpu")
 
 
+def byte_level():
+    """A decoder whose merged tokens carry their leading space, as RoBERTa's and GPT-2's do."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    merges = ByteLevelBPETokenizer()
+    merges.train_from_iterator(TEXTS, 400, show_progress=False, special_tokens=["<s>", "<pad>", "</s>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=merges._tokenizer, pad_token="<pad>")
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), pad_token_id=1, bos_token_id=0, eos_token_id=2, **sizes)
+    return untrained(config, tokenizer)
+
+
+def untrained(config, tokenizer, **options):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    return transformers.pipeline("text-classification", model=model, tokenizer=tokenizer, device="cpu", **options)
+
+
 def probabilities(texts):
     """The pipeline's model as a plain function, called in transformers' usual way."""
     with torch.no_grad():

@@ -90,6 +90,9 @@ def test_resuming_does_only_what_is_left_and_refuses_another_audit(expected, tmp
     monkeypatch.setattr(execution, "audit_chunk", interrupted)
     with pytest.raises(KeyboardInterrupt):
         audit(checkpoint=tmp_path)
+    for options in ({}, {"seed": 1}):
+        with pytest.raises(ns.InputError, match=r"interrupted audit.*resume=True"):
+            audit(checkpoint=tmp_path, **options)
     for changed, name in (
         ({"model": small(7, 3, 2, seed=1)}, "model"),
         ({"x": X + 1}, "data"),
@@ -103,6 +106,15 @@ def test_resuming_does_only_what_is_left_and_refuses_another_audit(expected, tmp
             audit(checkpoint=tmp_path, resume=True)
     assert audit(checkpoint=tmp_path, resume=True).findings == expected
     assert len(calls) == 3 + 3
+
+
+def test_a_complete_checkpoint_survives_a_repeat_and_makes_way_for_another_audit(expected, tmp_path):
+    audit(checkpoint=tmp_path)
+    assert audit(checkpoint=tmp_path, time_budget=0).verdict == "inconclusive"
+    assert audit(checkpoint=tmp_path, time_budget=0, resume=True).findings == expected
+    other = audit(x=X[:30])
+    assert audit(x=X[:30], checkpoint=tmp_path).findings == other.findings
+    assert len(list(tmp_path.glob("chunk-*.done"))) == 2
 
 
 def test_a_spent_time_budget_never_passes():

@@ -92,6 +92,16 @@ def test_witnesses_beyond_the_stated_budget_fail(world, report):
     )
 
 
+@pytest.mark.parametrize("witnesses", [True, False])
+def test_a_model_that_differs_only_above_the_audited_layer_fails(world, report, tmp_path, witnesses):
+    other = copy.deepcopy(world.model)
+    with torch.no_grad():
+        other.head.weight.neg_()
+    report.save(tmp_path, witnesses=witnesses)
+    assert ns.verify(tmp_path, copy.deepcopy(world.model))
+    assert "weights" in ns.verify(tmp_path, other).problems[0]
+
+
 def test_another_model_or_other_pictures_fail(world, report, pictures):
     other = copy.deepcopy(world.model)
     with torch.no_grad():

@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 import torch
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
@@ -81,6 +82,18 @@ def test_smoothing_blunts_an_attack_that_goes_through_it(wide, cancer):
         ns.attack(wide, x, each, threat, ns.Distance(), reference=cancer.train_x).score.mean() for each in (IG, safe)
     )
     assert 0 < after < before
+
+
+def test_smoothing_spreads_a_column_by_its_filled_cells():
+    table = pd.DataFrame(inputs(200, 3).double().numpy() * [1, 10, 100], columns=list("abc"))
+    labels = table.a + table.b / 10 > (table.a + table.b / 10).median()
+    table.loc[::7, "b"] = float("nan")
+    model = HistGradientBoostingClassifier(max_iter=5).fit(table, labels)
+    distance = ns.BlackBox(lambda _, rows, target: (rows - table.iloc[1]).fillna(0) ** 2)
+    safe = ns.harden(distance, model, table, method="smooth")
+    assert safe.sigma.tolist() == pytest.approx((table.std() / 2).tolist(), rel=1e-5)
+    assert (safe(model, table[1:2]) > 0).all()
+    assert safe(model, table[:1])[0, 1] == 0
 
 
 def test_the_detector_finds_the_kernel_attack_at_its_stated_false_alarm_rate(narrow, cancer):

@@ -25,7 +25,10 @@ class DisguiseSearch(Search):
     model about fragments, which may mean much more to it than the word did."""
 
     def applies(self, case: Case) -> bool:
-        return isinstance(case.space, WordEdits) and not (case.space.blind and reads_only_normal_form(case.explainer))
+        if not isinstance(space := case.space, WordEdits):
+            return False
+        # In the symmetry scope, the rows that a proof covers are closed by now.
+        return space.invisible or not (space.blind and reads_only_normal_form(case.explainer))
 
     def run(self, ledger: Ledger) -> None:
         case, space = ledger.case, ledger.case.space
