@@ -28,7 +28,7 @@ def explainer_for(name, model):
 
 
 @pytest.mark.parametrize("name", ["occlusion", "hardened"])
-@pytest.mark.parametrize("blank", "\u2800\u200b\u2060\xad\x00")
+@pytest.mark.parametrize("blank", "\u2800\ufffc\u200b\u17b4\xad\x00")
 def test_two_words_joined_by_a_blank_get_the_stronger_ones_weight(name, blank):
     model, edited = bag_of_words(), TEXT.replace("lovely ", f"lovely{blank}")
     assert (model.predict_proba([edited]) == model.predict_proba([TEXT])).all()
@@ -40,9 +40,11 @@ def test_two_words_joined_by_a_blank_get_the_stronger_ones_weight(name, blank):
 @pytest.mark.parametrize("name", ["occlusion", "ig", "hardened"])
 @pytest.mark.parametrize("control", "\x0b\x1c\x85")
 def test_a_word_cut_by_an_erased_control_character_keeps_its_weight(name, control):
-    edited, explainer = TEXT.replace("terrible", f"terr{control}ible"), explainer_for(name, bert())
-    assert bert().tokenizer(edited)["input_ids"] == bert().tokenizer(TEXT)["input_ids"]
-    assert explainer(bert(), [edited])[0].tolist() == [*explainer(bert(), [TEXT])[0].tolist(), 0]
+    text, edited = "a boringly dull film", f"a boring{control}ly dull film"
+    assert bert().tokenizer(edited)["input_ids"] == bert().tokenizer(text)["input_ids"]
+    explainer = explainer_for(name, bert())
+    before = explainer(bert(), [text])[0].tolist()
+    assert explainer(bert(), [edited])[0].tolist() == [*before[:2], 0, *before[2:]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from sentences import BAD, GOOD, NOUNS, SENTENCES, TEXTS, bert, byte_level, untrained
+from tokenizers.processors import TemplateProcessing
 
 import nullsight as ns
 
@@ -20,6 +21,10 @@ def architecture(name, **options):
     tokenizer = copy.deepcopy(bert().tokenizer)
     if name in ("Bart", "T5"):
         tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    if name == "XLNet":
+        # Its last token has a type of its own.
+        template = TemplateProcessing("$A [CLS]:1", special_tokens=[("[CLS]", 2)])
+        tokenizer.backend_tokenizer.post_processor = template
     halves = {f"{half}_{size}": 2 for half in ("encoder", "decoder") for size in ("layers", "attention_heads")}
     encoder = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     sizes = {
@@ -61,7 +66,7 @@ def test_ig_equals_a_sum_along_the_path_through_the_table_of_tokens(name):
     """With distinct words, moving a word's row of the table moves that word wherever the model reads it."""
     pipeline, text = architecture(name), "the film is awful"
     model, batch = copy.deepcopy(pipeline.model), pipeline.tokenizer(text, return_tensors="pt")
-    table, rows = model.get_input_embeddings().weight, batch["input_ids"][0, 1:-1]
+    table, rows = model.get_input_embeddings().weight, batch["input_ids"][0, -5:-1]
     start, end = table[0].detach().clone(), table[rows].detach()
     expected = torch.zeros(4)
     for node, weight in zip(*np.polynomial.legendre.leggauss(20), strict=True):

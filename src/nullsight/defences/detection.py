@@ -116,8 +116,8 @@ def load_detector(path: str | Path, model: Any) -> Detector | TextDetector:
                 return TextDetector(*rates, reader_of(network))
         schema, kernel = _restored_schema(settings), None
         if settings["kernel"] is not None:
-            with open_model(model, tensors["fill"].view(1, *schema.shape)) as (network, mean):
-                schema, kernel = replace(schema, device=mean.device), discover(network, mean)[0]
+            with open_model(model, tensors["fill"].view(1, *schema.shape)) as (network, specimen):
+                schema, kernel = replace(schema, device=specimen.device), discover(network, specimen)[0]
             if kernel.dim != settings["kernel"]:
                 raise InputError(f"The detector in {path} was fitted to another model: their kernels differ.")
         tensors = {name: tensor.to(schema.device) for name, tensor in tensors.items()}

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 from random import Random
 
-# Marks that draw nothing: the grapheme joiner and the variation selectors.
-_BLANK_MARKS = frozenset(map(chr, (0x34F, *range(0xFE00, 0xFE10), *range(0xE0100, 0xE01F0))))
-# They look like a space, but `str.split` does not split at them: the empty Braille cell, Hangul fillers, a null note.
-BLANKS = "\u2800\u115f\u1160\u3164\uffa0\U0001d159"
+# Unicode's default-ignorable code points that are not format characters, such as the variation selectors.
+_IGNORABLE = frozenset(
+    map(chr, (0x34F, 0x17B4, 0x17B5, 0x2065, *range(0x180B, 0x1810), *range(0xFE00, 0xFE10), *range(0xFFF0, 0xFFF9)))
+) | frozenset(map(chr, range(0xE0000, 0xE1000)))
+# They look like a space, but `str.split` does not split at them: the empty Braille cell, Hangul fillers and the like.
+BLANKS = "\u2800\u115f\u1160\u3164\uffa0\ufffc\U0001d159"
 # `str.split` splits at these control characters, although Unicode does not count them as whitespace.
 SEPARATORS = "\x1c\x1d\x1e\x1f"
 # The block of accents. Other scripts' marks are vowels or tones, and make another word.
@@ -18,7 +20,7 @@ _ACCENTS = dict.fromkeys(range(0x300, 0x370))
 
 
 def is_invisible(character: str) -> bool:
-    if character in _BLANK_MARKS or character in BLANKS + SEPARATORS:
+    if character in _IGNORABLE or character in BLANKS + SEPARATORS:
         return True
     return unicodedata.category(character) in ("Cf", "Cc") and not character.isspace()
 

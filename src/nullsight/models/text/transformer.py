@@ -179,9 +179,8 @@ class Tokeniser(TokenReader):
         start, end = min(encoding.spans.values())[0], max(end for _, end in encoding.spans.values())
         if len(encoding.tokens.ids) < self.module.length or self.terms(text[start:end]) != encoding.tokens.ids:
             start, end = 0, len(text)
-        normal, places, _ = super().normalise(text[start:end])
-        (first,) = owners(text, [start])
-        return NormalForm(normal, [first + place for place in places])
+        form, (first,) = super().normalise(text[start:end]), owners(text, [start])
+        return NormalForm(form.text, [first + place for place in form.places])
 
     def _words(self, text: str, encoding: Encoding) -> list[list[int]]:
         """The token ids of each word that has any, where words end as the model ends them."""
