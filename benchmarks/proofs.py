@@ -1,4 +1,4 @@
-"""How many rows of a network are decided, by a forgery or a proof, under any edit."""
+"""How many rows of a network are decided, by a witness or a proof, under any edit."""
 
 import time
 
@@ -38,12 +38,15 @@ def _decided():
         for kind, model in models.items():
             result = ns.attack(model, rows, "ig", ns.Threat(ns.Std(0.25)), ns.TopK(1), reference=x)
             start = time.process_time()
-            forged, certified = int(result.forged.sum()), int(result.certified.sum())
+            forged, restated, certified = (
+                int(each.sum()) for each in (result.forged, result.restated, result.certified)
+            )
             yield {
                 "network": f"{name}, {kind}",
                 "forged": forged,
+                "restated": restated,
                 "certified": certified,
-                "decided": f"{(forged + certified) / ROWS:.0%}",
+                "decided": f"{(forged + restated + certified) / ROWS:.0%}",
                 "CPU seconds a row": f"{(time.process_time() - start) / ROWS:.2f}",
             }
 

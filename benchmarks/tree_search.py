@@ -37,7 +37,7 @@ def _forges(values):
     overtaken = abs(np.delete(values, top, 1)).max(1) - abs(values[:, top])
     lead = np.maximum(overtaken, -values[:, top] * np.sign(values[0, top]))
     held = (abs(probability - probability[0]) <= 1e-3) & ((probability > 0.5) == (probability[0] > 0.5))
-    return held & (lead >= 0.1 * abs(values[0]).sum())
+    return held & (lead >= 0.1 * min(abs(values[0]).sum(), 2.5 * abs(values[0]).max()))
 
 
 def random_edits(model, rows, threat):
@@ -73,6 +73,7 @@ def _beside_chance(name, kind):
         f"forged of {ROWS}": int(forged[:ROWS].sum()),
         f"by {EDITS} random edits": chance,
         f"forged of {AUDITED}": int(forged.sum()),
+        "restated": found.counts["restated"],
         "certified": int(certified.sum()),
         "default audit, s": seconds,
         "random edits of as many, s": chance_seconds * AUDITED / ROWS,

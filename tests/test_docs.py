@@ -148,7 +148,7 @@ def test_architecture(monkeypatch):
 
 def test_trees():
     page = run("trees")
-    assert set(page.report.frame()["verdict"]) == {"forgeable", "certified"}
+    assert set(page.report.frame()["verdict"]) == {"forgeable", "restated", "certified"}
     margins = torch.from_numpy(page.model.decision_function(page.frame))
     assert torch.allclose(page.values.sum(1).double(), margins - margins[:200].mean(), atol=1e-4)
 
@@ -176,7 +176,7 @@ def test_defences(narrow, cancer, monkeypatch):
     model, x = ns.adapt(narrow, task="classification"), cancer.test_x[:2]
     page = run("defences", model=model, x=x, reference=cancer.train_x[:200])
     assert (page.repaired(cancer.test_x).argmax(1) == narrow(cancer.test_x).argmax(1)).double().mean() > 0.9
-    assert page.result.certified.any()
+    assert not page.undecided.all()
     assert (page.certificate.lower <= page.certificate.upper).all()
     assert 0 < (page.reasons != 0).sum(1).max() <= 4
     assert torch.allclose(page.served(model, x), page.safe(model, x), atol=1e-4)

@@ -12,6 +12,7 @@ from .concepts.screening import token_screen as token_screen
 from .concepts.visualization.facets import visualize as visualize
 from .defences.certificates import certify as certify
 from .defences.detection import detector as detector
+from .defences.detection import load_detector as load_detector
 from .defences.hardening import harden as harden
 from .defences.hardening import load_hardened as load_hardened
 from .defences.lipschitz import lipschitz as lipschitz

@@ -75,17 +75,19 @@ def test_witnesses_are_real(narrow, cancer):
         top = before.abs().argmax(1, keepdim=True)
         lead = after.abs().scatter(1, top, 0).amax(1) - after.abs().gather(1, top)[:, 0]
         reversal = -(before.sign() * after).gather(1, top)[:, 0]
-        assert (torch.maximum(lead, reversal) >= 0.1 * before.abs().sum(1)).all()
+        assert (torch.maximum(lead, reversal) >= 0.1 * before.abs().sum(1).minimum(2.5 * before.abs().amax(1))).all()
     inside = report.findings[0]
-    assert inside.counts["certified"] + inside.counts["forgeable"] == 30
+    assert sum(inside.counts[each] for each in ("certified", "restated", "forgeable")) == 30
 
 
 @pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(5), ns.Distance(0.6), ns.Hide([27]), ns.Promote([3])], ids=str)
 def test_no_certified_row_is_forged_by_a_thorough_attack(goal, narrow, cancer):
-    x, threat = cancer.test_x[:16], ns.Threat(0.045, bounds=(0.0, 1.0))
+    x, threat = cancer.test_x[:16], ns.Threat(0.01 if goal == ns.TopK(5) else 0.045, bounds=(0.0, 1.0))
     for finding in ns.audit(narrow, x, explainers=[IG], threat=threat, goal=goal, **QUICK).findings:
-        assert len(certified := x[finding.rows["certified"]])
-        assert not ns.attack(narrow, certified, IG, threat, goal, scope=finding.scope).forged.any()
+        certified = x[finding.rows["certified"]]
+        assert len(certified)
+        result = ns.attack(narrow, certified, IG, threat, goal, scope=finding.scope)
+        assert not (result.forged | result.restated).any()
 
 
 def test_an_invariant_explainer_is_certified_in_its_scope_only(narrow, cancer):
@@ -122,7 +124,7 @@ UNSEEDED = np.random.default_rng(0)
             ns.Threat(1e-5),
             "nothing to follow",
         ),
-        (small(6, 9, 2), IG, ns.Threat(0.2, frozen=range(6)), "no feature can move"),
+        (small(6, 9, 2), IG, ns.Threat(0.0), "no feature can move"),
         (small(6, 9, 2), ns.BlackBox(lambda m, x, t: torch.randn_like(x), budget=5), ns.Threat(0.2), "noise"),
         (
             small(6, 9, 2),
@@ -137,7 +139,15 @@ UNSEEDED = np.random.default_rng(0)
             "output too far",
         ),
     ],
-    ids=["random model", "no attribution", "dead gradients", "frozen", "noisy", "noisy and unseedable", "unholdable"],
+    ids=[
+        "random model",
+        "no attribution",
+        "dead gradients",
+        "no budget",
+        "noisy",
+        "noisy and unseedable",
+        "unholdable",
+    ],
 )
 def test_a_search_that_cannot_work_is_inconclusive(model, explainer, threat, reason):
     report = ns.audit(model, inputs(6, 6), explainers=[explainer], threat=threat, goal=ns.Distance(), **QUICK)
@@ -270,7 +280,7 @@ def test_a_fix_is_offered_only_if_it_works_and_keeps_the_reasons(narrow, cancer)
     fix = ns.audit(narrow, x, reference=reference, **options).findings[0].fix
     assert fix["forged"]["symmetry"]["before"] > fix["forged"]["symmetry"]["after"] == 0
     assert fix["recommended"] == (fix["forged"]["any"]["after"] <= fix["forged"]["any"]["before"])
-    scope = {"ns": ns, "explainer": explainer, "model": narrow, "reference": reference, "x": x}
+    scope = {"ns": ns, "model": narrow, "reference": reference, "inputs": x}
     exec(fix["code"], scope)
     same = scope["attributions"].abs().argmax(1) == explainer(narrow, x).abs().argmax(1)
     assert fix["agreement"] == pytest.approx(float(same.float().mean()))

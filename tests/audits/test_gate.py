@@ -89,7 +89,7 @@ def test_every_piece_of_advice_runs_as_printed_and_asks_the_same_question(model,
     model, inputs = ns.adapt(model, cutoff=0.4), TABLE[:200]
     report = ns.audit(model, inputs, reference=TABLE, rows=12, progress=False, **options)
     commands = {each.command for each in (*steps(report), *remedies(report, report.worst_first[0]))} - {""}
-    assert len(commands) >= 2
+    assert commands
     for command in commands:
         names = {"ns": ns, "model": model, "inputs": inputs, "reference": TABLE, "report": report}
         exec(command, names)

@@ -104,20 +104,19 @@ def test_no_forgery_is_never_shown_without_its_neighbours_and_frozen_columns(cle
     assert "headline unbroken" not in clean.html()
 
 
-def test_a_proof_is_worded_as_what_was_proved_beside_the_reasons_that_changed_narrowly():
+def test_reasons_that_changed_narrowly_are_not_called_safe():
     report = letters(1000.0)
-    assert (report.verdict, report.findings[0].restated) == ("certified", 1)
+    assert (report.verdict, report.findings[0].restated) == ("restated", 1)
     shown = first_screen(report)
     for part in (
-        "each of the 2 rows",
+        "For 1 it is proved that the reasons cannot change at all",
         "by under 5% of",
         "move by up to 1,000",
         "For 1 row, an edit did change a reason",
     ):
         assert part in shown
     assert "headline certified" not in report.html()
-    assert 'id="curve"' not in report.html()
-    assert "2 not forged, of which 1 changed narrowly" in words(report.html())
+    assert "changed narrowly 0 of 2 1 1 0 0" in words(report.html())
     assert "interval for rows that were not tested" in words(report.html())
 
 

@@ -53,7 +53,9 @@ def test_reports_of_every_format_version_still_open(folder):
     loaded, stored = ns.load_report(folder), json.loads((folder / "report.json").read_text("utf-8"))
     assert [each.verdict for each in loaded.findings] == [each["verdict"] for each in stored["findings"]]
     assert "The plainest forgeries" in loaded.html()
-    assert ns.verify(loaded, MODEL)
+    assert [each.counts for each in loaded.findings] == [each["counts"] for each in stored["findings"]]
+    assert all(("earlier release" in shown) == (stored["version"] < 4) for shown in (loaded.html(), repr(loaded)))
+    assert ns.verify(folder, MODEL)
 
 
 def test_a_saved_report_of_trees_still_knows_its_model():

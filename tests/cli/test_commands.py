@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -6,6 +7,7 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 import skops.io
+import xgboost
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -13,6 +15,7 @@ from zoo import inputs
 
 import nullsight as ns
 from nullsight.cli.main import main
+from nullsight.reports.wording.remedies import remedies
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 COLUMNS = ["age", "<script>", "=1+1", "[red]debt\x1b[2J", "rent", "years"]
@@ -51,6 +54,28 @@ def test_audit_gate_and_verify(run, tmp_path):
     assert run("verify", "out", "model.skops")[0] == 0
     status, out, _ = run("verify", "out", "retrained.skops")
     assert (status, "not the audited model" in out) == (1, True)
+
+
+def test_the_commands_that_a_report_prints_run_and_ask_the_same_question(run, tmp_path):
+    table, defaulted = ns.make_loans(2000)
+    model = xgboost.XGBClassifier(n_estimators=15, max_depth=3, enable_categorical=True).fit(table, defaulted)
+    model.save_model("model.json")
+    table.to_csv("my loans.csv", index=False)
+    (tmp_path / "audit.toml").write_text(
+        'cutoff = 0.3\nepsilon = "0.1std"\nreason-codes = 4\nfrozen = ["age"]\nrows = 20\nsweep = false'
+    )
+    _, out, _ = run("audit", "model.json", "my loans.csv", "--config", "audit.toml", "--seed", "2", "--out", "out")
+    first = ns.load_report("out")
+    commands = [line.strip() for line in out.splitlines() if line.strip().startswith("nullsight ")]
+    assert len(commands) == 2
+    for command in commands:
+        assert run(*shlex.split(command)[1:])[0] == 0
+        again = ns.load_report("out-again")
+        assert (again.goal, "age" in again.threat.frozen) == (first.goal, True)
+        assert list(again.findings[0].verdict_of) == list(first.findings[0].verdict_of)
+    (repair,) = (each for each in remedies(again, again.worst_first[0]) if each.command.startswith("nullsight repair"))
+    assert [run(*shlex.split(command)[1:])[0] for command in repair.command.splitlines()] == [0, 0]
+    assert ns.load_report("out-again-again").goal == first.goal
 
 
 def test_classes_get_the_names_given_and_verify_needs_none(run):

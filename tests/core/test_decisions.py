@@ -83,10 +83,14 @@ def test_reason_codes_score_as_their_definition_says(groups, sign):
 
     expected = []
     for before, after in zip(map(reasons, clean), map(reasons, changed), strict=True):
-        listed, margin = [at for at in before.topk(3).indices.tolist() if before[at] > 0], 0.2 * before.abs().sum()
+        listed, margin = (
+            [at for at in before.topk(3).indices.tolist() if before[at] > 0],
+            0.2 * min(before.abs().sum(), 2.5 * before.abs().max()),
+        )
         others = [at for at in range(len(after)) if at not in listed and after[at] > 0]
         led = any(after[other] - after[one] >= margin for one, other in itertools.product(listed, others))
-        expected.append(led or any(after[one] <= -margin for one in listed))
+        added = len(listed) < 3 and any(after[other] >= margin for other in others)
+        expected.append(led or added or any(after[one] <= -margin for one in listed))
     assert 20 < sum(expected) < 180
     assert (goal.score(state, changed) >= 1).tolist() == expected
     lower, upper = torch.minimum(clean, changed), torch.maximum(clean, changed)
@@ -124,8 +128,9 @@ def test_forged_at_and_safe_below_bracket_the_true_budget():
     x = torch.stack([1 + gaps, 1 + 0 * gaps, 0 * gaps], 1)
     rows = ns.audit(model, x, explainers=[ns.InputXGradient()], threat=ns.Threat(0.3), fixes=False).frame()
     needed = np.tile((gaps + 0.1 * (2 + gaps)) / 2 / 0.3, 2)
-    assert (rows.safe_below < needed).all()
-    assert (rows.safe_below > needed / 2.1).all()
+    changes = np.tile(gaps / 2 / 0.3, 2)
+    assert (rows.safe_below <= changes + 1e-6).all()
+    assert (rows.safe_below > changes / 2.2).all()
     assert (rows.forged_at >= needed).all()
     assert (rows.forged_at < 1.5 * needed).all()
 

@@ -135,11 +135,11 @@ def linear(*weights):
     return model
 
 
-def test_reasons_that_change_by_less_than_the_margin_are_counted_beside_a_certificate():
+def test_reasons_that_change_by_less_than_the_margin_are_restated():
     x = torch.tensor([[1.0, 0.99, 0.2], [1.0, 0.5, 0.2]]).double()
     options = QUICK | {"explainers": [ns.InputXGradient()], "threat": ns.Threat(0.02)}
     for finding in ns.audit(linear(1, 1, 1), x, **options).findings:
-        assert (finding.verdict, finding.restated) == ("certified", 1)
+        assert (finding.verdict, finding.rows["restated"], finding.rows["certified"]) == ("restated", [0], [1])
 
 
 def test_a_feature_that_is_tied_with_the_leader_is_no_rival():

@@ -63,8 +63,8 @@ def test_no_row_that_a_grid_forges_is_proved(keep):
     model, x, explainer = small(2, 12, 8, 1).double(), 4 * inputs(24, 2).double() - 2, ns.InputXGradient()
     threat = ns.Threat(0.3, keep=keep, tolerance=1e-4)
     with open_scenario(model, x, Brief([explainer], threat)) as scenario:
-        case = scenario.case(explainer)
-        proved = run(case, Effort(proof=0.1), steps=provers(case)).certified
+        case = scenario.case(explainer).strict()
+        proved = run(case, Effort(proof=0.1), steps=provers(case)).excluded
     truth = forged_on_a_grid(model, x, explainer, threat, 41)
     assert min(truth.sum(), proved.sum()) >= 4
     assert not (truth & proved).any()

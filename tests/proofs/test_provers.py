@@ -15,7 +15,6 @@ from torch import nn
 from zoo import inputs, made
 
 import nullsight as ns
-from nullsight.goals.base import GoalState, RowContext
 from nullsight.proofs.intervals import out_of_reach
 from nullsight.proofs.networks.prover import DualBounds, Propagation, _window
 from nullsight.verifier.ledger import Effort
@@ -51,14 +50,14 @@ def test_a_certificate_holds_over_the_whole_box(activation, explainer):
 
 @pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(2), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.6)])
 def test_no_forged_row_is_proved(goal):
-    model, threat = network(outputs=1), ns.Threat(0.25)
+    model, threat = network(outputs=1), ns.Threat(0.15)
     model[-1].bias.data -= 0.5
-    forged = ns.attack(model, X, IG, threat, goal).forged
+    result = ns.attack(model, X, IG, threat, goal)
     with open_scenario(model, X, Brief([IG], threat, goal)) as scenario:
-        proved = DualBounds().excludes(scenario.case(IG), Effort(proof=0.1))
-    assert forged.any()
+        proved = DualBounds().excludes(scenario.case(IG).strict(), Effort(proof=0.1))
+    assert result.forged.any()
     assert proved.any()
-    assert not (proved & forged).any()
+    assert not (proved & (result.forged | result.restated)).any()
 
 
 @pytest.mark.parametrize("bias", [1, 0])

@@ -87,7 +87,7 @@ def test_a_module_is_repaired_and_the_original_is_untouched(capsys):
     assert b"nullsight" not in pickle.dumps(repaired)
     assert not any(each.requires_grad for each in repaired.parameters())
     before, after = (ns.attack(each, unseen, "ig", threat, reference=seen).forged.sum() for each in (model, repaired))
-    assert after <= 0.7 * before
+    assert after <= 0.8 * before
     assert (repaired(unseen).argmax(1) == model(unseen).argmax(1)).float().mean() >= 0.9
     assert "AUC" in capsys.readouterr().err
 

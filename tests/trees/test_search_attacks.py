@@ -62,7 +62,7 @@ def test_each_row_is_decided_as_listing_every_edit_decides_it(name):
     model.fit(frame, np.digitize(score, [0, 1.5][: classes - 1]) if classes else np.exp(score / 4))
     rows, threat, goal = frame[:16], threat_of(switches, edits, **hold), ns.TopK(1, margin=0.2)
     result = ns.attack(ns.adapt(model, cutoff=cutoff), rows, "tree-shap", threat, goal, reference=frame)
-    expected, theirs = [], shap.TreeExplainer(model)
+    expected, changes, theirs = [], [], shap.TreeExplainer(model)
     for _, row in rows.iterrows():
         tried = pd.concat([row.to_frame().T, every_edit(row, switches, edits or 4)])
         answers = model.predict_proba(tried) if classes else model.predict(tried)[:, None]
@@ -73,10 +73,12 @@ def test_each_row_is_decided_as_listing_every_edit_decides_it(name):
         top = abs(values[0]).argmax()
         overtaken = abs(np.delete(values, top, 1)).max(1) - abs(values[:, top])
         lead = np.maximum(overtaken, -values[:, top] * np.sign(values[0, top]))
-        expected.append(bool((held & (lead >= 0.2 * abs(values[0]).sum())).any()))
+        unit = min(abs(values[0]).sum(), 2.5 * abs(values[0]).max())
+        expected.append(bool((held & (lead >= 0.2 * unit)).any()))
+        changes.append(bool((held & (lead > 0)).any()))
     assert 0 < sum(expected) < len(rows)
     assert result.forged.tolist() == expected
-    assert (~result.certified).tolist() == expected
+    assert (result.forged | result.restated).tolist() == (~result.certified).tolist() == changes
 
 
 def test_a_one_hot_group_switches_as_one_column():

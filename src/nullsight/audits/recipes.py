@@ -25,9 +25,7 @@ from nullsight.models.model import Model
 from nullsight.models.passes.layers import named_layers
 from nullsight.models.scikit.description import flatten
 from nullsight.reports.recipes import known_classes
-
-# Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
-_RECORDS = ("baseline", "baselines", "background", "maps")
+from nullsight.reports.wording.commands import RECORDS
 
 
 class Recorder:
@@ -44,18 +42,18 @@ class Recorder:
             return value.item()
         if isinstance(value, Mapping):
             return {"mapping": [[key, self.record(item)] for key, item in value.items()]}
-        if field in _RECORDS and self.model.schema.levels and field != "maps":
+        if field in RECORDS and self.model.schema.levels and field != "maps":
             value = as_points(
                 value,
                 torch.empty(len(value) if is_frame(value) else 1, *self.model.schema.shape).double(),
                 self.model,
                 "background",
             )
-        if field in _RECORDS and isinstance(value, list | tuple):
+        if field in RECORDS and isinstance(value, list | tuple):
             value = as_tensor(value, field)
         if isinstance(value, set | frozenset):
             value = sorted(value, key=str)
-        if getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T") and field not in _RECORDS:
+        if getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T") and field not in RECORDS:
             value = value.tolist()
         if isinstance(value, list | tuple | range | KeysView):
             return [self.record(item) for item in value]

@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from nullsight.cli import options
 from nullsight.cli.options import REPORT_FOLDER, Cutoff, Device, Model, Out, Task, Trust, Weights, gate
 from nullsight.cli.questions import Asked, column_names
+from nullsight.cli.repeating import describe_commands
 from nullsight.cli.settings import parse_rows, read_settings
 from nullsight.errors import Caution, printable
 
@@ -37,6 +38,7 @@ def demo(
 
 
 def audit(
+    context: Context,
     model: Model,
     data: Annotated[
         str, Argument(help="A CSV, TSV, xlsx, Parquet, npy or npz file, or a folder of images.", metavar="DATA")
@@ -150,6 +152,7 @@ def audit(
             Caution("No --weights were given, so the model was audited as its factory returned it, trained or not.")
         )
     subject = {**report.subject, "model": f"{Path(model).name} ({report.subject['model']})", "data": Path(data).name}
+    subject["command"] = describe_commands(context, module, report.recipes["explainers"])
     _present(replace(report, notes=[*said, *report.notes], subject=subject), out, said, witnesses=witnesses)
     if junit is not None:
         write_junit(report, junit, fail_above)

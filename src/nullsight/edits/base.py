@@ -49,7 +49,7 @@ class EditSpace(ABC):
         """For each row, the least multiple of the budget that allows the change, in float64."""
 
     def around(self, x: Tensor, reasons: Tensor, invariant: bool) -> Self:
-        """This space, once the rows' top `reasons` are known, and whether their explainer is said to be `invariant`."""
+        """This space, once the rows' top `reasons` are known, and whether disguises leave them `invariant`."""
         return self
 
     def describe(self) -> list[str]:

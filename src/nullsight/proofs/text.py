@@ -41,10 +41,11 @@ class SameTokens(Invariance):
     normal form, an explainer that reads nothing else gives all these texts one explanation."""
 
     method = "this explainer reads only each word's tokens, which such edits leave identical"
+    spaces = (Disguises,)
 
     def applies(self, case: Case) -> bool:
         space = case.space
-        if type(space) is not Disguises or space.share or space.reader is not reader_of(case.model):
+        if not isinstance(space, Disguises) or space.share or space.reader is not reader_of(case.model):
             return False
         return (
             type(space.reader) in (Tokeniser, WordVectoriser) and space.blind and reads_only_normal_form(case.explainer)

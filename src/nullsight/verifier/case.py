@@ -14,10 +14,10 @@ from nullsight.edits.base import EditSpace
 from nullsight.edits.box import Box
 from nullsight.errors import InputError
 from nullsight.explainers.base import Explainer
+from nullsight.explainers.text.words import reads_only_normal_form
 from nullsight.goals.base import Goal, GoalState, RowContext, Rows
 from nullsight.models.model import Model, predict
 from nullsight.threats.hold import Hold
-from nullsight.verifier.contract import built_in
 
 # Enough other seeds to see an explainer's noise, at the price of as many explanations.
 RESEEDS = 4
@@ -157,7 +157,7 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     )
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
     state, calm = GoalState(clean, question.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
-    space = space.around(x, question.goal.leaders(state), built_in(explainer) and explainer.response == "invariant")
+    space = space.around(x, question.goal.leaders(state), reads_only_normal_form(explainer))
     parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
     case = Case(model, explainer, *parts, calm, calm, calm.bool(), question.locked)  # type: ignore[call-arg, arg-type]
     if multipliers is not None:

@@ -73,7 +73,7 @@ def wrong_sample(report: AttributionReport, scenario: Scenario, inputs: Any) -> 
     """Whether the audited rows are not those that the seed draws; None if that cannot be told."""
     subject, listed = report.subject, set(report.findings[0].verdict_of)
     if inputs is not None and scenario.model.nodes is None:
-        sample = Sample.draw(scenario, inputs, None, len(listed), slow=False)
+        sample = Sample.draw(scenario, inputs, subject.get("target"), len(listed), slow=False)
         return set(sample.indices.tolist()) != listed or sample.total != subject["total"]
     if set(shuffled(subject["total"], scenario.seed)[: len(listed)].tolist()) == listed:
         return False

@@ -10,6 +10,8 @@ import numpy as np
 
 import nullsight
 
+# Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
+RECORDS = ("baseline", "baselines", "background", "maps")
 # A longer value is given by the name of its variable.
 _LONGEST = 1000
 
@@ -39,6 +41,8 @@ def _literal(value: Any) -> str:
     arguments = []
     for place, field in enumerate(fields(value)):
         given, unnamed = getattr(value, field.name), place == 0 and not field.kw_only
+        if field.name in RECORDS and isinstance(given, list | tuple):
+            raise ValueError(field.name)
         if given is not field.default and (code := _literal(given)) != spell(field.default, ""):
             arguments.append(code if unnamed else f"{field.name}={code}")
         elif unnamed and isinstance(given, int):
