@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.ensemble import Ensemble
 
 # The bins of this many rows stay in the cache while every tree reads them.
@@ -32,14 +32,14 @@ def raw_outputs(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
     return found
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(nogil=True, inline="always")
 def sends_left(table: np.ndarray, masks: np.ndarray, node: Any, at: int) -> bool:
     """Whether a node sends the bin `at` to the left."""
     mask = table[node, MASK]
     return masks[mask + at] if mask >= 0 else (at <= table[node, CUT]) | (at == table[node, BLANK])
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(nogil=True, inline="always")
 def sides(splits: tuple, node: int, bins: np.ndarray, count: int, found: np.ndarray) -> None:
     """The same as 1 or 0, from [columns, rows] bins into [rows], in loops that take many rows at a step."""
     table, masks = splits
@@ -52,7 +52,7 @@ def sides(splits: tuple, node: int, bins: np.ndarray, count: int, found: np.ndar
             found[row] = (bins[own, row] <= last) | (bins[own, row] == also)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _search_edges(rows: np.ndarray, up_to: np.ndarray, first: np.ndarray) -> np.ndarray:
     found = np.empty(rows.shape, np.int32)
     for row in range(len(rows)):
@@ -65,7 +65,7 @@ def _search_edges(rows: np.ndarray, up_to: np.ndarray, first: np.ndarray) -> np.
     return found
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _descend(
     bins: np.ndarray, roots: np.ndarray, depths: np.ndarray, table: np.ndarray, masks: np.ndarray
 ) -> np.ndarray:
@@ -83,7 +83,7 @@ def _descend(
     return found
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _add_leaves(reached: np.ndarray, output: np.ndarray, value: np.ndarray, found: np.ndarray) -> None:
     for tree in range(len(output)):
         for each in range(value.shape[1]):

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 import numpy as np
-from numba import njit
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.search.problems import Problem, holders
 
 # Temperatures, as shares of what one column typically moves the objective by. Hotter or colder found less.
@@ -54,7 +54,7 @@ def anneal(
     return best, record
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _walk(
     problem: Problem, held: tuple, schedule: tuple, stakes: tuple, fields: tuple, state: tuple, room: tuple
 ) -> float:
@@ -100,7 +100,7 @@ def _walk(
     return record
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _move(problem: Problem, held: tuple, fields: tuple, old: int, new: int) -> None:
     """Keep each choice's `field`, what passing it would add, true as a column goes from `old` to `new`.
 

@@ -8,8 +8,8 @@ lowers it: a column draws in all that its terms know, and hands its preferences 
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.search.problems import Problem, evaluate, holders
 
 # A multiplier moves until the likeliest row falls this far short of the goal, as a share of what a column moves by.
@@ -45,7 +45,7 @@ def tighten(problem: Problem, weights: np.ndarray, allowed: np.ndarray, threshol
     return Bound(value, alive, taken, -1 if value < threshold else _split(problem, state[1], spread, alive, room))
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _tighten(
     problem: Problem, held: tuple, state: tuple, allowed: np.ndarray, threshold: float, sweeps: int, room: np.ndarray
 ) -> tuple[float, np.ndarray]:
@@ -78,7 +78,7 @@ def _tighten(
     return bound, spread
 
 
-@njit(cache=True)
+@compiled()
 def _total(problem: Problem, state: tuple, room: np.ndarray) -> float:
     """The bound under the present weights and messages. It leaves the weighted coefficients behind."""
     first, parent, _, barred, constant, unary, factors, coefficients, messages = problem
@@ -111,7 +111,7 @@ def _total(problem: Problem, state: tuple, room: np.ndarray) -> float:
     return total
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _visit(problem: Problem, held: tuple, state: tuple, c: int, forward: bool, gap: float, room: np.ndarray) -> bool:
     """Update one column's messages, which never raises the bound. Returns whether any of its choices is still alive.
 
@@ -175,7 +175,7 @@ def _visit(problem: Problem, held: tuple, state: tuple, c: int, forward: bool, g
     return taken[c] >= 0
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _split(problem: Problem, weighted: np.ndarray, spread: np.ndarray, alive: np.ndarray, room: np.ndarray) -> int:
     """The choice that parts a column's share of the products most evenly, in the column that has the most."""
     first, parent, factors, blame, beyond, living = (

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.walking import COLUMN, CUT, MASK, sends_left
 
@@ -80,7 +80,7 @@ class Moves:
         return replace(self, column=self.column[kept], bin=self.bin[kept])
 
 
-@njit(cache=True)
+@compiled()
 def _keep_leaves(
     start: np.ndarray, first: np.ndarray, bins: np.ndarray, roots: np.ndarray, table: np.ndarray, masks: np.ndarray
 ) -> np.ndarray:
@@ -110,7 +110,7 @@ def crossings(ensemble: Ensemble, choices: Choices) -> Crossings:
     return Crossings(*_cross(choices, table, masks, ensemble.layout[-1], jumps, np.searchsorted(jumps, choices.first)))
 
 
-@njit(cache=True)
+@compiled()
 def _cross(
     choices: Choices,
     table: np.ndarray,

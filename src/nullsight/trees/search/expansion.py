@@ -11,8 +11,8 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.search.choices import Choices, Crossings, crossings
 from nullsight.trees.search.leaves import Background, Leaves, Paths
 from nullsight.trees.shap.interventional import MOST_PLAYERS, SHARES
@@ -100,7 +100,7 @@ class Game:
         return Polynomials(constant, channel, term, coefficient[used].copy(), _factors(keys[0], len(choices.bin)))
 
 
-@njit(cache=True)
+@compiled()
 def _factors(keys: np.ndarray, choices: int) -> np.ndarray:
     """A term's key is that of an earlier term, without its last factor, and that factor. Term 0 has none."""
     degrees, width = np.zeros(keys[0] + 1, np.int64), 2
@@ -115,7 +115,7 @@ def _factors(keys: np.ndarray, choices: int) -> np.ndarray:
     return factors
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _expand(
     paths: Paths,
     background: Background,

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.search.choices import Choices
 from nullsight.trees.search.expansion import Polynomials
 
@@ -54,7 +54,7 @@ def combine(choices: Choices, polynomials: Polynomials, weights: np.ndarray, off
     return Problem(*whole, constant, unary, factors, sums.take(joint, 0), np.zeros(factors.shape))
 
 
-@njit(cache=True)
+@compiled()
 def _add_up(
     polynomials: Polynomials, weights: np.ndarray, needed: np.ndarray, sums: np.ndarray, used: np.ndarray
 ) -> None:
@@ -79,7 +79,7 @@ def restrict(problem: Problem, alive: np.ndarray) -> Problem:
     return Problem(*choices, new.factors[:terms], new.coefficients[:terms], new.messages[:terms])
 
 
-@njit(cache=True)
+@compiled()
 def _keep_choices(old: Problem, alive: np.ndarray, new: Problem, image: np.ndarray) -> None:
     first, parent, count = old.first, old.parent, 0
     for k in range(len(old.constant)):
@@ -111,7 +111,7 @@ def _keep_choices(old: Problem, alive: np.ndarray, new: Problem, image: np.ndarr
                     new.unary[image[i], k] += old.unary[i, k]
 
 
-@njit(cache=True)
+@compiled()
 def _keep_terms(old: Problem, image: np.ndarray, new: Problem, table: np.ndarray, carried: np.ndarray) -> int:
     kept, channels, width, terms = new.factors, len(old.constant), old.factors.shape[1], 0
     for t in range(len(old.factors)):
@@ -143,7 +143,7 @@ def _keep_terms(old: Problem, image: np.ndarray, new: Problem, table: np.ndarray
     return terms
 
 
-@njit(cache=True)
+@compiled()
 def holders(factors: np.ndarray, choices: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`first`, and from `first[choice]` on, each term that has the choice as a factor, and at which place."""
     first = np.zeros(choices + 2, np.int32)
@@ -162,7 +162,7 @@ def holders(factors: np.ndarray, choices: int) -> tuple[np.ndarray, np.ndarray, 
     return first, term, slot
 
 
-@njit(cache=True)
+@compiled()
 def evaluate(problem: Problem, taken: np.ndarray) -> np.ndarray:
     """Every channel's value where each column takes its choice in `taken`."""
     passed, values = np.zeros(len(problem.parent) + 1, np.bool_), np.zeros(len(problem.constant))
@@ -230,7 +230,7 @@ def spans(choices: Choices, polynomials: Polynomials, part: Problem | None = Non
     return polynomials.constant + np.array([[-1], [1], [-1], [1]]) * reach
 
 
-@njit(cache=True)
+@compiled()
 def _add_gains(
     first: np.ndarray,
     parent: np.ndarray,

@@ -6,10 +6,10 @@ that only the background row meets, each of the former gets (a − 1)!·b!/(a + 
 latter loses a!·(b − 1)!/(a + b)!. Rows fall into few such sets, so each set is worked out once.
 """
 
-import numba
 import numpy as np
 from scipy import special
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.walking import COLUMN, sides
 
 # A set of players is the bits of one integer, of which one more says which way the row goes.
@@ -20,7 +20,7 @@ _SIZES = np.arange(MOST_PLAYERS + 1)
 SHARES = special.beta(np.maximum(_SIZES, 1)[:, None], _SIZES + 1)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def add_values(
     bins: np.ndarray,
     backgrounds: int,
@@ -91,7 +91,7 @@ def add_values(
                     found[np.uint64(row - backgrounds), np.uint64(columns[place])] += cached[np.uint64(entry), place]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _tally(failed: np.ndarray, sets: np.ndarray, counts: np.ndarray, places: np.ndarray, value: float) -> int:
     """List the background rows' sets, each with `value` times its rows. `places` is scratch, and may hold anything."""
     distinct = 0
@@ -105,13 +105,13 @@ def _tally(failed: np.ndarray, sets: np.ndarray, counts: np.ndarray, places: np.
     return distinct
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _scatter(key: int) -> int:
     """Fibonacci hashing."""
     return (key * -7046029254386353131) >> (64 - _CACHE_BITS) & ((1 << _CACHE_BITS) - 1)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _size(bits: int) -> int:
     size = 0
     while bits:

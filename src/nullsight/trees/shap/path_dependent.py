@@ -13,12 +13,13 @@ the root. A tree is integrated on the `orders[tree]` points in that row of the `
 import numba
 import numpy as np
 
+from nullsight.trees.compiling import compiled
 from nullsight.trees.walking import COLUMN, sides
 
 _inlined = numba.njit(inline="always")
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+@compiled(nogil=True, fastmath={"contract"}, error_model="numpy")
 def add_values(
     bins: np.ndarray,
     rows: int | None,
@@ -92,7 +93,7 @@ def add_values(
                 level -= 1
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"}, error_model="numpy")
+@compiled(nogil=True, fastmath={"contract", "reassoc"}, error_model="numpy")
 def add_leaf_gradients(
     bins: np.ndarray,
     pull: np.ndarray,
