@@ -10,24 +10,38 @@ ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 THRESHOLDED = ("TunedThresholdClassifierCV", "FixedThresholdClassifier")
 
 
+def sklearn_name(step: Any) -> str:
+    """The name of one of scikit-learn's own classes, and else empty: other libraries use the same names."""
+    return type(step).__name__ if type(step).__module__.startswith("sklearn.") else ""
+
+
+def is_estimator(subject: Any) -> bool:
+    """Whether it predicts through scikit-learn's methods, whichever library it is from."""
+    predicts = hasattr(subject, "predict") or hasattr(subject, "predict_proba")
+    return hasattr(subject, "get_params") or (predicts and not callable(subject))
+
+
+def inner_steps(step: Any) -> list[Any] | None:
+    """What a pipeline, a search, a threshold or a frozen estimator runs; None for any other step."""
+    if sklearn_name(step) in ("FrozenEstimator", *THRESHOLDED):
+        return [vars(step).get("estimator_", step.estimator)]
+    if hasattr(step, "best_estimator_"):
+        return [step.best_estimator_]
+    return [each for _, each in step.steps] if hasattr(step, "named_steps") else None
+
+
 def flatten(step: Any) -> list[Any]:
     """The steps that really run, from inside pipelines, searches, thresholds and frozen estimators."""
     if step is None or isinstance(step, str) or hasattr(step, "fit_resample"):
         return []
-    if type(step).__name__ == "FrozenEstimator":
-        return flatten(step.estimator)
-    if type(step).__name__ in THRESHOLDED:
-        return flatten(getattr(step, "estimator_", step.estimator))
-    if hasattr(step, "best_estimator_"):
-        return flatten(step.best_estimator_)
-    if hasattr(step, "steps"):
-        return [inner for _, each in step.steps for inner in flatten(each)]
-    return [] if type(step).__name__ == "FunctionTransformer" and step.func is None else [step]
+    if (inner := inner_steps(step)) is not None:
+        return [leaf for each in inner for leaf in flatten(each)]
+    return [] if sklearn_name(step) == "FunctionTransformer" and step.func is None else [step]
 
 
 def branches(step: Any) -> list[tuple[str, Any, list[int]]]:
     """The name, transformer and input columns of each branch of a ColumnTransformer or FeatureUnion."""
-    if type(step).__name__ == "FeatureUnion":
+    if sklearn_name(step) == "FeatureUnion":
         found = [(name, each, list(range(step.n_features_in_))) for name, each in step.transformer_list]
     else:
         found = [(name, each, step._transformer_to_input_indices[name]) for name, each, _ in step.transformers_]

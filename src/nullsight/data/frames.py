@@ -44,6 +44,25 @@ def as_frame(table: Any, what: str) -> pd.DataFrame:
     return pd.DataFrame(array).infer_objects()
 
 
+def take_rows(table: Any, rows: np.ndarray) -> Any:
+    """Some rows of a table, in its own library and exactly as it stores them."""
+    if isinstance(table, pd.DataFrame):
+        return table.iloc[rows].copy()
+    if is_frame(table):
+        import narwhals
+
+        return narwhals.from_native(table).lazy().collect()[rows].to_native()
+    return table.tocsr()[rows] if is_sparse(table) else np.asarray(table)[rows]
+
+
+def rows_with_stored_zeros(table: Any) -> np.ndarray:
+    """The rows in which a sparse matrix stores a zero, which a model may tell from an entry that is left out."""
+    if not is_sparse(table):
+        return np.zeros(0, int)
+    entries = table.tocoo()
+    return np.unique(entries.row[entries.data == 0])
+
+
 def _as_series(column: Any) -> pd.Series:
     values = column.to_numpy()
     return pd.Series(values, dtype=object if values.dtype.kind in "OUT" else None)
@@ -54,7 +73,8 @@ def in_library(frame: pd.DataFrame, library: str, like: Any = None) -> Any:
     if library == "pandas":
         return frame
     if library == "numpy":
-        return frame.to_numpy()
+        # Among floats a whole number would become one, which CatBoost refuses as a category.
+        return frame.to_numpy(object if getattr(like, "dtype", None) == np.dtype(object) else None)
     if library == "sparse":
         from scipy.sparse import csr_matrix
 

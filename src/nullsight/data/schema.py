@@ -22,7 +22,8 @@ class Schema:
 
     The other fields refer to positions on that axis. A column with `levels` holds its category's position among them.
     `marked` columns hold numbers that stand for categories, `whole` ones cannot store a fraction, and `blanks` have a
-    missing value (NaN) somewhere. The levels of `dates` are times, which are no categories to choose from.
+    missing value (NaN) somewhere. The levels of `dates` are times, which are no categories to choose from. Only the
+    `infinite` columns may hold an infinity, which the model itself then takes or refuses.
     """
 
     shape: torch.Size
@@ -34,6 +35,7 @@ class Schema:
     whole: frozenset[int] = frozenset()
     blanks: frozenset[int] = frozenset()
     dates: frozenset[int] = frozenset()
+    infinite: frozenset[int] = frozenset()
 
     things: ClassVar[str] = "rows"
 
@@ -100,11 +102,14 @@ class Schema:
         if values.is_inference() or values.dtype != self.dtype or values.device != self.device:
             with torch.inference_mode(False):
                 values = values.to(device=self.device, dtype=self.dtype, copy=values.is_inference())
-        if not is_finite(values) and (wrong := values.isinf() if self.tabular else ~values.isfinite()).any():
-            raise InputError(
-                f"The {what} hold {int(wrong.sum())} {'' if self.tabular else 'missing (NaN) or '}infinite values as "
-                f"{self.dtype}, the first in {self.locate(wrong)}. Mend them, or drop those rows."
-            )
+        if not is_finite(values):
+            wrong = values.isinf() if self.tabular else ~values.isfinite()
+            wrong[..., sorted(self.infinite)] = False
+            if wrong.any():
+                raise InputError(
+                    f"The {what} hold {int(wrong.sum())} {'' if self.tabular else 'missing (NaN) or '}infinite values "
+                    f"as {self.dtype}, the first in {self.locate(wrong)}. Mend them, or drop those rows."
+                )
         return values
 
     def decode(self, x: Tensor) -> Any:

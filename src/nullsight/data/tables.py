@@ -13,7 +13,7 @@ import torch
 from pandas.api.extensions import take
 from torch import Tensor
 
-from nullsight.data.frames import as_frame, in_library, library_of
+from nullsight.data.frames import as_frame, in_library, library_of, take_rows
 from nullsight.data.inputs import as_json, differs, is_frame, is_sparse
 from nullsight.data.labels import restored_labels, stored_labels
 from nullsight.data.schema import Expected, Schema
@@ -57,6 +57,19 @@ class TableSchema(Schema):
             columns[place] = self.template.iloc[np.zeros(len(x), int), place].reset_index(drop=True)
         return pd.DataFrame(dict(sorted(columns.items())), copy=False).set_axis(self.template.columns, axis=1)
 
+    def as_given(self, table: Any, rows: np.ndarray, what: str) -> Any:
+        """Some rows of one of the user's tables, with its own cells, dtypes and index, in the model's columns."""
+        given = take_rows(table, rows)
+        frame = as_frame(given, what)
+        places = self._find(frame, what)
+        same_columns = tuple(places) == self.places and frame.shape[1] == self.template.shape[1]
+        if same_columns and (not is_frame(table) or library_of(table) == self.library):
+            return given
+        arranged = self.frame(self.encode(given, what)).set_axis(frame.index)
+        for place, source in zip(self.places, places, strict=True):
+            arranged.isetitem(place, frame.iloc[:, source])
+        return in_library(arranged, self.library, self.sample)
+
     def restore(self, x: Tensor, like: Any) -> Any:
         if isinstance(like, Tensor):
             return x
@@ -76,6 +89,8 @@ class TableSchema(Schema):
         columns = [{"name": as_json(name), "dtype": str(each)} for name, each in self.template.dtypes.items()]
         for column, place in enumerate(self.places):
             columns[place] |= {"audited": True, "blanks": column in self.blanks, "none": column in self.markers}
+            if column in self.infinite:
+                columns[place]["infinite"] = True
             if column in self.levels:
                 levels, kinds = stored_labels(pd.Index(self.levels[column], dtype=object, tupleize_cols=False))
                 columns[place] |= {"levels": levels, "kinds": kinds}
@@ -106,6 +121,7 @@ class TableSchema(Schema):
             names=stored["feature_names"] and tuple(stored["feature_names"]),
             levels={column: tuple(each["levels"]) for column, each in audited.items() if "levels" in each},
             blanks=frozenset(column for column, each in audited.items() if each["blanks"]),
+            infinite=frozenset(column for column, each in audited.items() if each.get("infinite")),
             template=pd.concat(map(empty, columns), axis=1).set_axis([each["name"] for each in columns], axis=1),
             places=places,
             library=stored["table"]["library"],
@@ -113,11 +129,14 @@ class TableSchema(Schema):
         )
 
     def specimens(self, row: Tensor) -> Tensor:
-        """Copies of one row that between them hold every level and blank: data that gives this schema again."""
+        """Copies of one row that between them hold every level, blank and infinity, and so give this schema again."""
         rows = row.repeat(1 + max(map(len, self.levels.values()), default=1), 1)
         for column, levels in self.levels.items():
             rows[: len(levels), column] = torch.arange(len(levels))
         rows[-1, sorted(self.blanks)] = torch.nan
+        if self.infinite:
+            rows = torch.cat([rows, row.view(1, -1)])
+            rows[-1, sorted(self.infinite)] = torch.inf
         return rows
 
     def _cells(self, values: np.ndarray, column: int, dtype: Any) -> Any:
@@ -197,7 +216,7 @@ def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:
     places = {name: schema._find(frame, name) for name, frame in frames.items()}
     template = pd.DataFrame(np.nan, [0], range(schema.template.shape[1]))
     markers: dict[int, Any] = {}
-    levels, marked, whole, dates, blanks = {}, set(), set(), set(), set()
+    levels, marked, whole, dates, blanks, infinite = {}, set(), set(), set(), set(), set()
     for column, place in enumerate(schema.places):
         parts = {name: frame.iloc[:, places[name][column]] for name, frame in frames.items()}
         cells, known = parts[what], expected.categories.get(str(schema.label(column)))
@@ -215,6 +234,9 @@ def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:
             marked.add(column)
         elif cells.dtype.kind in "iub":
             whole.add(column)
+        floats = (part for part in parts.values() if part.dtype.kind == "f")
+        if expected.tables and column not in levels and any(np.isinf(part).any() for part in floats):
+            infinite.add(column)
     labels = schema.template.columns
     for place in set(range(len(labels))) - set(schema.places):
         if labels[place] in first.columns:
@@ -230,8 +252,9 @@ def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:
         whole=frozenset(whole),
         dates=frozenset(dates),
         blanks=frozenset(blanks),
+        infinite=frozenset(infinite),
         library="pandas" if library == "numpy" and not isinstance(labels, pd.RangeIndex) else library,
-        sample=given[:0] if is_frame(given) and library != "pandas" and hasattr(given, "__len__") else None,
+        sample=given[:0] if library not in ("pandas", "sparse") and hasattr(given, "__len__") else None,
     )
 
 

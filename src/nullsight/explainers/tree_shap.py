@@ -1,7 +1,7 @@
 """TreeSHAP (Lundberg et al. 2020), on the user's own columns."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ class TreeSHAP(Explainer):
     """
 
     background: Any = None
+    # Where a library's values depend on the batch, it is asked itself: for the user's batch, or for each row alone.
+    _asks: Literal["batch", "rows"] | None = field(default=None, kw_only=True, repr=False)
 
     name = "tree-shap"
     uses_gradients = False
@@ -36,7 +38,11 @@ class TreeSHAP(Explainer):
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         if self.output == "probability" and network.task.link != "identity":
             raise InputError("TreeSHAP explains the trees' raw output. For the probability, use ns.KernelSHAP.")
-        if network.trees is None:
+        if self._asks == "rows":
+            return torch.cat(
+                [self._from_library(network, *row) for row in zip(x.split(1), target.split(1), strict=True)]
+            ).to(x)
+        if network.trees is None or self._asks:
             return self._from_library(network, x, target).to(x)
         rows, outputs = x.detach().cpu().double().numpy(), target.cpu().numpy().clip(max=network.task.outputs - 1)
         found = np.empty(rows.shape)
@@ -53,7 +59,20 @@ class TreeSHAP(Explainer):
         return as_points(self.background, like, network, "background").double().numpy()
 
     def tree_twin(self, *, exact: bool = False) -> Explainer | None:
-        return self
+        return None if exact and self._asks else self.sketch()
+
+    def sketch(self) -> Explainer:
+        return replace(self, _asks=None) if self._asks else self
+
+    def suited(self, network: Model) -> Explainer:
+        return replace(self, _asks="batch") if self._depends_on_batch(network) else super().suited(network)
+
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        # A witness must stand whichever rows are explained with it.
+        return replace(self, _asks="rows") if self._depends_on_batch(network) else self
+
+    def _depends_on_batch(self, network: Model) -> bool:
+        return self.background is None and network.players is not None and network.players.batch_dependent
 
     def _from_library(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         players, why = network.players, " ".join(network.notes) or "This model is not one that is known here."
@@ -62,6 +81,14 @@ class TreeSHAP(Explainer):
         if self.background is not None:
             raise InputError(f"{why} Leave out the background, or pass your own shap.TreeExplainer.")
         return players.gather(players.contributions(players.table(x)), target)
+
+
+def library_tree_shap(network: Model, x: Tensor, target: Tensor) -> Tensor | None:
+    """The tree library's own path-dependent SHAP values, shaped and signed as `TreeSHAP`'s; None if it has none."""
+    players = network.players
+    if players is None or (values := players.library_values(network.schema.decode(x))) is None:
+        return None
+    return values[torch.arange(len(x)), target.cpu().clamp_max(values.shape[1] - 1)].to(x)
 
 
 @remembered(lambda explainer, network, output: (id(explainer.background), network.trees, output))

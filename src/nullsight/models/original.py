@@ -49,9 +49,12 @@ class Original:
 
     def decisions(self, x: Tensor) -> np.ndarray | None:
         """[rows, decisions]."""
-        if self.decide is None:
-            return None
-        return np.asarray(self._call(self.decide, self.schema.decode(x), x)).reshape(len(x), -1)
+        return None if self.decide is None else self.decided(self.schema.decode(x), x)
+
+    def decided(self, rows: Any, x: Tensor) -> np.ndarray:
+        """The decisions for rows in the user's own form, which encode as `x`."""
+        assert self.decide is not None
+        return np.asarray(self._call(self.decide, rows, x)).reshape(len(x), -1)
 
     def _call(self, function: Callable[[Any], Any], rows: Any, x: Tensor | None) -> Any:
         try:
@@ -60,9 +63,10 @@ class Original:
                 return function(rows)
         except Exception as error:
             # A user's code may raise anything.
-            blanks = ""
-            if x is not None and x.isnan().any():
-                blanks = f" They have a missing value in {self.schema.locate(x.isnan())}."
+            odd = {} if x is None else {"a missing": x.isnan(), "an infinite": x.isinf()}
+            causes = "".join(
+                f" They have {kind} value in {self.schema.locate(cells)}." for kind, cells in odd.items() if cells.any()
+            )
             raise InputError(
-                f"The model failed on the rows ({type(error).__name__}: {str(error)[:400]}).{blanks}"
+                f"The model failed on the rows ({type(error).__name__}: {str(error)[:400]}).{causes}"
             ) from error

@@ -17,14 +17,27 @@ from nullsight.pipelines import transform
 class Players:
     """The `steps` make player p from the column `column_of[p]`.
 
-    Where the trees could not be read, `contributions` may give the SHAP values of a table of players, as the library
-    itself does: [rows, outputs, players].
+    `contributions` may give the SHAP values of a table of players, as the library itself does: [rows, outputs,
+    players]. If they are `batch_dependent`, a row's values depend on the other rows of that table.
     """
 
     schema: Schema
     steps: Sequence[Any]
     column_of: np.ndarray
     contributions: Callable[[Any], np.ndarray] | None = None
+    batch_dependent: bool = False
+
+    def library_values(self, rows: Any) -> Tensor | None:
+        """[rows, outputs, columns], for rows in the user's own form; None if the library gives none for them."""
+        if self.contributions is None:
+            return None
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                values = self.contributions(transform(self.steps, rows))
+        except Exception:
+            # Each library has its own exceptions.
+            return None
+        return torch.stack([self.gather(values, torch.tensor(output)) for output in range(values.shape[1])], 1)
 
     def table(self, x: Tensor) -> Any:
         """What the trees are given for these rows."""

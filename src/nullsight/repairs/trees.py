@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.errors import InputError
 from nullsight.models.model import Model
+from nullsight.models.opening import open_model
 from nullsight.pipelines import flatten
 from nullsight.repairs.base import Method
+from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.readers import reader_for
 from nullsight.verifier.case import Question
 
@@ -27,6 +30,9 @@ class Refit(Method):
         return model.trees is not None
 
     def prepare(self, model: Model, question: Question, x: Tensor) -> Callable[[float], Any]:
+        import cloudpickle
+
+        from nullsight.trees.constraints import LeafConstraints
         from nullsight.trees.refit import refit_leaves
 
         assert model.trees is not None
@@ -34,16 +40,39 @@ class Refit(Method):
         trees, subject, reference = model.trees, model.original.subject, x.cpu().double().numpy()
         final = flatten(subject)[-1]
         reader: Any = reader_for(final)
+        classifies = not model.task.regressor
+        constraints = LeafConstraints.of(trees, classifies=classifies)
 
         def edit(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
             draws = torch.from_numpy(random.uniform(-1, 1, rows.shape))
             return question.space.sample(torch.from_numpy(rows).to(x), draws.to(x)).cpu().double().numpy()
 
         def build(strength: float) -> Any:
-            classifies = not model.task.regressor
-            fitted = refit_leaves(trees, reference, edit, strength, classifies=classifies, seed=question.seed)
+            fitted = refit_leaves(
+                trees, reference, edit, strength, constraints, classifies=classifies, seed=question.seed
+            )
             changed = reader.with_leaves(final, np.split(fitted.value, trees.roots[1:]))
+            # A tree library pickles a model in its own file format, so this is the model as it will be loaded.
+            reloaded = cloudpickle.loads(cloudpickle.dumps(changed))
             # The copy of a pipeline takes the new estimator wherever the original holds the old one.
-            return copy.deepcopy(subject, {id(final): changed})
+            repaired = copy.deepcopy(subject, {id(final): reloaded})
+            _check_reloaded(repaired, model, fitted, x)
+            return repaired
 
         return build
+
+
+def _check_reloaded(repaired: Any, original: Model, fitted: Ensemble, x: Tensor) -> None:
+    """Opening a model compares its predictions, decisions and SHAP values with those of its own library."""
+    schema: Any = original.schema
+    rows = schema.decode(torch.cat([schema.specimens(x[0]), x]))
+    with open_model(repaired, rows) as (model, _):
+        trees, fault = model.trees, ""
+    if trees is None or model.players is None or original.players is None:
+        fault = " ".join(model.notes)
+    elif trees.value.shape != fitted.value.shape or not np.allclose(trees.value, fitted.value, rtol=1e-6, atol=1e-12):
+        fault = "Its leaves are not those that were fitted."
+    elif model.players.batch_dependent > original.players.batch_dependent:
+        fault = "Its library's SHAP values have come to depend on the batch."
+    if fault:
+        raise InputError(f"The repaired model did not survive being saved and loaded, so it is not returned. {fault}")

@@ -54,8 +54,11 @@ def bind(
     edges, values = _find_edges(probe, cuts)
     blanks = features(blank_row[None])[0]
     cut, mask_at, masks, used = np.full(len(left), -1), np.full(len(left), -1), [np.zeros(0, bool)], 0
+    unnamed = set(reading.unnamed)
     for each, nodes in enumerate(nodes_of):
         seen, blank = values[each], blanks[each]
+        if not np.isin(np.concatenate([[], *(listed[node] for node in nodes[is_listed[nodes]])]), seen).all():
+            unnamed.add(each)
         rising, falling = (np.all(each[:-1] <= each[1:]) and not np.isnan(each[0]) for each in (seen, -seen))
         by_cut = ~is_listed[nodes] & (rising or falling)
         for node in nodes[~by_cut]:
@@ -89,6 +92,7 @@ def bind(
         value=np.where(inner[:, None], 0.0, value),
         link=reading.link,
         slope=reading.slope,
+        unnamed_levels=frozenset(sources[each].column for each in unnamed if sources[each].levels),
     )
 
 
@@ -178,9 +182,10 @@ def _first_points(probe: _Probe, column: int, cuts: list[np.ndarray]) -> np.ndar
     likely = np.concatenate([[], *(cuts[player] for player, source in sources.items() if source.plain)])
     breaks = np.concatenate([[], *(source.breaks for source in sources.values())])
     likely = np.concatenate([likely, breaks, (breaks[:, None] + np.maximum(1, abs(breaks))[:, None] * _LADDER).ravel()])
-    floor = max([-LARGEST, *(source.floor for source in sources.values())])
-    points = np.concatenate([likely, *np.nextafter(likely, [[-np.inf], [np.inf]]), [floor, 1.0, LARGEST]])
-    return np.unique(points.clip(floor, LARGEST))
+    floor = max((source.floor for source in sources.values()), default=-LARGEST)
+    ceiling = min((source.ceiling for source in sources.values()), default=LARGEST)
+    points = np.concatenate([likely, *np.nextafter(likely, [[-np.inf], [np.inf]]), [floor, 1.0, ceiling]])
+    return np.unique(points.clip(floor, ceiling))
 
 
 def _rank(values: np.ndarray) -> np.ndarray:

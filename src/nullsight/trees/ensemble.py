@@ -33,6 +33,7 @@ class Ensemble:
 
     The model predicts `link` of `slope` times the raw outputs. A forest's raw outputs are its probabilities already.
     Where a library rounds the base that its file states, `stated_base` is that one, and identifies the model.
+    In the columns of `unnamed_levels` the model knows categories that have no bin, since only the data can name them.
     """
 
     edges: tuple[np.ndarray, ...]
@@ -52,6 +53,7 @@ class Ensemble:
     link: InverseLink = "identity"
     slope: float = 1.0
     stated_base: np.ndarray | None = None
+    unnamed_levels: frozenset[int] = frozenset()
 
     def goes_left(self, nodes: np.ndarray, bins: np.ndarray) -> np.ndarray:
         """[nodes] splits, and [nodes, count] bins of each one's column -> whether each of those goes left."""
@@ -133,7 +135,7 @@ class Ensemble:
     def digest(self) -> str:
         """A SHA-256 of every split, cover and leaf."""
         found = hashlib.sha256()
-        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "unnamed_levels"}
         if (stated := parts.pop("stated_base")) is not None:
             parts["base"] = stated
         for part in (*parts.pop("edges"), *parts.values()):

@@ -44,14 +44,20 @@ def owners(
     with suppress(UnreadableError), probing():
         before, columns = features(rows), np.arange(len(levels))
         follows = np.array([(features(np.where(columns == at, others, rows)) != before).any() for at in columns])
+        # A feature that stays the same, such as that of a category which the rows lack, goes by its name.
+        names = [str(name) for name in getattr(decode(rows[:1]), "columns", ())]
+        names = [names[place] for place in places] if names and places else names
+        for feature in np.flatnonzero(~follows.any(0)) if names else ():
+            follows[:, feature] = [f"{before.columns[feature]}_".startswith(f"{name}_") for name in names]
         return follows.argmax(0) if (follows.sum(0) == 1).all() else None
     return None
 
 
-def own_contributions(estimator: Any, sample: Any) -> Callable[[Any], np.ndarray]:
-    """A function from a table of the estimator's features, like `sample`, to SHAP values: [rows, outputs, features]."""
+def own_contributions(estimator: Any, make_sample: Callable[[], Any]) -> Callable[[Any], np.ndarray]:
+    """A function from a table of the estimator's features to their SHAP values: [rows, outputs, features]."""
     try:
         with probing():
+            sample = make_sample()
             if (found := getattr(reader_for(estimator), "contributions", None)) is not None:
                 found(estimator, sample)
                 return partial(found, estimator)

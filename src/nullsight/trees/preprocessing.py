@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nullsight.pipelines import ENCODERS, branches, flatten, imputed_columns
+from nullsight.pipelines import ENCODERS, branches, flatten, imputed_columns, sklearn_name
 from nullsight.trees.readers.base import UnreadableError
 
 # XGBoost and scikit-learn refuse what float32 cannot hold.
@@ -26,7 +26,7 @@ class Source:
 
     A feature of a number is monotone between the `breaks`, which are values of the column. Or it is `stepped`: one of
     several that take few values, and that together tell intervals of the column apart. `plain` says that it still is
-    the column's own value, and `floor` is the least value that the column may have.
+    the column's own value, and the column's values lie between `floor` and `ceiling`.
     """
 
     column: int
@@ -35,6 +35,7 @@ class Source:
     stepped: bool = False
     breaks: tuple[float, ...] = ()
     floor: float = -LARGEST
+    ceiling: float = LARGEST
 
 
 def input_sources(categorical: Sequence[bool], places: Sequence[int] | None = None) -> list[Source]:
@@ -60,10 +61,10 @@ def trace(steps: Sequence[Any], sources: list[Source]) -> list[Source]:
 
 
 def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
-    name = type(step).__name__
+    name = sklearn_name(step)
     changed = [replace(source, plain=False) for source in sources]
-    if not type(step).__module__.startswith("sklearn."):
-        raise UnreadableError(f"its {name} step is not one of scikit-learn's, and may do anything to a row")
+    if not name:
+        raise UnreadableError(f"its {type(step).__name__} step is not scikit-learn's, and may do anything to a row")
     if name in ("ColumnTransformer", "FeatureUnion"):
         found = []
         for branch, transformer, columns in branches(step):

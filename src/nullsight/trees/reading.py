@@ -1,8 +1,9 @@
 """From a fitted model or pipeline to an `Ensemble` that is confirmed to predict as it does."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from nullsight.errors import InputError
 from nullsight.pipelines import flatten, transform
 from nullsight.trees.binning import Levels, bind, sample_rows
 from nullsight.trees.ensemble import Ensemble
-from nullsight.trees.preprocessing import LARGEST, input_sources, trace
+from nullsight.trees.preprocessing import input_sources, trace
 from nullsight.trees.readers import reader_for
 from nullsight.trees.readers.base import UnreadableError
 from nullsight.trees.walking import raw_outputs
@@ -31,17 +32,19 @@ def read(
     predict: Callable[[Any], np.ndarray] | None = None,
     *,
     places: Sequence[int] | None = None,
+    infinite: Collection[int] = (),
 ) -> Ensemble:
     """The trees of a model, or of a pipeline that ends in one, on the user's columns.
 
     `levels` has each column's categories, or None for a number, and `decode` turns [rows, columns] values into the
-    table that the model takes, in which they have these `places`. The result is confirmed on probe rows. What cannot
-    be read exactly raises `UnreadableError`.
+    table that the model takes, in which they have these `places`. The `infinite` columns are read up to infinity. The
+    result is confirmed on probe rows. What cannot be read exactly raises `UnreadableError`.
     """
     *steps, estimator = flatten(model)
     if (reader := reader_for(estimator)) is None:
         raise UnreadableError(f"a {type(estimator).__name__} is not a tree ensemble that is known here")
     sources = trace(steps, input_sources([each is not None for each in levels], places))
+    sources = [replace(each, floor=-np.inf, ceiling=np.inf) if each.column in infinite else each for each in sources]
 
     def prepare(rows: np.ndarray) -> Any:
         return transform(steps, decode(rows))
@@ -64,35 +67,26 @@ def read(
         rows = _probe_rows(ensemble, levels)
         made = features(rows)
         # The model refuses what overflows, and may refuse the blank that a logarithm makes of a negative number.
-        refused = (np.abs(made) > LARGEST) | (np.isnan(made) & (not reading.blanked))
+        ceiling = [source.ceiling for source in sources]
+        refused = (np.abs(made) > ceiling) | (np.isnan(made) & (not reading.blanked))
         row, player = np.nonzero(refused & [not source.levels for source in sources])
         rows[row, ensemble.column_of[player]] = sample_rows(levels)[0, ensemble.column_of[player]]
         blanks = _takes_blanks(lambda each: reader.raw_outputs(estimator, prepare(each)), sample_rows(levels)[0])
         rows[_PROBES // 2 :][blanks & (np.random.default_rng(0).random(rows[_PROBES // 2 :].shape) < 0.2)] = np.nan
-    confirm(ensemble, model, rows, decode, predict)
+        raw, slack = raw_outputs(ensemble, rows), output_slack(ensemble)
+        with sklearn.config_context(assume_finite=True):
+            _compare(raw, reader.raw_outputs(estimator, prepare(rows)), slack)
+            if predict is not None:
+                ours = ensemble.predictions(raw)
+                steepness = abs(ensemble.slope) * (2 * ours if ensemble.link == "exp" else 1.0)
+                _compare(ours, predict(decode(rows)), slack * steepness)
     return ensemble
 
 
-def confirm(
-    ensemble: Ensemble,
-    model: Any,
-    rows: np.ndarray,
-    decode: Callable[[np.ndarray], Any],
-    predict: Callable[[Any], np.ndarray] | None,
-) -> None:
-    """Check the trees on these rows: against the library's raw outputs, and against `predict`, from a table to the
-    model's probabilities or values."""
-    *steps, estimator = flatten(model)
-    reader, raw = reader_for(estimator), raw_outputs(ensemble, rows)
-    assert reader is not None
+def output_slack(ensemble: Ensemble) -> float:
+    """How far the library's raw outputs may be from the exact ones."""
     # Trees with dropout are each weighted, which rounds them once more.
-    slack = 2 * ensemble.rounding[0] + _LINK_ERROR * (ensemble.link != "identity")
-    with probing(), sklearn.config_context(assume_finite=True):
-        _compare(raw, reader.raw_outputs(estimator, transform(steps, decode(rows))), slack)
-        if predict is not None:
-            ours = ensemble.predictions(raw)
-            steepness = abs(ensemble.slope) * (2 * ours if ensemble.link == "exp" else 1.0)
-            _compare(ours, predict(decode(rows)), slack * steepness)
+    return 2 * ensemble.rounding[0] + _LINK_ERROR * (ensemble.link != "identity")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 With the splits and covers fixed, the outputs and the SHAP values φ are linear in the leaves. The refit minimises the
 distance from the original's predictions plus `strength` times ‖φ(x + δ) − φ(x)‖² over (Σ|φ(x)|)², which needs no
 labels. It takes stochastic steps, with new rows and edits each time: a solve on one sample would learn its edits.
+After each step the leaves are projected back onto what the original guaranteed.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
+from nullsight.trees.constraints import LeafConstraints
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.shap.values import TreeValues
 from nullsight.trees.walking import leaves
@@ -29,6 +31,7 @@ def refit_leaves(
     reference: np.ndarray,
     edit: Callable[[np.ndarray, np.random.Generator], np.ndarray],
     strength: float,
+    constraints: LeafConstraints,
     *,
     classifies: bool,
     seed: int = 0,
@@ -59,9 +62,8 @@ def refit_leaves(
         rate = size * min(step / 20, 1 - step / steps)
         shift -= rate * mean / (1 - _MOMENTUM**step) / (np.sqrt(square / (1 - _MEMORY**step)) + 1e-12 / size)
         value = original.value + above @ shift
-        if classifies and original.link == "identity":
-            value = _as_shares(value, original.value.sum(1, keepdims=True))
-        fitted.value[leaf] = value[leaf]
+        fitted.value[leaf] = constraints.project(value)[leaf]
+        shift[leaf] += (fitted.value - value)[leaf]
     return fitted
 
 
@@ -110,9 +112,3 @@ def _typical_leaf(ensemble: Ensemble) -> float:
     tree, cover, value = ensemble.tree_of[leaf], ensemble.cover[leaf], ensemble.value[leaf, -1]
     mean = np.bincount(tree, cover * value) / np.bincount(tree, cover)
     return float(np.sqrt(np.average((value - mean[tree]) ** 2, weights=cover))) + 1e-100
-
-
-def _as_shares(value: np.ndarray, total: np.ndarray) -> np.ndarray:
-    """A forest's leaf holds shares of its vote, and must go on doing so."""
-    value = np.maximum(value - value.mean(1, keepdims=True) + total / value.shape[1], 0)
-    return value * total / (value.sum(1, keepdims=True) + 1e-300)

@@ -52,6 +52,19 @@ class Adapter(ABC):
         """The model for this data. `described` is the user's module, or an `Adapted`."""
 
 
+def spelled_as_in(described: Adapted, inputs: Any) -> Adapted:
+    """The model with its columns named as the user's are: LightGBM stores each space in a name as an underscore."""
+    given = [str(name) for name in getattr(inputs, "columns", ())]
+    spelling = {name.replace(" ", "_"): name for name in given if name.replace(" ", "_") not in given}
+    if described.columns is None or described.feature_names is None or not spelling:
+        return described
+    return described.changed(
+        columns=[spelling.get(name, name) for name in described.columns],
+        feature_names=[spelling.get(name, name) for name in described.feature_names],
+        categories={spelling.get(name, name): levels for name, levels in described.categories.items()},
+    )
+
+
 def expected_by(module: nn.Module) -> Expected:
     return module.expected() if isinstance(module, Adapted) else Expected(None, None, {}, False, *placement(module))
 

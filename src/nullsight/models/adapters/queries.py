@@ -1,6 +1,7 @@
 """Any fitted estimator, or a function of a table, which can only be asked for its outputs."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,23 +9,29 @@ from torch import Tensor, nn
 
 from nullsight.data.inputs import is_frame
 from nullsight.data.schema import Schema
-from nullsight.errors import InputError
+from nullsight.errors import Caution, InputError
 from nullsight.models.adapted import Adapted
-from nullsight.models.adapters.base import Adapter, Data
+from nullsight.models.adapters.base import Adapter, Data, spelled_as_in
 from nullsight.models.links import Link, sum_to_one
 from nullsight.models.model import Model
 from nullsight.models.original import Original
+from nullsight.models.players import Players
+from nullsight.pipelines import is_estimator
 
 # Probabilities of exactly 0 or 1 get the logits of this much, which is beyond any tolerance.
 _TINY = 1e-12
 _ROWS_TRIED = 64
 # Finding which rows of a batch a model refuses takes at most this many calls, a few seconds.
 _MOST_CALLS = 2048
+_OWN_RULE = (
+    "The model's predict does not always give the class that its probabilities or scores do. A forgery must keep both. "
+    "If it decides at a threshold, state that with ns.adapt(model, cutoff=...)."
+)
 
 
 class Queries(Adapter):
     def describe(self, subject: Any) -> Adapted | None:
-        if hasattr(subject, "get_params"):
+        if is_estimator(subject):
             from nullsight.models.scikit.description import describe_estimator
 
             return describe_estimator(subject)
@@ -33,6 +40,7 @@ class Queries(Adapter):
     def open(self, described: nn.Module, data: Data) -> Model | None:
         if not isinstance(described, Adapted):
             return None
+        described = spelled_as_in(described, data.inputs)
         schema = data.schema(described.expected(every_column=data.every_column))
         return queried(described, original_of(described, schema), data)
 
@@ -40,8 +48,10 @@ class Queries(Adapter):
 def original_of(described: Adapted, schema: Schema) -> Original:
     """The estimator's probabilities, or else its scores or values, and its own decisions unless a cut-off is stated."""
     subject = described.original
-    if not hasattr(subject, "get_params"):
+    if not is_estimator(subject):
         return Original(subject, schema, subject)
+    from nullsight.models.scikit.description import own_threshold
+
     if described.task == "regression":
         return Original(subject, schema, subject.predict)
     ways = ["predict_proba"] * (described.link not in ("margins", "unknown")) + ["decision_function"]
@@ -50,18 +60,23 @@ def original_of(described: Adapted, schema: Schema) -> Original:
             f"The {type(subject).__name__} gives only labels, so there is no output to explain. Fit one that has "
             "predict_proba or decision_function, such as a VotingClassifier with voting='soft'."
         )
-    shapes = [each for key, each in subject.get_params().items() if key.endswith("decision_function_shape")]
+    shapes = [
+        each for key, each in getattr(subject, "get_params", dict)().items() if key.endswith("decision_function_shape")
+    ]
     if "ovo" in shapes and respond.__name__ == "decision_function" and len(getattr(subject, "classes_", ())) > 2:
         raise InputError(
             "The model scores pairs of classes, so no output belongs to one class. Set decision_function_shape='ovr', "
             "which changes no prediction."
         )
-    return Original(subject, schema, respond, subject.predict if described.cutoff is None else None)
+    decides = described.cutoff in (None, own_threshold(subject).get("cutoff"))
+    return Original(subject, schema, respond, getattr(subject, "predict", None) if decides else None)
 
 
-def queried(described: Adapted, original: Original, data: Data) -> Model:
+def queried(described: Adapted, original: Original, data: Data, players: Players | None = None) -> Model:
     """The model whose every output is the original's own."""
-    if described.boundary and described.cutoff is None:
+    from nullsight.models.agreement import find_mismatch
+
+    if described.boundary and described.cutoff is None and described.link is None:
         # Its probabilities may be any function of the scores that decide.
         described = described.changed(link="margins")
         original = original_of(described, original.schema)
@@ -71,8 +86,6 @@ def queried(described: Adapted, original: Original, data: Data) -> Model:
         x = inputs if table is data.inputs else original.schema.encode(table)
         if x.isnan().any():
             original.answers(x[x.isnan().any(1)][:_ROWS_TRIED])
-    if original.subject is original.respond and hasattr(data.inputs, "iloc"):
-        _check_index(original, data.inputs.iloc[:_ROWS_TRIED])
     link = described.link or _link(described, answers, data.classifies)
     probable = link is not None and link not in ("margins", "unknown")
     if probable and not (answers.min() >= 0 and answers.max() <= 1):
@@ -82,16 +95,10 @@ def queried(described: Adapted, original: Original, data: Data) -> Model:
         )
     module = _Asking(original, link if probable else None, answers.shape[1])
     task = described.task_of(module.logits(answers).shape[1], link)
-    return Model(module, original.schema, task, original=original, gradients=False)
-
-
-def _check_index(original: Original, rows: Any) -> None:
-    first, again, renumbered = map(original.read, (rows.copy(), rows.copy(), rows.reset_index(drop=True)))
-    if first.equal(again) and not first.allclose(renumbered):
-        raise InputError(
-            "The function's result depends on the table's index, and edited rows have none. Put what it looks up into "
-            "columns."
-        )
+    model = Model(module, original.schema, task, original=original, gradients=False, players=players)
+    if (mismatch := find_mismatch(model, data.tables)) is not None and mismatch.aspect != "decisions":
+        raise InputError(mismatch.advice)
+    return model if mismatch is None else replace(model, notes=(Caution(_OWN_RULE),))
 
 
 def _link(described: Adapted, answers: Tensor, classifies: bool) -> Link | None:

@@ -2,33 +2,36 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nullsight.data.inputs import thinned
+from nullsight.data.inputs import is_frame, thinned
 from nullsight.data.schema import Schema
-from nullsight.errors import Caution, InputError
+from nullsight.errors import Caution, InputError, listed
 from nullsight.models.adapted import Adapted
-from nullsight.models.adapters.base import Adapter, Data
+from nullsight.models.adapters.base import Adapter, Data, spelled_as_in
 from nullsight.models.adapters.queries import original_of, queried
 from nullsight.models.links import Link
 from nullsight.models.model import Model
 from nullsight.models.original import Original
 from nullsight.models.players import Players
 from nullsight.models.task import Task
-from nullsight.pipelines import flatten
+from nullsight.pipelines import flatten, transform
 from nullsight.trees.ensemble import Ensemble
 from nullsight.trees.readers import reader_for
 
-# How many rows of each table the reading is checked on.
+if TYPE_CHECKING:
+    from nullsight.trees.readers.base import Description
+
+# How many rows of each table are changed to see which features follow from which column.
 _EXAMPLES = 256
 # The latest reading of each model that is still alive, by its id, with a hash of all that the reading depends on.
 _READINGS: dict[int, tuple[bytes, Ensemble]] = {}
@@ -39,26 +42,16 @@ class Trees(Adapter):
         *steps, final = flatten(subject) or [subject]
         if (reader := reader_for(final)) is None:
             return None
-        from nullsight.models.scikit.description import describe_estimator
-        from nullsight.trees.preprocessing import plain_columns
-
-        if hasattr(final, "is_fitted") and not final.is_fitted():
-            raise InputError(f"The {type(final).__name__} is not a fitted estimator. Call its fit method first.")
-        described = describe_estimator(subject) if hasattr(subject, "get_params") else Adapted(None, original=subject)
+        described = _as_estimator(subject)
         own = reader.describe(final)
         classes = None if own.task != "classification" else described.class_names
         described = described.changed(task=own.task, link=None, class_names=classes)
+        if own.boundary is not None:
+            described = described.changed(link="unknown", boundary=own.boundary)
         if not steps:
             columns = own.names or range(own.width)
             described = described.changed(feature_names=own.names, columns=columns, input_shape=[own.width])
-        if not own.levels or described.columns is None:
-            return described.eval()
-        names = [each if isinstance(each, str) else f"x{each}" for each in described.columns]
-        plain = plain_columns(steps, len(names))
-        levels = {names[plain[at]]: each for at, each in own.levels.items() if at in plain}
-        return described.changed(
-            feature_names=described.feature_names or names, categories=levels | described.categories
-        ).eval()
+        return _with_levels(described, steps, own).eval()
 
     def open(self, described: nn.Module, data: Data) -> Model | None:
         if not isinstance(described, Adapted) or described.original is None:
@@ -66,32 +59,96 @@ class Trees(Adapter):
         *steps, final = flatten(described.original) or [None]
         if (reader := reader_for(final)) is None:
             return None
+        from nullsight.models.agreement import find_mismatch
         from nullsight.trees.readers.base import UnreadableError
-        from nullsight.trees.reading import confirm
 
-        described = _spelled_as(described, [str(each) for each in getattr(data.inputs, "columns", ())])
+        described = spelled_as_in(described, data.inputs)
         schema = data.schema(described.expected(every_column=data.every_column))
         if not schema.tabular:
             raise InputError(f"A tree ensemble takes a table, but one input has shape {tuple(schema.shape)}.")
-        if not steps and schema.levels and (own := reader.describe(final)).typed:
-            schema = _typed(schema, [column for column in own.levels if column in schema.levels])
-        booster = not hasattr(final, "predict_proba") and not hasattr(final, "score")
-        original = (
-            Original(described.original, schema, partial(reader.predict, final))
-            if booster
-            else original_of(described, schema)
-        )
-        examples = torch.cat([thinned(schema.encode(each, what), _EXAMPLES) for what, each in data.tables.items()])
-        rows = examples.cpu().numpy()
+        own = reader.describe(final, _sample_frame(schema, steps, data))
+        if own.levels and (settled := _with_levels(described, steps, own)).categories != described.categories:
+            described, schema = settled, data.schema(settled.expected(every_column=data.every_column))
+        schema = schema if steps else _typed(schema, own)
+        original = _original(described, schema, reader)
         try:
-            decode = partial(_decode_in_dtypes if steps else _decode, schema)
-            trees = _read_once(original, decode)
-            confirm(trees, original.subject, rows, decode, original.respond)
+            trees = _read_once(original, partial(_decode_in_dtypes if steps else _decode, schema))
             task = _task(described, trees)
+            contributions = partial(reader.contributions, final) if hasattr(reader, "contributions") else None
+            players = Players(schema, steps, trees.column_of, contributions, own.batch_dependent)
+            model = Model(
+                _Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players
+            )
+            if (mismatch := find_mismatch(model, data.tables)) is not None:
+                raise UnreadableError(f"its own {mismatch.aspect} differ from those of its trees as they were read")
         except UnreadableError as error:
-            return _unread(queried(described, original, data), steps, final, rows, str(error))
-        players = Players(schema, steps, trees.column_of)
-        return Model(_Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players)
+            model = _unread(described, original, data, own, str(error))
+        return replace(model, notes=(*model.notes, *_cautions(model)))
+
+
+def _as_estimator(subject: Any) -> Adapted:
+    from nullsight.models.scikit.description import describe_estimator
+
+    return describe_estimator(subject) if hasattr(subject, "get_params") else Adapted(None, original=subject)
+
+
+def _with_levels(described: Adapted, steps: list[Any], own: "Description") -> Adapted:
+    """With the categories of the pipeline's encoders, and those of the trees for columns that reach them unchanged."""
+    from nullsight.trees.preprocessing import plain_columns
+
+    if not own.levels or described.columns is None:
+        return described
+    names = [each if isinstance(each, str) else f"x{each}" for each in described.columns]
+    plain = plain_columns(steps, len(names))
+    levels = {names[plain[at]]: each for at, each in own.levels.items() if at in plain}
+    encoded = _as_estimator(described.original).categories if steps else {}
+    return described.changed(feature_names=described.feature_names or names, categories=levels | encoded)
+
+
+def _sample_frame(schema: Any, steps: list[Any], data: Data) -> Any:
+    """A pandas frame as the trees get it, with the dtypes of the inputs and the categories of all tables; or None."""
+    from nullsight.trees.readers.base import UnreadableError
+    from nullsight.trees.reading import probing
+
+    if not schema.levels or not is_frame(data.inputs):
+        return None
+    seen = torch.cat([schema.encode(table, what) for what, table in data.tables.items()]).cpu().numpy()
+    firsts = [np.unique(seen[:, column], return_index=True)[1] for column in schema.levels]
+    frame = schema.frame(torch.from_numpy(seen[np.unique(np.concatenate(firsts))]))
+    with suppress(UnreadableError), probing():
+        return made if hasattr(made := transform(steps, frame), "iloc") else None
+    return None
+
+
+def _original(described: Adapted, schema: Schema, reader: ModuleType) -> Original:
+    """An estimator answers for itself. The reader asks a booster, or an estimator whose methods do not fit its task."""
+    subject, margins = described.original, described.link == "unknown"
+    *steps, final = flatten(subject)
+    classifier = hasattr(final, "predict_proba")
+    fits = not classifier and hasattr(final, "score") if described.task == "regression" else classifier and not margins
+    if fits or not hasattr(reader, "predict"):
+        return original_of(described, schema)
+    # An estimator that decides at a margin of 0 returns its margins from `predict`, and no classes.
+    decide = subject.predict if classifier and margins and described.boundary else None
+    return Original(subject, schema, partial(_predict, reader.predict, steps, final), decide)
+
+
+def _predict(predict: Callable[[Any, Any], np.ndarray], steps: list[Any], final: Any, table: Any) -> np.ndarray:
+    return predict(final, transform(steps, table))
+
+
+def _cautions(model: Model) -> Iterator[Caution]:
+    if model.players is not None and model.players.batch_dependent:
+        yield Caution(
+            "CatBoost's SHAP values for this model depend on which rows are explained together, as they do under "
+            "monotone constraints. Without a background, tree-shap is CatBoost's for each row alone, with no proofs."
+        )
+    if model.trees is not None and (columns := sorted(model.trees.unnamed_levels)):
+        yield Caution(
+            f"The model was fitted on categories of {listed(list(map(model.schema.label, columns)))} that the rows "
+            "lack, and did not keep their names. A switch to those cannot be tried, so no row is certified where such "
+            "a column may be switched. Pass reference data that holds every category."
+        )
 
 
 def _read_once(original: Original, decode: Callable[[np.ndarray], Any]) -> Ensemble:
@@ -101,7 +158,9 @@ def _read_once(original: Original, decode: Callable[[np.ndarray], Any]) -> Ensem
     from nullsight.trees.reading import read
 
     model, schema, digest = original.subject, original.schema, hashlib.sha256()
-    read_anew = partial(read, model, _levels(schema), decode, original.respond, places=_places(schema))
+    read_anew = partial(
+        read, model, _levels(schema), decode, original.respond, places=_places(schema), infinite=schema.infinite
+    )
     try:
         cloudpickle.dump((model, schema.stored()), SimpleNamespace(write=digest.update))
     except Exception:
@@ -111,18 +170,6 @@ def _read_once(original: Original, decode: Callable[[np.ndarray], Any]) -> Ensem
         _READINGS[id(model)] = digest.digest(), read_anew()
         weakref.finalize(model, _READINGS.pop, id(model), None)
     return _READINGS[id(model)][1]
-
-
-def _spelled_as(described: Adapted, given: list[str]) -> Adapted:
-    """The model with its columns named as the user's are: LightGBM stores each space in a name as an underscore."""
-    spelling = {name.replace(" ", "_"): name for name in given if name.replace(" ", "_") not in given}
-    if described.columns is None or described.feature_names is None or len(flatten(described.original)) != 1:
-        return described
-    return described.changed(
-        columns=[spelling.get(name, name) for name in described.columns],
-        feature_names=[spelling.get(name, name) for name in described.feature_names],
-        categories={spelling.get(name, name): each for name, each in described.categories.items()},
-    )
 
 
 class _Sum(nn.Module):
@@ -144,14 +191,17 @@ class _Sum(nn.Module):
         return torch.from_numpy(raw).to(x.device)
 
 
-def _typed(schema: Any, columns: list[int]) -> Schema:
-    """A text file has no dtype `category`, which XGBoost and LightGBM need where they were fitted on it."""
+def _typed(schema: Any, own: "Description") -> Schema:
+    """With the dtype `category` where the model was fitted on it, in the model's order. A text file has none."""
     import pandas as pd
 
-    names = schema.template.columns
-    plain = [at for at in columns if schema.template.dtypes.iloc[at] != "category"]
-    dtypes = {names[at]: pd.CategoricalDtype(list(schema.levels[at])) for at in plain}
-    return replace(schema, template=schema.template.astype(dtypes))
+    names, columns = schema.template.columns, [column for column in own.typed if column in schema.levels]
+    if not columns:
+        return schema
+    dtypes = {names[column]: pd.CategoricalDtype(list(schema.levels[column])) for column in columns}
+    template = schema.template.astype(dict.fromkeys(dtypes, object)).astype(dtypes)
+    library = "pandas" if own.pandas_only and schema.library not in ("numpy", "sparse") else schema.library
+    return replace(schema, template=template, library=library)
 
 
 def _decode(schema: Schema, rows: np.ndarray) -> Any:
@@ -183,9 +233,9 @@ def _task(described: Adapted, trees: Ensemble) -> Task:
     outputs = len(trees.base)
     if described.task == "regression":
         return Task(outputs, "regression", cutoff=described.cutoff)
-    if trees.link == "exp" or (trees.link == "identity" and outputs == 1):
+    if trees.link == "exp" or (trees.link == "identity" and outputs == 1 and described.link != "unknown"):
         raise UnreadableError("its objective gives no probabilities")
-    link: Link = "identity" if trees.link == "identity" else "softmax"
+    link: Link = "softmax" if trees.link != "identity" else "unknown" if described.link == "unknown" else "identity"
     if trees.link == "logistic" and (outputs > 1 or described.task == "multi-label"):
         link = "independent"
     return Task(
@@ -193,18 +243,20 @@ def _task(described: Adapted, trees: Ensemble) -> Task:
     )
 
 
-def _unread(model: Model, steps: list[Any], final: Any, rows: np.ndarray, reason: str) -> Model:
+def _unread(described: Adapted, original: Original, data: Data, own: "Description", reason: str) -> Model:
     """The queried model, with the library's own SHAP values if it has some that can be summed by column."""
     from nullsight.trees.fallback import own_contributions, owners
 
-    schema, players = model.schema, None
+    schema, players, (*steps, final) = original.schema, None, flatten(original.subject)
+    rows = torch.cat([thinned(schema.encode(table, what), _EXAMPLES) for what, table in data.tables.items()]).cpu()
     note = "TreeSHAP is not available for it."
-    if (column_of := owners(steps, _levels(schema), partial(_decode, schema), rows, _places(schema))) is not None:
+    column_of = owners(steps, _levels(schema), partial(_decode, schema), rows.numpy(), _places(schema))
+    if column_of is not None:
         players = Players(schema, steps, column_of)
         with suppress(InputError):
-            players = replace(
-                players, contributions=own_contributions(final, players.table(torch.from_numpy(rows[:2])))
-            )
+            contributions = own_contributions(final, partial(players.table, rows[:2]))
+            players = replace(players, contributions=contributions, batch_dependent=own.batch_dependent)
             note = "tree-shap is computed on the features that the trees take, by the library itself where it can."
     note = f"The trees could not be read exactly, as {reason}. They are searched by queries, with no proofs. {note}"
-    return replace(model, players=players, notes=(Caution(note),))
+    model = queried(described, original, data, players)
+    return replace(model, notes=(Caution(note), *model.notes))

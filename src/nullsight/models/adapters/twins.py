@@ -34,10 +34,13 @@ class Twins(Adapter):
             return None
         if described.link == "unknown" and described.cutoff is not None:
             return None
+        from nullsight.models.agreement import find_mismatch
         from nullsight.models.scikit.twin import with_twin
 
         schema = data.schema(described.expected(every_column=data.every_column))
         levels = {str(schema.label(column)): list(each) for column, each in schema.levels.items()}
+        if schema.infinite:
+            return None
         if not schema.tabular:
             described, images = flattening(described, schema)
             schema = _FlatImages(**vars(images))
@@ -49,7 +52,8 @@ class Twins(Adapter):
         original = original_of(described, schema)
         model = Model(described, schema, Task(1), original=original)
         outputs = predict(model, schema.encode(data.inputs)[:1]).shape[1]
-        return replace(model, task=described.task_of(outputs))
+        model = replace(model, task=described.task_of(outputs))
+        return None if find_mismatch(model, data.tables) else model
 
 
 class _FlatImages(ImageSchema):

@@ -11,7 +11,7 @@ import numpy as np
 from nullsight.errors import InputError
 from nullsight.models.adapted import Adapted
 from nullsight.models.task import Kind
-from nullsight.pipelines import ENCODERS, THRESHOLDED, branches, flatten, imputed_columns
+from nullsight.pipelines import ENCODERS, THRESHOLDED, branches, flatten, imputed_columns, inner_steps, sklearn_name
 
 IMPUTERS = ("SimpleImputer", "KNNImputer", "IterativeImputer")
 
@@ -22,7 +22,7 @@ Origins = Sequence[int | None]
 def readers(steps: Sequence[Any], origins: Origins) -> Iterator[tuple[Any, Origins]]:
     """Each step that reads some of the user's columns as they are, but for imputing, and which columns those are."""
     for step in steps:
-        name = type(step).__name__
+        name = sklearn_name(step)
         if name in ("ColumnTransformer", "FeatureUnion"):
             for _, transformer, columns in branches(step):
                 yield from readers(flatten(transformer), [origins[column] for column in columns])
@@ -31,10 +31,10 @@ def readers(steps: Sequence[Any], origins: Origins) -> Iterator[tuple[Any, Origi
         if name in IMPUTERS:
             kept = [origins[column] for column in imputed_columns(step, len(origins))]
             origins = [*kept, *[None] * len(getattr(step.indicator_, "features_", ()))]
-        elif hasattr(step, "get_support"):
+        elif name and hasattr(step, "get_support"):
             origins = [origins[column] for column in step.get_support(indices=True)]
         else:
-            for inner in _members(step):
+            for inner in _members(step) if name else ():
                 yield from readers(flatten(inner), origins)
             return
 
@@ -45,10 +45,11 @@ def describe_estimator(estimator: Any) -> Adapted:
     first, final = steps[0], steps[-1]
     _check_fitted(final)
     columns = getattr(first, "feature_names_in_", None)
+    columns = None if columns is None else np.asarray(columns, object).tolist()
     width = getattr(first, "n_features_in_", None) if columns is None else len(columns)
     levels = _known_levels(steps, width) if width else {}
     used = list(range(width or 0))
-    if columns is not None and type(first).__name__ == "ColumnTransformer":
+    if columns is not None and sklearn_name(first) == "ColumnTransformer":
         used = sorted({column for *_, chosen in branches(first) for column in chosen})
     names = [f"x{column}" for column in used] if columns is None and levels else columns
     task = _task(final)
@@ -58,10 +59,10 @@ def describe_estimator(estimator: Any) -> Adapted:
         original=estimator,
         task=task,
         link=None if task == "regression" or hasattr(estimator, "predict_proba") else "margins",
-        **_threshold(estimator),
+        **own_threshold(estimator),
         class_names=classes,
         feature_names=None if names is None else [names[column] for column in used],
-        columns=(range(width) if width else None) if columns is None else columns.tolist(),
+        columns=(range(width) if width else None) if columns is None else columns,
         categories={names[column]: each for column, each in sorted(levels.items())} if names is not None else {},
         input_shape=[len(used)] if width else None,
     ).eval()
@@ -73,7 +74,7 @@ def scaler_statistics(estimator: Any, width: int) -> tuple[np.ndarray, np.ndarra
     width = max(width, getattr(steps[0], "n_features_in_", 0))
     centre, spread = np.zeros(width), np.zeros(width)
     for step, origins in readers(steps, range(width)):
-        match type(step).__name__:
+        match sklearn_name(step):
             case "StandardScaler" if step.var_ is not None:
                 found = step.mean_, np.sqrt(step.var_)
             case "RobustScaler" if step.center_ is not None and step.scale_ is not None:
@@ -102,9 +103,9 @@ def _known_levels(steps: Sequence[Any], width: int) -> dict[int, list[Any]]:
     levels: dict[int, dict[Any, None]] = {}
     invented: dict[int | None, Any] = {}
     for step, origins in readers(steps, range(width)):
-        if getattr(step, "strategy", None) == "constant" and hasattr(step, "statistics_"):
+        if sklearn_name(step) == "SimpleImputer" and step.strategy == "constant":
             invented |= dict(zip(origins, step.statistics_, strict=True))
-        for origin, values in zip(origins, step.categories_ if type(step).__name__ in ENCODERS else (), strict=False):
+        for origin, values in zip(origins, step.categories_ if sklearn_name(step) in ENCODERS else (), strict=False):
             if origin is not None:
                 # Neither a blank nor an imputer's word for one is a category that a row can hold.
                 real = (each for each in values.tolist() if each == each and each not in (None, invented.get(origin)))
@@ -119,13 +120,17 @@ def _check_fitted(final: Any) -> None:
     name = type(final).__name__
     if hasattr(final, "param_grid") or hasattr(final, "param_distributions"):
         raise InputError(f"The {name} holds no fitted best estimator. Fit it with refit=True.")
-    if not hasattr(final, "predict"):
+    if not hasattr(final, "predict") and not hasattr(final, "predict_proba"):
         raise InputError(f"The model ends in a {name}, which predicts nothing. Pass the whole pipeline.")
+    # scikit-learn goes by attributes that end in an underscore, which other libraries' estimators need not have.
+    fitted = final.is_fitted() if callable(getattr(final, "is_fitted", None)) else True
     try:
-        if hasattr(final, "__sklearn_tags__"):
+        if sklearn_name(final) or (hasattr(final, "__sklearn_is_fitted__") and hasattr(final, "__sklearn_tags__")):
             check_is_fitted(final)
-    except (NotFittedError, TypeError) as error:
-        raise InputError(f"The {name} is not a fitted estimator. Call its fit method first.") from error
+    except (NotFittedError, TypeError):
+        fitted = False
+    if not fitted:
+        raise InputError(f"The {name} is not a fitted estimator. Call its fit method first.")
 
 
 def _task(final: Any) -> Kind:
@@ -136,13 +141,15 @@ def _task(final: Any) -> Kind:
     return "multi-label" if several or getattr(binarizer, "y_type_", "").startswith("multilabel") else "classification"
 
 
-def _threshold(estimator: Any) -> dict[str, Any]:
+def own_threshold(estimator: Any) -> dict[str, Any]:
     """From which probability (`cutoff`) or score (`boundary`) a threshold classifier gives the second class."""
-    while type(estimator).__name__ not in THRESHOLDED:
-        inner = estimator.steps[-1][1] if hasattr(estimator, "steps") else getattr(estimator, "best_estimator_", None)
-        if inner is None:
-            return {}
-        estimator = inner
+    while sklearn_name(estimator) not in THRESHOLDED:
+        if (inner := inner_steps(estimator)) is None:
+            metadata = estimator.get_metadata() if hasattr(estimator, "get_cat_feature_indices") else {}
+            # CatBoost keeps a threshold of its own.
+            cutoff = float(metadata.get("binclass_probability_threshold", 0.5))
+            return {} if cutoff == 0.5 or len(estimator.classes_) != 2 else {"cutoff": cutoff}
+        estimator = inner[-1]
     threshold: Any = getattr(estimator, "best_threshold_", getattr(estimator, "threshold", None))
     if isinstance(threshold, str):
         return {}

@@ -14,7 +14,7 @@ from torch import nn
 from nullsight.errors import InputError
 from nullsight.models.scikit.blocks import Apply, Branches, Fill, Select, Standardise, dense, linear
 from nullsight.models.scikit.description import IMPUTERS
-from nullsight.pipelines import ENCODERS, branches, flatten, imputed_columns
+from nullsight.pipelines import ENCODERS, branches, flatten, imputed_columns, sklearn_name
 
 _PROJECTIONS = (
     *("PCA", "IncrementalPCA", "TruncatedSVD", "FastICA", "FactorAnalysis", "LinearDiscriminantAnalysis"),
@@ -26,7 +26,9 @@ _FUNCTIONS = {np.log1p: torch.log1p, np.log: torch.log, np.sqrt: torch.sqrt, np.
 def as_input(step: Any, columns: Sequence[np.ndarray]) -> Any:
     """Columns as the kind of table that `step` was fitted on."""
     if (names := getattr(step, "feature_names_in_", None)) is not None:
-        return pd.DataFrame(dict(zip(names, columns, strict=True)))
+        return pd.DataFrame(
+            {name: pd.Series(each, dtype=each.dtype) for name, each in zip(names, columns, strict=True)}
+        )
     numeric = all(column.dtype.kind in "fiub" for column in columns)
     return np.column_stack([column if numeric else column.astype(object) for column in columns])
 
@@ -42,7 +44,7 @@ def _measure_projection(step: Any) -> nn.Linear:
 
 def convert_numeric(step: Any) -> list[nn.Module]:
     """A step that takes numbers and changes them."""
-    match type(step).__name__:
+    match sklearn_name(step):
         case "StandardScaler":
             return [Standardise(step.mean_ if step.with_mean else None, step.scale_)]
         case "RobustScaler":
@@ -101,14 +103,14 @@ def as_numbers(wires: Sequence[Wire]) -> list[nn.Module]:
 
 
 def _step(step: Any, wires: list[Wire]) -> Converted:
-    name = type(step).__name__
+    name = sklearn_name(step)
     if name in ("ColumnTransformer", "FeatureUnion"):
         return _branch(step, wires)
     if name in ENCODERS:
         return _encode(step, wires)
     if name in IMPUTERS:
         return _impute(step, wires)
-    if hasattr(step, "get_support"):
+    if name and hasattr(step, "get_support"):
         return _select(step.get_support(indices=True), wires)
     modules = convert_numeric(step)
     width = modules[0].out_features if isinstance(modules[0], nn.Linear) else len(wires)
@@ -154,7 +156,7 @@ def _impute(step: Any, wires: list[Wire]) -> Converted:
     if not pd.isna(marker):
         return _impute_marker(step, wires, kept, plain=simple and not flagged)
     # For each column, which of its slots mean that it is blank.
-    blanks = [np.arange(wire.width) > 0 if wire.values is None else pd.isna(wire.values) for wire in wires]
+    blanks = [np.arange(wire.width) > 0 if wire.values is None else _is_blank(wire.values, marker) for wire in wires]
     if not any(blank.any() for blank in blanks):
         modules, wires = _select(kept, wires)
         return [*modules, *[nn.ZeroPad1d((0, len(flagged)))] * bool(flagged)], [*wires, *[Wire()] * len(flagged)]
@@ -171,6 +173,11 @@ def _impute(step: Any, wires: list[Wire]) -> Converted:
         filled.append(Wire(None if values is None else np.where(blank, np.array(statistic, values.dtype), values)))
     rows += [blanks[column][None] @ slots[column] for column in flagged]
     return [linear(np.vstack(rows))], [*filled, *[Wire()] * len(flagged)]
+
+
+def _is_blank(values: np.ndarray, marker: Any) -> np.ndarray:
+    """An imputer of NaN leaves None as it is, and one of None leaves NaN."""
+    return pd.isna(values) & [marker is pd.NA or (value is None) == (marker is None) for value in values]
 
 
 def _impute_marker(step: Any, wires: list[Wire], kept: list[int], *, plain: bool) -> Converted:

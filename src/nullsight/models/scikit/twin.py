@@ -19,7 +19,7 @@ from nullsight.models.links import find_link
 from nullsight.models.scikit.blocks import Apply, Standardise, dense, linear
 from nullsight.models.scikit.description import describe_estimator
 from nullsight.models.scikit.steps import Wire, as_input, as_numbers, convert, convert_numeric
-from nullsight.pipelines import flatten
+from nullsight.pipelines import flatten, sklearn_name
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
 # A model fitted on float32 data rounds some of its own constants to float32.
@@ -77,25 +77,25 @@ def _wires(described: Adapted, schema: Schema | None) -> tuple[list[Wire], list[
 
 
 def _convert_final(final: Any) -> list[nn.Module]:
-    name = type(final).__name__
+    name = sklearn_name(final)
     if name == "TransformedTargetRegressor":
         return _convert_rescaled(final)
     modules: list[nn.Module] = []
-    if hasattr(final, "coefs_"):
+    if hasattr(final, "coefs_") and hasattr(final, "out_activation_"):
         for weight, bias in zip(final.coefs_, final.intercepts_, strict=True):
             modules += [linear(weight.T, bias), _ACTIVATIONS[final.activation]()]
         return modules[:-1] + ([Apply(torch.exp)] if final.out_activation_ == "exp" else [])
     if name == "OneVsRestClassifier" and all(hasattr(each, "coef_") for each in final.estimators_):
         parts = final.estimators_
         return [linear(np.vstack([each.coef_ for each in parts]), np.hstack([each.intercept_ for each in parts]))]
-    linear_model = type(final).__module__.startswith("sklearn.") and (is_classifier(final) or is_regressor(final))
+    linear_model = name and (is_classifier(final) or is_regressor(final))
     if linear_model and hasattr(final, "coef_") and hasattr(final, "intercept_"):
         if name in ("SVC", "NuSVC") and len(final.classes_) > 2:
             raise InputError(f"The {name} decides by votes between pairs of classes, so it has no logits.")
         log_link = type(getattr(getattr(final, "_base_loss", None), "link", None)).__name__ == "LogLink"
         centre = [Standardise(final._x_mean, None)] if name == "PLSRegression" else []
         return [*centre, linear(final.coef_, final.intercept_), *([Apply(torch.exp)] if log_link else [])]
-    raise InputError(f"The model ends in a {name}, which has no differentiable copy.")
+    raise InputError(f"The model ends in a {type(final).__name__}, which has no differentiable copy.")
 
 
 def _convert_rescaled(final: Any) -> list[nn.Module]:

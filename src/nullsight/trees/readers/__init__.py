@@ -2,9 +2,9 @@
 
 - `MODELS`: the classes that it reads.
 - `read(model, sample) -> Reading`, where `sample` is a table that the model takes, with every level in it.
-- `describe(model) -> Description`.
+- `describe(model, frame=None) -> Description`, where the pandas `frame` settles what the model leaves open.
 - `raw_outputs(model, table)`: the library's own outputs before the link.
-- `predict(model, table)`: probabilities or values, also from a booster, which has no `predict_proba`.
+- `predict(model, table)`: probabilities, values or margins, also from a booster, which has no `predict_proba`.
 - `with_leaves(model, values)`: a copy whose leaves hold `values`, one [nodes, width] for each tree that was read.
 - `contributions(model, table)`: the library's own SHAP values, [rows, outputs, features].
 

@@ -16,16 +16,21 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Description:
-    """What a model says before it sees data. `levels` has the inputs that are categories, with those that it kept.
+    """What a model says of itself. `levels` has the inputs that are categories, with those that it kept.
 
-    If `typed`, it takes them only in columns of the dtype `category`.
+    It takes the `typed` ones only as categorical columns, and if `pandas_only`, only from pandas. A classifier with a
+    `boundary` gives margins and no probabilities, and the second class above that margin. If `batch_dependent`, its
+    library's SHAP values of a row depend on the rows that are explained with it.
     """
 
     task: Literal["classification", "multi-label", "regression"]
     width: int
     names: Sequence[str] | None
     levels: dict[int, list[Any]]
-    typed: bool = False
+    typed: Sequence[int] = ()
+    pandas_only: bool = False
+    boundary: float | None = None
+    batch_dependent: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Reading:
 
     `encode` turns what the estimator takes into the [rows, features] float64 that the splits compare. It is monotone in
     each feature, but for the values near `blanked`, which it may turn into blanks. The features in `looked_up`
-    are matched against lists of levels, in no order.
+    are matched against lists of levels, in no order. The `unnamed` ones have levels that the sample lacks.
     """
 
     trees: list[Tree]
@@ -63,6 +68,7 @@ class Reading:
     blanked: Sequence[float] = ()
     looked_up: Sequence[int] = ()
     stated_base: np.ndarray | None = None
+    unnamed: Sequence[int] = ()
 
 
 def single_edge(threshold: np.ndarray) -> np.ndarray:
@@ -84,6 +90,12 @@ def numbers(table: Any) -> np.ndarray:
 def category_columns(table: Any) -> list[int]:
     """Where a pandas frame has columns of the dtype `category`."""
     return [at for at, dtype in enumerate(table.dtypes) if dtype == "category"] if hasattr(table, "iloc") else []
+
+
+def values_of(table: Any, column: int) -> list[Any]:
+    """The categories of a frame's column, in the order of its dtype if it has one."""
+    cells = table.iloc[:, column]
+    return list(cells.cat.categories if cells.dtype == "category" else cells.dropna().unique())
 
 
 def coded(table: Any, known: Mapping[int, Any]) -> np.ndarray:

@@ -23,20 +23,28 @@ _LINKS: dict[str, InverseLink] = {
     **dict.fromkeys(["Poisson", "Tweedie"], "exp"),
     "MultiClass": "softmax",
 }
+# A table of target statistics multiplies a category's hash by this twice, and marks its free slot with all ones.
+_MULTIPLIER, _FREE = 0x4906BA494954CB65, 2**64 - 1
+# CatBoost takes a leaf's weight or value for zero below this.
+_NOTHING = 1e-9
 
 
 def read(model: Any, sample: Any) -> Reading:
     if model.get_text_feature_indices() or model.get_embedding_feature_indices():
         raise UnreadableError("it has text or embedding features")
-    stored = _export(model)
+    position = _positions(model, sample)
+    frame = pd.DataFrame(sample.toarray() if hasattr(sample, "toarray") else sample)
+    known = {position[at]: frame.iloc[:, position[at]].dropna().unique() for at in model.get_cat_feature_indices()}
+    rows = frame.dropna(subset=frame.columns[list(known)])
+    # The sample's blank has turned integers into floats, which CatBoost refuses as categories.
+    rows = rows.astype({frame.columns[at]: int for at in known if frame.dtypes.iloc[at].kind == "f"})
+    pool = _pool(model, rows) if known else None
+    stored = _export(model, pool)
     described = stored["features_info"]
     if "oblivious_trees" not in stored:
         raise UnreadableError("its trees are not symmetric, and CatBoost's SHAP values for those follow other rules")
     if any(len(each["elements"]) > 1 for each in described.get("ctrs", [])):
         raise UnreadableError("its splits combine categorical features with others (max_ctr_complexity is above 1)")
-    position = _positions(model, sample)
-    frame = pd.DataFrame(sample.toarray() if hasattr(sample, "toarray") else sample)
-    known = {position[at]: frame.iloc[:, position[at]].dropna().unique() for at in model.get_cat_feature_indices()}
     shapes = [_oblivious(each) for each in stored["oblivious_trees"]]
     splits = {split["split_index"]: split for own, *_ in shapes for split in own}
 
@@ -49,9 +57,8 @@ def read(model: Any, sample: Any) -> Reading:
             feature = described["categorical_features"][_category_feature(described, split)]
         column[index] = position[feature["flat_feature_index"]]
     if on_levels := [split for index, split in splits.items() if index not in border]:
-        rows = frame.dropna(subset=frame.columns[list(known)])
         codes = coded(rows, known)
-        for split, goes_right in zip(on_levels, _outcomes(stored, on_levels, rows).T, strict=True):
+        for split, goes_right in zip(on_levels, _outcomes(stored, on_levels, pool).T, strict=True):
             categories[split["split_index"]] = np.unique(codes[goes_right == 0, column[split["split_index"]]])
     threshold = single_edge(np.array([border.get(index, 0.0) for index in range(len(column))], np.float32))
     blank = np.array([blank_left.get(index, False) for index in range(len(column))])
@@ -63,18 +70,34 @@ def read(model: Any, sample: Any) -> Reading:
         trees.append(Tree(left, right, column[index], threshold[index], blank[index], cover, scale * value, 0, listed))
     base = np.broadcast_to(np.array(bias, float), trees[0].value.shape[1]).copy()
     link = _LINKS.get(_loss(model), "identity")
-    return Reading(trees, base, lambda table: coded(table, known), link, looked_up=list(known))
+    hashes = {each["value"]: each["hash"] for each in described.get("cat_features_hash", [])}
+    unnamed = []
+    for feature in described.get("categorical_features", []):
+        at = position[feature["flat_feature_index"]]
+        if _knows_others(stored, feature, {hashes.get(str(level), 0) for level in rows.iloc[:, at]}):
+            unnamed.append(at)
+    return Reading(trees, base, lambda table: coded(table, known), link, looked_up=list(known), unnamed=unnamed)
 
 
-def describe(model: Any) -> Description:
+def describe(model: Any, frame: Any = None) -> Description:
     names = model.feature_names_
     task: Any = "classification" if len(model.classes_) else "regression"
     if _loss(model) in ("MultiLogloss", "MultiCrossEntropy"):
         task = "multi-label"
     numbered = names == [str(at) for at in range(len(names))]
-    return Description(
-        task, len(names), None if numbered else names, {at: [] for at in model.get_cat_feature_indices()}
-    )
+    levels: dict[int, list] = {at: [] for at in model.get_cat_feature_indices()}
+    return Description(task, len(names), None if numbered else names, levels, batch_dependent=_fills_empty(model))
+
+
+def _fills_empty(model: Any) -> bool:
+    """Once a leaf that no training row reached has a value, CatBoost adds the explained rows to the leaves' weights.
+
+    Monotone constraints give such values, and are only for models with one output.
+    """
+    values = model.get_leaf_values()
+    if len(values) != model.get_tree_leaf_counts().sum():
+        return False
+    return bool((abs(values[model.get_leaf_weights() < _NOTHING]) > _NOTHING).any())
 
 
 def raw_outputs(model: Any, table: Any) -> np.ndarray:
@@ -89,10 +112,8 @@ def predict(model: Any, table: Any) -> np.ndarray:
 
 
 def contributions(model: Any, table: Any) -> np.ndarray:
-    kinds = {"cat_features": model.get_cat_feature_indices(), "text_features": model.get_text_feature_indices()}
     order = _positions(model, table)
-    pool = catboost.Pool(table.iloc[:, order] if hasattr(table, "iloc") else table, **kinds)
-    found = model.get_feature_importance(pool, type="ShapValues")
+    found = model.get_feature_importance(_pool(model, table), type="ShapValues")
     return found.reshape(len(found), -1, len(order) + 1)[:, :, :-1] @ np.eye(table.shape[1])[order]
 
 
@@ -108,12 +129,22 @@ def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
 
 
 def _loss(model: Any) -> str:
+    """A sum of models has no parameters, but keeps the loss that its parts share."""
+    metadata = model.get_metadata()
+    if "params" not in metadata:
+        return json.loads(metadata.get("loss_function", "{}")).get("type", "")
     return model.get_all_params().get("loss_function", "").partition(":")[0]
 
 
-def _export(model: Any) -> dict:
+def _pool(model: Any, table: Any) -> catboost.Pool:
+    kinds = {"cat_features": model.get_cat_feature_indices(), "text_features": model.get_text_feature_indices()}
+    return catboost.Pool(table.iloc[:, _positions(model, table)] if hasattr(table, "iloc") else table, **kinds)
+
+
+def _export(model: Any, pool: catboost.Pool | None) -> dict:
+    """With the hashes of the pool's categories."""
     with tempfile.TemporaryDirectory() as folder:
-        model.save_model(path := f"{folder}/model.json", "json")
+        model.save_model(path := f"{folder}/model.json", "json", pool=pool)
         return json.loads(Path(path).read_bytes())
 
 
@@ -135,14 +166,35 @@ def _category_feature(described: dict, split: dict) -> int:
     return described["ctrs"][np.searchsorted(ends, split["split_index"], "right")]["elements"][0]["cat_feature_index"]
 
 
-def _outcomes(stored: dict, splits: list[dict], rows: pd.DataFrame) -> np.ndarray:
+def _knows_others(stored: dict, feature: dict, hashes: set[int]) -> bool:
+    """Whether the trees can tell a category of the training rows from all those with these hashes."""
+    signed = {(each + 2**31) % 2**32 - 2**31 for each in hashes}
+    for key, table in stored.get("ctr_data", {}).items():
+        if json.loads(key)["identifier"][0]["cat_feature_index"] == feature["feature_index"]:
+            counted = set(map(int, table["hash_map"][:: table["hash_stride"]])) - {_FREE}
+            if counted - {_MULTIPLIER**2 * each % 2**64 for each in signed}:
+                return True
+    one_hot = set(feature.get("values") or ())
+    if not one_hot or one_hot != signed:
+        return bool(one_hot - signed)
+    # Every given category has a split of its own, so the leaves' weights tell whether training rows had yet another.
+    shares = {}
+    for tree in stored["oblivious_trees"]:
+        weights = np.array(tree["leaf_weights"], float)
+        for level, split in enumerate(tree["splits"] or ()):
+            if split.get("cat_feature_index") == feature["feature_index"]:
+                shares[split["value"]] = weights.reshape(-1, 2, 2**level)[:, 1].sum() / weights.sum()
+    return sum(shares.values()) < 1 - _NOTHING
+
+
+def _outcomes(stored: dict, splits: list[dict], pool: catboost.Pool) -> np.ndarray:
     """[rows, splits]: 1 where the row goes right, from a copy of the model with one tree for each split."""
     stumps = [{"splits": [split], "leaf_values": [0, 1], "leaf_weights": [1, 1]} for split in splits]
     kept = {key: stored[key] for key in ("ctr_data", "features_info") if key in stored}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "stumps.json")
         path.write_text(json.dumps({**kept, "model_info": {}, "oblivious_trees": stumps}))
-        return catboost.CatBoost().load_model(str(path), "json").calc_leaf_indexes(rows)
+        return catboost.CatBoost().load_model(str(path), "json").calc_leaf_indexes(pool)
 
 
 def _oblivious(stored: dict) -> tuple:

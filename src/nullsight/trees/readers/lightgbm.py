@@ -7,8 +7,8 @@ from typing import Any
 
 import lightgbm
 import numpy as np
-from scipy import sparse
 
+from nullsight.errors import InputError
 from nullsight.trees.ensemble import InverseLink
 from nullsight.trees.readers.base import (
     Description,
@@ -19,6 +19,7 @@ from nullsight.trees.readers.base import (
     coded,
     numbers,
     set_bits,
+    values_of,
 )
 
 MODELS = (lightgbm.Booster, lightgbm.LGBMModel)
@@ -27,7 +28,7 @@ _LINKS: dict[str, InverseLink] = {
     **dict.fromkeys(["poisson", "gamma", "tweedie"], "exp"),
     "multiclass": "softmax",
 }
-# LightGBM takes every value this small for zero, unless a sparse matrix stores it.
+# LightGBM takes every value this small for zero, if it comes in an array or a pandas frame.
 _ZERO = float(np.float32(1e-35))
 # The bits of a node's `decision_type`: its kind, where a blank goes, and what counts as a blank.
 _CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_BLANK, _NAN_IS_BLANK = 1, 2, 4, 8
@@ -56,7 +57,7 @@ def read(model: Any, sample: Any) -> Reading:
 
     def encode(table: Any) -> np.ndarray:
         found = coded(table, known)
-        if not sparse.issparse(table):
+        if isinstance(table, np.ndarray) or hasattr(table, "iloc"):
             found[np.abs(found) <= _ZERO] = 0
         found[:, categorical] = np.trunc(found[:, categorical])
         found[:, zeroed] = np.where(np.abs(found[:, zeroed]) <= _ZERO, np.nan, found[:, zeroed])
@@ -66,19 +67,49 @@ def read(model: Any, sample: Any) -> Reading:
     return Reading(trees, np.zeros(outputs), encode, link, slope, blanked=[0.0] * bool(len(zeroed)))
 
 
-def describe(model: Any) -> Description:
+def describe(model: Any, frame: Any = None) -> Description:
     booster = _booster(model)
     header, names = _entries(booster.model_to_string(1).partition("\nTree=")[0]), booster.feature_name()
     ranges = enumerate(header["feature_infos"].split())
     codes = {at: _array(each.replace(":", " "), int) for at, each in ranges if each[0] not in "[n"}
     levels = {at: np.sort(each[each >= 0]).tolist() for at, each in codes.items()}
     if kept := booster.pandas_categorical:
-        # A frame's categories are stored in order but without their columns, and ordered ones count as numbers.
-        levels = dict(zip(codes, kept, strict=True)) if len(kept) == len(codes) else {at: [] for at in codes}
-    classifies = header.get("objective", "").startswith(("binary", "multiclass"))
-    task: Any = "classification" if classifies or isinstance(model, lightgbm.LGBMClassifier) else "regression"
+        named = dict(zip(_category_places(kept, levels, frame), kept, strict=False))
+        levels = levels | named if named else {at: [] for at in codes}
+    objective = header.get("objective", "custom").split()[0]
+    classifies = objective.startswith(("binary", "multiclass")) if model is booster else hasattr(model, "classes_")
+    # An estimator takes the margin of a built-in objective for a probability, and so decides at a half.
+    boundary = None if objective in (*_LINKS, "cross_entropy_lambda") else 0.0 if objective == "custom" else 0.5
     return Description(
-        task, len(names), None if names[0] == "Column_0" else names, levels, len(kept or ()) == len(codes)
+        "classification" if classifies else "regression",
+        len(names),
+        None if names[0] == "Column_0" else names,
+        levels,
+        typed=list(named) if kept else (),
+        pandas_only=True,
+        boundary=boundary if classifies else None,
+    )
+
+
+def _category_places(kept: list[list], codes: dict[int, list[int]], frame: Any) -> list[int]:
+    """The columns that had the dtype `category` in training, of which LightGBM keeps only the levels, in order.
+
+    They need not be the features that it splits by `codes`: an ordered one counts as a number, and a column of integers
+    may be declared a category. Without a `frame` to tell, there may be no answer.
+    """
+    if frame is None:
+        fit = all(max(own, default=0) < len(levels) for own, levels in zip(codes.values(), kept, strict=False))
+        return list(codes) if fit and len(codes) == len(kept) else []
+    if len(typed := category_columns(frame)) == len(kept):
+        return typed
+    text = {at for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiub"}
+    for places in map(sorted, (text, text | set(codes))):
+        given = [set(values_of(frame, at)) for at in places]
+        if len(places) == len(kept) and all(not own or own & set(each) for own, each in zip(given, kept, strict=True)):
+            return places
+    raise InputError(
+        f"LightGBM was fitted on {len(kept)} column(s) of the dtype 'category', and it is not clear which they are. "
+        "Pass a DataFrame in which they have that dtype."
     )
 
 
@@ -93,7 +124,9 @@ def predict(model: Any, table: Any) -> np.ndarray:
 def contributions(model: Any, table: Any) -> np.ndarray:
     if _booster(model).params.get("linear_tree"):
         raise UnreadableError("LightGBM has no SHAP values for linear leaves")
-    found = numbers(_booster(model).predict(table, pred_contrib=True))
+    found = _booster(model).predict(table, pred_contrib=True)
+    # Sparse rows get one matrix a class.
+    found = np.hstack(list(map(numbers, found))) if isinstance(found, list) else numbers(found)
     return found.reshape(len(found), -1, table.shape[1] + 1)[:, :, :-1]
 
 

@@ -47,7 +47,7 @@ def read(model: Any, sample: Any) -> Reading:
     return Reading(trees, np.zeros(trees[0].value.shape[1]), numbers)
 
 
-def describe(model: Any) -> Description:
+def describe(model: Any, frame: Any = None) -> Description:
     task: Any = "multi-label" if getattr(model, "n_outputs_", 1) > 1 else "classification"
     names = getattr(model, "feature_names_in_", None)
     inputs = model.n_features_in_, None if names is None else names.tolist(), _known_levels(model)

@@ -10,6 +10,7 @@ import numpy as np
 import xgboost
 from scipy import sparse, special
 
+from nullsight.errors import InputError
 from nullsight.trees.ensemble import InverseLink
 from nullsight.trees.readers.base import (
     Description,
@@ -20,6 +21,7 @@ from nullsight.trees.readers.base import (
     coded,
     parents_first,
     single_edge,
+    values_of,
 )
 
 MODELS = (xgboost.Booster, xgboost.XGBModel)
@@ -45,7 +47,7 @@ def read(model: Any, sample: Any) -> Reading:
     stated = {"logistic": special.logit, "exp": np.log}.get(link, np.positive)(guess.astype(float))
     # XGBoost takes the odds in single precision, which near a probability of 1 is far from the true ones.
     start = -np.log((1 / guess - 1).astype(float)) if link == "logistic" else stated
-    missing, kept = np.float32(_missing(model)), _kept_levels(stored)
+    missing, kept = np.float32(_missing(model)), _kept_levels(stored, sample)
     # Where the model did not keep its categories, it reads whatever codes the frame has.
     known = {at: kept.get(at) or sample.iloc[:, at].cat.categories for at in category_columns(sample)}
     categorical = [at for at, kind in enumerate(learner["feature_types"]) if kind == "c"]
@@ -61,19 +63,25 @@ def read(model: Any, sample: Any) -> Reading:
         return found
 
     blanked = [float(missing)] * bool(np.isfinite(missing)) + [0.0] * sparse.issparse(sample)
-    return Reading(trees, start, encode, link, blanked=blanked, stated_base=stated)
+    unnamed = [at for at, levels in known.items() if sample.iloc[:, at].nunique() < len(levels)]
+    return Reading(trees, start, encode, link, blanked=blanked, stated_base=stated, unnamed=unnamed)
 
 
-def describe(model: Any) -> Description:
+def describe(model: Any, frame: Any = None) -> Description:
     booster = _booster(model)
     learner = json.loads(booster.save_config())["learner"]
     categorical = [at for at, kind in enumerate(booster.feature_types or []) if kind == "c"]
-    kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0]) if categorical else {}
-    inputs = booster.num_features(), booster.feature_names, {at: kept.get(at, []) for at in categorical}, bool(kept)
-    if not learner["objective"]["name"].startswith(("binary:", "multi:")):
+    kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0], frame) if categorical else {}
+    typed = [at for at in categorical if kept.get(at)]
+    inputs = booster.num_features(), booster.feature_names, {at: kept.get(at, []) for at in categorical}, typed
+    objective = learner["objective"]["name"]
+    # An estimator classifies or regresses as its class says, whatever its objective.
+    if not (objective.startswith(("binary:", "multi:")) if model is booster else hasattr(model, "predict_proba")):
         return Description("regression", *inputs)
     several = int(learner["learner_model_param"]["num_target"]) > 1
-    return Description("multi-label" if several else "classification", *inputs)
+    # An estimator takes a margin for a probability, and so decides at a half.
+    boundary = None if objective in (*_LINKS, "binary:hinge") else 0.0 if model is booster else 0.5
+    return Description("multi-label" if several else "classification", *inputs, boundary=boundary)
 
 
 def raw_outputs(model: Any, table: Any) -> np.ndarray:
@@ -99,7 +107,7 @@ def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
             if left[node] < 0:
                 tree["split_conditions"][node] = tree["base_weights"][node] = float(leaf / weight)
     changed = copy.deepcopy(model)
-    _booster(changed).load_model(bytearray(json.dumps(exported).encode()))
+    _booster(changed).load_model(bytearray(json.dumps(exported, ensure_ascii=False).encode()))
     return changed
 
 
@@ -139,15 +147,40 @@ def _used_trees(model: Any, learner: dict) -> tuple[dict, list[float]]:
     return stored, booster.get("weight_drop", [1.0] * count)[:count]
 
 
-def _kept_levels(stored: dict) -> dict[int, list]:
-    """XGBoost cuts text by characters but stores bytes, so only ASCII names come back whole."""
+def _kept_levels(stored: dict, table: Any) -> dict[int, list]:
+    """The categories that the model kept. Names beyond ASCII are known only with a pandas `table`."""
     found = {}
     for at, each in enumerate(stored.get("cats", {}).get("enc", [])):
         if "offsets" not in each:
             found[at] = each["values"]
         elif (text := np.array(each["values"]).astype(np.uint8).tobytes()).isascii():
             found[at] = [text[start:end].decode() for start, end in pairwise(each["offsets"])]
+        elif hasattr(table, "iloc"):
+            found[at] = _whole_names(text, each["offsets"], values_of(table, at), table.columns[at])
     return found
+
+
+def _whole_names(text: bytes, offsets: list[int], given: list[Any], column: Any) -> list[str]:
+    """From pandas, XGBoost counts names in characters and keeps that many bytes, which cuts off the last ones.
+
+    The `given` names complete them. From Arrow it counts bytes, and the given names must then be all of them.
+    """
+    spans, characters = list(pairwise(offsets)), text.decode(errors="ignore")
+    if {text[start:end] for start, end in spans} == {str(name).encode() for name in given}:
+        return [text[start:end].decode() for start, end in spans]
+    if [len(str(name)) for name in given] == np.diff(offsets).tolist() and "".join(given).encode().startswith(text):
+        return given
+    names = [characters[start:end] for start, end in spans if end <= len(characters)]
+    others = [name for name in map(str, given) if name not in names]
+    for start, end in spans[len(names) :]:
+        matches = [name for name in others if len(name) == end - start and name.startswith(characters[start:end])]
+        if len(matches) != 1 or matches[0] in names:
+            raise InputError(
+                f"XGBoost did not keep the whole names of the {len(spans)} categories of {column!r}, since some are "
+                "not ASCII. Give that column the categorical dtype that it had in training."
+            )
+        names += matches
+    return names
 
 
 def _tree(stored: dict, output: int, weight: float) -> Tree:
