@@ -84,6 +84,17 @@ def cat(kind=catboost.CatBoostClassifier, **options):
     return kind(**{**usual, **options})
 
 
+def library_shap(model, rows):
+    """The library's own SHAP values for a model with one output."""
+    if isinstance(model, catboost.CatBoost):
+        pool = catboost.Pool(rows, cat_features=model.get_cat_feature_indices())
+        return model.get_feature_importance(pool, type="ShapValues", thread_count=1)[:, :-1]
+    if isinstance(model, xgboost.XGBModel):
+        return model.get_booster().predict(xgboost.DMatrix(rows, enable_categorical=True), pred_contribs=True)[:, :-1]
+    values = model.booster_.predict(rows, pred_contrib=True)
+    return (values.toarray() if hasattr(values, "toarray") else values)[:, :-1]
+
+
 _XR, _LR, _CR = xgboost.XGBRegressor, lightgbm.LGBMRegressor, catboost.CatBoostRegressor
 _SINGLE = {"cat_features": ["c1", "c4"], "max_ctr_complexity": 1}
 _FEW = {"n_estimators": 5, "random_state": 0}

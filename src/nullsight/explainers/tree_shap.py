@@ -1,5 +1,6 @@
 """TreeSHAP (Lundberg et al. 2020), on the user's own columns."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -80,15 +81,20 @@ class TreeSHAP(Explainer):
             raise InputError(f"TreeSHAP explains tree ensembles. {why} Use ns.KernelSHAP, which explains any model.")
         if self.background is not None:
             raise InputError(f"{why} Leave out the background, or pass your own shap.TreeExplainer.")
-        return players.gather(players.contributions(players.table(x)), target)
+        return _of_targets(players.library_values(network.schema.decode(x)), target)
 
 
 def library_tree_shap(network: Model, x: Tensor, target: Tensor) -> Tensor | None:
     """The tree library's own path-dependent SHAP values, shaped and signed as `TreeSHAP`'s; None if it has none."""
-    players = network.players
-    if players is None or (values := players.library_values(network.schema.decode(x))) is None:
-        return None
-    return values[torch.arange(len(x)), target.cpu().clamp_max(values.shape[1] - 1)].to(x)
+    with suppress(InputError):
+        if network.players is not None:
+            return _of_targets(network.players.library_values(network.schema.decode(x)), target).to(x)
+    return None
+
+
+def _of_targets(values: Tensor, target: Tensor) -> Tensor:
+    """[rows, outputs, columns] -> [rows, columns]. A lone output speaks for both classes."""
+    return values[torch.arange(len(values)), target.cpu().clamp_max(values.shape[1] - 1)]
 
 
 @remembered(lambda explainer, network, output: (id(explainer.background), network.trees, output))

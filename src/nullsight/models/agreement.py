@@ -143,11 +143,14 @@ class _Sample:
 
     def same_shap_values(self) -> bool:
         players, trees, x = self.model.players, self.model.trees, self.x[:_ROWS_EXPLAINED]
-        if players is None or (theirs := players.library_values(self.given(len(x)))) is None:
+        if players is None:
+            return True
+        try:
+            theirs = players.library_values(self.given(len(x)))
+        except InputError:
             return True
         if trees is None or players.batch_dependent:
-            ours = players.library_values(self.schema.decode(x))
-            return ours is not None and _close(ours, theirs, _ROUNDING * theirs.abs().max())
+            return _close(players.library_values(self.schema.decode(x)), theirs, _ROUNDING * theirs.abs().max())
         from nullsight.trees.shap.values import TreeValues
 
         values = [TreeValues(trees, weights)(x.cpu().numpy()) for weights in np.eye(len(trees.base))]

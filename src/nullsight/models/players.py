@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nullsight.data.schema import Schema
+from nullsight.errors import InputError
 from nullsight.pipelines import transform
 
 
@@ -27,16 +28,16 @@ class Players:
     contributions: Callable[[Any], np.ndarray] | None = None
     batch_dependent: bool = False
 
-    def library_values(self, rows: Any) -> Tensor | None:
-        """[rows, outputs, columns], for rows in the user's own form; None if the library gives none for them."""
+    def library_values(self, rows: Any) -> Tensor:
+        """The `contributions` of rows in the user's own form, summed by column: [rows, outputs, columns]."""
         if self.contributions is None:
-            return None
+            raise InputError("The model's library has no SHAP values of its own.")
         try:
             with warnings.catch_warnings(action="ignore"):
                 values = self.contributions(transform(self.steps, rows))
-        except Exception:
+        except Exception as error:
             # Each library has its own exceptions.
-            return None
+            raise InputError(f"The model's library gives no SHAP values for the rows ({str(error)[:300]}).") from error
         return torch.stack([self.gather(values, torch.tensor(output)) for output in range(values.shape[1])], 1)
 
     def table(self, x: Tensor) -> Any:

@@ -31,7 +31,7 @@ from nullsight.trees.readers import reader_for
 if TYPE_CHECKING:
     from nullsight.trees.readers.base import Description
 
-# How many rows of each table are changed to see which features follow from which column.
+# How many rows are tried on the preprocessing, to see what it makes of each column.
 _EXAMPLES = 256
 # The latest reading of each model that is still alive, by its id, with a hash of all that the reading depends on.
 _READINGS: dict[int, tuple[bytes, Ensemble]] = {}
@@ -62,13 +62,15 @@ class Trees(Adapter):
         from nullsight.models.agreement import find_mismatch
         from nullsight.trees.readers.base import UnreadableError
 
-        described = spelled_as_in(described, data.inputs)
+        # What the trees said of their categories without any data is asked again, now that there is some.
+        encoded = _as_estimator(described.original).categories if steps else {}
+        described = spelled_as_in(described.changed(categories=encoded), data.inputs)
         schema = data.schema(described.expected(every_column=data.every_column))
         if not schema.tabular:
             raise InputError(f"A tree ensemble takes a table, but one input has shape {tuple(schema.shape)}.")
-        own = reader.describe(final, _sample_frame(schema, steps, data))
-        if own.levels and (settled := _with_levels(described, steps, own)).categories != described.categories:
-            described, schema = settled, data.schema(settled.expected(every_column=data.every_column))
+        if (own := reader.describe(final, _sample_frame(schema, steps, data))).levels:
+            described = _with_levels(described, steps, own)
+            schema = data.schema(described.expected(every_column=data.every_column))
         schema = schema if steps else _typed(schema, own)
         original = _original(described, schema, reader)
         try:
@@ -101,8 +103,7 @@ def _with_levels(described: Adapted, steps: list[Any], own: "Description") -> Ad
     names = [each if isinstance(each, str) else f"x{each}" for each in described.columns]
     plain = plain_columns(steps, len(names))
     levels = {names[plain[at]]: each for at, each in own.levels.items() if at in plain}
-    encoded = _as_estimator(described.original).categories if steps else {}
-    return described.changed(feature_names=described.feature_names or names, categories=levels | encoded)
+    return described.changed(feature_names=described.feature_names or names, categories=levels | described.categories)
 
 
 def _sample_frame(schema: Any, steps: list[Any], data: Data) -> Any:
@@ -110,11 +111,11 @@ def _sample_frame(schema: Any, steps: list[Any], data: Data) -> Any:
     from nullsight.trees.readers.base import UnreadableError
     from nullsight.trees.reading import probing
 
-    if not schema.levels or not is_frame(data.inputs):
+    if not is_frame(data.inputs):
         return None
-    seen = torch.cat([schema.encode(table, what) for what, table in data.tables.items()]).cpu().numpy()
-    firsts = [np.unique(seen[:, column], return_index=True)[1] for column in schema.levels]
-    frame = schema.frame(torch.from_numpy(seen[np.unique(np.concatenate(firsts))]))
+    x = torch.cat([schema.encode(table, what) for what, table in data.tables.items()]).cpu()
+    firsts = [np.unique(x[:, column], return_index=True)[1] for column in schema.levels]
+    frame = schema.frame(x[np.unique(np.concatenate([thinned(np.arange(len(x)), _EXAMPLES), *firsts]))])
     with suppress(UnreadableError), probing():
         return made if hasattr(made := transform(steps, frame), "iloc") else None
     return None

@@ -33,7 +33,7 @@ def read(model: Any, sample: Any) -> Reading:
     if model.get_text_feature_indices() or model.get_embedding_feature_indices():
         raise UnreadableError("it has text or embedding features")
     position = _positions(model, sample)
-    frame = pd.DataFrame(sample.toarray() if hasattr(sample, "toarray") else sample)
+    frame = pd.DataFrame(sample.toarray() if hasattr(sample, "toarray") else sample).infer_objects()
     known = {position[at]: frame.iloc[:, position[at]].dropna().unique() for at in model.get_cat_feature_indices()}
     rows = frame.dropna(subset=frame.columns[list(known)])
     # The sample's blank has turned integers into floats, which CatBoost refuses as categories.
