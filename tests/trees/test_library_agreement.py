@@ -110,9 +110,11 @@ def test_a_category_that_catboost_knows_and_the_rows_lack_is_noticed(absent, one
 
 
 @pytest.mark.parametrize("kind", [catboost.CatBoostRegressor, catboost.CatBoostClassifier])
-def test_a_sum_of_catboost_models_is_read(kind):
+def test_a_sum_of_catboost_models_is_read(kind, tmp_path):
     parts = [cat(kind, random_seed=seed).fit(NUMBERS, PLAIN) for seed in (0, 1)]
-    assert_read_as_library(catboost.sum_models(parts, [0.3, 0.7]), NUMBERS)
+    assert_read_as_library(model := catboost.sum_models(parts, [0.3, 0.7]), NUMBERS)
+    model.save_model(path := str(tmp_path / "m.cbm"))
+    assert_read_as_library(ns.load_model(path), NUMBERS, library_shap(model, NUMBERS))
 
 
 def test_monotone_catboost_is_explained_by_catboost_and_its_witnesses_stand_alone(tmp_path):
@@ -140,6 +142,12 @@ def test_lightgbm_takes_ordered_and_integer_categories(declared, plain):
     model = lgb().fit(frame, LABELS, categorical_feature=declared)
     rows = frame.astype({name: str for name in ("grade", "zone") if name in frame}) if plain else frame
     assert_read_as_library(model, rows[frame.grade != "C"], library_shap(model, frame[frame.grade != "C"]))
+
+
+def test_codes_are_not_taken_for_lightgbms_named_categories():
+    model = lgb().fit(zoned(["north", "east", "west"]), LABELS)
+    with pytest.raises(ns.InputError, match="form and dtypes of the training data"):
+        ns.TreeSHAP()(model, NUMBERS.assign(zone=CODES).to_numpy())
 
 
 def test_lightgbm_takes_polars_frames():
@@ -173,7 +181,8 @@ def test_an_infinity_is_refused_only_if_the_model_refuses_it():
     rows.loc[301, "c"] = np.inf
     with pytest.raises(ns.InputError, match="infinite value in row 301, column 'c'"):
         ns.Occlusion()(LogisticRegression().fit(NUMBERS, PLAIN), rows)
-    assert_read_as_library(xgb().fit(NUMBERS, PLAIN), rows)
+    model = xgb().fit(NUMBERS, PLAIN)
+    assert_read_as_library(model, rows, library_shap(model, rows.clip(upper=1e30)))
 
 
 def own_loss(labels, margins):
