@@ -131,9 +131,8 @@ def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
 def _loss(model: Any) -> str:
     """A sum of models has no parameters, but keeps the loss that its parts share."""
     metadata = model.get_metadata()
-    if "params" not in metadata:
-        return json.loads(metadata.get("loss_function", "{}")).get("type", "")
-    return model.get_all_params().get("loss_function", "").partition(":")[0]
+    loss = json.loads(metadata.get("params", "{}")).get("loss_function")
+    return (loss or json.loads(metadata.get("loss_function", "{}"))).get("type", "")
 
 
 def _pool(model: Any, table: Any) -> catboost.Pool:
