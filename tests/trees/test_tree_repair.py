@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from catboost import Pool
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -81,6 +82,9 @@ MONOTONE = {
     "xgboost": lambda: xgb(n_estimators=20, enable_categorical=True, monotone_constraints=tuple(SIGNS)),
     "xgboost file": lambda: xgb(n_estimators=20, enable_categorical=True, monotone_constraints=tuple(SIGNS)),
     "lightgbm": lambda: lgb(n_estimators=20, monotone_constraints=SIGNS, monotone_constraints_method="intermediate"),
+    "lightgbm advanced": lambda: lgb(
+        n_estimators=30, num_leaves=31, monotone_constraints=SIGNS, monotone_constraints_method="advanced"
+    ),
     "catboost": lambda: cat(iterations=20, monotone_constraints=SIGNS, cat_features=["zone"], max_ctr_complexity=1),
     "histogram": lambda: HistGradientBoostingClassifier(max_iter=10, monotonic_cst=SIGNS),
     "forest": lambda: RandomForestClassifier(5, max_depth=6, monotonic_cst=SIGNS[:4], random_state=0),
@@ -123,6 +127,14 @@ def test_a_refit_keeps_its_names_and_has_the_shap_values_that_were_judged(name, 
     judged = ns.TreeSHAP()(ns.load_model(path), frame)
     for count in 3, len(frame):
         np.testing.assert_allclose(judged[:count], library_shap(repaired, frame[:count]), atol=1e-5)
+
+
+def test_a_refit_leaves_catboosts_values_for_several_classes_independent_of_the_batch():
+    frame, labels = loans()
+    frame = frame.drop(columns="zone")
+    repaired = refitted(cat(depth=7).fit(frame, labels + (frame.rent > 0.5)), frame, 4.0)
+    few, many = (repaired.get_feature_importance(Pool(rows), type="ShapValues") for rows in (frame[:3], frame))
+    np.testing.assert_allclose(few, many[:3], atol=1e-9)
 
 
 def test_a_refit_that_is_not_saved_as_it_was_fitted_is_not_returned(monkeypatch):

@@ -41,7 +41,7 @@ class Refit(Method):
         final = flatten(subject)[-1]
         reader: Any = reader_for(final)
         classifies = not model.task.regressor
-        constraints = LeafConstraints.of(trees, classifies=classifies)
+        constraints = LeafConstraints.of(trees, classifies=classifies, declared=reader.describe(final).monotone)
 
         def edit(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
             draws = torch.from_numpy(random.uniform(-1, 1, rows.shape))

@@ -3,7 +3,7 @@
 The guarantees are read from the trees, since a model's file need not hold the constraints that it was trained with.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -15,6 +15,8 @@ from nullsight.trees.ensemble import Ensemble
 
 # Relative to a tree's largest leaf: a library enforces its constraints before it rounds the leaves.
 _ROUNDING = 1e-6
+# CatBoost takes a leaf for 0 below this.
+_NOTHING = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +24,7 @@ class LeafConstraints:
     """Each leaf lies between `lower` and `upper`, [nodes, width].
 
     In the last of its values, each leaf of `lesser` is at most the one at the same place in `greater`. If there are
-    `totals`, [nodes, 1], a leaf's values are shares of its total, as a forest's votes are.
+    `totals`, [nodes, 1], a leaf's values add up to its total, and `votes` are shares of that, as a forest's are.
     """
 
     lower: np.ndarray
@@ -30,9 +32,11 @@ class LeafConstraints:
     lesser: np.ndarray
     greater: np.ndarray
     totals: np.ndarray | None
+    votes: bool
 
     @classmethod
-    def of(cls, ensemble: Ensemble, *, classifies: bool) -> Self:
+    def of(cls, ensemble: Ensemble, *, classifies: bool, declared: Collection[int] = ()) -> Self:
+        """The `declared` players are made monotone even where some trees fall short of it."""
         value, leaf = ensemble.value, ensemble.left < 0
         votes = classifies and ensemble.link == "identity" and value.shape[1] > 1
         lower, upper = np.full_like(value, -np.inf), np.full_like(value, np.inf)
@@ -40,19 +44,23 @@ class LeafConstraints:
             # No link bounds these outputs, so only the leaves keep a forest of counts or shares within their range.
             lower = np.minimum.reduceat(np.where(leaf[:, None], value, np.inf), ensemble.roots)[ensemble.tree_of]
             upper = np.maximum.reduceat(np.where(leaf[:, None], value, -np.inf), ensemble.roots)[ensemble.tree_of]
-        if not value[empty := leaf & (ensemble.cover == 0)].any():
+        if np.allclose(value[empty := leaf & (ensemble.cover == 0)], 0, atol=_NOTHING):
             # Once a leaf without training rows has a value, CatBoost's SHAP values depend on the batch.
             lower[empty] = upper[empty] = 0
         ordered = value.shape[1] == 1 or (votes and value.shape[1] == 2)
-        lesser, greater = monotone_pairs(ensemble).T if ordered else np.zeros((2, 0), int)
+        lesser, greater = monotone_pairs(ensemble, declared).T if ordered else np.zeros((2, 0), int)
         lower[:, -1], upper[:, -1] = _raised(lower[:, -1], lesser, greater), -_raised(-upper[:, -1], greater, lesser)
-        return cls(lower, upper, lesser, greater, value.sum(1, keepdims=True) if votes else None)
+        # CatBoost's SHAP values for several classes are exact only while each leaf adds up to 0.
+        totals = value.sum(1, keepdims=True) if votes or (ensemble.link == "softmax" and value.shape[1] > 1) else None
+        return cls(lower, upper, lesser, greater, totals, votes)
 
     def project(self, value: np.ndarray) -> np.ndarray:
         """[nodes, width] leaves -> near ones that meet the constraints."""
         value = value.copy()
         if self.totals is not None:
-            value = np.maximum(value - value.mean(1, keepdims=True) + self.totals / value.shape[1], 0)
+            value += self.totals / value.shape[1] - value.mean(1, keepdims=True)
+        if self.votes and self.totals is not None:
+            value = np.maximum(value, 0)
             value *= self.totals / (value.sum(1, keepdims=True) + 1e-300)
         if len(self.lesser):
             # Midway between the two envelopes lies the isotonic regression in the maximum norm.
@@ -63,20 +71,23 @@ class LeafConstraints:
         return value.clip(self.lower, self.upper)
 
 
-def monotone_pairs(ensemble: Ensemble) -> np.ndarray:
+def monotone_pairs(ensemble: Ensemble, declared: Collection[int]) -> np.ndarray:
     """[pairs, 2] leaves, the lesser first, whose order keeps every tree monotone in each player in which all are."""
     value, splits = ensemble.value[:, -1], np.flatnonzero(ensemble.left >= 0)
     slack = _ROUNDING * np.maximum.reduceat(abs(value), ensemble.roots)[ensemble.tree_of]
     group = ensemble.player[splits] * len(ensemble.base) + ensemble.output[ensemble.tree_of[splits]]
     neighbours, ordered = _Neighbours(ensemble), []
     for key in np.unique(group):
-        directions, pairs = {1, -1}, []
+        directions, pairs, forced = {1, -1}, [], key // len(ensemble.base) in declared
         for left, right, reached in neighbours.across(splits[group == key].tolist()):
-            holds = {sign for sign in directions if sign * (value[left] - value[right]) <= slack[left]}
-            pairs.append((left, right, holds))
-            if reached and not (directions := holds):
+            holds = {sign for sign in (1, -1) if sign * (value[left] - value[right]) <= slack[left]}
+            pairs.append((left, right, {1, -1} if reached else holds))
+            if reached and not (directions := directions & holds) and not forced:
                 break
-        ordered += [(left, right)[::sign] for left, right, holds in pairs for sign in holds & directions]
+        if forced and not directions:
+            # A pipeline may have turned the column around, so the leaves say which way was declared.
+            directions = {1 if sum(np.sign(value[right] - value[left]) for left, right, _ in pairs) > 0 else -1}
+        ordered += [(left, right)[::sign] for left, right, signs in pairs for sign in signs & directions]
     return np.array(ordered, int).reshape(-1, 2)
 
 

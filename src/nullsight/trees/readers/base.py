@@ -20,7 +20,8 @@ class Description:
 
     It takes the `typed` ones only as categorical columns, and if `pandas_only`, only from pandas. A classifier with a
     `boundary` gives margins and no probabilities, and the second class above that margin. If `batch_dependent`, its
-    library's SHAP values of a row depend on the rows that are explained with it.
+    library's SHAP values of a row depend on the rows that are explained with it. It declares the `monotone`
+    features to be so, though its trees need not quite be.
     """
 
     task: Literal["classification", "multi-label", "regression"]
@@ -31,6 +32,7 @@ class Description:
     pandas_only: bool = False
     boundary: float | None = None
     batch_dependent: bool = False
+    monotone: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -131,8 +131,8 @@ def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
 def _loss(model: Any) -> str:
     """A sum of models has no parameters, but keeps the loss that its parts share."""
     metadata = model.get_metadata()
-    loss = json.loads(metadata.get("params", "{}")).get("loss_function")
-    return (loss or json.loads(metadata.get("loss_function", "{}"))).get("type", "")
+    loss = json.loads(metadata.get("params") or "{}").get("loss_function")
+    return (loss or json.loads(metadata.get("loss_function") or "{}")).get("type", "")
 
 
 def _pool(model: Any, table: Any) -> catboost.Pool:

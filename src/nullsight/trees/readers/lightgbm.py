@@ -88,6 +88,8 @@ def describe(model: Any, frame: Any = None) -> Description:
         typed=list(named) if kept else (),
         pandas_only=True,
         boundary=boundary if classifies else None,
+        # Its "advanced" method can leave a few leaves out of order.
+        monotone=np.flatnonzero(_array(header.get("monotone_constraints", ""), int)).tolist(),
     )
 
 
