@@ -73,7 +73,7 @@ class TreeSHAP(Explainer):
         return replace(self, _asks="rows") if self._depends_on_batch(network) else self
 
     def _depends_on_batch(self, network: Model) -> bool:
-        return self.background is None and network.players is not None and network.players.batch_dependent
+        return self.background is None and network.batch_dependent
 
     def _from_library(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         players, why = network.players, " ".join(network.notes) or "This model is not one that is known here."
@@ -81,14 +81,13 @@ class TreeSHAP(Explainer):
             raise InputError(f"TreeSHAP explains tree ensembles. {why} Use ns.KernelSHAP, which explains any model.")
         if self.background is not None:
             raise InputError(f"{why} Leave out the background, or pass your own shap.TreeExplainer.")
-        return _of_targets(players.library_values(network.schema.decode(x)), target)
+        return _of_targets(network.library_values(network.schema.decode(x)), target)
 
 
 def library_tree_shap(network: Model, x: Tensor, target: Tensor) -> Tensor | None:
     """The tree library's own path-dependent SHAP values, shaped and signed as `TreeSHAP`'s; None if it has none."""
     with suppress(InputError):
-        if network.players is not None:
-            return _of_targets(network.players.library_values(network.schema.decode(x)), target).to(x)
+        return _of_targets(network.library_values(network.schema.decode(x)), target).to(x)
     return None
 
 

@@ -142,15 +142,15 @@ class _Sample:
             raise
 
     def same_shap_values(self) -> bool:
-        players, trees, x = self.model.players, self.model.trees, self.x[:_ROWS_EXPLAINED]
-        if players is None:
+        model, trees, x = self.model, self.model.trees, self.x[:_ROWS_EXPLAINED]
+        if model.players is None:
             return True
         try:
-            theirs = players.library_values(self.given(len(x)))
+            theirs = model.library_values(self.given(len(x)))
         except InputError:
             return True
-        if trees is None or players.batch_dependent:
-            return _close(players.library_values(self.schema.decode(x)), theirs, _ROUNDING * theirs.abs().max())
+        if trees is None or model.batch_dependent:
+            return _close(model.library_values(self.schema.decode(x)), theirs, _ROUNDING * theirs.abs().max())
         from nullsight.trees.shap.values import TreeValues
 
         values = [TreeValues(trees, weights)(x.cpu().numpy()) for weights in np.eye(len(trees.base))]

@@ -1,5 +1,6 @@
 """One view of any model: a batch of inputs in, a matrix of raw outputs out."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from nullsight.models.original import Original
 from nullsight.models.passes.readouts import Readout, plain
 from nullsight.models.players import Players
 from nullsight.models.task import Output, Task
+from nullsight.pipelines import transform
 from nullsight.trees.ensemble import Ensemble
 
 _VALUES_PER_PASS = 2**21
@@ -30,7 +32,8 @@ class Model:
     `module` takes a batch in the schema's encoding, and `readout` gets its raw outputs, here called logits. Where the
     module only stands in for the user's object, `original` is that object, and has the last word on every witness.
     A model may offer `gradients`, and `trees` if it is an ensemble that could be read exactly.
-    An ensemble has `players` if each feature of its trees comes from one column. `notes` are for reports.
+    An ensemble has `players` if each feature of its trees comes from one column. If it is `batch_dependent`, its
+    library's SHAP values of a row depend on the rows that are explained with it. `notes` are for reports.
     """
 
     module: nn.Module
@@ -42,6 +45,7 @@ class Model:
     trees: Ensemble | None = None
     players: Players | None = None
     notes: tuple[str, ...] = ()
+    batch_dependent: bool = False
 
     # A model of graphs overrides these.
     per_graph = False
@@ -69,6 +73,18 @@ class Model:
     def score(self, x: Tensor, target: Tensor, output: Output = "logit") -> Tensor:
         """The explained number for each row of `x`."""
         return self.task.pick(self.logits(x), target, output)
+
+    def library_values(self, rows: Any) -> Tensor:
+        """The tree library's SHAP values of rows in the user's own form, summed by column: [rows, outputs, columns]."""
+        if (players := self.players) is None or players.contributions is None:
+            raise InputError("The model's library has no SHAP values of its own.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                values = players.contributions(transform(players.steps, rows))
+        except Exception as error:
+            # Each library has its own exceptions.
+            raise InputError(f"The model's library gives no SHAP values for the rows ({str(error)[:300]}).") from error
+        return torch.stack([players.gather(values, torch.tensor(output)) for output in range(values.shape[1])], 1)
 
     def run(self, x: Tensor, rest: Callable[[Tensor], Any] | None = None) -> Tensor:
         """One call of the module, or of the `rest` of it, giving logits in whatever shape it gives them."""

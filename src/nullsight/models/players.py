@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from nullsight.data.schema import Schema
-from nullsight.errors import InputError
 from nullsight.pipelines import transform
 
 
@@ -18,27 +17,14 @@ from nullsight.pipelines import transform
 class Players:
     """The `steps` make player p from the column `column_of[p]`.
 
-    `contributions` may give the SHAP values of a table of players, as the library itself does: [rows, outputs,
-    players]. If they are `batch_dependent`, a row's values depend on the other rows of that table.
+    Where the trees could not be read, `contributions` may give the SHAP values of a table of players, as the library
+    itself does: [rows, outputs, players].
     """
 
     schema: Schema
     steps: Sequence[Any]
     column_of: np.ndarray
     contributions: Callable[[Any], np.ndarray] | None = None
-    batch_dependent: bool = False
-
-    def library_values(self, rows: Any) -> Tensor:
-        """The `contributions` of rows in the user's own form, summed by column: [rows, outputs, columns]."""
-        if self.contributions is None:
-            raise InputError("The model's library has no SHAP values of its own.")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                values = self.contributions(transform(self.steps, rows))
-        except Exception as error:
-            # Each library has its own exceptions.
-            raise InputError(f"The model's library gives no SHAP values for the rows ({str(error)[:300]}).") from error
-        return torch.stack([self.gather(values, torch.tensor(output)) for output in range(values.shape[1])], 1)
 
     def table(self, x: Tensor) -> Any:
         """What the trees are given for these rows."""

@@ -68,11 +68,11 @@ def _check_reloaded(repaired: Any, original: Model, fitted: Ensemble, x: Tensor)
     rows = schema.decode(torch.cat([schema.specimens(x[0]), x]))
     with open_model(repaired, rows) as (model, _):
         trees, fault = model.trees, ""
-    if trees is None or model.players is None or original.players is None:
+    if trees is None:
         fault = " ".join(model.notes)
     elif trees.value.shape != fitted.value.shape or not np.allclose(trees.value, fitted.value, rtol=1e-6, atol=1e-12):
         fault = "Its leaves are not those that were fitted."
-    elif model.players.batch_dependent > original.players.batch_dependent:
+    elif model.batch_dependent > original.batch_dependent:
         fault = "Its library's SHAP values have come to depend on the batch."
     if fault:
         raise InputError(f"The repaired model did not survive being saved and loaded, so it is not returned. {fault}")

@@ -77,10 +77,11 @@ class Trees(Adapter):
             trees = _read_once(original, partial(_decode_in_dtypes if steps else _decode, schema))
             task = _task(described, trees)
             contributions = partial(reader.contributions, final) if hasattr(reader, "contributions") else None
-            players = Players(schema, steps, trees.column_of, contributions, own.batch_dependent)
+            players = Players(schema, steps, trees.column_of, contributions)
             model = Model(
                 _Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players
             )
+            model = replace(model, batch_dependent=own.batch_dependent)
             if (mismatch := find_mismatch(model, data.tables)) is not None:
                 raise UnreadableError(f"its own {mismatch.aspect} differ from those of its trees as they were read")
         except UnreadableError as error:
@@ -139,7 +140,7 @@ def _predict(predict: Callable[[Any, Any], np.ndarray], steps: list[Any], final:
 
 
 def _cautions(model: Model) -> Iterator[Caution]:
-    if model.players is not None and model.players.batch_dependent:
+    if model.batch_dependent:
         yield Caution(
             "CatBoost's SHAP values for this model depend on which rows are explained together, as they do under "
             "monotone constraints. Without a background, tree-shap is CatBoost's for each row alone, with no proofs."
@@ -256,8 +257,10 @@ def _unread(described: Adapted, original: Original, data: Data, own: "Descriptio
         players = Players(schema, steps, column_of)
         with suppress(InputError):
             contributions = own_contributions(final, partial(players.table, rows[:2]))
-            players = replace(players, contributions=contributions, batch_dependent=own.batch_dependent)
+            players = replace(players, contributions=contributions)
             note = "tree-shap is computed on the features that the trees take, by the library itself where it can."
     note = f"The trees could not be read exactly, as {reason}. They are searched by queries, with no proofs. {note}"
     model = queried(described, original, data, players)
-    return replace(model, notes=(Caution(note), *model.notes))
+    return replace(
+        model, notes=(Caution(note), *model.notes), batch_dependent=own.batch_dependent and players is not None
+    )
