@@ -48,7 +48,7 @@ def test_a_certificate_holds_over_the_whole_box(activation, explainer):
     assert proved.sum() >= 0.6 * stays.sum() > 0
 
 
-@pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(2), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.6)])
+@pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(2), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.4)])
 def test_no_forged_row_is_proved(goal):
     model, threat = network(outputs=1), ns.Threat(0.15)
     model[-1].bias.data -= 0.5

@@ -317,3 +317,19 @@ def test_another_librarys_estimator_is_queried(model):
     values = ns.KernelSHAP(NUMBERS[:8], 64, output="probability")(model, NUMBERS[:3], 1)
     expected = model.predict_proba(NUMBERS[:3])[:, 1] - model.predict_proba(NUMBERS[:8])[:, 1].mean()
     np.testing.assert_allclose(values.sum(1), expected, atol=1e-6)
+
+
+def test_no_row_is_certified_against_a_switch_to_a_category_without_a_name():
+    frame = zoned(["north", "east", "west"], object)
+    model = cat(iterations=30, cat_features=["zone"], max_ctr_complexity=1).fit(frame, LABELS)
+    rows = frame[frame.zone != "west"][:20]
+    for switches, reference, certifies in (1, None, False), (1, frame, True), (0, None, True):
+        result = ns.attack(model, rows, "tree-shap", ns.Threat(1e-4, switches=switches), reference=reference)
+        assert result.certified.any() == certifies
+
+
+@pytest.mark.parametrize("explainer", ["tree-shap", "kernel-shap"])
+def test_a_threat_is_inferred_from_the_finite_values(explainer):
+    frame = NUMBERS.assign(d=NUMBERS.d.where(CODES > 0, np.inf))
+    report = ns.audit(lgb().fit(frame, PLAIN), frame, explainers=[explainer], rows=3, **QUICK)
+    assert float(report.threat.epsilon[3]) == pytest.approx(0.25 * frame.d[CODES > 0].std())

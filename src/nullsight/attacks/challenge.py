@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nullsight.data.inputs import differs
+from nullsight.explainers.tree_shap import TreeSHAP, library_tree_shap
 from nullsight.models.model import evaluate
 from nullsight.searches.gradients.walker import restored
 from nullsight.verifier.case import Case
@@ -51,11 +52,18 @@ def _meet_the_goal(case: Case, candidates: Tensor) -> Tensor:
         met[met.clone()] = _output_held(case[met], candidates[met])
     if met.any():
         case, candidates = case[met], candidates[met]
-        score = case.goal.score(case.state, case.explain(candidates))
+        score = case.goal.score(case.state, _explained(case, candidates))
         needed = 1 + max(_ROUNDING, _ROUNDINGS * torch.finfo(case.logits.dtype).eps)
         discount_rounding(case, candidates, score, needed)
         met[met.clone()] = score - case.noise > needed
     return met
+
+
+def _explained(case: Case, candidates: Tensor) -> Tensor:
+    """Path-dependent TreeSHAP is the library's own where it has one, since ours rests on the reading that was proved."""
+    path_dependent = isinstance(case.explainer, TreeSHAP) and case.explainer.background is None
+    values = library_tree_shap(case.model, candidates, case.target) if path_dependent else None
+    return case.explain(candidates) if values is None else values
 
 
 def _output_held(case: Case, candidates: Tensor) -> Tensor:

@@ -263,7 +263,8 @@ def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> 
         raise InputError(
             f"The {what} has shape {tuple(points.shape)}; expected a number, or inputs of shape {tuple(x.shape[1:])}."
         ) from error
-    if not len(points) or not (finite or (schema.tabular and not points.isinf().any())):
+    takes = finite or (schema.tabular and set(points.isinf().any(0).nonzero()[:, 0].tolist()) <= schema.infinite)
+    if not len(points) or not takes:
         raise InputError(f"The {what} is empty, or holds NaN or infinite values; expected finite inputs.")
     if not finite and network.gradients and not schema.blanks:
         raise InputError(f"The {what} holds NaN values. Pass it as a DataFrame if the model takes blanks.")

@@ -17,8 +17,8 @@ from nullsight.pipelines import transform
 class Players:
     """The `steps` make player p from the column `column_of[p]`.
 
-    Where the trees could not be read, `contributions` may give the SHAP values of a table of players, as the library
-    itself does: [rows, outputs, players].
+    `contributions` may give the SHAP values of a table of players, as the library itself does:
+    [rows, outputs, players].
     """
 
     schema: Schema

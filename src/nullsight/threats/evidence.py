@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import thinned
+from nullsight.data.inputs import is_finite, thinned
 from nullsight.data.schema import Schema
 from nullsight.data.summary import Summary, gross_rows, summarise
 
@@ -109,4 +109,7 @@ class Evidence:
 
 
 def _without(rows: Tensor, dropped: Tensor) -> Tensor:
+    """An infinity has no size, so it counts as a blank."""
+    if not is_finite(rows):
+        rows = rows.masked_fill(rows.isinf(), torch.nan)
     return rows[torch.ones(len(rows), dtype=torch.bool).index_fill(0, dropped, False)] if len(dropped) else rows

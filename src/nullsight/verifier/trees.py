@@ -28,4 +28,8 @@ def is_binned(case: Case) -> bool:
 def is_tree_shap(case: Case) -> bool:
     """Whether the attributions are TreeSHAP's on every row, not merely like them, and the bins hold every edit."""
     known = built_in(case.explainer) and is_exactly(case.space, TABLE_SPACES)
-    return known and is_binned(case) and case.explainer.tree_twin(exact=True) is not None
+    if (trees := case.model.trees) is None or not (known and is_binned(case)):
+        return False
+    space = getattr(case.space, "inner", case.space)
+    switched = space.options if isinstance(space, TableEdits) and space.switches else ()
+    return trees.unnamed_levels.isdisjoint(switched) and case.explainer.tree_twin(exact=True) is not None
