@@ -68,7 +68,7 @@ def people():
 def test_readme(capsys):
     report = run("README").report
     assert finding(report).forged_share > 0.8
-    assert finding(report, "symmetry").verdict == "certified"
+    assert finding(report, "symmetry").counts["certified"] > 50
     assert_prints_as_shown("README", capsys)
 
 

@@ -58,11 +58,11 @@ def test_audit_gate_and_verify(run, tmp_path):
 
 def test_the_commands_that_a_report_prints_run_and_ask_the_same_question(run, tmp_path):
     table, defaulted = ns.make_loans(2000)
-    model = xgboost.XGBClassifier(n_estimators=15, max_depth=3, enable_categorical=True).fit(table, defaulted)
+    model = xgboost.XGBClassifier(n_estimators=40, max_depth=3, enable_categorical=True).fit(table, defaulted)
     model.save_model("model.json")
     table.to_csv("my loans.csv", index=False)
     (tmp_path / "audit.toml").write_text(
-        'cutoff = 0.3\nepsilon = "0.1std"\nreason-codes = 4\nfrozen = ["age"]\nrows = 20\nsweep = false'
+        'cutoff = 0.3\nepsilon = "0.1std"\nreason-codes = 4\nfrozen = ["age", "debt_ratio", "card_use", "years_employed"]\nrows = 20\nsweep = false'
     )
     _, out, _ = run("audit", "model.json", "my loans.csv", "--config", "audit.toml", "--seed", "2", "--out", "out")
     first = ns.load_report("out")

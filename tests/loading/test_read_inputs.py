@@ -1,8 +1,10 @@
+import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
 from torch import nn
 
+import nullsight as ns
 from nullsight.errors import InputError
 from nullsight.files.inputs import read_inputs
 from nullsight.models.adapted import Adapted
@@ -58,6 +60,11 @@ def test_columns_reach_their_places(read, content, model, options, note):
 def test_doubts_stop_the_reading(read, content, model, options, message):
     with pytest.raises(InputError, match=message):
         read(content, model, **options)
+
+
+def test_an_estimator_gets_a_files_infinities(read):
+    model = lightgbm.LGBMRegressor(n_estimators=1, verbose=-1).fit(pd.DataFrame({"a": [1, 2], "ratio": [3, 4]}), [0, 1])
+    assert read("a,ratio / 1,2.5 / 3,inf / 4,-inf", ns.adapt(model)).inputs.ratio.tolist() == [2.5, np.inf, -np.inf]
 
 
 def test_categories_take_the_models_spelling(read):

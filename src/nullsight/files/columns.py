@@ -91,7 +91,7 @@ def _counts_up(column: pd.Series) -> bool:
     return column.dtype.kind in "fiu" and bool((np.diff(column.to_numpy(float, na_value=np.nan)) == 1).all())
 
 
-def as_values(column: pd.Series, name: str, levels: Sequence[Any], path: Path) -> pd.Series:
+def as_values(column: pd.Series, name: str, levels: Sequence[Any], path: Path, *, finite: bool) -> pd.Series:
     """The column as the model's input `name`, whose known categories, if any, are `levels`. A blank is NaN."""
     if len(levels):
         known = Names(levels)
@@ -99,7 +99,7 @@ def as_values(column: pd.Series, name: str, levels: Sequence[Any], path: Path) -
     if column.dtype == "category":
         return column.cat.remove_categories(list(_BLANKS.intersection(column.cat.categories)))
     if column.dtype.kind != "O":
-        if column.dtype.kind == "f" and (infinite := column.abs() == np.inf).any():
+        if finite and column.dtype.kind == "f" and (infinite := column.abs() == np.inf).any():
             raise InputError(
                 f"Row {infinite.idxmax()} of {path} has an infinite value in the column {column.name!r}. Mend the "
                 "cell, or leave it blank."

@@ -205,10 +205,11 @@ def _from_table(
     wanted = list(frame.columns[kept] if final is None else map(str, final))
     if repeated := [name for name, count in Counter(wanted).items() if count > 1]:
         raise InputError(f"{path} has several columns called {repeated[0]!r}.")
-    values = {}
+    # An estimator takes or refuses an infinity itself, and a network never takes one.
+    values, finite = {}, getattr(model, "original", None) is None
     for name, position in zip(wanted, kept, strict=True):
         levels = _categories(model).get(name, ())
-        values[name] = columns.as_values(frame.iloc[:, position], str(name), levels, path)
+        values[name] = columns.as_values(frame.iloc[:, position], str(name), levels, path, finite=finite)
         if len(levels) and (unseen := [each for each in values[name].dropna().unique().tolist() if each not in levels]):
             notes.append(
                 Caution(f"The column {name!r} has categories that the model was not fitted on: {listed(unseen)}.")

@@ -22,7 +22,7 @@ class Refit(Method):
     """It steadies path-dependent TreeSHAP. Other explainers read the same leaves, and are judged afresh."""
 
     name = "the leaves were refitted"
-    strengths = (0.15, 0.4, 1.0, 2.0, 4.0, 8.0, 20.0)
+    strengths = (0.15, 0.4, 1.0, 2.0, 4.0, 8.0, 20.0, 50.0)
     # The forecast takes the model's noise for signal, so it ran well above the true loss on credit tables.
     auc_cost = 0.0075
 
