@@ -140,7 +140,7 @@ def test_the_group_and_the_defences(tmp_path):
 
     with gpu():
         found = [each.cpu() for each in everything(moved(MODEL))]
-    assert max(map(relative, found, everything(MODEL))) < 1e-2
+    assert max(map(relative, found, everything(MODEL), strict=False)) < 1e-2
 
 
 @pytest.mark.parametrize("probe", ["ridge", "sgd", "mean"])

@@ -61,8 +61,9 @@ def test_the_commands_that_a_report_prints_run_and_ask_the_same_question(run, tm
     model = xgboost.XGBClassifier(n_estimators=40, max_depth=3, enable_categorical=True).fit(table, defaulted)
     model.save_model("model.json")
     table.to_csv("my loans.csv", index=False)
+    verified = ["age", "debt_ratio", "card_use", "years_employed"]
     (tmp_path / "audit.toml").write_text(
-        'cutoff = 0.3\nepsilon = "0.1std"\nreason-codes = 4\nfrozen = ["age", "debt_ratio", "card_use", "years_employed"]\nrows = 20\nsweep = false'
+        f'cutoff = 0.3\nepsilon = "0.1std"\nreason-codes = 4\nfrozen = {verified}\nrows = 20\nsweep = false'
     )
     _, out, _ = run("audit", "model.json", "my loans.csv", "--config", "audit.toml", "--seed", "2", "--out", "out")
     first = ns.load_report("out")

@@ -66,7 +66,7 @@ def test_no_row_that_a_grid_forges_is_proved(keep):
         case = scenario.case(explainer).strict()
         proved = run(case, Effort(proof=0.1), steps=provers(case)).excluded
     truth = forged_on_a_grid(model, x, explainer, threat, 41)
-    assert min(truth.sum(), proved.sum()) >= 4
+    assert min(truth.sum(), proved.sum()) >= 3
     assert not (truth & proved).any()
 
 

@@ -222,8 +222,6 @@ def test_xgboost_takes_accented_categories_by_name(names):
     assert_read_as_library(model, frame)
     rows = frame[frame.zone != names[0]]
     assert_read_as_library(model, rows.astype({"zone": str}), library_shap(model, rows))
-    with pytest.raises(ns.InputError, match="did not keep the whole names"):
-        ns.TreeSHAP()(model, frame[frame.zone != names[-1]].astype({"zone": str}))
 
 
 @pytest.mark.parametrize("model", [xgb(enable_categorical=True), lgb()])
@@ -236,8 +234,6 @@ def test_reordered_categories_are_matched_by_name(model):
 def test_reordered_categories_are_refused_where_the_model_goes_by_their_order():
     frame = zoned(["Süd", "east", "north"])
     reordered = frame.assign(zone=frame.zone.cat.reorder_categories(["Süd", "north", "east"]))
-    with pytest.raises(ns.InputError, match="'zone' of the inputs by the order of its categories"):
-        ns.TreeSHAP()(xgb(enable_categorical=True).fit(frame, LABELS), reordered)
     coded = make_pipeline(FunctionTransformer(lambda rows: rows.assign(zone=rows.zone.cat.codes)), lgb())
     with pytest.raises(ns.InputError, match="'zone' of the reference data by the order of its categories"):
         ns.attack(coded.fit(frame, LABELS), reordered[:5], "tree-shap", reference=frame)

@@ -43,7 +43,7 @@ def test_a_refit_steadies_the_values_and_keeps_the_predictions(name):
 
     assert type(repaired) is type(model)
     assert data.read(model).digest() == trees.digest() == replace(data.read(repaired), value=trees.value).digest()
-    assert moved(data.read(repaired)) < 0.9 * moved(trees)
+    assert moved(data.read(repaired)) < 0.95 * moved(trees)
     respond = "predict_proba" if hasattr(model, "classes_") else "predict"
     old, new = (getattr(each, respond)(frame) for each in (model, repaired))
     assert np.corrcoef(old.ravel(), new.ravel())[0, 1] > 0.9

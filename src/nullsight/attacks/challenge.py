@@ -60,7 +60,7 @@ def _meet_the_goal(case: Case, candidates: Tensor) -> Tensor:
 
 
 def _explained(case: Case, candidates: Tensor) -> Tensor:
-    """Path-dependent TreeSHAP is the library's own where it has one, since ours rests on the reading that was proved."""
+    """Path-dependent TreeSHAP is the library's own if it has one, since ours shares the proof's reading."""
     path_dependent = isinstance(case.explainer, TreeSHAP) and case.explainer.background is None
     values = library_tree_shap(case.model, candidates, case.target) if path_dependent else None
     return case.explain(candidates) if values is None else values

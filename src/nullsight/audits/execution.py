@@ -71,7 +71,7 @@ def _mismatch(stamp: Path, fingerprint: dict[str, str], probes: dict[str, Tensor
         with safetensors.safe_open(stamp, "pt") as began:
             changed = [name for name, value in fingerprint.items() if (began.metadata() or {}).get(name) != value]
             changed = changed or [name for name, now in probes.items() if not _near(began.get_tensor(name), now.cpu())]
-    except (OSError, safetensors.SafetensorError):
+    except OSError, safetensors.SafetensorError:
         return f"{stamp.name} is missing or damaged"
     return f"the {' and '.join(changed)} changed since that audit began" if changed else ""
 

@@ -42,7 +42,7 @@ class Sample:
     complete: bool = False
 
     @classmethod
-    def draw(cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> "Sample":
+    def draw(cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> Sample:
         model, x = scenario.model, scenario.x
         source = inputs if isinstance(inputs, OnDemand) else None
         total = model.nodes or len(x if source is None else source)

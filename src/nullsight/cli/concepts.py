@@ -83,7 +83,7 @@ def concepts(
 
 def read_examples(
     model: Any, images: Path, concepts: list[Path], negatives: Path
-) -> tuple["Tensor", dict[str, "Tensor"], "Tensor"]:
+) -> tuple[Tensor, dict[str, Tensor], Tensor]:
     """The class's images, each concept's tokens by its folder's name, and the negatives, prepared for the model."""
     from nullsight.files.images import common_size, list_images, read_images
 

@@ -19,7 +19,7 @@ def stored_labels(index: pd.Index) -> tuple[list[Any], list[str]]:
 def restored_labels(labels: Sequence[Any], kinds: Sequence[str]) -> list[Any]:
     """Labels that `.loc` takes, from what was stored."""
     if len(kinds) > 1:
-        return list(zip(*map(_parsed, zip(*labels, strict=True), kinds), strict=True))
+        return list(zip(*map(_parsed, zip(*labels, strict=True), kinds, strict=True), strict=True))
     return _parsed(labels, "".join(kinds))
 
 

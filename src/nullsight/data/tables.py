@@ -99,7 +99,7 @@ class TableSchema(Schema):
         return super().stored() | {"table": {"library": self.library, "columns": columns}}
 
     @classmethod
-    def restored(cls, stored: Mapping[str, Any]) -> "TableSchema":
+    def restored(cls, stored: Mapping[str, Any]) -> TableSchema:
         """The schema that a report stored. Columns that the model ignores come back blank."""
         columns = [dict(each) for each in stored["table"]["columns"]]
         for column, key in itertools.product(columns, ("levels", "categories")):
@@ -157,7 +157,7 @@ class TableSchema(Schema):
                 cells = pd.Series(values).astype(dtype)
             # A mean or a sampled point need not fit the column's dtype.
             return cells if np.array_equal(cells.to_numpy(float, na_value=np.nan), values, equal_nan=True) else values
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return values
 
     def _find(self, frame: pd.DataFrame, what: str) -> Sequence[int]:

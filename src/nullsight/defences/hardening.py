@@ -91,7 +91,7 @@ def _best(scenario: Scenario, explainer: Explainer, frozen: Any) -> Hardened:
         try:
             with warnings.catch_warnings(action="error", category=_NoKernel):
                 fixed = build(method, explainer, model, reference, frozen)
-        except (InputError, _NoKernel):
+        except InputError, _NoKernel:
             continue
         ready = fixed.prepare(judged, case.x[:3], case.target[:3], reference)
         hardened = make_case(judged, replace(question, explainer=ready), case.x, None, rows)

@@ -23,7 +23,7 @@ class Population:
     floor: float
 
     @classmethod
-    def fit(cls, rows: Tensor) -> "Population":
+    def fit(cls, rows: Tensor) -> Population:
         """`rows` is [rows, features]. Shrinkage (Chen et al.'s OAS) copes with fewer rows than features."""
         if len(rows) < 2:
             raise InputError(f"The reference data has {len(rows)} row; expected several, to learn how features vary.")
@@ -43,7 +43,7 @@ class Population:
         shrinkage = min(1.0, (power + level**2) / max((count + 1) * (power - level**2 / size), 1e-300))
         return cls(mean, scale, axes, (1 - shrinkage) * variances, max(shrinkage * level, 1e-6))
 
-    def repeated(self, count: int) -> "Population":
+    def repeated(self, count: int) -> Population:
         """Of `count` independent draws, side by side."""
         axes = torch.block_diag(*[self.axes] * count)
         return Population(

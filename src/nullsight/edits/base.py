@@ -19,7 +19,7 @@ class EditSpace(ABC):
     usual_tolerance: ClassVar[float | None] = None
 
     @property
-    def box(self) -> "Box | None":
+    def box(self) -> Box | None:
         """How far each number may move, if the inputs are numbers. The space may allow less, or other edits besides."""
         return None
 
@@ -78,7 +78,7 @@ class Narrowed(EditSpace):
     invisible = True
 
     @property
-    def box(self) -> "Box | None":
+    def box(self) -> Box | None:
         return self.inner.box
 
     @property

@@ -23,7 +23,7 @@ class Box(EditSpace):
     step: Tensor
 
     @property
-    def box(self) -> "Box":
+    def box(self) -> Box:
         return self
 
     @property

@@ -116,7 +116,7 @@ class Explainer(ABC):
         """Whether `response` holds of every move of the other features, given a kernel that is `complete` or not."""
         return True
 
-    def suited(self, network: Model) -> "Explainer":
+    def suited(self, network: Model) -> Explainer:
         """This explainer in the form that the model's inputs call for: for text, one that weighs words."""
         if not isinstance(network, TextModel):
             return self
@@ -124,15 +124,15 @@ class Explainer(ABC):
 
         return for_text(self)
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> "Explainer":
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         """This explainer, with whatever it has to learn from examples before it is attacked."""
         return self
 
-    def guide(self, x: Tensor) -> "Explainer":
+    def guide(self, x: Tensor) -> Explainer:
         """A differentiable, and if possible cheaper, explainer that moves as this one does on inputs like `x`."""
         return self
 
-    def sketch(self) -> "Explainer":
+    def sketch(self) -> Explainer:
         """A cheaper explainer that moves as this one does, and needs gradients only if this one does."""
         return self
 
@@ -140,11 +140,11 @@ class Explainer(ABC):
         """The tables that it holds, whose categories and blanks the model must be ready for."""
         return {name: table for name in _POINTS if is_frame(table := getattr(self, name, None))}
 
-    def linearised(self) -> "Affine | None":
+    def linearised(self) -> Affine | None:
         """An explainer of the affine class that moves exactly, or nearly, as this one does inside the kernel."""
         return None
 
-    def tree_twin(self, *, exact: bool = False) -> "Explainer | None":
+    def tree_twin(self, *, exact: bool = False) -> Explainer | None:
         """The `TreeSHAP` that moves as this one does. An `exact` one equals it everywhere, so proofs carry over."""
         return None
 
@@ -158,7 +158,7 @@ class Explainer(ABC):
         }
         return replace(self, **changes)
 
-    def narrowed(self, network: Model, x: Tensor) -> "tuple[Model, Tensor, Explainer]":
+    def narrowed(self, network: Model, x: Tensor) -> tuple[Model, Tensor, Explainer]:
         """The model, the inputs and this explainer for only the nodes that the prediction depends on, if it can."""
         # Random draws depend on the number of nodes, and a replay without the graph could not cut it in the same way.
         usable = self.local and (not self.random or getattr(network.schema, "structure", None) is not None)
@@ -230,7 +230,7 @@ class Affine(Explainer):
     def response(self) -> Response:
         return "affine"
 
-    def linearised(self) -> "Affine | None":
+    def linearised(self) -> Affine | None:
         return self
 
 

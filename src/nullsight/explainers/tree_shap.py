@@ -97,7 +97,7 @@ def _of_targets(values: Tensor, target: Tensor) -> Tensor:
 
 
 @remembered(lambda explainer, network, output: (id(explainer.background), network.trees, output))
-def _values(explainer: TreeSHAP, network: Model, output: int) -> "TreeValues":
+def _values(explainer: TreeSHAP, network: Model, output: int) -> TreeValues:
     from nullsight.trees.shap.values import TreeValues
 
     assert network.trees is not None

@@ -141,5 +141,5 @@ def _level(cell: Any, levels: Sequence[Any], known: Names) -> Any:
 def _same_number(cell: Any, level: Any) -> bool:
     try:
         return float(cell) == float(level)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False

@@ -98,7 +98,7 @@ def _takes(model: nn.Module, *shape: int) -> bool:
     try:
         with guarded(model), torch.no_grad():
             model(torch.zeros(2, *shape, dtype=dtype, device=device))
-    except (RuntimeError, IndexError, ValueError, AssertionError):
+    except RuntimeError, IndexError, ValueError, AssertionError:
         return False
     return True
 

@@ -96,11 +96,11 @@ class Goal(ABC):
         """The class that a row must get to be attacked at all, and that is explained; None for every row."""
         return None
 
-    def at_any_margin(self) -> "Goal | None":
+    def at_any_margin(self) -> Goal | None:
         """For a goal of changing the stated reasons, that of changing them at all. It reads the same `GoalState`."""
         return None
 
-    def strict(self) -> "Goal":
+    def strict(self) -> Goal:
         """What a proof must exclude for a row to be certified. Whatever meets this goal meets that one."""
         return self.at_any_margin() or self
 

@@ -4,10 +4,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 _MEMORY: ContextVar[dict[Hashable, Any] | None] = ContextVar("memory", default=None)
 
 
@@ -21,14 +19,14 @@ def remembering() -> Iterator[None]:
         _MEMORY.reset(token)
 
 
-def remembered(
+def remembered[**Arguments, Result](
     key: Callable[..., Hashable],
-) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Cache a pure function by `key` of its arguments."""
 
-    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(function)
-        def cached(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        def cached(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             if (memory := _MEMORY.get()) is None:
                 return function(*args, **kwargs)
             if (place := (function, key(*args, **kwargs))) not in memory:

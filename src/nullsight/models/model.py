@@ -59,7 +59,7 @@ class Model:
         return encoder if isinstance(encoder, Encoder) else None
 
     @cached_property
-    def body(self) -> "Model":
+    def body(self) -> Model:
         """What follows the encoder, as a model of plain numbers."""
         assert self.encoder is not None
         schema = Schema(shape=self.encoder.source.shape, dtype=self.schema.dtype, device=self.schema.device)
@@ -100,20 +100,20 @@ class Model:
         return self.schema.things
 
     @property
-    def unpicked(self) -> "Model":
+    def unpicked(self) -> Model:
         """This model with the outputs of every node, if one node's were picked."""
         return self
 
     @property
-    def undivided(self) -> "Model":
+    def undivided(self) -> Model:
         """This model, with no `part` but itself."""
         return self
 
-    def at(self, node: int) -> "Model":
+    def at(self, node: int) -> Model:
         """This model of a graph's nodes, as a classifier of one of them."""
         raise InputError(f"The target names node {node}, but the model predicts for no nodes.")
 
-    def part(self) -> "Model":
+    def part(self) -> Model:
         """A model with the same output that takes only some of the nodes, or else this one."""
         return self
 

@@ -46,5 +46,5 @@ class Players:
                 return torch.from_numpy(numbers(table))
             places = {row.tobytes(): at for at, row in enumerate(numbers(self.table(known)).astype(np.float32))}
             return known[[places[row.tobytes()] for row in numbers(table).astype(np.float32)]]
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             return None

@@ -78,7 +78,7 @@ class _Lesson:
     spread: Tensor
 
     @classmethod
-    def of(cls, model: Model, question: Question, x: Tensor) -> "_Lesson":
+    def of(cls, model: Model, question: Question, x: Tensor) -> _Lesson:
         explainer, logits, concerned = question.explainer.guide(x), predict(model, x), x
         while isinstance(explainer, Wrapper):
             explainer = explainer.inner

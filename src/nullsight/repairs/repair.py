@@ -136,7 +136,7 @@ class _Trial:
     most_attacked: int
 
     @classmethod
-    def of(cls, scenario: Scenario, explainer: Any, rows: int) -> tuple["_Trial", tuple[str, ...]]:
+    def of(cls, scenario: Scenario, explainer: Any, rows: int) -> tuple[_Trial, tuple[str, ...]]:
         """With notes for the reader."""
         model, x = scenario.model, scenario.x
         if len(x) < _FEWEST_ROWS:

@@ -36,7 +36,7 @@ class Witnesses:
         return len(self.rows)
 
     @staticmethod
-    def of(parts: Mapping[str, Tensor]) -> "Witnesses":
+    def of(parts: Mapping[str, Tensor]) -> Witnesses:
         return (SubgraphWitnesses if "nodes" in parts else Witnesses)(**parts)
 
     def take(self, places: Tensor | slice) -> Self:
@@ -178,7 +178,7 @@ class AttributionReport(Report):
             ),
         )
 
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> pd.DataFrame:
         """A line for each audited row and finding.
 
         The columns are `row` (the index label), `explainer`, `scope`, `verdict`, `forged_at` and `safe_below` (in
@@ -188,7 +188,7 @@ class AttributionReport(Report):
 
         return row_frame(self)
 
-    def plot(self, row: Any, *, explainer: str | None = None, scope: str | None = None) -> "Figure":
+    def plot(self, row: Any, *, explainer: str | None = None, scope: str | None = None) -> Figure:
         """A Matplotlib figure of one row's forgery. `row` is its label, as in `frame()`.
 
         It is from the worst finding that forged the row, among those of `explainer` and `scope` if they are given.

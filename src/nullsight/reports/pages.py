@@ -63,7 +63,7 @@ def render(template: str | Path, **context: Any) -> str:
 
 
 @contextmanager
-def drawing(width: float, height: float) -> Iterator["Figure"]:
+def drawing(width: float, height: float) -> Iterator[Figure]:
     """A figure in the reports' style, in inches. It leaves pyplot and the user's settings alone."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -72,7 +72,7 @@ def drawing(width: float, height: float) -> Iterator["Figure"]:
         yield Figure((width, height), layout="constrained")
 
 
-def embedded(figure: "Figure", kind: str = "svg") -> str:
+def embedded(figure: Figure, kind: str = "svg") -> str:
     """The figure as an address for `<img src>`: `svg`, `png` or `jpeg`. Call it inside `drawing`."""
     buffer = io.BytesIO()
     undated: Any = {"metadata": {"Date": None, "Creator": None}} if kind == "svg" else {}

@@ -26,11 +26,11 @@ class Element(_LowRank):
         flat = x.reshape(-1, len(self.shift)).to(self.shift)
         return (flat + self._times(flat) + self.shift).reshape(x.shape).to(x)
 
-    def __matmul__(self, other: "Element") -> "Element":
+    def __matmul__(self, other: Element) -> Element:
         left = torch.cat([self.left, other.left + self._times(other.left)])
         return Element(left, torch.cat([self.right, other.right]), self(other.shift))
 
-    def inverse(self) -> "Element":
+    def inverse(self) -> Element:
         """By the Woodbury identity."""
         core = torch.eye(len(self.left)).to(self.left) + self.left @ self.right.T
         linear = Element(-torch.linalg.solve(core, self.left), self.right, 0 * self.shift)
@@ -45,11 +45,11 @@ class Element(_LowRank):
 class Generator(_LowRank):
     """The vector field x ↦ Ax + shift, with A = leftᵀ·right and WA = 0. Generators add, and scale by numbers."""
 
-    def __add__(self, other: "Generator") -> "Generator":
+    def __add__(self, other: Generator) -> Generator:
         left, right = torch.cat([self.left, other.left]), torch.cat([self.right, other.right])
         return Generator(left, right, self.shift + other.shift)
 
-    def __mul__(self, factor: float) -> "Generator":
+    def __mul__(self, factor: float) -> Generator:
         return Generator(factor * self.left, self.right, factor * self.shift)
 
     __rmul__ = __mul__

@@ -55,11 +55,11 @@ class Operator:
         self.columns = math.prod(shape)
 
     @classmethod
-    def from_tracers(cls, tracers: Sequence[Tracer], source: Tensor) -> "Operator":
+    def from_tracers(cls, tracers: Sequence[Tracer], source: Tensor) -> Operator:
         """`source` is the batch of one input that the tracers followed."""
         return cls([_needed(tracer.steps, tracer.pinned) for tracer in tracers], source.shape[1:], source.device)
 
-    def to(self, dtype: torch.dtype) -> "Operator":
+    def to(self, dtype: torch.dtype) -> Operator:
         return Operator(self.programs, self.shape, self.device, dtype)
 
     @cached_property

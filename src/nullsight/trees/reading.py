@@ -95,7 +95,7 @@ def probing() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             yield
-    except (UnreadableError, InputError):
+    except UnreadableError, InputError:
         raise
     except Exception as error:
         # Each library has its own exceptions, and the query search needs none of this to have worked.

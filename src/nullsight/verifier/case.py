@@ -102,7 +102,7 @@ class Case(Rows):
         found = (explainer or self.explainer).explain(self.model, x, self.target)
         return found.flatten(1).to(self.state.clean.dtype)
 
-    def once(self, what: str, compute: "Callable[[Case], Tensor]") -> Tensor:
+    def once(self, what: str, compute: Callable[[Case], Tensor]) -> Tensor:
         """Something of each clean row that does not depend on the budget. For large inputs it is `kept`, in one store
         for all cases that are made from this one, since it costs an explanation."""
         if not self.large:

@@ -64,7 +64,7 @@ class Ledger:
     def thorough(self) -> bool:
         return self.effort.thorough
 
-    def draft(self) -> "Ledger":
+    def draft(self) -> Ledger:
         """A copy for many small trials, which spares the user's own object. What it keeps must be judged again."""
         twin = copy.copy(self)
         vars(twin).update({name: each.clone() for name, each in vars(self).items() if isinstance(each, Tensor)})

@@ -97,7 +97,7 @@ class Linear(Rows):
     hi: Tensor
 
     @classmethod
-    def of(cls, case: Case) -> "Linear":
+    def of(cls, case: Case) -> Linear:
         """For an explainer that has a linearised form with attributions shaped like the input."""
 
         def multipliers(some: Case) -> Tensor:

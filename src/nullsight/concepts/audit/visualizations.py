@@ -55,7 +55,7 @@ def make_visualizer(lower: HeldOutLayer, images: Tensor, seed: int) -> Visualize
     like = images[:1, :, :_SIDE, :_SIDE]
     try:
         reader.sample(modules[last], like)
-    except (RuntimeError, ValueError, AssertionError):
+    except RuntimeError, ValueError, AssertionError:
         # Smaller pictures are quicker, but transformers take one size only.
         like = images[:1]
     shape = reader.sample(lower.layer, images).shape[1:]

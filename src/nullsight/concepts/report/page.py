@@ -38,7 +38,7 @@ def page(report: ConceptReport) -> str:
     )
 
 
-def draw_scores(figure: "Figure", layers: Mapping[str, Mapping[str, Reading]]) -> None:
+def draw_scores(figure: Figure, layers: Mapping[str, Mapping[str, Reading]]) -> None:
     """Magnitude against layer for each token set, from readings by layer and set.
 
     Magnitudes differ fifty-fold between layers, so each layer's are divided by what chance gives there.

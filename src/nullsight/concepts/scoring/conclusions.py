@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 Change = Literal["lost", "gained", "reversed"]
 
 
-def conclusion(score: "Score | Reading") -> int:
+def conclusion(score: Score | Reading) -> int:
     """1 if the concept speaks for the class, -1 if against it, and 0 if the score is not significant."""
     return 0 if not score.significant else 1 if score.magnitude > 0 else -1
 
 
-def change(clean: "Score | Reading", attacked: "Score | Reading") -> Change | None:
+def change(clean: Score | Reading, attacked: Score | Reading) -> Change | None:
     """How the conclusion differs, if the magnitude also moved by more than a random concept's could.
 
     Without that margin, any nudge would forge a score that lay at the edge of significance.

@@ -23,7 +23,7 @@ _SOURCE = (
 _COUNTED = 1000
 
 
-def word_edits(request: "Request", model: TextModel) -> tuple[Threat, WordEdits, list[str]]:
+def word_edits(request: Request, model: TextModel) -> tuple[Threat, WordEdits, list[str]]:
     """The threat, whose epsilon is the share of the words that may be swapped, its space, and what was chosen."""
     amended = {name: value for name, value in request.amendments.items() if value is not None}
     threat = request.threat or replace(Threat(_SHARE), **amended)

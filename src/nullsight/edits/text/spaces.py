@@ -148,4 +148,6 @@ def _swapped(text: str, other: str) -> dict[int, str]:
 
 
 def _each(function: Callable[..., Any], *batches: Tensor, dtype: torch.dtype = torch.bool) -> Tensor:
-    return torch.tensor(list(map(function, *map(to_texts, batches))), dtype=dtype, device=batches[0].device)
+    return torch.tensor(
+        list(map(function, *map(to_texts, batches), strict=True)), dtype=dtype, device=batches[0].device
+    )

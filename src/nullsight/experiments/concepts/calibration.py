@@ -26,7 +26,9 @@ def simulate(data: Path, out: Path) -> None:
     with open_reader(model, pool) as reader:
         layers = resolve_layers(reader, None, pool)
         taps = list(layers.values())
-        spans = list(map(_in_span, reader.activations(taps, pool), reader.class_gradients(taps, zebras, ZEBRA)))
+        spans = list(
+            map(_in_span, reader.activations(taps, pool), reader.class_gradients(taps, zebras, ZEBRA), strict=True)
+        )
     generator = torch.Generator().manual_seed(0)
     found = torch.zeros(_DRAWS, len(layers), 5, dtype=torch.float64)
     for draw in range(_DRAWS):

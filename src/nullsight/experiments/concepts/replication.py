@@ -36,7 +36,7 @@ def by_block(data: Path, out: Path) -> None:
 
 def _measure(gradients: Tensor, tokens: Tensor, negatives: Tensor) -> dict[str, float]:
     halves = torch.stack([gradients[::2].mean(0), gradients[1::2].mean(0)])
-    first, second = map(rank_test, heights(tokens, halves).T, heights(negatives, halves).T)
+    first, second = map(rank_test, heights(tokens, halves).T, heights(negatives, halves).T, strict=True)
     score = Scorer(negatives, [gradients]).score(tokens)
     return {
         "replication": score.replication,

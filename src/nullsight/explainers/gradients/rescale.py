@@ -233,7 +233,9 @@ def _acts_elementwise(function: Function, operands: Sequence[Tensor]) -> bool:
         masks = (position >> bit & 1 == 1 for bit in range((like.numel() - 1).bit_length()))
         return all(
             torch.allclose(
-                function(*map(partial(torch.where, mask), first, second)), torch.where(mask, one, other), equal_nan=True
+                function(*map(partial(torch.where, mask), first, second, strict=True)),
+                torch.where(mask, one, other),
+                equal_nan=True,
             )
             for mask in masks
         )
@@ -282,7 +284,7 @@ def _winners(
         (slope,) = slopes
         own = _pull_back(function, ends, [slope * ahead])
         other = _pull_back(function, [each.contiguous() for each in starts], [slope * (change - ahead)])
-        plain, runs = _pull_back(function, ends, slopes), map(_run, ends, starts)
+        plain, runs = _pull_back(function, ends, slopes), map(_run, ends, starts, strict=True)
         parts = zip(own, other, plain, runs, strict=True)
         return [a.add_(b).div_(run).where(run.abs_() >= _TINY, flat) for a, b, flat, run in parts]
 

@@ -132,7 +132,7 @@ class LIME(Explainer):
         return moments.new_zeros(count).index_copy(0, chosen, ridge(chosen, 1.0))
 
     @remembered(lambda self, network, x: (id(self.background), self.samples, self.seed, self.discretize, network))
-    def table(self, network: Model, x: Tensor) -> "_Table":
+    def table(self, network: Model, x: Tensor) -> _Table:
         background = as_points(self.background, x, network, "background")
         if len(background) < 2:
             raise InputError("LIME needs a background of several rows to learn each feature's spread. Pass one.")
@@ -140,7 +140,7 @@ class LIME(Explainer):
         return _sample(self, background.double().cpu().numpy(), coded, x.device)
 
     @remembered(lambda self, network, table, x: (id(table), self.output, network))
-    def sampled(self, network: Model, table: "_Table", x: Tensor) -> Tensor:
+    def sampled(self, network: Model, table: _Table, x: Tensor) -> Tensor:
         """`values` of the samples that all inputs share."""
         return self.values(network, table.samples.to(x)).detach().double()
 
@@ -177,7 +177,7 @@ class _SoftLIME(LIME):
         return (effects[..., 0] + (beyond * effects.diff(dim=2)).sum(2)).to(x.dtype)
 
     @remembered(lambda self, network, table, x: (id(table), self.output, network))
-    def _effects(self, network: Model, table: "_Table", x: Tensor) -> Tensor:
+    def _effects(self, network: Model, table: _Table, x: Tensor) -> Tensor:
         values = self.sampled(network, table, x)
         member = torch.nn.functional.one_hot(table.bins(table.samples), 4).double()
         share = member.mean(0)

@@ -1,7 +1,6 @@
 """What a torch module's outputs are, from what it says and from the operations that end it."""
 
 from dataclasses import replace
-from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -12,10 +11,8 @@ from nullsight.models.model import Model
 from nullsight.models.passes.readouts import find_readout, plain
 from nullsight.models.task import Task
 
-_Model = TypeVar("_Model", bound=Model)
 
-
-def read_outputs(model: _Model, given: Tensor, out: Tensor) -> _Model:
+def read_outputs[M: Model](model: M, given: Tensor, out: Tensor) -> M:
     """`model` with its readout and task, from its output `out` on the inputs `given`."""
     if not out.is_floating_point():
         raise InputError(f"The model returns {out.dtype} values; expected logits. Leave out its final argmax.")

@@ -95,7 +95,7 @@ def _as_estimator(subject: Any) -> Adapted:
     return describe_estimator(subject) if hasattr(subject, "get_params") else Adapted(None, original=subject)
 
 
-def _with_levels(described: Adapted, steps: list[Any], own: "Description") -> Adapted:
+def _with_levels(described: Adapted, steps: list[Any], own: Description) -> Adapted:
     """With the categories of the pipeline's encoders, and those of the trees for columns that reach them unchanged."""
     from nullsight.trees.preprocessing import plain_columns
 
@@ -193,7 +193,7 @@ class _Sum(nn.Module):
         return torch.from_numpy(raw).to(x.device)
 
 
-def _typed(schema: Any, own: "Description") -> Schema:
+def _typed(schema: Any, own: Description) -> Schema:
     """With the dtype `category` where the model was fitted on it, in the model's order. A text file has none."""
     import pandas as pd
 
@@ -245,7 +245,7 @@ def _task(described: Adapted, trees: Ensemble) -> Task:
     )
 
 
-def _unread(described: Adapted, original: Original, data: Data, own: "Description", reason: str) -> Model:
+def _unread(described: Adapted, original: Original, data: Data, own: Description, reason: str) -> Model:
     """The queried model, with the library's own SHAP values if it has some that can be summed by column."""
     from nullsight.trees.fallback import own_contributions, owners
 

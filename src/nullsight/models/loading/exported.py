@@ -41,6 +41,11 @@ class Reopened(nn.Module):
 
 
 def _open_script(content: bytes) -> nn.Module:
+    if not hasattr(torch.jit, "load"):
+        raise InputError(
+            f"torch {torch.__version__} no longer reads TorchScript files. Export the model with torch.export, or "
+            "install torch 2.15."
+        )
     return torch.jit.load(io.BytesIO(content), map_location="cpu")
 
 

@@ -50,6 +50,6 @@ def _runs(network: Model, x: Tensor, tried: Shortcuts) -> bool:
         with tried.precision(x):
             logits = network.logits(tried.arranged(sample))
         torch.autograd.grad(logits.sum(), sample)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         return False
     return bool(logits.isfinite().all())

@@ -127,7 +127,7 @@ def _check_fitted(final: Any) -> None:
     try:
         if sklearn_name(final) or (hasattr(final, "__sklearn_is_fitted__") and hasattr(final, "__sklearn_tags__")):
             check_is_fitted(final)
-    except (NotFittedError, TypeError):
+    except NotFittedError, TypeError:
         fitted = False
     if not fitted:
         raise InputError(f"The {name} is not a fitted estimator. Call its fit method first.")

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ from nullsight.errors import InputError
 from nullsight.models.memo import remembered
 from nullsight.models.model import Model
 
-_Key = TypeVar("_Key", bound=Hashable)
 # Some tens of megabytes of remembered outputs.
 _MOST_REMEMBERED = 50_000
 _TEXTS_PER_CALL = 256
@@ -30,7 +29,7 @@ def _outputs(owner: nn.Module) -> dict[Any, Tensor]:
     return {}
 
 
-def recall(owner: nn.Module, keys: Sequence[_Key], compute: Callable[[list[_Key]], Tensor]) -> Tensor:
+def recall[Key: Hashable](owner: nn.Module, keys: Sequence[Key], compute: Callable[[list[Key]], Tensor]) -> Tensor:
     """One row of outputs a key, of which only the new ones are computed. Explainers ask for many texts twice."""
     if len(known := _outputs(owner)) > _MOST_REMEMBERED:
         known.clear()

@@ -68,7 +68,7 @@ class _Parts(Rows):
     def __len__(self) -> int:
         return len(self.row)
 
-    def open(self) -> "_Parts":
+    def open(self) -> _Parts:
         return self[~(self.bound < 1)]
 
     def question(self, whole: Question) -> Question:
@@ -88,7 +88,7 @@ class _Costs:
     degree: int
 
     @classmethod
-    def of(cls, question: Question) -> "_Costs":
+    def of(cls, question: Question) -> _Costs:
         features, first = question.centre.shape[1], len(question.chain[0].weight)
         units = len(question.points.scales) * sum(len(layer.weight) for layer in question.chain[:-1])
         products = 6 * multiplications(question, 0) + 3 * first * features**2 + 20 * features**3

@@ -71,7 +71,7 @@ class _Polynomial(Rows):
         width = self.terms.abs().sum(-1) + self.error
         return self.middle - width, self.middle + width
 
-    def narrowed(self, zero: "_Polynomial | None") -> Interval:
+    def narrowed(self, zero: _Polynomial | None) -> Interval:
         """The range where `zero`, [rows, 1, conditions], is 0. Any multiplier is sound; these are least squares."""
         low, high = self.range()
         if zero is None:

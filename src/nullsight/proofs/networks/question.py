@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from nullsight.goals.base import Rows
 from nullsight.proofs.networks.chains import AffineLayer
-
-Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Points:
     shifts: Tensor
     form: Literal["gradient", "magnitude", "product"]
 
-    def with_input(self) -> "Points":
+    def with_input(self) -> Points:
         """With x itself as a last point of no weight, which is where the output is held."""
         scales, weights, shifts = self.scales, self.weights, self.shifts
         return Points(
@@ -36,7 +34,7 @@ class Points:
             self.form,
         )
 
-    def thinned(self, count: int) -> "Points":
+    def thinned(self, count: int) -> Points:
         """At most `count` of the points, each standing for an equal share of the weight."""
         if len(self.scales) <= count:
             return self
@@ -44,7 +42,7 @@ class Points:
         kept = torch.searchsorted(self.weights.cumsum(0), total * shares)
         return Points(self.scales[kept], (total / count).expand(count), self.shifts[kept], self.form)
 
-    def last(self) -> "Points":
+    def last(self) -> Points:
         return Points(self.scales[-1:], self.weights[-1:], self.shifts[-1:], self.form)
 
 
@@ -84,7 +82,7 @@ def batches(rows: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-def joined(parts: Sequence[Part]) -> Part:
+def joined[Part](parts: Sequence[Part]) -> Part:
     """The rows of all the parts, which are alike: tensors, None, or tuples or dataclasses of such."""
     first: Any = parts[0]
     others: Any = parts

@@ -52,7 +52,7 @@ class Card(ABC):
         """The rest of that sentence: "makes age the top reason in place of debt"."""
 
     @abstractmethod
-    def draw(self, figure: "Figure") -> None: ...
+    def draw(self, figure: Figure) -> None: ...
 
     @cached_property
     def edits(self) -> int:
@@ -163,7 +163,7 @@ class Card(ABC):
             for at in list(dict.fromkeys([self.target, *others]))[:_SHOWN_OUTPUTS]
         ]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         with drawing(*self.size) as figure:
             self.draw(figure)
             figure.suptitle(f"Forgery of {self.title}, explained by {explainer(self.finding)}")
@@ -172,6 +172,6 @@ class Card(ABC):
         return figure
 
 
-def _as_png(figure: "Figure") -> bytes:
+def _as_png(figure: Figure) -> bytes:
     figure.savefig(buffer := io.BytesIO(), format="png")
     return buffer.getvalue()

@@ -74,7 +74,7 @@ class ImageCard(Card):
             self.draw(figure)
             return embedded(figure, "jpeg")
 
-    def draw(self, figure: "Figure") -> None:
+    def draw(self, figure: Figure) -> None:
         (x, forged), (before, after) = self.inputs, self.maps
         gain = 0.5 / float((forged - x).abs().max())
         low, span = (0.0, 1.0) if in_unit_range(x) else (float(x.min()), float(x.max() - x.min()))
@@ -96,7 +96,7 @@ class ImageCard(Card):
             axes.set_title(label, fontsize=10)
             axes.set_axis_off()
 
-    def _overlay(self, axes: "Axes", heat: Tensor) -> None:
+    def _overlay(self, axes: Axes, heat: Tensor) -> None:
         left, right, bottom, top = extent = axes.images[0].get_extent()
         scaled = _scaled(heat).numpy()
         axes.imshow(scaled, cmap="autumn", vmin=0, vmax=1, alpha=0.7 * scaled, extent=(left, right, bottom, top))

@@ -86,7 +86,7 @@ class TableCard(Card):
         listed = [f"{each.name}: {each.before} → {each.after}" for each in self.fields]
         return "; ".join(listed + [f"and {self.edits - len(listed):,} more"] * (self.edits > len(listed)))
 
-    def draw(self, figure: "Figure") -> None:
+    def draw(self, figure: Figure) -> None:
         axes, places = figure.subplots(), np.arange(len(self.reasons))
         for side, (label, colour) in enumerate((("Original", "#9aa5b1"), ("Forged", COLOURS[1]))):
             weights = [100 * each.weights[side] for each in self.reasons]

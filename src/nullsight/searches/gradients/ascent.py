@@ -27,7 +27,7 @@ class Ascent(Rows):
     exact: bool
 
     @classmethod
-    def of(cls, case: Case, *, exact: bool = False) -> "Ascent | None":
+    def of(cls, case: Case, *, exact: bool = False) -> Ascent | None:
         """None for an explainer that has no guide. With `exact`, its own sketch guides it if that can."""
         exact = exact and case.explainer.differentiable
         guide, clean = case.explainer.sketch() if exact else case.explainer.guide(case.x), case.state.clean

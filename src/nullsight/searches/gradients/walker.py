@@ -46,7 +46,7 @@ class Walker(Rows):
     high: Tensor
 
     @classmethod
-    def of(cls, case: Case) -> "Walker":
+    def of(cls, case: Case) -> Walker:
         low, high = case.box.ends(case.x)
         movable = case.box.movable & case.model.reach(case.x)
         columns = [] if movable.all() else [movable.nonzero()[:, 0]]
@@ -54,7 +54,7 @@ class Walker(Rows):
         parts = (part[:, columns[0]] if columns else part for part in (case.x.flatten(1), low, high))
         return cls(case, columns, *(part.to(dtype).nan_to_num(0) for part in parts))
 
-    def restricted(self, free: Tensor) -> "Walker":
+    def restricted(self, free: Tensor) -> Walker:
         """This walker with each row's features held at home but where the flat mask `free` says."""
         free = self.movable(free) > 0
         return replace(self, low=self.low.where(free, self.home), high=self.high.where(free, self.home))

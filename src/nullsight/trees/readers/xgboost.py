@@ -10,7 +10,6 @@ import numpy as np
 import xgboost
 from scipy import sparse, special
 
-from nullsight.errors import InputError
 from nullsight.trees.ensemble import InverseLink
 from nullsight.trees.readers.base import (
     Description,
@@ -21,7 +20,6 @@ from nullsight.trees.readers.base import (
     coded,
     parents_first,
     single_edge,
-    values_of,
 )
 
 MODELS = (xgboost.Booster, xgboost.XGBModel)
@@ -47,7 +45,7 @@ def read(model: Any, sample: Any) -> Reading:
     stated = {"logistic": special.logit, "exp": np.log}.get(link, np.positive)(guess.astype(float))
     # XGBoost takes the odds in single precision, which near a probability of 1 is far from the true ones.
     start = -np.log((1 / guess - 1).astype(float)) if link == "logistic" else stated
-    missing, kept = np.float32(_missing(model)), _kept_levels(stored, sample)
+    missing, kept = np.float32(_missing(model)), _kept_levels(stored)
     # Where the model did not keep its categories, it reads whatever codes the frame has.
     known = {at: kept.get(at) or sample.iloc[:, at].cat.categories for at in category_columns(sample)}
     categorical = [at for at, kind in enumerate(learner["feature_types"]) if kind == "c"]
@@ -71,7 +69,7 @@ def describe(model: Any, frame: Any = None) -> Description:
     booster = _booster(model)
     learner = json.loads(booster.save_config())["learner"]
     categorical = [at for at, kind in enumerate(booster.feature_types or []) if kind == "c"]
-    kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0], frame) if categorical else {}
+    kept = _kept_levels(_used_trees(model, _export(model)["learner"])[0]) if categorical else {}
     typed = [at for at in categorical if kept.get(at)]
     inputs = booster.num_features(), booster.feature_names, {at: kept.get(at, []) for at in categorical}, typed
     objective = learner["objective"]["name"]
@@ -141,46 +139,20 @@ def _rounds(model: Any) -> int:
 
 def _used_trees(model: Any, learner: dict) -> tuple[dict, list[float]]:
     """The stored trees, and a weight for each of those that predict."""
-    booster = learner["gradient_booster"]
-    stored = booster.get("gbtree", booster)["model"]
+    stored = learner["gradient_booster"]["model"]
     count = stored["iteration_indptr"][_rounds(model)]
-    return stored, booster.get("weight_drop", [1.0] * count)[:count]
+    return stored, stored.get("weight_drop", [1.0] * count)[:count]
 
 
-def _kept_levels(stored: dict, table: Any) -> dict[int, list]:
-    """The categories that the model kept. Names beyond ASCII are known only with a pandas `table`."""
-    found = {}
-    for at, each in enumerate(stored.get("cats", {}).get("enc", [])):
-        if "offsets" not in each:
-            found[at] = each["values"]
-        elif (text := np.array(each["values"]).astype(np.uint8).tobytes()).isascii():
-            found[at] = [text[start:end].decode() for start, end in pairwise(each["offsets"])]
-        elif hasattr(table, "iloc"):
-            found[at] = _whole_names(text, each["offsets"], values_of(table, at), table.columns[at])
-    return found
-
-
-def _whole_names(text: bytes, offsets: list[int], given: list[Any], column: Any) -> list[str]:
-    """From pandas, XGBoost counts names in characters and keeps that many bytes, which cuts off the last ones.
-
-    The `given` names complete them. From Arrow it counts bytes, and the given names must then be all of them.
-    """
-    spans, characters = list(pairwise(offsets)), text.decode(errors="ignore")
-    if {text[start:end] for start, end in spans} == {str(name).encode() for name in given}:
-        return [text[start:end].decode() for start, end in spans]
-    if [len(str(name)) for name in given] == np.diff(offsets).tolist() and "".join(given).encode().startswith(text):
-        return given
-    names = [characters[start:end] for start, end in spans if end <= len(characters)]
-    others = [name for name in map(str, given) if name not in names]
-    for start, end in spans[len(names) :]:
-        matches = [name for name in others if len(name) == end - start and name.startswith(characters[start:end])]
-        if len(matches) != 1 or matches[0] in names:
-            raise InputError(
-                f"XGBoost did not keep the whole names of the {len(spans)} categories of {column!r}, since some are "
-                "not ASCII. Give that column the categorical dtype that it had in training."
-            )
-        names += matches
-    return names
+def _kept_levels(stored: dict) -> dict[int, list]:
+    """The categories that the model kept: numbers, or names whose bytes lie between `offsets`."""
+    levels = {}
+    for column, kept in enumerate(stored.get("cats", {}).get("enc", [])):
+        levels[column] = kept["values"]
+        if "offsets" in kept:
+            text = np.array(kept["values"]).astype(np.uint8).tobytes()
+            levels[column] = [text[start:end].decode(errors="replace") for start, end in pairwise(kept["offsets"])]
+    return levels
 
 
 def _tree(stored: dict, output: int, weight: float) -> Tree:

@@ -36,7 +36,7 @@ def anneal(
     pull = whole[:, 0] - whole[:, bent] @ (slope * np.where(here < 0, -1, 1) + curvature * here)
     size = max(float(np.sqrt(pull @ pull)), 1e-100)
     prices = size / np.sqrt(np.einsum("tk,tk->k", whole, whole)).clip(1e-100)
-    held, hot = holders(problem.factors, len(problem.parent)), _HOT * size / np.sqrt(max(movable.sum(), 1))
+    held, hot = holders(problem.factors, len(problem.parent)), _HOT * size / np.sqrt(max(int(movable.sum()), 1))
     missing, absent = (problem.factors >= 0).sum(1), np.bitwise_xor.reduce(problem.factors.clip(0), axis=1)
     best, record = problem.first[:-1].copy(), -np.inf
     room = (np.zeros_like(problem.unary), np.zeros(len(problem.parent)))

@@ -64,19 +64,19 @@ class Moves:
         first, column, bins, parent = (each.astype(np.int32) for each in (first, column, self.bin[order], parent))
         return Choices(first, column, bins, parent, chain, switched[order], int(self.switches), int(self.edits))
 
-    def around(self, bins: np.ndarray, free: np.ndarray) -> "Moves":
+    def around(self, bins: np.ndarray, free: np.ndarray) -> Moves:
         """The moves that are left when every column but the `free` ones, a mask, is held in `bins`."""
         held = np.flatnonzero((bins != self.start) & ~free)
         switches, edits = self.switches - int(self.switched(held, bins[held]).sum()), self.edits - len(held)
         left = self.only(free[self.column] | (self.bin == bins[self.column]))
         return replace(left, start=np.where(free, self.start, bins), switches=switches, edits=edits)
 
-    def within_leaves(self, ensemble: Ensemble) -> "Moves":
+    def within_leaves(self, ensemble: Ensemble) -> Moves:
         """The moves after which the row still reaches the same leaf of every tree."""
         first = np.searchsorted(self.column, np.arange(len(self.start) + 1))
         return self.only(_keep_leaves(self.start, first, self.bin, ensemble.roots, *ensemble.splits))
 
-    def only(self, kept: np.ndarray) -> "Moves":
+    def only(self, kept: np.ndarray) -> Moves:
         return replace(self, column=self.column[kept], bin=self.bin[kept])
 
 

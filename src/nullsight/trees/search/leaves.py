@@ -49,7 +49,7 @@ class Leaves:
     exact: bool
 
     @classmethod
-    def of(cls, ensemble: Ensemble, background: np.ndarray | None = None) -> "Leaves":
+    def of(cls, ensemble: Ensemble, background: np.ndarray | None = None) -> Leaves:
         """For interventional TreeSHAP against `background`, [rows, columns] values, and else for path-dependent."""
         nodes = np.flatnonzero(ensemble.left < 0)
         paths = _paths(ensemble, nodes)

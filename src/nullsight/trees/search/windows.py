@@ -21,20 +21,20 @@ class Window:
     tolerance: float = np.inf
 
     @classmethod
-    def between(cls, low: np.ndarray, high: np.ndarray) -> "Window":
+    def between(cls, low: np.ndarray, high: np.ndarray) -> Window:
         """Each output moves by at least `low` and at most `high`, which may be infinite."""
         axes, limits = np.eye(len(low)), np.concatenate([high, -low])
         return cls(np.vstack([axes, -axes])[np.isfinite(limits)], limits[np.isfinite(limits)])
 
     @classmethod
-    def ranked(cls, raw: np.ndarray, winner: int) -> "Window":
+    def ranked(cls, raw: np.ndarray, winner: int) -> Window:
         """No output passes the `winner`."""
         axes = np.eye(len(raw))
         normals = np.delete(axes - axes[winner], winner, 0)
         return cls(normals, -normals @ raw)
 
     @classmethod
-    def near_softmax(cls, raw: np.ndarray, slope: float, tolerance: float) -> "Window":
+    def near_softmax(cls, raw: np.ndarray, slope: float, tolerance: float) -> Window:
         """Each class's odds against the likeliest are bounded, and so is its log-probability, which is concave."""
         logs, axes = special.log_softmax(slope * raw), np.eye(len(raw))
         with np.errstate(divide="ignore"):
@@ -44,7 +44,7 @@ class Window:
         limits = np.concatenate([(rise + fall[top])[others], (fall + rise[top])[others], fall])
         return cls(slope * normals[np.isfinite(limits)], limits[np.isfinite(limits)], raw, slope, tolerance)
 
-    def __and__(self, other: "Window") -> "Window":
+    def __and__(self, other: Window) -> Window:
         """Only the first of the two may be curved. Of equal sides, the nearer stays."""
         sides = [
             (*normal, limit)
@@ -55,7 +55,7 @@ class Window:
         kept = np.reshape(sorted(nearest.values()), (-1, self.normals.shape[1] + 1))
         return replace(self, normals=kept[:, :-1], limits=kept[:, -1])
 
-    def widened(self, error: float) -> "Window":
+    def widened(self, error: float) -> Window:
         """A window that holds every move that is within `error` of this one, in each output."""
         # A softmax moves by at most half as much as its inputs do.
         tolerance = self.tolerance + self.slope * error / 2
