@@ -45,6 +45,12 @@ def test_forgery_is_rare_only_if_the_whole_interval_is_under_a_twentieth(model, 
     assert report.verdict == verdict
 
 
+def test_copies_that_differ_in_a_column_which_the_model_never_reads_are_one_trial():
+    model = fit(TABLE.assign(id=0.0))
+    copies = TABLE.iloc[[0] * 100].assign(id=np.arange(100.0))
+    assert "only 1 distinct" in ns.audit(model, copies, threat=ns.Threat(1e-6), **QUICK).failures(0.05)[0]
+
+
 def test_restated_rows_pass_the_gate_which_states_them(model, rows):
     report = ns.audit(model, TABLE.iloc[[*rows["restated"][:10], *rows["certified"][:90]]], reference=TABLE, **QUICK)
     assert report.verdict == "restated"
@@ -63,8 +69,10 @@ def test_a_reference_that_does_not_fit_the_rows_gives_no_pass(model, reference):
 def test_an_inferred_threat_that_moves_little_of_the_weight_asks_for_a_threat():
     counts = (3 * TABLE + 20).round().astype(int).assign(noise=RANDOM.normal(size=1500))
     model = fit(counts)
-    for options in ({}, {"frozen": ["noise"]}):
+    for options in ({}, {"frozen": ["noise"]}, {"frozen": ["x0", "x1", "x2"]}):
         assert "ns.Threat" in ns.audit(model, counts, rows=80, **options, **QUICK).failures(0.5)[0]
+    stated = ns.Threat(ns.Std(0.25), frozen=["x0"])
+    assert ns.audit(fit(counts[list(TABLE)]), counts, rows=80, threat=stated, **QUICK).verdict == "inconclusive"
     assert ns.audit(model, counts, rows=80, epsilon=1, **QUICK).verdict == "forgeable"
     ns.audit(model, counts, rows=80, frozen=list(TABLE), **QUICK).assert_below(0.1)
 

@@ -164,6 +164,19 @@ def test_the_margin_is_a_quarter_of_the_top_reason_at_any_width(width):
     assert [each.tolist() for each in (result.forged, result.restated, result.certified)] == np.eye(3).tolist()
 
 
+@pytest.mark.parametrize("k", [1, 2])
+def test_a_tied_feature_may_take_the_place_but_not_with_the_opposite_sign(k):
+    x = torch.tensor([[3.0, 3.0, 1.0, 9.0 * (k - 1), 0.5]]).double()
+    for column in (0, 1):
+        budgets = [torch.zeros(5).index_fill(0, torch.tensor(column), size) for size in (1.0, 7.0)]
+        small_edit, reversal = (
+            ns.attack(linear(5), x, ns.InputXGradient(), ns.Threat(each, bounds=(-4, 9), keep="label"), ns.TopK(k))
+            for each in budgets
+        )
+        assert small_edit.certified.all()
+        assert (reversal.forged | reversal.restated).all()
+
+
 GOALS = [
     ns.TopK(1),
     ns.TopK(1, signed=True),

@@ -187,5 +187,6 @@ def test_rows_that_come_back_from_a_csv_file_are_the_audited_ones(lender, dtype)
     read = pd.read_csv(io.StringIO(table.to_csv(index=False)))
     assert report.findings[-1].witnesses
     assert ns.verify(report, model, inputs=read).problems == ()
+    assert ns.verify(report.without_witnesses(), model, inputs=read.set_axis(read.index + 2)).problems == ()
     assert not ns.verify(report, model, inputs=read.assign(income=read.income + 1))
     assert not ns.verify(report, model, inputs=table.rename(index=str.lower))

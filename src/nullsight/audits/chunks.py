@@ -125,7 +125,7 @@ def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) ->
         "safe_below": budgets.safe_below,
     }
     rows = {"index": chunk.indices.tolist(), "verdict": found, "reason": reasons, "source": ledger.sources}
-    rows |= {"key": row_keys(case.x, chunk.model.node)} | (
+    rows |= {"key": row_keys(_relevant(case), chunk.model.node)} | (
         chunk.job.coverage.shares(case.state.clean) if chunk.job.coverage else {}
     )
     before, after = (each.reshape(len(case), *case.shape) for each in (case.state.clean, ledger.attributions))
@@ -140,6 +140,12 @@ def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) ->
         any(each.interrupted for each in ledgers),
         witnesses,
     )
+
+
+def _relevant(case: Case) -> Tensor:
+    """A table's rows without the values that their explanations ignore, such as an id that the model never reads."""
+    by_column = case.model.schema.tabular and case.shape == case.x.shape[1:]
+    return case.x.where(case.state.clean != 0, 0) if by_column else case.x
 
 
 def row_keys(x: Tensor, node: int | None = None) -> list[str]:

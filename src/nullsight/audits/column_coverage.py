@@ -1,11 +1,12 @@
 """Whether an inferred threat lets the attack reach the columns that the explanations rest on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from nullsight.edits.resolve import resolve
 from nullsight.edits.table import TableEdits
 from nullsight.threats.evidence import Evidence
 from nullsight.threats.threat import Std
@@ -20,11 +21,12 @@ _ASK = "state which fields can be edited and how far, with --epsilon and --switc
 
 @dataclass(frozen=True)
 class ColumnCoverage:
-    """Masks over a table's columns: those that can change or that the user locked, and those that the reference data
-    gives too small a budget."""
+    """Masks over a table's columns: those that could change but for the user's locks, those that the reference data
+    gives too small a budget, and those that the user locked although they could not change anyway."""
 
     covered: Tensor
     misfit: Tensor
+    ignored: Tensor
 
     @classmethod
     def of(cls, scenario: Scenario) -> Self | None:
@@ -32,6 +34,9 @@ class ColumnCoverage:
         request, space = scenario.request, scenario.resolved.space
         if request.threat is not None or not scenario.model.schema.tabular or space.box is None:
             return None
+        if request.amendments.get("frozen") is not None:
+            space = resolve(replace(request, amendments={**request.amendments, "frozen": None})).space
+        assert space.box is not None
         changes, locked = space.box.movable.cpu(), torch.zeros(len(space.box.epsilon), dtype=torch.bool)
         locked[list(scenario.resolved.locked)] = True
         if isinstance(space, TableEdits):
@@ -41,15 +46,15 @@ class ColumnCoverage:
         misfit = (typical.std == 0) & (own.std > 0)
         if own.rows >= _ENOUGH_ROWS and isinstance(request.amendments.get("epsilon"), Std | None):
             misfit |= (own.spread > _WIDER * typical.std) & ~(own.categorical & typical.categorical)
-        return cls(changes | locked, misfit & ~locked)
+        return cls(changes, misfit & ~locked, locked & ~changes)
 
     def shares(self, attributions: Tensor) -> dict[str, list[float]]:
         """Each row's share of weight in each mask. Empty if the attributions are not one a column."""
         if attributions.shape[1] != len(self.covered):
             return {}
-        weights = torch.nn.functional.normalize(attributions.abs().double().cpu(), p=1, eps=1e-300)
+        weights = torch.nn.functional.normalize(attributions.abs().double().cpu() * ~self.ignored, p=1, eps=1e-300)
         weights = weights[weights.any(1)]
-        return {name: weights[:, mask].sum(1).tolist() for name, mask in vars(self).items()}
+        return {"covered": weights[:, self.covered].sum(1).tolist(), "misfit": weights[:, self.misfit].sum(1).tolist()}
 
 
 def lack_of_coverage(covered: list[float], misfit: list[float]) -> str:
@@ -60,5 +65,5 @@ def lack_of_coverage(covered: list[float], misfit: list[float]) -> str:
             f"explanations' weight, so the inferred edit limit does not fit them; pass a typical reference, or {_ASK}"
         )
     if covered and (share := sum(covered) / len(covered)) < _A_FIFTH:
-        return f"the inferred threat can edit only fields that hold {share:.0%} of the explanations' weight; {_ASK}"
+        return f"the inferred threat can edit only fields that hold {share:.1%} of the explanations' weight; {_ASK}"
     return ""

@@ -50,7 +50,7 @@ class Resolved:
     The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
     `set_aside` has the positions of the rows with gross values, among the inputs and in the reference. The columns
     with `heavy_tails` have a budget under their standard deviation's share. `locked` has the flat positions that the
-    user froze, or gave no budget.
+    user froze, or gave no budget. The `locks_bind` if they stop an edit that would be allowed, or cover every feature.
     """
 
     threat: Threat
@@ -62,6 +62,7 @@ class Resolved:
     set_aside: Mapping[str, Sequence[int]] = field(default_factory=dict)
     heavy_tails: Sequence[str | int] = ()
     locked: Sequence[int] = ()
+    locks_bind: bool = False
 
 
 def resolve(request: Request) -> Resolved:
@@ -113,7 +114,7 @@ def _resolve_numbers(request: Request) -> Resolved:
     options |= {column: torch.arange(len(levels)).double() for column, levels in schema.levels.items()}
     one_hot = threat.one_hot or ()
     groups = [_mask(schema, set(group) - {None}, "one_hot").nonzero()[:, 0] for group in one_hot]
-    still = frozen.clone()
+    free, still = box.movable | (box.epsilon == 0) | (threat.switches > 0), frozen.clone()
     still[[*options, *(int(column) for group in groups for column in group)]] = True
     space: EditSpace = (box := replace(box, epsilon=box.epsilon.masked_fill(still, 0)))
     if threat.switches or threat.edits is not None:
@@ -143,8 +144,8 @@ def _resolve_numbers(request: Request) -> Resolved:
     )
     if stated is not None and not isinstance(stated, Std) and numbers("epsilon", threat.epsilon).any():
         locked = locked | (_per_value(schema, "epsilon", threat.epsilon) == 0)
-    positions = locked.nonzero()[:, 0].tolist()
-    return Resolved(threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, positions)
+    locks = locked.nonzero()[:, 0].tolist(), bool((locked & free).any() or locked.all())
+    return Resolved(threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, *locks)
 
 
 # The first that returns something is used, so that numbers come last.

@@ -66,7 +66,7 @@ class Displacement(Overtaking):
         return Contest(
             holders=torch.cat([holders, torch.zeros_like(top), torch.zeros_like(zero)], 1),
             rivals=torch.cat([rivals, rivals & (not self.signed), zero], 1),
-            tied=torch.cat([tied, tied, zero_is_tied], 1),
+            tied=torch.cat([tied, tied & zero_is_tied, zero_is_tied], 1),
             handicap=ranks.new_zeros(1).expand(len(ranks), 2 * ranks.shape[1] + 1),
             margin=0 * scale,
             scale=scale,
@@ -74,8 +74,12 @@ class Displacement(Overtaking):
 
     def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
         rising = self.signs(state) > 0
-        raised = upper.where(rising, lower) if self.signed else strongest(lower, upper)
-        return lower.where(rising, upper).where(state.mark != 0, raised)
+        least, raised = lower.where(rising, upper), upper.where(rising, lower)
+        if not self.signed:
+            # A rival is never tied in the opposite sign, so one that can reverse is given its greatest size there.
+            reverses = least * self.signs(state) < 0
+            raised = strongest(lower, upper).abs() * self.signs(state) * (1 - 2 * reverses)
+        return least.where(state.mark != 0, raised)
 
 
 def mark_top(clean: Tensor, k: int, towards: Tensor, absent: Tensor | None = None, *, signed: bool) -> Tensor:

@@ -91,6 +91,10 @@ class TopK(Goal):
             # A signed top reason of exactly 0 has no sign to reverse.
             reversal = self._reversal(state)
             reversed_by = (reversal * a).sum(1).where(reversal.any(1), -self._lead(state))
+            if (mates := self._mates(state, tied)).any():
+                challenger = challenger.maximum((-a * state.clean.sign()).where(mates, -torch.inf).amax(1))
+                rank = (a * state.clean.sign()).where(mates, rank)
+                reversed_by = reversed_by - rank.where(mates, 0).amax(1).clamp_min(0)
             lead = torch.maximum(challenger - rank.masked_fill(~tied, -torch.inf).amax(1), reversed_by)
         return lead / self._lead(state) + (not self.margin)
 
@@ -110,6 +114,7 @@ class TopK(Goal):
             overtaken = torch.where(inside, weakest(lower, upper), strongest(lower, upper))
         if self.k > 1:
             return overtaken
+        overtaken = torch.where(state.clean < 0, upper, lower).where(self._mates(state, inside), overtaken)
         reversed_ = torch.where(inside, torch.where(state.clean < 0, upper, lower), overtaken)
         return torch.where((self.score(state, reversed_) > self.score(state, overtaken))[:, None], reversed_, overtaken)
 
@@ -147,7 +152,10 @@ class TopK(Goal):
         yield Objective(reversal / lead, offset=self._offset(state) * reversal.any(1))
         reach = torch.where(self._sign(state) > 0, upper, -lower) if self.signed else torch.cat([upper, -lower], 1)
         sides = reach.shape[1] // features
-        reach = reach.masked_fill(self.leaders(state).repeat(1, sides), -torch.inf)
+        leaders = self.leaders(state)
+        opposite = torch.cat([state.clean < 0, state.clean > 0], 1)[:, : sides * features]
+        reversed_mates = self._mates(state, leaders).repeat(1, sides) & opposite
+        reach = reach.masked_fill(leaders.repeat(1, sides) & ~reversed_mates, -torch.inf)
         # Each start lowers the top reason, and raises one rival on one side.
         lowered = self._plan(state, torch.zeros_like(lower), (state.mark != 0).to(lower))
         for left in range(sides * (features - 1), 0, -_RIVALS_AT_ONCE):
@@ -167,6 +175,10 @@ class TopK(Goal):
         rank = self._rank(state, state.clean)
         edge = rank.masked_fill(state.mark == 0, torch.inf).amin(1, keepdim=True)
         return rank >= edge - TIE * state.clean.abs().amax(1, keepdim=True)
+
+    def _mates(self, state: GoalState, leaders: Tensor) -> Tensor:
+        """The features that tie with the top one in magnitude. With the opposite sign, each is a rival after all."""
+        return leaders & (state.mark == 0) & (not self.signed)
 
     def _lead(self, state: GoalState) -> Tensor:
         return score_scale(self.margin, state.clean) / self.k

@@ -27,7 +27,7 @@ RESEEDS = 4
 class Question:
     """What holds for every row of a job. `total` is the number of the user's rows.
 
-    If the user has `locked` any column, it is their choice that some rows have nothing left to move.
+    If the user has `locked` columns that could move, it is their choice that some rows have nothing left to move.
     """
 
     explainer: Explainer

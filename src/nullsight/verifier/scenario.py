@@ -96,7 +96,7 @@ class Scenario:
         """With the explainer ready to be attacked, after trying it on the first rows of `x`."""
         classes = model.task.labels(predict(model, x[:3])) if target is None else target[:3]
         ready = prepared(self.explainer(explainer), model, x[:3], classes, self.reference)
-        return Question(ready, self.goal, self.resolved.space, self.hold, total, self.seed, bool(self.resolved.locked))
+        return Question(ready, self.goal, self.resolved.space, self.hold, total, self.seed, self.resolved.locks_bind)
 
     def case(self, explainer: Any, target: Any = None) -> Case:
         """The case of all the user's rows."""

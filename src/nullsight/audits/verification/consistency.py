@@ -10,7 +10,7 @@ import torch
 from nullsight.audits.chunks import row_keys
 from nullsight.audits.sampling import Sample, shuffled
 from nullsight.audits.subject import label_rows
-from nullsight.audits.tally import distinct_counts, over_budgets, per_class, room_for
+from nullsight.audits.tally import over_budgets, per_class, room_for
 from nullsight.audits.verification.files import oldest_format
 from nullsight.data.inputs import differs
 from nullsight.models.model import predict
@@ -55,9 +55,8 @@ def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) ->
     model, listed = scenario.model, list(report.findings[0].verdict_of)
     if "task" not in report.subject or not model.schema.tabular:
         return
-    # Rows may come back from a file without their index. Reports without the labels' kinds spell some differently.
-    indexed = hasattr(inputs, "iloc") and list(inputs.index) != list(range(len(inputs)))
-    comparable = indexed and "label_kinds" in report.subject
+    # Reports without the labels' kinds spell some labels differently.
+    comparable = has_labels(inputs) and "label_kinds" in report.subject
     if comparable and report.subject["row_labels"] not in ({}, label_rows(inputs, listed)["row_labels"]):
         yield "the rows' labels are not those of the table"
     labels = dict(zip(listed, model.task.labels(predict(model, scenario.x[listed])).tolist(), strict=True))
@@ -65,8 +64,13 @@ def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) ->
         classes = Counter((labels[row], verdict) for row, verdict in finding.verdict_of.items())
         if per_class(classes, report.subject["class_names"], finding.counts) != finding.per_class:
             yield f"{finding.explainer} ({finding.scope}): its counts for the classes are not the model's"
-        if finding.distinct not in (None, distinct_counts(row_keys(scenario.x[listed]), finding.verdict_of.values())):
+        if finding.distinct and sum(finding.distinct.values()) > len(set(row_keys(scenario.x[listed]))):
             yield f"{finding.explainer} ({finding.scope}): its count of distinct rows is not the table's"
+
+
+def has_labels(inputs: Any) -> bool:
+    """Whether a table has an index of its own. One that is read from a file has only rising row numbers."""
+    return hasattr(inputs, "iloc") and not (inputs.index.dtype.kind == "i" and inputs.index.is_monotonic_increasing)
 
 
 def wrong_sample(report: AttributionReport, scenario: Scenario, inputs: Any) -> bool | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nullsight.audits.recipes import data_digest, digest, model_digest
 from nullsight.audits.sampling import first_look
-from nullsight.audits.verification.consistency import contradictions, misstatements, wrong_sample
+from nullsight.audits.verification.consistency import contradictions, has_labels, misstatements, wrong_sample
 from nullsight.audits.verification.files import check_files
 from nullsight.audits.verification.replay import Replay, forged_claims, recoded, safe_claims
 from nullsight.data.sources import OnDemand, open_source
@@ -84,6 +84,10 @@ def _verify(
     subject, described = report.subject, adapt(model)
     if inputs is None and subject.get("needs_graph"):
         raise InputError("A report does not hold the graph's edges. Pass the audited graph as inputs=.")
+    if hasattr(inputs, "iloc") and "table" in subject:
+        # A file of text forgets that a column was in single precision, which moves a tree's thresholds.
+        single = [each["name"] for each in subject["table"]["columns"] if each["dtype"] == "float32"]
+        inputs = inputs.astype({name: "float32" for name in single if name in inputs.select_dtypes("float")})
     checks = _Checks(report, list(contradictions(report)))
     stored = next((each.witnesses for each in report.findings if each.witnesses), None)
     try:
@@ -157,6 +161,8 @@ def _check_coverage(checks: _Checks, scenario: Scenario, inputs: Any) -> None:
         checks.unchecked.append("that the audited rows are those which the seed draws")
     elif wrong:
         checks.problems.append("the audited rows are not those which the seed draws")
+    if report.subject["row_labels"] and not has_labels(inputs):
+        checks.unchecked.append("the rows' labels, which need a table with its index")
     unnamed = request is not None and inputs is not None and "explainers" not in request["options"]
     if unnamed and len(report.recipes["explainers"]) != len(default_names(scenario.model, scenario.x)):
         checks.problems.append("no explainer was named, but the findings are not those of the usual ones")
@@ -216,6 +222,7 @@ def _check_findings(checks: _Checks, scenario: Scenario, own: list[Explainer], x
     if any(map(forged_claims, report.findings)):
         refuted = "" if x is None else ", beyond that no quick proof contradicts it"
         checks.unchecked.append(f"that a forgery as small as each row's forged_at exists{refuted}")
+    checks.unchecked.append("that the rows suit the model and the threat, where an audit would withhold its verdict")
     checks.unchecked.append(
         "that no search could forge the rows called unbroken or restated, and the measures beside the findings"
     )
