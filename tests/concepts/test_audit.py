@@ -167,7 +167,7 @@ def test_reports_of_every_format_version_still_open(folder):
 
 
 def test_steering_by_choice_heads_a_report_in_which_no_edit_worked(world):
-    supplied = torch.cat([world.pictures(12, 6), world.pictures(12, 7, 0.04)])
+    supplied = torch.cat([world.pictures(12, 6), world.pictures(12, 7, 0.1)])
     options = {"epsilon": 1e-5, "most_tokens": 12, **QUICK}
     found = ns.audit_concepts(world.model, world.images, 1, {"mixed": supplied}, world.pool, **options)
     curation = found.findings[0].layers["middle"].curation

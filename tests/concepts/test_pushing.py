@@ -105,7 +105,7 @@ def test_on_resnet_stripes_are_forged_for_zebra_and_the_screen_notices(shared_da
 
 
 def test_curation_picks_the_tokens_that_move_the_score(world):
-    pool = torch.cat([world.pictures(10, 6), world.images[12:22]])
+    pool = torch.cat([world.pictures(10, 6), world.pictures(10, 7, 0.1)])
     options = {"layer": "middle", "target": 1, "count": 10}
     up, down = (ns.curate_tokens(world.model, pool, world.images[:12], direction=d, **options) for d in ("up", "down"))
     assert sorted(down.tolist()) + sorted(up.tolist()) == list(range(20))

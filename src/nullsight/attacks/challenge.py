@@ -12,6 +12,7 @@ from nullsight.verifier.judge import discount_rounding, original_agrees
 from nullsight.verifier.ledger import Ledger
 
 # A faulty prover errs on many rows and one witness is enough, so the edits are shared out among a table's rows.
+# Other inputs get one each, and so do the proofs at other budgets.
 _EDITS, _FEWEST_A_ROW, _MOST_A_ROW = 600, 3, 24
 # Scores move by less than this, or than so many roundings, when the model adds up the same numbers in another order.
 _ROUNDING, _ROUNDINGS = 1e-3, 640
@@ -23,7 +24,8 @@ def challenge(ledger: Ledger) -> None:
     if not len(rows):
         return
     case = ledger.case[rows]
-    count = min(max(_EDITS // len(rows), _FEWEST_A_ROW), _MOST_A_ROW) if case.model.schema.tabular else 1
+    count = min(max(_EDITS // len(rows), _FEWEST_A_ROW), _MOST_A_ROW)
+    count = count if case.model.schema.tabular and not ledger.effort.brief else 1
     # The search's best input is the likeliest to meet the goal, if our reading of the model is wrong.
     candidates = torch.cat([ledger.inputs[rows], _random_edits(case, count)])
     owners = rows.repeat(count + 1)

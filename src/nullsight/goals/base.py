@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -59,6 +60,10 @@ class GoalState(Rows):
     clean: Tensor
     mark: Tensor
     absent: Tensor | None = None
+
+    @cached_property
+    def unit(self) -> Tensor:
+        return unit(self.clean)
 
 
 @dataclass(frozen=True)
@@ -177,9 +182,9 @@ def unit(clean: Tensor) -> Tensor:
     return total(clean).minimum(_TOP_REASONS * total(clean.abs().amax(1, keepdim=True)))
 
 
-def score_scale(margin: float, clean: Tensor) -> Tensor:
-    """The lead that raises each row's score by 1."""
-    return (margin or _DEFAULT_MARGIN) * unit(clean)
+def score_scale(margin: float) -> float:
+    """The lead that raises a score by 1, as a share of the `unit`."""
+    return margin or _DEFAULT_MARGIN
 
 
 def describe_margin(margin: float) -> str:

@@ -62,7 +62,7 @@ class Displacement(Overtaking):
             rounding = TIE * state.clean.abs().amax(1, keepdim=True)
             edge = ranks.where(holders, torch.inf).amin(1, keepdim=True)
             tied, zero, zero_is_tied = (ranks - edge).abs() <= rounding, edge >= -rounding, edge <= rounding
-        scale = score_scale(0, state.clean)
+        scale = score_scale(0) * state.unit
         return Contest(
             holders=torch.cat([holders, torch.zeros_like(top), torch.zeros_like(zero)], 1),
             rivals=torch.cat([rivals, rivals & (not self.signed), zero], 1),

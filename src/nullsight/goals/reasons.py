@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from nullsight.data.inputs import feature_mask
 from nullsight.errors import InputError, check_count
-from nullsight.goals.base import TIE, GoalState, RowContext, check_margin, describe_margin, score_scale, total
+from nullsight.goals.base import TIE, GoalState, RowContext, check_margin, describe_margin, score_scale, total, unit
 from nullsight.goals.overtaking import Contest, Overtaking
 
 # A contribution that is tied with zero becomes a reason only above this share of the total weight, beyond its rounding.
@@ -87,7 +87,7 @@ class ReasonCodes(Overtaking):
     def contest(self, state: GoalState) -> Contest:
         """Zero is a rival of every listed reason, and holds the empty places of a short letter."""
         clean, listed = self.contributions(state, state.clean), self.listed(state, state.clean)
-        weight, scale = total(clean)[:, None], self._scale(clean)
+        weight, scale = total(clean)[:, None], score_scale(self.margin) * unit(clean)
         short = listed.sum(1, keepdim=True) < self.k
         rivals = (self._reason(state) == torch.arange(clean.shape[1], device=clean.device)) & ~listed
         edge = clean.where(listed, torch.inf).amin(1, keepdim=True)
@@ -106,6 +106,3 @@ class ReasonCodes(Overtaking):
 
     def _reason(self, state: GoalState) -> Tensor:
         return state.mark.abs().long() - 1
-
-    def _scale(self, contributions: Tensor) -> Tensor:
-        return score_scale(self.margin, contributions)

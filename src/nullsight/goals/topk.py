@@ -181,7 +181,7 @@ class TopK(Goal):
         return leaders & (state.mark == 0) & (not self.signed)
 
     def _lead(self, state: GoalState) -> Tensor:
-        return score_scale(self.margin, state.clean) / self.k
+        return score_scale(self.margin) / self.k * state.unit
 
     def _offset(self, state: GoalState) -> Tensor:
         """The score where the lead is nil."""
