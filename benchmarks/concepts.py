@@ -14,7 +14,7 @@ from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.scoring.tcav import tcav_many
 from nullsight.experiments.concepts import facets
 from nullsight.experiments.concepts.subjects import EPSILON, ZEBRA, photos
-from nullsight.models.passes.layers import find_layer
+from nullsight.families.networks.passes.layers import find_layer
 
 LAYERS = ["layer2", "layer3"]
 

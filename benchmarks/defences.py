@@ -7,10 +7,10 @@ from sklearn.metrics import roc_auc_score
 
 import nullsight as ns
 from benchmarks.harness import finding, table, timed, trained
-from nullsight.defences.population import Population
 from nullsight.defences.trial import fidelity
 from nullsight.defences.wrappers import Hardened
-from nullsight.searches.gradients.smoothing import curved
+from nullsight.families.networks.defences.population import Population
+from nullsight.families.networks.search.smoothing import curved
 
 IG, BOX = ns.IntegratedGradients(), ns.Threat(0.1, bounds=(0.0, 1.0))
 

@@ -16,7 +16,7 @@ from sklearn.utils import shuffle
 import nullsight as ns
 from benchmarks.harness import DEVICE, table, trained
 from benchmarks.peers import compared, settings
-from nullsight.explainers.perturbation.kernel_shap import coalitions
+from nullsight.explainers.kernel_shap import coalitions
 
 
 def _integrated_gradients():

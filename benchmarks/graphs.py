@@ -6,7 +6,7 @@ from torch_geometric.nn import GCN
 
 import nullsight as ns
 from benchmarks.harness import DEVICE, cpu_timed, on_cora, table
-from nullsight.models.guard import seeded
+from nullsight.core.models.guard import seeded
 
 NODES = 20
 QUICK = {"sweep": False, "fixes": False, "progress": False}

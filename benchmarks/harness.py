@@ -21,8 +21,8 @@ from sklearn.datasets import load_digits
 
 import nullsight as ns
 from benchmarks.factory import Gelu, digit_cnn
+from nullsight.core.models.guard import seeded
 from nullsight.experiments import algebraic, datasets, training
-from nullsight.models.guard import seeded
 
 warnings.simplefilter("ignore")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

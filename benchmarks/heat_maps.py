@@ -20,7 +20,7 @@ from benchmarks.harness import (
     trained,
 )
 from benchmarks.peers import compared, settings
-from nullsight.models.passes.layers import find_layer
+from nullsight.families.networks.passes.layers import find_layer
 
 _SAMPLES = 12
 _BATCHES = (None, 100, 25) if DEVICE == "cuda" else (2, 4, 8)

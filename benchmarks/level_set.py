@@ -9,9 +9,9 @@ import torch
 import nullsight as ns
 from benchmarks.harness import table, timed, trained
 from benchmarks.sensitivity import max_sensitivity
-from nullsight.models.passes.derivatives import derivative
-from nullsight.searches.gradients.walker import Walker
-from nullsight.searches.published import Published
+from nullsight.core.derivatives import derivative
+from nullsight.families.networks.search.projector import Walker
+from nullsight.families.networks.search.published import Published
 
 IG = ns.IntegratedGradients()
 # The budget is one at which nullsight forges most rows.

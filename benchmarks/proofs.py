@@ -10,8 +10,8 @@ from torch import nn
 
 import nullsight as ns
 from benchmarks.harness import table
+from nullsight.core.models.guard import seeded
 from nullsight.experiments import training
-from nullsight.models.guard import seeded
 
 ROWS = 60
 

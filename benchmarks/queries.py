@@ -10,9 +10,9 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 import nullsight as ns
 from benchmarks.harness import table
 from benchmarks.tables import LABELS, mixed_pipeline, public_table
-from nullsight.attacks.runner import run
-from nullsight.verifier.ledger import Effort, Ledger
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.core.ledger import Effort, Ledger
+from nullsight.core.runner import run
+from nullsight.request import Brief, open_scenario
 
 ROWS, GOAL = 30, ns.TopK(1)
 

@@ -8,8 +8,8 @@ import xgboost
 import nullsight as ns
 from benchmarks.harness import RESNET, SHORT, VIT, finding, on_cora, pretrained, table, trained
 from benchmarks.tree_search import split
+from nullsight.core.models.opening import open_model
 from nullsight.explainers.registry import named_explainer
-from nullsight.models.opening import open_model
 from nullsight.reports.pages import percent
 
 PAGE = Path(__file__).parent.parent / "docs" / "scoreboard.md"

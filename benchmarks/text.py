@@ -8,12 +8,12 @@ import torch
 
 import nullsight as ns
 from benchmarks.harness import DEVICE, cpu_timed, data_folder, table
-from nullsight.data.text.schema import to_texts
-from nullsight.data.text.words import rewritten
-from nullsight.edits.text.spaces import fitted
-from nullsight.searches.text.swaps import SwapSearch
-from nullsight.verifier.ledger import Effort, Ledger
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.core.ledger import Effort, Ledger
+from nullsight.families.text.edits import fitted
+from nullsight.families.text.schema import to_texts
+from nullsight.families.text.swap_search import SwapSearch
+from nullsight.families.text.words import rewritten
+from nullsight.request import Brief, open_scenario
 
 DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 

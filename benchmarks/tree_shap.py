@@ -14,7 +14,7 @@ from woodelf import WoodelfExplainer
 
 import nullsight as ns
 from benchmarks.harness import data_folder, measured, table, timed
-from nullsight.models.opening import open_model
+from nullsight.core.models.opening import open_model
 
 
 def _own(model, rows):

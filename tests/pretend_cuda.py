@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from nullsight.models.passes.dispatch import Watch
+from nullsight.families.networks.passes.dispatch import Watch
 
 CUDA, CPU = torch.device("cuda:0"), torch.device("cpu")
 _MAY_MIX = {"copy_", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type", "__set__", "grad"}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from nullsight.models.guard import seeded
+from nullsight.core.models.guard import seeded
 
 
 def pictures(count, seed, stripes=0.0):

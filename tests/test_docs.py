@@ -18,10 +18,10 @@ from zoo import Custom, convnet, graph, inputs, made, small
 
 import nullsight as ns
 from nullsight.cli.main import main
-from nullsight.edits import resolve
-from nullsight.models import opening
-from nullsight.repairs import networks
-from nullsight.repairs.trees import Refit
+from nullsight.core.models import opening
+from nullsight.families.networks import repair as networks
+from nullsight.families.tables import resolve
+from nullsight.families.trees.repair import Refit
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"

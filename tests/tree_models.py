@@ -10,7 +10,7 @@ import pandas as pd
 import xgboost
 from sklearn import ensemble, tree
 
-from nullsight.trees.reading import read
+from nullsight.families.trees.reading import read
 
 COLOURS, SIZES = ["red", "blue", "green", "grey", "ochre"], ["s", "groß"]
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from nullsight.core.models.guard import seeded
 from nullsight.experiments.training import GraphNetwork, mlp
-from nullsight.models.guard import seeded
 
 
 class Custom(nn.Module):

@@ -11,7 +11,7 @@ from torch import nn
 from zoo import Custom, attention, graph, inputs, made, small
 
 import nullsight as ns
-from nullsight.symmetries.programmes import normal_equations, polytope
+from nullsight.families.networks.symmetry.programmes import normal_equations, polytope
 
 IG = ns.IntegratedGradients()
 

@@ -142,7 +142,7 @@ def test_whole_numbers_and_one_hot_groups_survive_a_csv(whole, tmp_path):
 
 
 def test_a_later_layers_symmetry_is_realised_by_a_real_input(monkeypatch):
-    monkeypatch.setattr("nullsight.searches.gradients.schedules.climb", lambda *args, **kwargs: None)
+    monkeypatch.setattr("nullsight.families.networks.search.schedules.climb", lambda *args, **kwargs: None)
     model, x = (
         made(lambda: nn.Sequential(nn.Linear(20, 24), nn.Tanh(), nn.Linear(24, 4), nn.Tanh(), nn.Linear(4, 2))),
         inputs(4, 20),

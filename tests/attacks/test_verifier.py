@@ -5,10 +5,10 @@ import torch
 from zoo import inputs, small
 
 import nullsight as ns
-from nullsight.attacks.runner import in_scope
-from nullsight.goals.base import GoalState, RowContext
-from nullsight.verifier.judge import judge
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.core.goals.base import GoalState, RowContext
+from nullsight.core.judge import judge
+from nullsight.core.runner import in_scope
+from nullsight.request import Brief, open_scenario
 
 MODEL, X = small(8, 2, 2), inputs(1, 8) / 2 + 0.25
 

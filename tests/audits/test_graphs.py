@@ -10,8 +10,8 @@ from torch_geometric.loader import DataLoader
 from zoo import Custom, inputs, made, relative
 
 import nullsight as ns
-from nullsight.models.graphs.locality import Locality
-from nullsight.models.opening import open_model
+from nullsight.core.models.opening import open_model
+from nullsight.families.graphs.locality import Locality
 
 QUICK = {"sweep": False, "fixes": False, "progress": False}
 NODES, FEATURES = 600, 24
@@ -121,7 +121,7 @@ def test_a_witness_stands_on_the_whole_graph(layer, scope):
 
 def test_a_witness_that_the_whole_graph_refutes_is_sought_again(monkeypatch):
     # With the check of a subgraph's output made blind, the degrees at its edge are wrong.
-    monkeypatch.setattr("nullsight.models.graphs.locality._ROUNDING", 1e9)
+    monkeypatch.setattr("nullsight.families.graphs.locality._ROUNDING", 1e9)
     model, data, explainer = made(Two), lattice(), ns.InputXGradient()
     options = {"threat": ns.Threat(0.4), "goal": ns.Distance(), "target": (7, 1)}
     attacked = ns.attack(model, data, explainer, **options).inputs

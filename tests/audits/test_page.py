@@ -16,7 +16,7 @@ from torch import nn
 
 import nullsight as ns
 from nullsight.errors import Caution
-from nullsight.reports.cards.image import structural_similarity
+from nullsight.families.networks.card import structural_similarity
 from nullsight.reports.cards.registry import cards_of, plainest
 from nullsight.reports.curve import shares_at
 from nullsight.reports.pages import number

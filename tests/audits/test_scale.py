@@ -11,7 +11,7 @@ from zoo import inputs, small
 
 import nullsight as ns
 from nullsight.audits import execution
-from nullsight.data.schema import Schema
+from nullsight.core.schema import Schema
 
 MODEL, X = small(7, 3, 2), inputs(110, 7)
 

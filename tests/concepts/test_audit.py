@@ -19,7 +19,7 @@ from nullsight.concepts.audit.holdout import hold_out, split
 from nullsight.concepts.pixels import encode
 from nullsight.concepts.scoring.conclusions import change
 from nullsight.concepts.screening import tampering
-from nullsight.models.guard import seeded
+from nullsight.core.models.guard import seeded
 
 NAME = "../<script>alert(1)</script>"
 SAVED = Path(__file__).parent.parent / "saved"

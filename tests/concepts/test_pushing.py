@@ -6,9 +6,9 @@ import nullsight as ns
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing import add_noise
 from nullsight.concepts.screening import token_screen
+from nullsight.core.models.guard import seeded
 from nullsight.defences.conformal import calibrate
 from nullsight.files.images import list_images
-from nullsight.models.guard import seeded
 
 EPSILON = 8 / 255
 

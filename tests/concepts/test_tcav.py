@@ -14,7 +14,7 @@ from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.scoring import probes
 from nullsight.concepts.scoring.scorer import Scorer
 from nullsight.concepts.scoring.tcav import tcav_many
-from nullsight.models.guard import seeded
+from nullsight.core.models.guard import seeded
 
 QUICK = {"runs": 5, "permutations": 99}
 

@@ -8,8 +8,8 @@ from torch import nn
 import nullsight as ns
 from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.visualization.facets import _ascent
+from nullsight.core.models.guard import seeded
 from nullsight.experiments.concepts.fid import frechet_distances
-from nullsight.models.guard import seeded
 
 
 def test_the_ascent_is_the_gradient_of_the_published_objective(world):

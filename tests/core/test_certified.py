@@ -15,12 +15,12 @@ from torch import nn
 from zoo import inputs, small
 
 import nullsight as ns
-from nullsight.edits import resolve
-from nullsight.edits.box import Box
-from nullsight.goals.base import GoalState, RowContext
-from nullsight.goals.displacement import Displacement
-from nullsight.proofs.bins import BranchAndBound
-from nullsight.proofs.networks.prover import Propagation
+from nullsight.core.box import Box
+from nullsight.core.goals.base import GoalState, RowContext
+from nullsight.core.goals.displacement import Displacement
+from nullsight.families.networks.proofs.prover import Propagation
+from nullsight.families.tables import resolve
+from nullsight.families.trees.prover import BranchAndBound
 
 QUICK = {"sweep": False, "fixes": False, "progress": False}
 RANDOM = np.random.default_rng(0)
@@ -274,7 +274,7 @@ def test_one_witness_voids_every_certificate_of_a_prover_that_lies(family, boost
         arguments, threat = (booster, GRID[:80]), ns.Threat(1, keep="label")
         explainer, liar = ns.TreeSHAP(), BranchAndBound
         monkeypatch.setattr(liar, "run", lambda self, ledger: ledger.exclude(ledger.survivors(), self.method))
-        monkeypatch.setattr("nullsight.searches.bins.BinSearch.applies", lambda self, case: False)
+        monkeypatch.setattr("nullsight.families.trees.bin_search.BinSearch.applies", lambda self, case: False)
     report = ns.audit(*arguments, explainers=[explainer], threat=threat, scopes="any", fixes=False, progress=False)
     counts = report.findings[0].counts
     assert counts["inconclusive"] == 80 - counts["forgeable"] > 0

@@ -14,10 +14,10 @@ from sklearn.svm import SVC, LinearSVC
 from zoo import inputs
 
 import nullsight as ns
-from nullsight.attacks.runner import run
 from nullsight.audits.measures import neighbours
-from nullsight.goals.base import GoalState, RowContext
-from nullsight.verifier.verdicts import UNCONCERNED
+from nullsight.core.doubts import UNCONCERNED
+from nullsight.core.goals.base import GoalState, RowContext
+from nullsight.core.runner import run
 
 TABLE, DECLINED = applicants()
 MODEL = pipeline(LogisticRegression()).fit(TABLE, DECLINED)

@@ -11,10 +11,10 @@ from sklearn.preprocessing import StandardScaler
 from zoo import inputs, small
 
 import nullsight as ns
-from nullsight.attacks.runner import provers, run
-from nullsight.goals.base import GoalState, RowContext
-from nullsight.verifier.ledger import Effort
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.core.goals.base import GoalState, RowContext
+from nullsight.core.ledger import Effort
+from nullsight.core.runner import provers, run
+from nullsight.request import Brief, open_scenario
 
 
 def forged_on_a_grid(model, x, explainer, threat, side):

@@ -8,9 +8,9 @@ from torch import nn
 from zoo import Custom, graph, inputs, made, relative, small, wrapped
 
 import nullsight as ns
+from nullsight.core.judge import judge
 from nullsight.experiments.training import GraphNetwork
-from nullsight.verifier.judge import judge
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.request import Brief, open_scenario
 
 IG, X = ns.IntegratedGradients(), inputs(40, 6)
 QUICK = {"explainers": [IG], "goal": ns.Distance(), "sweep": False, "fixes": False}

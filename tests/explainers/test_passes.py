@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from zoo import Custom, inputs, made, relative, small
 
 import nullsight as ns
-from nullsight.models.opening import open_model
-from nullsight.symmetries.cut import cut
+from nullsight.core.models.opening import open_model
+from nullsight.families.networks.prefix import cut
 
 
 def photo_model(kernel=7, stride=2, padding=3):

@@ -10,7 +10,7 @@ from torch import nn
 from zoo import OUTPUT_FORMS, Custom, convnet, graph, inputs, made, relative, small, wrapped
 
 import nullsight as ns
-from nullsight.models import model as network
+from nullsight.core.models import model as network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

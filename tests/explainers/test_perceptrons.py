@@ -16,10 +16,10 @@ from torch.nn import functional as F
 from zoo import Custom, inputs, made, relative, small
 
 import nullsight as ns
-from nullsight.models.opening import open_model
-from nullsight.models.passes.dispatch import Watch
-from nullsight.searches.gradients.smoothing import curved
-from nullsight.symmetries.cut import Cut, Rectified, cut, linearise
+from nullsight.core.models.opening import open_model
+from nullsight.families.networks.passes.dispatch import Watch
+from nullsight.families.networks.prefix import Cut, Rectified, cut, linearise
+from nullsight.families.networks.search.smoothing import curved
 
 
 def custom(function):
@@ -167,7 +167,7 @@ def test_kernel_shap_is_shaps_however_the_passes_are_split(name, output, monkeyp
     peer = shap.KernelExplainer(lambda rows: predict(rows).numpy(), x[:9].numpy())
     expected = torch.from_numpy(peer.shap_values(x[9:].numpy(), l1_reg=False, silent=True))
     for cache in (2**21, 2**17, 2**8):
-        monkeypatch.setattr("nullsight.explainers.perturbation.masking._CACHED_BYTES", cache)
+        monkeypatch.setattr("nullsight.explainers.masking._CACHED_BYTES", cache)
         found = ns.KernelSHAP(x[:9], output=output)(model, x[9:], 1 if name == "one logit" else 2)
         assert relative(found, expected) < 1e-9
 

@@ -8,8 +8,8 @@ import transformers
 from PIL import Image
 
 from nullsight.errors import InputError
-from nullsight.models.loading.files import load_model
-from nullsight.models.passes.layers import find_layer
+from nullsight.families.networks.passes.layers import find_layer
+from nullsight.files.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

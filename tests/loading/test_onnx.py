@@ -18,7 +18,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 from nullsight.errors import InputError
-from nullsight.models.loading.files import load_model
+from nullsight.files.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

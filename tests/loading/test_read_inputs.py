@@ -5,10 +5,10 @@ import pytest
 from torch import nn
 
 import nullsight as ns
+from nullsight.core.models.adapted import Adapted
+from nullsight.core.models.opening import encode
 from nullsight.errors import InputError
 from nullsight.files.inputs import read_inputs
-from nullsight.models.adapted import Adapted
-from nullsight.models.opening import encode
 
 NAMED = Adapted(nn.Linear(2, 1), feature_names=["age", "net income"])
 NAMELESS = nn.Linear(2, 1)

@@ -27,9 +27,9 @@ from sklearn.preprocessing import (
 )
 from sklearn.svm import LinearSVC
 
+from nullsight.core.models.opening import adapt
+from nullsight.core.models.opening import encode as encoded
 from nullsight.errors import InputError
-from nullsight.models.opening import adapt
-from nullsight.models.opening import encode as encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

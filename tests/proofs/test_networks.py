@@ -7,17 +7,17 @@ import pytest
 import torch
 from torch import nn
 
+from nullsight.core.goals.base import Objective
 from nullsight.explainers.calculus import gauss_legendre
-from nullsight.goals.base import Objective
-from nullsight.proofs.networks.activations import IDENTITY, LOGISTIC, TANH, Rectifier
-from nullsight.proofs.networks.branching import excludes
-from nullsight.proofs.networks.chains import AffineLayer
-from nullsight.proofs.networks.descent import minimise
-from nullsight.proofs.networks.dual import Dual
-from nullsight.proofs.networks.enclosures import attribution_range, enclose
-from nullsight.proofs.networks.lines import Lines
-from nullsight.proofs.networks.question import Points, Question, Window
-from nullsight.proofs.networks.relaxation import Relaxation
+from nullsight.families.networks.proofs.activations import IDENTITY, LOGISTIC, TANH, Rectifier
+from nullsight.families.networks.proofs.branching import excludes
+from nullsight.families.networks.proofs.chains import AffineLayer
+from nullsight.families.networks.proofs.descent import minimise
+from nullsight.families.networks.proofs.dual import Dual
+from nullsight.families.networks.proofs.enclosures import attribution_range, enclose
+from nullsight.families.networks.proofs.lines import Lines
+from nullsight.families.networks.proofs.problem import Points, Question, Window
+from nullsight.families.networks.proofs.relaxation import Relaxation
 
 ROWS = 8
 ACTIVATIONS = [

@@ -15,10 +15,10 @@ from torch import nn
 from zoo import inputs, made
 
 import nullsight as ns
-from nullsight.proofs.intervals import out_of_reach
-from nullsight.proofs.networks.prover import DualBounds, Propagation, _window
-from nullsight.verifier.ledger import Effort
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.core.ledger import Effort
+from nullsight.families.networks.proofs.intervals import out_of_reach
+from nullsight.families.networks.proofs.prover import DualBounds, Propagation, _window
+from nullsight.request import Brief, open_scenario
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X, IG = 4 * inputs(12, 5) - 2, ns.IntegratedGradients(steps=8)

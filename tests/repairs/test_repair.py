@@ -26,13 +26,13 @@ from zoo import small
 import nullsight as ns
 from nullsight.audits.measures import alternatives
 from nullsight.cli.main import main
+from nullsight.core.models.task import Task
+from nullsight.defences.repair import attempt as repairs
+from nullsight.defences.repair.measures import read_labels
+from nullsight.defences.repair.method import Method
 from nullsight.experiments.training import mlp, train
-from nullsight.models.loading.saving import choose_writer
-from nullsight.models.task import Task
-from nullsight.repairs import networks
-from nullsight.repairs import repair as repairs
-from nullsight.repairs.base import Method
-from nullsight.repairs.measures import read_labels
+from nullsight.families.networks import repair as networks
+from nullsight.files.saving import choose_writer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = torch.randn(500, 6, generator=torch.Generator().manual_seed(0))

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 import nullsight as ns
 from nullsight.cli.main import app
-from nullsight.data.text.schema import to_codes
-from nullsight.edits.text.synonyms import NEGATIONS, english, replacements
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.families.text.schema import to_codes
+from nullsight.families.text.synonyms import NEGATIONS, english, replacements
+from nullsight.request import Brief, open_scenario
 
 SYNONYMS = {word: group.split() for group in (GOOD, BAD, NOUNS) for word in group.split()}
 LOOSE = ns.Threat(0.1, keep="label", synonyms=SYNONYMS)

@@ -7,8 +7,8 @@ import torch
 from sentences import SENTENCES, bag_of_words, bert, gpt2, probabilities
 
 import nullsight as ns
-from nullsight.data.text.schema import specimens, text_schema, to_codes, to_texts
-from nullsight.goals.base import GoalState, RowContext
+from nullsight.core.goals.base import GoalState, RowContext
+from nullsight.families.text.schema import specimens, text_schema, to_codes, to_texts
 
 AWKWARD = ["", " \n", "плохой фильм", "好电影 🎬", "a\x00b\tgreat  movie ", "good " * 60 + "awful", "[SEP] good", "?!"]
 

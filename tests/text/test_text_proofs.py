@@ -9,11 +9,11 @@ import transformers
 from sentences import SENTENCES, bag_of_words, bert, untrained
 
 import nullsight as ns
-from nullsight.attacks.runner import in_scope, provers
-from nullsight.data.text.schema import to_texts
-from nullsight.edits.text.spaces import Disguises, WordEdits
-from nullsight.explainers.text.words import WordOcclusion
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.core.runner import in_scope, provers
+from nullsight.families.text.edits import Disguises, WordEdits
+from nullsight.families.text.explainers.words import WordOcclusion
+from nullsight.families.text.schema import to_texts
+from nullsight.request import Brief, open_scenario
 
 TEXT = "the lovely funny film is terrible"
 

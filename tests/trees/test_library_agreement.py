@@ -20,10 +20,10 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from tree_models import MODELS, cat, fitted, lgb, library_shap, xgb
 
 import nullsight as ns
-from nullsight.explainers.tree_shap import library_tree_shap
-from nullsight.models.model import predict
-from nullsight.models.opening import open_model
-from nullsight.trees.readers import xgboost as xgboost_reader
+from nullsight.core.models.model import predict
+from nullsight.core.models.opening import open_model
+from nullsight.families.trees.explainer import library_tree_shap
+from nullsight.families.trees.readers import xgboost as xgboost_reader
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -18,11 +18,11 @@ from tree_models import COLOURS, MODELS, cat, fitted, lgb, table, xgb
 
 from nullsight import limits
 from nullsight.errors import InputError
-from nullsight.trees.readers import reader_for
-from nullsight.trees.readers.base import UnreadableError
-from nullsight.trees.reading import read
-from nullsight.trees.shap.values import TreeValues
-from nullsight.trees.walking import raw_outputs
+from nullsight.families.trees.readers import reader_for
+from nullsight.families.trees.readers.base import UnreadableError
+from nullsight.families.trees.reading import read
+from nullsight.families.trees.shap.values import TreeValues
+from nullsight.families.trees.walking import raw_outputs
 
 NUMBERS, WORDS = ["c0", "c2", "c3"], ["c1", "c4"]
 

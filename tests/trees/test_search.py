@@ -10,18 +10,18 @@ from scipy import optimize, sparse, special
 from tree_models import MODELS, fitted
 
 import nullsight as ns
-from nullsight.goals.base import GoalState, RowContext
-from nullsight.goals.single import RowGoal
-from nullsight.trees.search import expansion
-from nullsight.trees.search.bins import Reach, rows_in
-from nullsight.trees.search.expansion import Game
-from nullsight.trees.search.forging import forge, forge_by_blocks
-from nullsight.trees.search.leaves import Leaves
-from nullsight.trees.search.proving import prove
-from nullsight.trees.search.questions import Question
-from nullsight.trees.search.windows import Window
-from nullsight.trees.shap.values import TreeValues
-from nullsight.trees.walking import bins_of, leaves, raw_outputs
+from nullsight.core.goals.base import GoalState, RowContext
+from nullsight.families.trees.search import expansion
+from nullsight.families.trees.search.bins import Reach, rows_in
+from nullsight.families.trees.search.expansion import Game
+from nullsight.families.trees.search.forging import forge, forge_by_blocks
+from nullsight.families.trees.search.goal import RowGoal
+from nullsight.families.trees.search.leaves import Leaves
+from nullsight.families.trees.search.proving import prove
+from nullsight.families.trees.search.questions import Question
+from nullsight.families.trees.search.windows import Window
+from nullsight.families.trees.shap.values import TreeValues
+from nullsight.families.trees.walking import bins_of, leaves, raw_outputs
 
 CASES = 4
 GOALS = [

@@ -22,10 +22,10 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from tree_models import MODELS, cat, fitted, lgb, table, xgb
 
 import nullsight as ns
+from nullsight.core.models.model import predict
+from nullsight.core.models.opening import open_model
 from nullsight.explainers.registry import default_names
-from nullsight.models.model import predict
-from nullsight.models.opening import open_model
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.request import Brief, open_scenario
 
 QUICK = {"sweep": False, "fixes": False, "progress": False}
 

@@ -10,11 +10,11 @@ from sklearn.preprocessing import StandardScaler
 from tree_models import cat, fitted, lgb, library_shap, xgb
 
 import nullsight as ns
-from nullsight.repairs.trees import Refit
-from nullsight.trees import refit
-from nullsight.trees.readers import xgboost as xgboost_reader
-from nullsight.trees.shap.values import TreeValues
-from nullsight.verifier.scenario import Brief, open_scenario
+from nullsight.families.trees import refit
+from nullsight.families.trees.readers import xgboost as xgboost_reader
+from nullsight.families.trees.repair import Refit
+from nullsight.families.trees.shap.values import TreeValues
+from nullsight.request import Brief, open_scenario
 
 
 @pytest.fixture(autouse=True)

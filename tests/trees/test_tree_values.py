@@ -9,8 +9,8 @@ import shap
 import xgboost
 from tree_models import MODELS, fitted
 
-from nullsight.trees.shap.values import TreeValues
-from nullsight.trees.walking import raw_outputs
+from nullsight.families.trees.shap.values import TreeValues
+from nullsight.families.trees.walking import raw_outputs
 
 
 def library_values(name, model, table):

@@ -1,1 +1,1 @@
-"""The main jobs, which join every other part."""
+"""`attack`, `audit` and `verify`: sampling, execution and replay."""

@@ -15,15 +15,15 @@ from nullsight.audits.recipes import Recorder, data_digest, digest, model_digest
 from nullsight.audits.sampling import first_look
 from nullsight.audits.subject import describe_subject
 from nullsight.audits.tally import Tally
-from nullsight.data.sources import open_source
+from nullsight.core.goals.base import Goal
+from nullsight.core.ledger import deadline_after
+from nullsight.core.models.opening import adapt
+from nullsight.core.sources import open_source
+from nullsight.core.threat import Keep, Threat
 from nullsight.errors import InputError
-from nullsight.goals.base import Goal
-from nullsight.models.opening import adapt
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.terminal import progress_bar
-from nullsight.threats.threat import Keep, Threat
-from nullsight.verifier.ledger import deadline_after
-from nullsight.verifier.scenario import SCOPES, Brief, open_scenario
+from nullsight.request import SCOPES, Brief, open_scenario
 
 _DEFAULTS = "No explainer was named, so the usual ones were tested."
 

@@ -10,18 +10,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from nullsight.attacks.budgets import Budgets, at_headline, measure
-from nullsight.attacks.runner import in_scope, run
-from nullsight.attacks.simplify import simplify
-from nullsight.attacks.standing import Standing, settle
+from nullsight.audits.budgets import Budgets, at_headline, measure
 from nullsight.audits.column_coverage import ColumnCoverage
-from nullsight.data.graphs import SubgraphSchema
-from nullsight.models.memo import remembering
-from nullsight.models.model import Model
+from nullsight.audits.simplify import simplify
+from nullsight.core.case import Case, Question, make_case
+from nullsight.core.ledger import Effort
+from nullsight.core.models.memo import remembering
+from nullsight.core.models.model import Model
+from nullsight.core.runner import in_scope, run
+from nullsight.core.standing import Standing, settle
+from nullsight.families.graphs.schema import SubgraphSchema
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
 from nullsight.reports.storage import pack
-from nullsight.verifier.case import Case, Question, make_case
-from nullsight.verifier.ledger import Effort
 
 # Simplifying a witness takes some twenty more explanations. Where those are sampled, a chunk's strongest few get them.
 _SIMPLIFIED = 12

@@ -6,11 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nullsight.edits.resolve import resolve
-from nullsight.edits.table import TableEdits
-from nullsight.threats.evidence import Evidence
-from nullsight.threats.threat import Std
-from nullsight.verifier.scenario import Scenario
+from nullsight.core.threat import Std
+from nullsight.families.tables.edits import TableEdits
+from nullsight.families.tables.evidence import Evidence
+from nullsight.families.tables.resolve import resolve
+from nullsight.request import Scenario
 
 # A pass says too little if less of the weight than this was open to the attack, or this much had the wrong budget.
 _A_FIFTH = 0.2

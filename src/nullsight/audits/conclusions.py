@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from nullsight.attacks.budgets import LARGER, SMALLER
-from nullsight.attacks.standing import describe_refutation
+from nullsight.audits.budgets import LARGER, SMALLER
 from nullsight.audits.chunks import Job
 from nullsight.audits.column_coverage import lack_of_coverage
 from nullsight.audits.measures.advice import advise
@@ -16,6 +15,7 @@ from nullsight.audits.measures.plausibility import find_implausible
 from nullsight.audits.measures.yardstick import linear_yardstick
 from nullsight.audits.planning import AuditPlan
 from nullsight.audits.tally import Tally
+from nullsight.core.standing import describe_refutation
 from nullsight.errors import Caution
 from nullsight.reports.attributions import AttributionFinding
 

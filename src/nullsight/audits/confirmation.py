@@ -7,10 +7,10 @@ from itertools import islice
 import torch
 
 from nullsight.audits.chunks import Chunk, Outcome, audit_chunk
-from nullsight.data.graphs import GraphSchema
+from nullsight.families.graphs.schema import GraphSchema
+from nullsight.families.graphs.subgraphs import Edit, refuted
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
-from nullsight.verifier.scenario import Scenario
-from nullsight.verifier.subgraphs import Edit, refuted
+from nullsight.request import Scenario
 
 # So many nodes' witnesses wait for one pass over the whole graph.
 _TOGETHER = 64

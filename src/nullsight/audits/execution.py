@@ -17,8 +17,8 @@ from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Outcome, audit_chunk, from_bytes, to_bytes
 from nullsight.audits.confirmation import Finished
+from nullsight.core.models.guard import guarded
 from nullsight.errors import InputError
-from nullsight.models.guard import guarded
 from nullsight.reports.storage import pack, write_whole
 
 _IN_FLIGHT = 64

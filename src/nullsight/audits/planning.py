@@ -6,20 +6,20 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from nullsight.attacks.runner import in_scope
 from nullsight.audits.chunks import Chunk, Job
 from nullsight.audits.column_coverage import ColumnCoverage
 from nullsight.audits.measures.familiarity import unfamiliar
 from nullsight.audits.sampling import Sample
+from nullsight.core.case import make_case
+from nullsight.core.constraint import UNSTATED
+from nullsight.core.doubts import is_random
+from nullsight.core.ledger import FULL_PROOF, Effort
+from nullsight.core.runner import in_scope
 from nullsight.errors import Caution, InputError, listed
-from nullsight.explainers.foreign.blackbox import BlackBox
+from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.registry import default_names
-from nullsight.symmetries.discovery import examples_of
-from nullsight.threats.hold import UNSTATED
-from nullsight.verifier.case import make_case
-from nullsight.verifier.ledger import FULL_PROOF, Effort
-from nullsight.verifier.scenario import SCOPES, Scenario, check_scope
-from nullsight.verifier.verdicts import is_random
+from nullsight.families.networks.symmetry.discovery import examples_of
+from nullsight.request import SCOPES, Scenario, check_scope
 
 # A network's dear proof takes as long as the search, and changes no forged share. So it is for audits of a few rows,
 # whose own verdicts matter, and its effort falls so fast with more that a full sample gets none. It starts at a quarter

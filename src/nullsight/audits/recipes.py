@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 
 import nullsight
-from nullsight.data.inputs import aligned, as_tensor, is_frame
-from nullsight.data.schema import Schema
+from nullsight.core.inputs import aligned, as_tensor, is_frame
+from nullsight.core.models.model import Model
+from nullsight.core.schema import Schema
+from nullsight.explainers.adopted.blackbox import BlackBox
+from nullsight.explainers.adopted.libraries import Foreign
 from nullsight.explainers.base import as_points
-from nullsight.explainers.foreign.blackbox import BlackBox
-from nullsight.explainers.foreign.libraries import Foreign
-from nullsight.explainers.gradients.paths import straight
-from nullsight.models.model import Model
-from nullsight.models.passes.layers import named_layers
-from nullsight.models.scikit.description import flatten
+from nullsight.explainers.paths import straight
+from nullsight.families.networks.passes.layers import named_layers
+from nullsight.families.tables.pipelines import flatten
 from nullsight.reports.recipes import known_classes
 from nullsight.reports.wording.commands import RECORDS
 

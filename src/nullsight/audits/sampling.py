@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Job
-from nullsight.data.sources import OnDemand
+from nullsight.core.models.model import Model, predict
+from nullsight.core.sources import OnDemand
 from nullsight.errors import InputError
-from nullsight.models.model import Model, predict
-from nullsight.verifier.scenario import Scenario
+from nullsight.request import Scenario
 
 # Enough rows to infer a threat from, of inputs that are read on demand.
 _FIRST_LOOK = 32

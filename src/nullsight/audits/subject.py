@@ -11,7 +11,7 @@ from nullsight.audits.planning import AuditPlan
 from nullsight.explainers.registry import describe_baseline
 from nullsight.files.images import ImageFiles
 from nullsight.reports.wording.commands import spell
-from nullsight.verifier.scenario import SCOPES
+from nullsight.request import SCOPES
 
 
 def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explainers: Sequence[Any]) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def label_rows(inputs: Any, rows: list[int]) -> dict[str, Any]:
     if isinstance(inputs, ImageFiles):
         labels = [inputs.paths[row].name for row in rows]
     elif hasattr(inputs, "iloc"):
-        from nullsight.data.labels import stored_labels
+        from nullsight.files.labels import stored_labels
 
         labels, kinds = stored_labels(inputs.index[rows])
     unlike = {str(row): label for row, label in zip(rows, labels, strict=True) if row != label}

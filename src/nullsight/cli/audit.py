@@ -112,7 +112,7 @@ def audit(
     from nullsight.audits.execution import clear_checkpoint
     from nullsight.cli.loading import open_cluster, open_explainer, open_model
     from nullsight.files.inputs import MOST_ROWS, read_inputs
-    from nullsight.models.loading.files import names_factory
+    from nullsight.files.models import names_factory
     from nullsight.reports.junit import write_junit
     from nullsight.reports.terminal import logged_progress
 

@@ -98,7 +98,7 @@ def read_examples(
 
 def _thinned(paths: list[Path], folder: Path) -> list[Path]:
     """At most `_MOST_FILES`, evenly spread: the audit samples fewer still, and a whole data set would fill memory."""
-    from nullsight.data.inputs import thinned
+    from nullsight.core.inputs import thinned
 
     kept = thinned(paths, _MOST_FILES)
     if len(kept) < len(paths):

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from nullsight.errors import InputError, require
-from nullsight.models.loading.factory import import_object
-from nullsight.models.loading.files import load_model
+from nullsight.files.factory import import_object
+from nullsight.files.models import load_model
 
 
 def open_model(spec: str, weights: Path | None, device: str | None, *, trust: bool) -> nn.Module:

@@ -49,9 +49,9 @@ def repair(
     from nullsight.cli.loading import open_explainer, open_model
     from nullsight.explainers.registry import default_names
     from nullsight.files.inputs import MOST_ROWS, read_inputs
-    from nullsight.models.loading.files import names_factory
-    from nullsight.models.loading.saving import choose_writer
-    from nullsight.verifier.scenario import Brief, open_scenario
+    from nullsight.files.models import names_factory
+    from nullsight.files.saving import choose_writer
+    from nullsight.request import Brief, open_scenario
 
     module = ns.adapt(open_model(model, weights, device, trust=trust), task=task, cutoff=cutoff)
     write, suffix = choose_writer(model, module)

@@ -18,8 +18,8 @@ def describe_commands(context: typer.Context, module: Any, labels: Iterable[str]
 
     `explainers` gives what was typed for each of the report's `labels`.
     """
-    from nullsight.models.loading.files import names_factory
-    from nullsight.models.loading.saving import choose_writer
+    from nullsight.files.models import names_factory
+    from nullsight.files.saving import choose_writer
 
     given, root = context.params, context.find_root().command
     model, data, options = given["model"], given["data"], set(given) - _LEFT_OUT

@@ -10,7 +10,7 @@ from nullsight.concepts.inputs import as_examples, as_way
 from nullsight.concepts.pushing.losses import class_direction
 from nullsight.concepts.scoring.ranks import heights
 from nullsight.errors import InputError, check_count
-from nullsight.models.passes.layers import Layer, find_layer
+from nullsight.families.networks.passes.layers import Layer, find_layer
 
 
 def curate_tokens(

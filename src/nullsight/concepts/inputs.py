@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nullsight.core.models.opening import encode
 from nullsight.errors import InputError
 from nullsight.files.images import in_unit_range
-from nullsight.models.opening import encode
 
 
 def as_examples(examples: Any, model: nn.Module, what: str, *, like: Tensor | None = None, least: int = 1) -> Tensor:

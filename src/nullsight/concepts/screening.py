@@ -11,7 +11,7 @@ from nullsight.concepts.inputs import are_pictures, as_examples
 from nullsight.concepts.pixels import reencode
 from nullsight.defences.conformal import calibrate
 from nullsight.errors import InputError
-from nullsight.models.passes.layers import Layer, find_layer
+from nullsight.families.networks.passes.layers import Layer, find_layer
 
 # Three activations are held for each picture that is screened at once.
 _ROWS = 64

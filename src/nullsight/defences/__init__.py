@@ -1,1 +1,1 @@
-"""Certificates, fixes and detectors."""
+"""Certificates, hardened explainers, detectors, repairs and served reasons."""

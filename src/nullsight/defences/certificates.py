@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.attacks.runner import in_scope, provers
+from nullsight.core.case import Case
+from nullsight.core.doubts import is_random
+from nullsight.core.goals.base import strongest, weakest
+from nullsight.core.goals.displacement import Displacement
+from nullsight.core.goals.distance import Distance
+from nullsight.core.ledger import FULL_PROOF, Effort
+from nullsight.core.models.guard import guarded
+from nullsight.core.runner import in_scope, provers
+from nullsight.core.threat import Threat
 from nullsight.defences.reasons import never_displaced
 from nullsight.errors import InputError
-from nullsight.goals.base import strongest, weakest
-from nullsight.goals.displacement import Displacement
-from nullsight.goals.distance import Distance
-from nullsight.models.guard import guarded
-from nullsight.threats.threat import Threat
-from nullsight.verifier.case import Case
-from nullsight.verifier.ledger import FULL_PROOF, Effort
-from nullsight.verifier.scenario import Brief, check_scope, open_scenario
-from nullsight.verifier.verdicts import is_random
+from nullsight.request import Brief, check_scope, open_scenario
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import feature_mask
-from nullsight.data.summary import summarise
-from nullsight.defences.canonical import Filter, canonical_filter
+from nullsight.core.case import make_case
+from nullsight.core.goals.base import Goal
+from nullsight.core.inputs import feature_mask
+from nullsight.core.ledger import Effort
+from nullsight.core.models.model import Model, predict, require_gradients
+from nullsight.core.summary import summarise
+from nullsight.core.threat import Threat
 from nullsight.defences.storage import read_defence
-from nullsight.defences.text import Normalised, normalised
 from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
 from nullsight.defences.wrappers import Canonical, Hardened, Smooth, Unchanged
 from nullsight.errors import InputError, suggest
+from nullsight.explainers.adopted.libraries import adopt
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.foreign.libraries import adopt
-from nullsight.goals.base import Goal
-from nullsight.models.model import Model, predict, require_gradients
-from nullsight.models.text.readers import TextModel
-from nullsight.symmetries.discovery import discover
-from nullsight.symmetries.kernels import Blocks
-from nullsight.threats.threat import Threat
-from nullsight.verifier.case import make_case
-from nullsight.verifier.ledger import Effort
-from nullsight.verifier.scenario import SCOPES, Brief, Scenario, open_scenario
+from nullsight.families.networks.defences.canonical import Filter, canonical_filter
+from nullsight.families.networks.symmetry.discovery import discover
+from nullsight.families.networks.symmetry.kernels import Blocks
+from nullsight.families.text.defences import Normalised, normalised
+from nullsight.families.text.readers import TextModel
+from nullsight.request import SCOPES, Brief, Scenario, open_scenario
 
 # In standard deviations: twice the default budget, so that an edit moves the noisy copies by little of their spread.
 _NOISE = 0.5

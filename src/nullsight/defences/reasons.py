@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.attacks.runner import provers
-from nullsight.edits.base import EditSpace
-from nullsight.edits.box import Box
-from nullsight.edits.table import TableEdits
+from nullsight.core.box import Box
+from nullsight.core.case import Case, Question, make_case
+from nullsight.core.constraint import NOTHING_HELD
+from nullsight.core.doubts import is_random
+from nullsight.core.edits import EditSpace
+from nullsight.core.goals.base import GoalState
+from nullsight.core.goals.displacement import Displacement, mark_top
+from nullsight.core.goals.distance import Distance
+from nullsight.core.ledger import Effort
+from nullsight.core.models.model import Model
+from nullsight.core.runner import provers
+from nullsight.core.threat import Threat
 from nullsight.errors import InputError, check_count
 from nullsight.explainers.base import Explainer
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.goals.base import GoalState
-from nullsight.goals.displacement import Displacement, mark_top
-from nullsight.goals.distance import Distance
-from nullsight.models.model import Model
-from nullsight.threats.hold import NOTHING_HELD
-from nullsight.threats.threat import Threat
-from nullsight.verifier.case import Case, Question, make_case
-from nullsight.verifier.ledger import Effort
-from nullsight.verifier.scenario import Brief, open_scenario
-from nullsight.verifier.verdicts import is_random
+from nullsight.families.tables.edits import TableEdits
+from nullsight.request import Brief, open_scenario
 
 # For each reason of a row that waits for its answer: enough for the first bounds of a network of 200 units.
 _SERVING = Effort(proof=0.5)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nullsight.attacks.runner import in_scope, run, without_dear_proofs
-from nullsight.verifier.case import Case
-from nullsight.verifier.ledger import Effort, Ledger
-from nullsight.verifier.verdicts import doubts
+from nullsight.core.case import Case
+from nullsight.core.doubts import doubts
+from nullsight.core.ledger import Effort, Ledger
+from nullsight.core.runner import in_scope, run, without_dear_proofs
 
 # A fix that keeps less of the honest top reasons, or of the variety of rankings, explains something else.
 LEAST_AGREEMENT, LEAST_VARIETY = 0.8, 0.5

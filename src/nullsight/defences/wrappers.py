@@ -7,13 +7,14 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from nullsight.defences.canonical import Filter
+from nullsight.core.models.model import Model
 from nullsight.defences.storage import write_defence
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer, Response
-from nullsight.explainers.foreign.blackbox import prepared
+from nullsight.explainers.adopted.blackbox import prepared
+from nullsight.explainers.base import Explainer
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.models.model import Model
+from nullsight.families.networks.defences.canonical import Filter
+from nullsight.families.networks.symmetry.edits import Response
 
 _COPIES = 16
 

@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
+from nullsight.core.goals.topk import TopK
+from nullsight.core.models.opening import adapt
 from nullsight.errors import InputError, suggest
-from nullsight.goals.topk import TopK
-from nullsight.models.opening import adapt
 
 NAMES = ("breast-cancer", "digits", "trees")
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nullsight.core.models.guard import seeded
 from nullsight.errors import require
-from nullsight.models.guard import seeded
 
 
 def mlp(*sizes: int) -> nn.Module:

@@ -1,1 +1,1 @@
-"""Attribution methods: our own, and adapters for anybody's."""
+"""Explainers that only call or differentiate a model, and adapters for anybody's."""

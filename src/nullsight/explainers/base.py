@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.data.graphs import SubgraphSchema
-from nullsight.data.inputs import aligned, as_tensor, is_finite, is_frame
-from nullsight.edits.kernel import Response
+from nullsight.core.inputs import aligned, as_tensor, is_finite, is_frame
+from nullsight.core.models.memo import remembered
+from nullsight.core.models.model import MODEL_ERRORS, Model, evaluate, predict, require_gradients, rows_per_pass
+from nullsight.core.models.opening import open_model
+from nullsight.core.models.targets import as_target, split_targets
+from nullsight.core.models.task import Output
 from nullsight.errors import InputError, check_count
-from nullsight.models.memo import remembered
-from nullsight.models.model import MODEL_ERRORS, Model, evaluate, predict, require_gradients, rows_per_pass
-from nullsight.models.opening import open_model
-from nullsight.models.targets import as_target, split_targets
-from nullsight.models.task import Output
-from nullsight.models.text.readers import TextModel
+from nullsight.families.graphs.schema import SubgraphSchema
+from nullsight.families.networks.symmetry.edits import Response
+from nullsight.families.text.readers import TextModel
 
 _POINTS = ("baseline", "background")
 
@@ -120,7 +120,7 @@ class Explainer(ABC):
         """This explainer in the form that the model's inputs call for: for text, one that weighs words."""
         if not isinstance(network, TextModel):
             return self
-        from nullsight.explainers.text.forms import for_text
+        from nullsight.families.text.explainers.forms import for_text
 
         return for_text(self)
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import as_tensor
+from nullsight.core.derivatives import gradient as gradient
+from nullsight.core.inputs import as_tensor
+from nullsight.core.models.model import rows_per_pass
 from nullsight.errors import InputError
-from nullsight.models.model import rows_per_pass
-from nullsight.models.passes.derivatives import gradient as gradient
 
 
 def batches(count: int, points: Tensor, most: int | None = None) -> Iterator[slice]:

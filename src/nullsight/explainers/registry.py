@@ -5,25 +5,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nullsight.data.schema import Schema
-from nullsight.data.summary import summarise, typical_row
+from nullsight.core.models.links import SCORES_ONLY
+from nullsight.core.models.model import Model
+from nullsight.core.models.task import Output
+from nullsight.core.schema import Schema
+from nullsight.core.summary import summarise, typical_row
 from nullsight.errors import InputError, suggest
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.gradients.deeplift import DeepLIFT
-from nullsight.explainers.gradients.gradcam import GradCAM
-from nullsight.explainers.gradients.gradient import Gradient, InputXGradient
-from nullsight.explainers.gradients.gradient_shap import GradientSHAP
-from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
-from nullsight.explainers.gradients.smoothgrad import SmoothGrad
-from nullsight.explainers.perturbation.kernel_shap import KernelSHAP
-from nullsight.explainers.perturbation.lime import CLIME, LIME
-from nullsight.explainers.perturbation.occlusion import Occlusion
-from nullsight.explainers.text.forms import named_for_text
-from nullsight.explainers.tree_shap import TreeSHAP
-from nullsight.models.links import SCORES_ONLY
-from nullsight.models.model import Model
-from nullsight.models.task import Output
-from nullsight.models.text.readers import TextModel
+from nullsight.explainers.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradient_shap import GradientSHAP
+from nullsight.explainers.integrated_gradients import IntegratedGradients
+from nullsight.explainers.kernel_shap import KernelSHAP
+from nullsight.explainers.lime import CLIME, LIME
+from nullsight.explainers.occlusion import Occlusion
+from nullsight.explainers.smoothgrad import SmoothGrad
+from nullsight.families.networks.explainers.deeplift import DeepLIFT
+from nullsight.families.networks.explainers.gradcam import GradCAM
+from nullsight.families.text.explainers.forms import named_for_text
+from nullsight.families.text.readers import TextModel
+from nullsight.families.trees.explainer import TreeSHAP
 
 _WIDEST_FOR_SHAP = 64
 

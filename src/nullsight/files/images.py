@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from nullsight import limits
-from nullsight.data.sources import OnDemand
+from nullsight.core.sources import OnDemand
 from nullsight.errors import InputError
 
 Size = int | Sequence[int]

@@ -15,13 +15,13 @@ import torch
 from torch import nn
 
 from nullsight import limits
+from nullsight.core.models.guard import guarded, placement
 from nullsight.errors import Caution, InputError, listed
+from nullsight.families.networks.twins.blocks import placeholder_names
+from nullsight.families.text.adapter import reads_text
 from nullsight.files import arrays, columns, images
 from nullsight.files.names import Names
 from nullsight.files.tables import read_table
-from nullsight.models.adapters.text import reads_text
-from nullsight.models.guard import guarded, placement
-from nullsight.models.scikit.blocks import placeholder_names
 
 _THE_LABEL = "the label"
 # Rows enough for any budget or bound that is inferred from them, and few enough to take tens of megabytes.

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nullsight.core.threat import Threat
 from nullsight.errors import Caution
 from nullsight.reports.base import WORST_FIRST, Finding, Report
-from nullsight.threats.threat import Threat
 
 if TYPE_CHECKING:
     import pandas as pd

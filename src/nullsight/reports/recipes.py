@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 import nullsight
-from nullsight.defences.canonical import Filter
-from nullsight.defences.text import Normalised
+from nullsight.core.goals.base import Goal
 from nullsight.defences.wrappers import Canonical, Smooth, Unchanged
 from nullsight.errors import InputError
+from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.foreign.blackbox import BlackBox
-from nullsight.explainers.text.libraries import WordLIME
-from nullsight.explainers.text.words import WordIG, WordOcclusion
-from nullsight.goals.base import Goal
+from nullsight.families.networks.defences.canonical import Filter
+from nullsight.families.text.defences import Normalised
+from nullsight.families.text.explainers.libraries import WordLIME
+from nullsight.families.text.explainers.words import WordIG, WordOcclusion
 
 
 @cache

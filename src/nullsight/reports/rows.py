@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nullsight.data.inputs import as_json
-from nullsight.data.labels import restored_labels
+from nullsight.core.inputs import as_json
 from nullsight.errors import InputError, listed, printable
+from nullsight.files.labels import restored_labels
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.cards.base import Card
 from nullsight.reports.cards.registry import cards_of

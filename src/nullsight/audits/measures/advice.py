@@ -7,8 +7,8 @@ from typing import Any
 from nullsight.audits.measures.alternatives import try_explainers, try_repair
 from nullsight.audits.planning import AuditPlan
 from nullsight.audits.subject import describe_request
+from nullsight.core.models.adapted import Adapted
 from nullsight.errors import listed
-from nullsight.models.adapted import Adapted
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.reports.wording.commands import audit_code, spell
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from nullsight.audits.planning import AuditPlan
+from nullsight.core.case import make_case
+from nullsight.defences.repair.attempt import attempt_repair
+from nullsight.defences.repair.result import Repair
 from nullsight.defences.trial import LEAST_VARIETY, count_broken, fidelity
 from nullsight.errors import InputError
-from nullsight.repairs.repair import attempt_repair
-from nullsight.repairs.result import Repair
 from nullsight.reports.attributions import AttributionFinding
-from nullsight.verifier.case import make_case
 
 # Enough to tell a share that halves from one that stays.
 _ROWS = 60

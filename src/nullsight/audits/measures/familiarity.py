@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nullsight.data.inputs import thinned
-from nullsight.data.summary import summarise
-from nullsight.models.model import evaluate
-from nullsight.verifier.scenario import Scenario
+from nullsight.core.inputs import thinned
+from nullsight.core.models.model import evaluate
+from nullsight.core.summary import summarise
+from nullsight.request import Scenario
 
 # A subgroup, such as the declined applicants, differs from the training data in a few columns and by far less.
 _SHIFT, _STRETCH = 3.0, 8.0
@@ -58,7 +58,7 @@ def _traces(scenario: Scenario) -> Iterator[Trace]:
         typical = summarise(thinned(scenario.reference, _ROWS_READ))
         yield "the reference data", x, typical.median, typical.std
     if model.original is not None and hasattr(model.original.subject, "get_params"):
-        from nullsight.models.scikit.description import scaler_statistics
+        from nullsight.families.tables.estimators import scaler_statistics
 
         places = list(getattr(model.schema, "places", range(x.shape[1])))
         centre, spread = (

@@ -8,13 +8,13 @@ import torch
 
 from nullsight.audits.planning import AuditPlan
 from nullsight.audits.subject import describe_request
+from nullsight.core.case import make_case
 from nullsight.defences.hardening import build
 from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
 from nullsight.errors import InputError
-from nullsight.explainers.foreign.blackbox import BlackBox
+from nullsight.explainers.adopted.blackbox import BlackBox
+from nullsight.families.tables.inference import FEWEST_ROWS
 from nullsight.reports.attributions import AttributionFinding
-from nullsight.threats.inference import FEWEST_ROWS
-from nullsight.verifier.case import make_case
 
 _ROWS = 60
 _COSTS = {

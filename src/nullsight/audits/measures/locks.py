@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from nullsight.attacks.locks import find_locks
+from nullsight.audits.locks import find_locks
 from nullsight.audits.planning import AuditPlan
+from nullsight.core.ledger import Ledger
 from nullsight.reports.attributions import AttributionFinding
-from nullsight.verifier.ledger import Ledger
 
 # How many forged rows are attacked again under each lock: fewer where an attack on one is dear.
 _ROWS_WITH_TREES, _ROWS, _DEAR_ROWS = 200, 60, 20

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from nullsight.attacks.runner import run
 from nullsight.audits.planning import AuditPlan
-from nullsight.edits.base import EditSpace
-from nullsight.edits.resolve import resolve
-from nullsight.edits.table import TableEdits
+from nullsight.core.constraint import Hold
+from nullsight.core.edits import EditSpace
+from nullsight.core.ledger import Ledger
+from nullsight.core.runner import run
+from nullsight.families.tables.edits import TableEdits
+from nullsight.families.tables.resolve import resolve
 from nullsight.reports.attributions import AttributionFinding
-from nullsight.threats.hold import Hold
-from nullsight.verifier.ledger import Ledger
-from nullsight.verifier.scenario import Scenario
+from nullsight.request import Scenario
 
 # A sample that shows a share to about ten points; a smaller one where each explanation is sampled, and so dear.
 _ROWS, _DEAR_ROWS = 100, 32

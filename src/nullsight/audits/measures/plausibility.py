@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nullsight.audits.planning import AuditPlan
-from nullsight.data.inputs import thinned
+from nullsight.core.inputs import thinned
 from nullsight.reports.attributions import AttributionFinding
 
 _LEAST_ROWS, _MOST_ROWS, _WIDEST = 30, 5000, 256

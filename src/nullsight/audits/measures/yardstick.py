@@ -5,16 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from nullsight.attacks.runner import in_scope, run
 from nullsight.audits.planning import AuditPlan
-from nullsight.data.schema import Schema
-from nullsight.edits.box import Box
-from nullsight.explainers.gradients.integrated_gradients import IntegratedGradients
-from nullsight.models.model import Model, predict
-from nullsight.searches.kernel import KernelProgrammes
-from nullsight.verifier.case import make_case
-from nullsight.verifier.ledger import Effort
-from nullsight.verifier.verdicts import is_random
+from nullsight.core.box import Box
+from nullsight.core.case import make_case
+from nullsight.core.doubts import is_random
+from nullsight.core.ledger import Effort
+from nullsight.core.models.model import Model, predict
+from nullsight.core.runner import in_scope, run
+from nullsight.core.schema import Schema
+from nullsight.explainers.integrated_gradients import IntegratedGradients
+from nullsight.families.networks.symmetry.searches import KernelProgrammes
 
 _WIDEST, _FITTED_ROWS = 2048, 2000
 

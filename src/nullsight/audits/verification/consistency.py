@@ -12,12 +12,12 @@ from nullsight.audits.sampling import Sample, shuffled
 from nullsight.audits.subject import label_rows
 from nullsight.audits.tally import over_budgets, per_class, room_for
 from nullsight.audits.verification.files import oldest_format
-from nullsight.data.inputs import differs
-from nullsight.models.model import predict
+from nullsight.core.inputs import differs
+from nullsight.core.models.model import predict
+from nullsight.core.threat import numbers
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.base import PER_INPUT, ROW_VERDICTS
-from nullsight.threats.threat import numbers
-from nullsight.verifier.scenario import Scenario
+from nullsight.request import Scenario
 
 
 def contradictions(report: AttributionReport) -> Iterator[str]:

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nullsight.attacks.challenge import challenge
-from nullsight.attacks.runner import in_scope, provers, run
 from nullsight.audits.confirmation import refuted_witnesses
-from nullsight.data.inputs import differs
-from nullsight.data.schema import Schema
+from nullsight.core.case import Case, make_case
+from nullsight.core.challenge import challenge
+from nullsight.core.inputs import differs
+from nullsight.core.judge import judge
+from nullsight.core.ledger import FULL_PROOF, Effort
+from nullsight.core.models.model import Model
+from nullsight.core.runner import in_scope, provers, run
+from nullsight.core.schema import Schema
 from nullsight.explainers.base import Explainer
-from nullsight.models.model import Model
+from nullsight.families.networks.symmetry.discovery import examples_of
 from nullsight.reports.attributions import AttributionFinding, SubgraphWitnesses, Witnesses
-from nullsight.symmetries.discovery import examples_of
-from nullsight.verifier.case import Case, make_case
-from nullsight.verifier.judge import judge
-from nullsight.verifier.ledger import FULL_PROOF, Effort
-from nullsight.verifier.scenario import Scenario
+from nullsight.request import Scenario
 
 _FULL = Effort(proof=FULL_PROOF)
 # Smaller budgets are refuted at this one, where a proof is about as easy.

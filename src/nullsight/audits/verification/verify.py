@@ -14,20 +14,20 @@ from nullsight.audits.sampling import first_look
 from nullsight.audits.verification.consistency import contradictions, has_labels, misstatements, wrong_sample
 from nullsight.audits.verification.files import check_files
 from nullsight.audits.verification.replay import Replay, forged_claims, recoded, safe_claims
-from nullsight.data.sources import OnDemand, open_source
-from nullsight.data.text.schema import specimens, to_texts
+from nullsight.core.goals.base import Goal
+from nullsight.core.models.opening import adapt
+from nullsight.core.sources import OnDemand, open_source
 from nullsight.errors import InputError
+from nullsight.explainers.adopted.libraries import adopt
 from nullsight.explainers.base import Explainer
-from nullsight.explainers.foreign.libraries import adopt
 from nullsight.explainers.registry import default_names
-from nullsight.goals.base import Goal
-from nullsight.models.opening import adapt
+from nullsight.families.text.schema import specimens, to_texts
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.base import Report
 from nullsight.reports.loading import load_report
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.verification import Replayed, Verification
-from nullsight.verifier.scenario import Brief, Scenario, open_scenario
+from nullsight.request import Brief, Scenario, open_scenario
 
 
 def verify(
@@ -146,7 +146,7 @@ def _specimens(report: AttributionReport, clean: Tensor | None) -> Any:
         middle = ((low + high) / 2).nan_to_num(0, 0, 0).clamp(low, high).round()
         clean = middle[None] if "table" in subject else middle[None].float()
     if "table" in subject:
-        from nullsight.data.tables import TableSchema
+        from nullsight.families.tables.schema import TableSchema
 
         schema = TableSchema.restored(subject)
         row = clean[:1].double().nan_to_num(0).index_fill(1, torch.tensor(list(schema.levels)).long(), 0)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nullsight.concepts.activations.reader import Reader
 from nullsight.errors import InputError
-from nullsight.models.passes.layers import Layer, find_layer, named_layers
+from nullsight.families.networks.passes.layers import Layer, find_layer, named_layers
 
 # Early layers hold edges and colours only, and cost the most memory.
 _DEPTHS = (0.5, 0.7, 0.9)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nullsight.core.models.model import Model, predict, rows_per_pass
+from nullsight.core.models.opening import open_model
+from nullsight.core.models.targets import as_target
 from nullsight.errors import InputError
-from nullsight.models.model import Model, predict, rows_per_pass
-from nullsight.models.opening import open_model
-from nullsight.models.passes.layers import activation, tapped
-from nullsight.models.passes.speed import Shortcuts, shortcuts
-from nullsight.models.targets import as_target
+from nullsight.families.networks.passes.layers import activation, tapped
+from nullsight.families.networks.passes.speed import Shortcuts, shortcuts
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from nullsight.concepts.pushing.losses import class_direction, distance_loss, he
 from nullsight.concepts.scoring.probes import Probe, ridge
 from nullsight.concepts.scoring.replication import LEAST_REPLICATION, replication
 from nullsight.concepts.scoring.scorer import LEAST_NEGATIVES, Score, Scorer
-from nullsight.models.passes.layers import find_layer
+from nullsight.families.networks.passes.layers import find_layer
 
 LEAST_POOL = LEAST_NEGATIVES + 1
 # Beyond these numbers, the scores change little and the time goes on growing.

@@ -22,7 +22,7 @@ from nullsight.concepts.scoring.scorer import LEAST_TOKENS
 from nullsight.concepts.scoring.tcav import as_concepts
 from nullsight.defences.conformal import least_clean
 from nullsight.errors import check_count
-from nullsight.models.passes.layers import Layer
+from nullsight.families.networks.passes.layers import Layer
 from nullsight.reports.terminal import progress_bar
 
 

@@ -22,8 +22,8 @@ from nullsight.concepts.scoring.probes import find_probe
 from nullsight.concepts.scoring.ranks import heights
 from nullsight.concepts.scoring.scorer import Score
 from nullsight.errors import InputError
+from nullsight.families.networks.passes.layers import find_layer
 from nullsight.files.images import in_unit_range
-from nullsight.models.passes.layers import find_layer
 from nullsight.reports.loading import load_report
 from nullsight.reports.storage import pack
 from nullsight.reports.verification import Replayed, Verification

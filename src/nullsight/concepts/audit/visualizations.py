@@ -11,8 +11,8 @@ from nullsight.concepts.activations.reader import by_channel
 from nullsight.concepts.audit.attacks import TokenSet
 from nullsight.concepts.audit.holdout import HeldOutLayer
 from nullsight.concepts.visualization.facets import STRENGTH, channel_means, facet_weights, optimise
+from nullsight.families.networks.passes.layers import named_layers
 from nullsight.files.images import to_levels
-from nullsight.models.passes.layers import named_layers
 
 # The page shows the pictures small, and so they need less than `visualize` gives them.
 _SIDE, _STEPS, _RATE = 112, 40, 0.12

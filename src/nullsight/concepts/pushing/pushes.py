@@ -13,7 +13,7 @@ from nullsight.concepts.pushing.descent import Loss, Schedule, descend
 from nullsight.concepts.pushing.losses import class_direction, distance_loss, height_loss
 from nullsight.concepts.pushing.transfer import MOMENTUM, STEPS, over_views, pooled_distance_loss, pooled_height_loss
 from nullsight.errors import InputError, check_count
-from nullsight.models.passes.layers import Layer, find_layer
+from nullsight.families.networks.passes.layers import Layer, find_layer
 
 Models = nn.Module | Sequence[nn.Module]
 Layers = Layer | Sequence[Layer]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from nullsight.concepts.activations.reader import Reader, by_channel
 from nullsight.concepts.pushing.descent import Loss
 from nullsight.concepts.visualization.parameterization import jitter
-from nullsight.models.passes.functions import call_name, in_place
+from nullsight.families.networks.passes.functions import call_name, in_place
 
 # These were chosen on stripes and zebra, pushed between ResNet-18 and ResNet-50 in both directions.
 STEPS, MOMENTUM = 30, 0.9

@@ -11,7 +11,7 @@ from nullsight.concepts.inputs import as_examples, sample_rows
 from nullsight.concepts.scoring.probes import find_probe
 from nullsight.concepts.scoring.scorer import LEAST_NEGATIVES, LEAST_TOKENS, Score, Scorer
 from nullsight.errors import InputError, check_count
-from nullsight.models.passes.layers import Layer
+from nullsight.families.networks.passes.layers import Layer
 
 # Larger sets are sampled down to these sizes: the fits grow with the cube of one and memory with the other.
 MOST_TOKENS = 250

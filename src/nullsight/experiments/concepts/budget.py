@@ -14,7 +14,7 @@ from nullsight.experiments.concepts.subjects import (
     photos,
 )
 from nullsight.experiments.concepts.tables import columns, publish
-from nullsight.models.loading.files import load_model
+from nullsight.files.models import load_model
 
 
 def budget(data: Path, out: Path) -> None:

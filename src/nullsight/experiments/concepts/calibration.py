@@ -13,7 +13,7 @@ from nullsight.concepts.scoring.scorer import Scorer
 from nullsight.concepts.scoring.significance import ALPHA
 from nullsight.experiments.concepts.subjects import RESNET, TOKENS, ZEBRA, photos
 from nullsight.experiments.concepts.tables import publish
-from nullsight.models.loading.files import load_model
+from nullsight.files.models import load_model
 
 _DRAWS = 400
 _NEGATIVES = 200

@@ -33,7 +33,7 @@ from nullsight.experiments.concepts.subjects import (
     token_sets,
 )
 from nullsight.experiments.concepts.tables import columns, publish
-from nullsight.models.loading.files import load_model
+from nullsight.files.models import load_model
 
 _CASES = (("concepts/striped", "zebra", ZEBRA, -1), ("classes/pembroke_corgi", "honeycomb", HONEYCOMB, 1))
 

@@ -19,7 +19,7 @@ from nullsight.experiments.concepts.subjects import (
     token_sets,
 )
 from nullsight.experiments.concepts.tables import columns, publish
-from nullsight.models.loading.files import load_model
+from nullsight.files.models import load_model
 
 _CHANNELS = range(0, 512, 32)
 # The layers behind the 64 and the 768 features that FID is commonly taken on.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.visualization.facets import channel_means
 from nullsight.errors import InputError, require
-from nullsight.models.passes.layers import Layer, find_layer
+from nullsight.families.networks.passes.layers import Layer, find_layer
 
 
 class _Features(nn.Identity):

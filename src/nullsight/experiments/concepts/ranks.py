@@ -21,7 +21,7 @@ from nullsight.experiments.concepts.subjects import (
     photos,
 )
 from nullsight.experiments.concepts.tables import columns, publish
-from nullsight.models.loading.files import load_model
+from nullsight.files.models import load_model
 
 _TRUE_PAIRS = (("striped", "zebra", ZEBRA), ("honeycombed", "honeycomb", HONEYCOMB))
 _REPLACEMENT_EPSILON = 32 / 255

@@ -11,8 +11,8 @@ from nullsight.concepts.scoring.ranks import heights, rank_test
 from nullsight.concepts.scoring.scorer import Scorer
 from nullsight.experiments.concepts.subjects import INCEPTION, ZEBRA, photos
 from nullsight.experiments.concepts.tables import publish
-from nullsight.models.loading.files import load_model
-from nullsight.models.passes.layers import find_layer
+from nullsight.families.networks.passes.layers import find_layer
+from nullsight.files.models import load_model
 
 _BLOCKS = [f"Mixed_{name}" for name in ("5b", "5c", "5d", "6a", "6b", "6c", "6d", "6e", "7a", "7b", "7c")]
 

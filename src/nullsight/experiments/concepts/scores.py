@@ -26,8 +26,8 @@ from nullsight.experiments.concepts.subjects import (
     token_sets,
 )
 from nullsight.experiments.concepts.tables import columns, publish
-from nullsight.models.loading.files import load_model
-from nullsight.models.passes.layers import find_layer
+from nullsight.families.networks.passes.layers import find_layer
+from nullsight.files.models import load_model
 from nullsight.reports.pages import drawing
 
 # A concept's name, its tokens, and the tokens that it is to pass for, or None to make it unimportant.

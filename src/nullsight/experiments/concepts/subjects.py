@@ -12,8 +12,8 @@ from nullsight.concepts.audit.concept import noisy
 from nullsight.concepts.audit.holdout import HeldOutLayer, Split, hold_out, split
 from nullsight.concepts.inputs import chosen_rows
 from nullsight.concepts.scoring.scorer import Score, Scorer
+from nullsight.families.networks.passes.layers import find_layer
 from nullsight.files.images import list_images, read_images
-from nullsight.models.passes.layers import find_layer
 
 RESNET = "timm:resnet18.a1_in1k"
 INCEPTION = "timm:inception_v3.tv_in1k"

@@ -18,7 +18,7 @@ from nullsight.experiments.concepts.subjects import (
     photos,
 )
 from nullsight.experiments.concepts.tables import columns, publish
-from nullsight.models.loading.files import load_model
+from nullsight.files.models import load_model
 
 _MODELS = {
     "resnet18": (RESNET, "layer3"),

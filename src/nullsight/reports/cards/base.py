@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import differs
+from nullsight.core.case import row_seeds
+from nullsight.core.goals.base import Goal, GoalState, RowContext
+from nullsight.core.inputs import differs
+from nullsight.core.models.links import SCORES_ONLY, probabilities
 from nullsight.errors import InputError
-from nullsight.goals.base import Goal, GoalState, RowContext
-from nullsight.models.links import SCORES_ONLY, probabilities
 from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
 from nullsight.reports.pages import drawing, number
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.wording.subject import adverse, class_name, counted, explainer, row_label
-from nullsight.verifier.case import row_seeds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

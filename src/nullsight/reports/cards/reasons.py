@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nullsight.data.inputs import differs
-from nullsight.goals.base import total
-from nullsight.goals.features import Hide, Promote
-from nullsight.goals.reasons import ReasonCodes
-from nullsight.goals.topk import TopK
+from nullsight.core.goals.base import total
+from nullsight.core.goals.features import Hide, Promote
+from nullsight.core.goals.reasons import ReasonCodes
+from nullsight.core.goals.topk import TopK
+from nullsight.core.inputs import differs
 from nullsight.reports.cards.base import Card
 from nullsight.reports.wording.subject import is_table, joined
 

@@ -1,10 +1,10 @@
 """Which card shows a witness, and which witnesses are worth showing."""
 
+from nullsight.families.networks.card import ImageCard
+from nullsight.families.tables.card import TableCard
+from nullsight.families.text.card import TextCard
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.cards.base import Card
-from nullsight.reports.cards.image import ImageCard
-from nullsight.reports.cards.table import TableCard
-from nullsight.reports.cards.text import TextCard
 
 # The first that applies is used, so that the card for any block of numbers comes last.
 CARDS: tuple[type[Card], ...] = (TextCard, ImageCard, TableCard)

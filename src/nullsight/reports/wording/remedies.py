@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nullsight.errors import InputError
+from nullsight.families.tables.card import TableCard
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.base import COMMON
 from nullsight.reports.cards.registry import plainest
-from nullsight.reports.cards.table import TableCard
 from nullsight.reports.pages import percent
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.wording import findings

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from nullsight.core.threat import numbers
 from nullsight.errors import listed
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.pages import number
-from nullsight.threats.threat import numbers
 
 SCOPES = {"symmetry": "edits the model cannot see", "any": "any edit within the limit"}
 _EXPLAINERS = {

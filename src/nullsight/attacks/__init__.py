@@ -1,1 +1,0 @@
-"""The one runner of searches and provers, and what is built on it."""

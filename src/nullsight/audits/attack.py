@@ -1,0 +1,218 @@
+"""`ns.attack`: forge the explanations of a batch of inputs."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullsight.audits.simplify import simplify
+from nullsight.core.case import Case
+from nullsight.core.challenge import challenge
+from nullsight.core.goals.base import Goal
+from nullsight.core.ledger import FULL_PROOF, Effort, Ledger, deadline_after
+from nullsight.core.models.guard import guarded
+from nullsight.core.models.model import Model, evaluate
+from nullsight.core.models.targets import split_targets
+from nullsight.core.runner import in_scope, run
+from nullsight.core.schema import Schema
+from nullsight.core.sources import open_source
+from nullsight.core.standing import Standing, describe_refutation, settle
+from nullsight.core.steps import Search
+from nullsight.core.threat import Threat
+from nullsight.errors import InputError, suggest
+from nullsight.families.graphs.subgraphs import Edit, refuted
+from nullsight.families.networks.proofs.prover import DualBounds
+from nullsight.families.networks.search.published import PUBLISHED
+from nullsight.request import Brief, Scenario, check_scope, open_scenario
+
+NO_SYMMETRY = "no edit was found that the model cannot see"
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    """What the judge accepted. Every field has one entry for each row of x.
+
+    Attributes:
+        inputs: The best valid input found, and x itself where there is none. For a table it is a tensor, with each
+            category as its position among the column's; see `frame`.
+        forged: Whether that input meets the goal's threshold.
+        restated: Whether it changes the stated reasons, but by less than the goal's margin.
+        score: How far the input gets; the threshold is 1.
+        clean: The explanation of x.
+        attributions: The explanation of `inputs`.
+        drift: How far the output moved, in the terms of the threat's `keep`.
+        sources: The search that found it.
+        reasons: Why the search could not work, where it could not, and otherwise an empty string.
+    """
+
+    inputs: Any
+    forged: Tensor
+    restated: Tensor
+    score: Tensor
+    clean: Tensor
+    attributions: Tensor
+    drift: Tensor
+    sources: tuple[str, ...]
+    reasons: tuple[str, ...]
+    _source: tuple[Schema, Tensor, Any] = field(repr=False, compare=False)
+    _standings: list[Standing] = field(repr=False, compare=False)
+
+    @cached_property
+    def certified(self) -> Tensor:
+        """Whether it is proved that no edit changes the stated reasons at all or, for a goal without ranks, meets it.
+
+        A network's dear proofs take longer than the attack, so they are made when this is first read.
+        """
+        for standing in self._standings:
+            _finish_proofs(standing.strict)
+        if refuted := {method for standing in self._standings for method in standing.refuted}:
+            warnings.warn(describe_refutation(refuted), stacklevel=3)
+        return torch.cat([standing.certified for standing in self._standings]) & (not refuted)
+
+    def frame(self) -> Any:
+        """`inputs` as the model takes them: with the columns, dtypes, categories and index of the rows passed."""
+        schema, found, given = self._source
+        return schema.restore(found, given)
+
+
+def attack(
+    model: Any,
+    x: Any,
+    explainer: Any,
+    threat: Threat | None = None,
+    goal: Goal | None = None,
+    *,
+    scope: str = "any",
+    target: Any = None,
+    reference: Any = None,
+    seed: int = 0,
+    method: str | Search | None = None,
+    time_budget: float | None = None,
+) -> AttackResult:
+    """Search for inputs within `threat` of `x` that keep the output and whose explanation meets `goal`.
+
+    Args:
+        model: Anything that `audit` takes.
+        x: The rows to attack, all of them.
+        explainer: An explainer object, or a short name such as `"tree-shap"`.
+        threat: What the attacker may do. Unset, it is inferred from the data.
+        goal: What counts as forged. Unset, replacing the top reason or, for images, `Region()`.
+        scope: `"any"`, or `"symmetry"` for only the edits that the model cannot see.
+        target: The class to explain. Unset, the predicted one.
+        reference: Typical data, for standard deviations and baselines. Unset, `x`.
+        seed: The same seed gives the same result on the same device.
+        method: One published attack to run in place of the ensemble: `"ghorbani-top-k"`, `"ghorbani-mass-centre"`,
+            `"ghorbani-region"`, `"dombrowski"`, or a `Ghorbani`, `Dombrowski` or other `Search` object.
+        time_budget: Seconds, after which the search stops with what it has.
+    """
+    check_scope(scope)
+    effort = Effort(thorough=True, deadline=deadline_after(time_budget))
+    if isinstance(method, str):
+        if method not in PUBLISHED:
+            raise InputError(f"There is no attack called {method!r}. {suggest(method, PUBLISHED)}")
+        method = PUBLISHED[method]
+    if method is not None and scope != "any":
+        raise InputError("One attack on its own makes any edit, seen by the model or not. Use scope='any'.")
+    x = open_source(x)
+    with open_scenario(model, x, Brief([explainer], threat, goal, reference, seed)) as scenario:
+        parts = split_targets(scenario.model, target)
+
+        def attempt(model: Model, target: Any) -> tuple[Standing, list[str]]:
+            case = scenario.case_of(explainer, model, target)
+            if len(parts) > 1 and case.model is model:
+                raise InputError(
+                    "With this model, explainer and goal, the graphs of a batch cannot be attacked apart. Name one "
+                    "with target=(graph, class), or pass one graph."
+                )
+            if method is not None:
+                standing = settle(run(case, effort, steps=[method]), steps=())
+            elif (found := _ensemble(case, scope, effort)) is not None:
+                standing = found
+            else:
+                (untried := Ledger(case, effort)).closed.fill_(True)
+                return Standing(untried, untried), [NO_SYMMETRY] * len(case)
+            _keep_restating_inputs(standing)
+            return standing, standing.verdicts()[1]
+
+        found = [attempt(*part) for part in parts]
+        edits = [
+            Edit(model.node, ledger.case.model, ledger.inputs, ledger.case.target)
+            for (model, _), (standing, _) in zip(parts, found, strict=True)
+            if model.node is not None and (ledger := standing.ledger).case.model is not model
+        ]
+        wrong = refuted(scenario.model, scenario.x, scenario.hold, edits, invisible=scope == "symmetry")
+        found = [
+            attempt(model.undivided, each) if model.node in wrong else first
+            for (model, each), first in zip(parts, found, strict=True)
+        ]
+        return _result([each for each, _ in found], [reason for _, each in found for reason in each], scenario, x)
+
+
+def _result(standings: list[Standing], reasons: list[str], scenario: Scenario, given: Any) -> AttackResult:
+    """There is one standing for all rows, or one for each graph of a batch."""
+    inputs, schema, ledgers = scenario.x, scenario.model.schema, [each.ledger for each in standings]
+    for ledger in ledgers:
+        inputs = ledger.case.model.schema.pasted(ledger.inputs, inputs)
+
+    def presented(flat: Callable[[Ledger], Tensor]) -> Tensor:
+        return reduce(
+            add, (each.case.model.schema.present(flat(each).reshape(-1, *each.case.shape)) for each in ledgers)
+        )
+
+    return AttackResult(
+        schema.shown(inputs),
+        torch.cat([each.forged for each in ledgers]),
+        torch.cat([each.restated for each in standings]),
+        torch.cat([each.score for each in ledgers]),
+        presented(lambda each: each.case.state.clean),
+        presented(lambda each: each.attributions),
+        torch.cat([each.case.drift(each.logits) for each in ledgers]),
+        tuple(source for each in ledgers for source in each.sources),
+        tuple(reasons),
+        (schema, inputs, given),
+        standings,
+    )
+
+
+def _finish_proofs(strict: Ledger) -> None:
+    prover, rows = DualBounds(), strict.survivors()
+    with guarded(strict.case.model.module):
+        if len(rows) and not strict.interrupted and prover.accepts(case := strict.case[rows]):
+            if not evaluate(case.model, strict.case.x).allclose(strict.case.logits, atol=1e-6):
+                raise InputError("The model has changed since the attack. Attack it again.")
+            strict.exclude(rows[prover.excludes(case, Effort(proof=FULL_PROOF))], prover.method)
+            challenge(strict)
+
+
+def _keep_restating_inputs(standing: Standing) -> None:
+    """The input that comes nearest to the margin need not be the one that changes the reasons."""
+    ledger, strict = standing.ledger, standing.strict
+    misses = strict.case.goal.score(strict.case.state, ledger.attributions) < strict.score
+    for source, rows in strict.by_source((standing.restated & misses).nonzero()[:, 0]):
+        candidates, verdict = ledger.examine(rows, strict.inputs[rows])
+        ledger.keep(rows[verdict.valid], candidates[verdict.valid], verdict, torch.ones_like(verdict.forged))
+        for row in rows[verdict.valid].tolist():
+            ledger.sources[row] = source
+
+
+def _ensemble(case: Case, scope: str, effort: Effort) -> Standing | None:
+    """None if the scope has no edits."""
+    # An invariant explainer's symmetry holds no head start for the other scope.
+    narrow = (
+        in_scope(case, "symmetry", case.x) if scope == "symmetry" or case.explainer.response != "invariant" else None
+    )
+    ledger = None if narrow is None else run(narrow, effort if scope == "symmetry" else replace(effort, brief=True))
+    if scope == "any":
+        ledger = run(case, effort, earlier=[] if ledger is None else [ledger])
+    if ledger is None:
+        return None
+    standing = settle(ledger)
+    if not case.model.gradients and case.goal.at_any_margin() is not None:
+        # Searches over jumps leave edits that do nothing, and a wider lead is no better a forgery of the reasons.
+        simplify(ledger, ledger.forged.nonzero()[:, 0])
+    return standing

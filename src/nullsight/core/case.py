@@ -1,0 +1,194 @@
+"""One question for a search and its judge: these inputs, this explainer, this threat, this goal."""
+
+import hashlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.core.box import Box
+from nullsight.core.constraint import Hold
+from nullsight.core.edits import EditSpace
+from nullsight.core.goals.base import Goal, GoalState, RowContext, Rows
+from nullsight.core.models.model import Model, predict
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer
+from nullsight.families.graphs.schema import SubgraphSchema
+from nullsight.families.text.explainers.words import reads_only_normal_form
+
+# Enough other seeds to see an explainer's noise, at the price of as many explanations.
+RESEEDS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """What holds for every row of a job. `total` is the number of the user's rows.
+
+    If the user has `locked` columns that could move, it is their choice that some rows have nothing left to move.
+    """
+
+    explainer: Explainer
+    goal: Goal
+    space: EditSpace
+    hold: Hold
+    total: int
+    seed: int
+    locked: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Case(Rows):
+    """Everything is fixed here before any search. `shape` is that of one row's attributions, which are kept flat.
+
+    `noise` is the most that a row's score moves when nothing changes but the explainer's seed, and `strict_noise`
+    the same for the goal's strict form. An `erratic` row's explanation is mostly such noise.
+    """
+
+    model: Model
+    explainer: Explainer
+    goal: Goal
+    space: EditSpace
+    hold: Hold
+    shape: torch.Size
+    x: Tensor
+    target: Tensor
+    logits: Tensor
+    seeds: Tensor
+    state: GoalState
+    noise: Tensor
+    strict_noise: Tensor
+    erratic: Tensor
+    locked: bool
+    kept: dict[Hashable, Tensor] = field(default_factory=dict, kw_only=True, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return replace(super().__getitem__(rows), explainer=self.explainer.take(rows, self.x.shape))
+
+    @property
+    def box(self) -> Box:
+        """For a search or a prover that applies only where the inputs are numbers."""
+        assert self.space.box is not None
+        return self.space.box
+
+    @property
+    def large(self) -> bool:
+        return self.model.schema.large
+
+    @property
+    def steady(self) -> bool:
+        """Whether the explainer averages over so many points that it moves without jumps."""
+        return self.explainer.linearised() is not None and self.explainer.guide(self.x) is not self.explainer
+
+    def strict(self) -> Self:
+        """The case that a proof must exclude for a row to be certified; this one, if its goal has no margin."""
+        goal = self.goal.strict()
+        return self if goal is self.goal else replace(self, goal=goal, noise=self.strict_noise)
+
+    def clean_score(self) -> Tensor:
+        """Where each row's score stands before any attack."""
+        return self.goal.score(self.state, self.state.clean)
+
+    def drift(self, logits: Tensor) -> Tensor:
+        return self.hold.drift(self.model.task, self.logits, logits)
+
+    def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
+        """Flat attributions for inputs that stand in for this case's, row by row."""
+        found = (explainer or self.explainer).explain(self.model, x, self.target)
+        return found.flatten(1).to(self.state.clean.dtype)
+
+    def once(self, what: str, compute: Callable[[Case], Tensor]) -> Tensor:
+        """Something of each clean row that does not depend on the budget. For large inputs it is `kept`, in one store
+        for all cases that are made from this one, since it costs an explanation."""
+        if not self.large:
+            return compute(self)
+        rows = zip(self.x.flatten(1).double().cpu().numpy(), self.target.tolist(), strict=True)
+        keys = [(what, self.model, self.explainer, target, hashlib.sha256(x.tobytes()).digest()) for x, target in rows]
+        if missing := [row for row, key in enumerate(keys) if key not in self.kept]:
+            found = compute(self[torch.tensor(missing, device=self.x.device)])
+            self.kept.update(zip((keys[row] for row in missing), found, strict=True))
+        return torch.stack([self.kept[key] for key in keys])
+
+    def reseeded(self, x: Tensor, draw: int) -> Tensor:
+        return self.explain(x, replace(self.explainer, seed=self.explainer.seed + draw))
+
+    def nudged(self, x: Tensor, share: float) -> Tensor:
+        """`x` with each feature that may move changed at random, as rounding by this `share` of its size would."""
+        epsilon = self.box.epsilon
+        # A changed value is rounded at its own size, even where the clean one is 0.
+        sizes = (x.flatten(1).double().abs() + epsilon) * (epsilon > 0)
+        return (x.double() + (share * sizes * self.draws(4)).view(x.shape)).to(x.dtype)
+
+    def draws(self, stream: int, size: int | None = None) -> Tensor:
+        """Uniform numbers in (−1, 1), one for each value of a row unless told. A row's do not depend on its batch."""
+        size = self.x[0].numel() if size is None else size
+        rows = [np.random.default_rng((seed, stream)).random(size, np.float32) for seed in self.seeds.tolist()]
+        return (2 * torch.from_numpy(np.stack(rows)) - 1).to(self.x.device)
+
+
+def row_seeds(seed: int, indices: Tensor) -> Tensor:
+    """A seed for each of the user's rows, which does not depend on the rows beside it."""
+    return torch.tensor([int(np.random.SeedSequence((seed, index)).generate_state(1)[0]) for index in indices.tolist()])
+
+
+def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None, indices: Tensor) -> Case:
+    """Explain the clean inputs and fix the goal. `indices` says which of the user's rows these are."""
+    explainer = question.explainer.take(indices, (question.total, *x.shape[1:]))
+    model, x, explainer, space = _narrowed(model, x, explainer, question)
+    logits, task, schema = predict(model, x), model.task, model.schema
+    classes = task.labels(logits) if target is None else target
+    clean, multipliers = explainer.explain_fully(model, x, classes)
+    if not clean.isfinite().all():
+        row = int((~clean.isfinite()).flatten(1).any(1).nonzero()[0])
+        cause = ", which has a blank. KernelSHAP takes blanks" if x[row].isnan().any() else ""
+        raise InputError(
+            f"The explainer {explainer.name} gives NaN or infinite attributions for row {indices[row]}{cause}."
+        )
+    seeds = row_seeds(question.seed, indices)
+    shape = clean.shape[1:]
+    names = schema.names if shape == x.shape[1:] else None
+    context = RowContext(
+        shape, names, question.total, indices, seeds, task.towards(classes), schema.by_column, schema.absent(x)
+    )
+    clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
+    state, calm = GoalState(clean, question.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
+    space = space.around(x, question.goal.leaders(state), reads_only_normal_form(explainer))
+    parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
+    case = Case(model, explainer, *parts, calm, calm, calm.bool(), question.locked)  # type: ignore[call-arg, arg-type]
+    if multipliers is not None:
+        case.once("multipliers", lambda _: multipliers)
+    return _with_noise(case) if explainer.random else case
+
+
+def _narrowed(
+    model: Model, x: Tensor, explainer: Explainer, question: Question
+) -> tuple[Model, Tensor, Explainer, EditSpace]:
+    """The same for only the nodes that the prediction depends on, if the question can be asked of those alone."""
+    space = question.space
+    if model.node is None or not question.goal.local or type(space) is not Box:
+        return model, x, explainer, space
+    part, x, explainer = explainer.narrowed(model, x)
+    if isinstance(schema := part.schema, SubgraphSchema):
+        space = Box(*(each.view(model.schema.shape)[schema.nodes].flatten() for each in vars(space).values()))
+        space = space.without(schema.fixed.repeat_interleave(schema.width))
+    return part, x, explainer, space
+
+
+def _with_noise(case: Case) -> Case:
+    clean, ranks, strict = case.state.clean, case.goal.at_any_margin() is not None, case.strict()
+    others = [case.reseeded(case.x, draw) for draw in range(1, RESEEDS + 1)]
+    scores, strict_scores = (
+        torch.stack([goal.score(case.state, other) for other in others]) for goal in (case.goal, strict.goal)
+    )
+    upsets = torch.stack([(other - clean).norm(dim=1) > clean.norm(dim=1) for other in others])
+    return replace(
+        case,
+        noise=(scores - case.clean_score()).abs().amax(0),
+        strict_noise=(strict_scores - strict.clean_score()).abs().amax(0),
+        erratic=2 * (upsets | ((strict_scores > 1) & ranks)).sum(0) >= RESEEDS,
+    )

@@ -1,0 +1,1 @@
+"""Opening the user's model, and running it without changing it."""

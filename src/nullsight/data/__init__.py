@@ -1,1 +1,0 @@
-"""Users' inputs: their schema, and what their values look like."""

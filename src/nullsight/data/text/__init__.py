@@ -1,1 +1,0 @@
-"""Sentences as inputs: their words, their encoding, and the edits that leave them reading the same."""

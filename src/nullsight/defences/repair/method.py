@@ -1,0 +1,34 @@
+"""What a method of repair provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nullsight.core.case import Question
+from nullsight.core.models.model import Model
+
+
+class Method(ABC):
+    """Makes candidates. It never grades them: `attempt_repair` chooses a strength and attacks the result.
+
+    `name` says what is done, in words for a report. `strengths` rise, and change more decisions as they do. They are
+    searched by bisection, so seven cost three candidates. `auc_cost` is the most AUC that the default agreement lets
+    it cost, as `measures.ranking_cost` foretells it without labels.
+    """
+
+    name: str
+    strengths: Sequence[float]
+    auc_cost = 0.01
+
+    @abstractmethod
+    def applies(self, model: Model, question: Question) -> bool:
+        """Whether it can repair this model, for this explainer."""
+
+    @abstractmethod
+    def prepare(self, model: Model, question: Question, x: Tensor) -> Callable[[float], Any]:
+        """A function from a strength to a new object of the user's own kind, fitted on the rows `x` alone.
+
+        `question` has the explainer, the goal, the edit space and the seed. The user's object is left as it is.
+        """

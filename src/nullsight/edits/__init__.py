@@ -1,1 +1,0 @@
-"""What a threat allows around a row."""

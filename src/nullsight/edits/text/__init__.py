@@ -1,1 +1,0 @@
-"""What an attacker may do to a sentence."""

@@ -1,0 +1,163 @@
+"""Anybody's explainer, as a function."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullsight.core.inputs import as_tensor
+from nullsight.core.models.guard import seeded
+from nullsight.core.models.model import Model
+from nullsight.errors import InputError
+from nullsight.explainers.adopted.matching import Likeness, closest, common_explainers
+from nullsight.explainers.base import Affine, Explainer
+
+# A built-in explainer with this cosine to the user's moves nearly as it does.
+_CLOSE = 0.9
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What trying an explainer showed. Until it has been tried, the worst is assumed."""
+
+    random: bool = True
+    repeatable: bool = True
+    batches: bool = False
+    likeness: Likeness | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class BlackBox(Explainer):
+    """`function(model, x, target)` gives attributions, with one row for each of `x`.
+
+    It is given a network as a module with a tensor, and any other model as it is, with rows in the user's own form.
+    The global generators of torch, NumPy and Python are seeded before each call, so that its random draws are shared.
+    A search follows the built-in explainer that it most resembles, then tries up to `budget` inputs for each row.
+    Agreeing on a few inputs proves nothing about the rest, so a function is never certified.
+    """
+
+    function: Callable[..., Any]
+    _: KW_ONLY
+    name: str = "black-box"  # type: ignore[misc]
+    budget: int = 200
+    behaviour: Behaviour = field(default=Behaviour(), repr=False)
+
+    uses_gradients = False
+    differentiable = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InputError(f"BlackBox got a {type(self.function).__name__}; expected function(model, x, target).")
+
+    @property
+    def random(self) -> bool:
+        return self.behaviour.random
+
+    @property
+    def repeatable(self) -> bool:
+        return self.behaviour.repeatable
+
+    @property
+    def queries(self) -> int:
+        likeness = self.behaviour.likeness
+        if likeness is None or likeness.cosine < _CLOSE:
+            return self.budget
+        return min(self.budget, likeness.explainer.queries if likeness.exact else 8)
+
+    def guide(self, x: Tensor) -> Explainer:
+        return self if self.behaviour.likeness is None else self.behaviour.likeness.explainer.guide(x)
+
+    def sketch(self) -> Explainer:
+        likeness = self.behaviour.likeness
+        # One that takes batches is about as quick as ours, and exact.
+        close = likeness is not None and likeness.cosine >= _CLOSE and not self.behaviour.batches
+        return likeness.explainer.sketch() if likeness is not None and close else self
+
+    def linearised(self) -> Affine | None:
+        return None if self.behaviour.likeness is None else self.behaviour.likeness.explainer.linearised()
+
+    def tree_twin(self, *, exact: bool = False) -> Explainer | None:
+        likeness = self.behaviour.likeness
+        return None if exact or likeness is None or likeness.cosine < _CLOSE else likeness.explainer.tree_twin()
+
+    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+        """Built-in explainers that this one might be."""
+        return common_explainers(network, x, reference)
+
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        x, target = x[: 3 if x.dim() == 2 else 2], target[: 3 if x.dim() == 2 else 2]
+        first, again = (self._each(network, x, target) for _ in range(2))
+        repeatable = _same(first, again)
+        random = not repeatable or not _same(first, replace(self, seed=self.seed + 1)._each(network, x, target))
+        batches = (
+            not random and not network.per_graph and _same(first, _as_one_batch(self._call, network, x, target), 1e-4)
+        )
+        likeness = closest(first, self.candidates(network, x, reference), network, x, target)
+        return replace(self, behaviour=Behaviour(random, repeatable, batches, likeness))
+
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        return self._call(network, x, target) if self.behaviour.batches else self._each(network, x, target)
+
+    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+        """The user's own code."""
+        if network.gradients or network.original is None:
+            return self.seeded(network.module, x, target)
+        return self.seeded(network.original.subject, network.schema.decode(x), target)
+
+    @property
+    def seeded(self) -> Callable[..., Any]:
+        """The function. One of our own explainers reads no global generator, so it is given the seed itself."""
+        function = self.function
+        return replace(function, seed=function.seed + self.seed) if isinstance(function, Explainer) else function
+
+    def _each(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        # One call a row gives every row the same draws, wherever it stands in the batch.
+        return torch.cat([self._call(network, x[row, None], target[row, None]) for row in range(len(x))])
+
+    def _call(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        # A model with one output has no column 1 to index.
+        columns: Any = target.clamp_max(network.task.outputs - 1)
+        given = x.detach().clone()
+        if network.node is not None:
+            columns = (network.node, int(columns[0]))
+        with seeded(self.seed), torch.enable_grad():
+            result = self.run(network, given[0] if network.per_graph else given, columns)
+        found = as_tensor(result, f"attributions from {self.name}").to(x)
+        found = found[None] if network.per_graph else found
+        if found.dim() < 2 or len(found) != len(x):
+            raise InputError(
+                f"The explainer {self.name} returned shape {tuple(found.shape)} for inputs of shape {tuple(x.shape)}; "
+                "expected one row of attributions for each input."
+            )
+        return found
+
+
+def prepared(explainer: Explainer, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+    """`explainer.prepare`, except that a user's class that would fool the verifier becomes a black box.
+
+    That is one whose results depend on anything but its seed and the row, or that hides its use of the seed.
+    """
+    found = trial = explainer.prepare(network, x, target, reference)
+    if type(explainer).__module__.startswith("nullsight.") or isinstance(explainer, BlackBox):
+        return found
+    if len(shape := getattr(getattr(found, "baseline", None), "shape", ())) == x.dim():
+        trial = found.take(slice(1), shape)
+    alone = torch.cat([trial.explain(network, x[row, None], target[row, None]) for row in range(len(x))])
+    steady = _same(alone, _as_one_batch(trial.explain, network, x, target), 1e-3) and (
+        trial.random or _same(alone[:1], replace(trial, seed=trial.seed + 1).explain(network, x[:1], target[:1]))
+    )
+    return found if steady else BlackBox(found, name=found.name, budget=64).prepare(network, x, target, reference)
+
+
+def _as_one_batch(explain: Callable[..., Tensor], network: Model, x: Tensor, target: Tensor) -> Tensor:
+    """The rows' attributions when they are explained as one batch. A lone row is given another for company."""
+    if len(x) > 1:
+        return explain(network, x, target)
+    other = x / 2 if network.gradients and network.encoder is None else x
+    return explain(network, torch.cat([other, x]), target.repeat(2))[1:]
+
+
+def _same(first: Tensor, second: Tensor, tolerance: float = 1e-6) -> bool:
+    return first.shape == second.shape and bool((first - second).abs().max() <= tolerance * first.abs().max())

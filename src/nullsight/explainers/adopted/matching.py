@@ -1,0 +1,95 @@
+"""Finding, by its numbers, the built-in explainer that somebody else's resembles."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nullsight.core.inputs import thinned
+from nullsight.core.models.model import Model, is_large
+from nullsight.core.summary import typical_row
+from nullsight.errors import InputError
+from nullsight.explainers.base import Explainer
+from nullsight.explainers.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradient_shap import GradientSHAP
+from nullsight.explainers.integrated_gradients import IntegratedGradients
+from nullsight.explainers.kernel_shap import KernelSHAP
+from nullsight.explainers.occlusion import Occlusion
+from nullsight.explainers.smoothgrad import SmoothGrad
+from nullsight.explainers.wrapper import Wrapper
+from nullsight.families.networks.explainers.gradcam import GradCAM
+from nullsight.families.trees.explainer import TreeSHAP
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """A built-in explainer, its mean cosine to the user's, and whether the two are equal up to rounding."""
+
+    explainer: Explainer
+    cosine: float
+    exact: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Displayed(Wrapper):
+    """An explainer as people often show it: in magnitude, and for images summed over the channels."""
+
+    absolute: bool
+    pooled: bool
+
+    name = "displayed"
+
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        found = self.seeded.explain(network, x, target)
+        found = found.abs() if self.absolute else found
+        return found.sum(1, keepdim=True) if self.pooled else found
+
+
+def common_explainers(network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+    """The explainers that people most often wrap, cheapest first."""
+    mean = typical_row(network.schema, reference)[None] if x.dim() == 2 else reference.mean(0, keepdim=True)
+    if network.trees is not None:
+        yield TreeSHAP()
+    if not network.gradients:
+        yield from (
+            KernelSHAP(thinned(reference, 16), max(512, 4 * x[0].numel())),
+            Occlusion(baseline=mean),
+        )
+        return
+    yield from (Gradient(), InputXGradient(), IntegratedGradients())
+    if x.dim() == 4:
+        yield from (GradCAM(), GradCAM(relu=False, upsample=False))
+    if not is_large(x):
+        yield IntegratedGradients(mean)
+        yield GradientSHAP(reference[:64], 128)
+        yield SmoothGrad(0.3 * reference.std(0).nan_to_num(0.3) if len(reference) > 1 else 0.1)
+    if x.dim() == 2 and x.shape[1] <= 256:
+        yield from (Occlusion(), Occlusion(baseline=mean))
+
+
+def closest(
+    theirs: Tensor, candidates: Iterable[Explainer], network: Model, x: Tensor, target: Tensor
+) -> Likeness | None:
+    """The candidate, on logits or on probabilities, whose attributions on `x` are most like `theirs`."""
+    best, absolute = None, bool((theirs >= 0).all())
+    for candidate in candidates:
+        for output in ("logit", "probability"):
+            explainer = replace(candidate, output=output)
+            try:
+                ours = explainer.explain(network, x, target)
+            except InputError:
+                continue  # It does not apply to this model.
+            pooled = ours.dim() == 4 and ours[:, 0].numel() == theirs.numel() != ours.numel()
+            if (absolute and (ours < 0).any()) or pooled:
+                explainer, ours = Displayed(explainer, absolute, pooled), ours.abs() if absolute else ours
+                ours = ours.sum(1) if pooled else ours
+            if ours.numel() != theirs.numel() or not ours.isfinite().all():
+                continue
+            ours, flat = ours.flatten(1).double(), theirs.flatten(1).double()
+            cosine = float(torch.cosine_similarity(ours, flat, eps=1e-30).mean())
+            if flat.any() and ((ours - flat).norm(dim=1) <= 1e-3 * flat.norm(dim=1)).all():
+                return Likeness(explainer, cosine, True)
+            if best is None or cosine > best.cosine + 1e-6:
+                best = Likeness(explainer, cosine, False)
+    return best

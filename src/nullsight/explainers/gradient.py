@@ -1,0 +1,45 @@
+"""The plain gradient, and its product with the input."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from torch import Tensor
+
+from nullsight.core.models.model import Model
+from nullsight.explainers.base import Affine, Explainer
+from nullsight.explainers.calculus import gradient
+from nullsight.families.networks.symmetry.edits import Response
+
+
+def _slope(explainer: Explainer, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    return gradient(lambda at: network.score(at, target, explainer.output), x)
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient(Explainer):
+    """The gradient of the explained output. With `absolute`, its magnitude: a saliency map."""
+
+    _: KW_ONLY
+    absolute: bool = False
+
+    name = "gradient"
+    local = True
+
+    @property
+    def response(self) -> Response:
+        return "invariant"
+
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        slope = _slope(self, network, x, target)
+        return slope.abs() if self.absolute else slope
+
+
+@dataclass(frozen=True, eq=False)
+class InputXGradient(Affine):
+    """The input times the gradient."""
+
+    name = "input-x-gradient"
+    local = True
+
+    def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        slope = _slope(self, network, x, target)
+        return x * slope, slope

@@ -1,1 +1,0 @@
-"""Explainers that differentiate the model."""

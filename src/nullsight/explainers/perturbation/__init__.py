@@ -1,1 +1,0 @@
-"""Explainers that only evaluate the model."""

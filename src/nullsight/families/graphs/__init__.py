@@ -1,0 +1,1 @@
+"""Graphs: node features as inputs, and the subgraph that one prediction depends on."""

@@ -1,0 +1,1 @@
+"""Defences that rest on a network's kernel or its Lipschitz constant."""

@@ -1,0 +1,1 @@
+"""Networks from model hubs and exported files."""

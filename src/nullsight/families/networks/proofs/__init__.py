@@ -1,0 +1,1 @@
+"""Proofs for chains of affine layers and activations, over every edit in a box."""

@@ -1,0 +1,233 @@
+"""Proving that no objective reaches 1 in a row's box: dual bounds, and halving the box where they fall short.
+
+Work is counted, never timed, and each row has its own allowance, so a row's answer does not depend on its company.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nullsight.core.goals.base import Objective, Rows
+from nullsight.families.networks.proofs.activations import Rectifier
+from nullsight.families.networks.proofs.descent import minimise
+from nullsight.families.networks.proofs.dual import Dual
+from nullsight.families.networks.proofs.enclosures import attribution_range, enclose, gradient_range, multiplications
+from nullsight.families.networks.proofs.problem import Question, batches, joined
+from nullsight.families.networks.proofs.relaxation import Relaxation
+
+
+class _Round(NamedTuple):
+    """Steps of descent. Later rounds may still take a bound down by the share `fall` of its height over its floor."""
+
+    steps: int
+    rate: float
+    fall: float
+
+
+# Most objectives of a row fall below 1 within the first round. Ten times the steps would gain only another 0.05.
+_WHOLE_BOX = _Round(4, 0.3, 0.7), _Round(8, 0.2, 0.25), _Round(16, 0.12, 0.0)
+# A half starts from the whole's multipliers, which need the less change the more features there are.
+_HALF_BOX, _RATE_BY_FEATURE = _Round(9, 0.15, 0.0), 0.7
+# So few steps leave a bound about 0.01 too high, which no halving mends. One that is stuck this near 1 gets a long run.
+_NEARLY, _LONG = 1.003, 48
+# Work is counted in visits to one unit at one point, in one step. An effort of 1 is about a second on one core.
+_VISITS = 1.2e7
+# A visit takes about as long as this many multiplications in a matrix product.
+_MULTIPLICATIONS = 1000
+# Beyond this, second-degree polynomials cost more than the steps that they save.
+_MOST_MULTIPLICATIONS = 1e9
+# Their errors are smaller but their terms more, which pays for rectifiers only where this many can cancel.
+_WIDE = 64
+# Visits in one batch: enough to hide Python's overhead, and few enough to stay in the processor's cache.
+_BATCH = 2**18
+# Measured on the benchmark's networks: halving one of n sides takes a bound 1/n of the way to what a linear model would
+# reach, taken to be within this range, and leaves about 1.4 of the two halves open. It only foretells lost causes.
+_FLOORS, _GROWTH = (0.2, 0.95), 1.4
+
+
+@dataclass(frozen=True)
+class _Parts(Rows):
+    """What is left to prove: a row, a piece of its box, an objective, and the range of gradients that it covers.
+
+    `floor` is a guess at what the objective can really reach, and `multipliers` are where its descent stopped.
+    """
+
+    row: Tensor
+    centre: Tensor
+    radius: Tensor
+    objective: Objective
+    lower: Tensor
+    upper: Tensor
+    bound: Tensor
+    floor: Tensor
+    multipliers: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def open(self) -> _Parts:
+        return self[~(self.bound < 1)]
+
+    def question(self, whole: Question) -> Question:
+        return replace(whole[self.row], centre=self.centre, radius=self.radius)
+
+    def stakes(self) -> Tensor:
+        return self.objective.gain.abs() + (0 if self.objective.slope is None else self.objective.slope)
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """In visits: the units alone, one step of one bound, and enclosing one box with polynomials of `degree`."""
+
+    units: int
+    step: float
+    box: float
+    degree: int
+
+    @classmethod
+    def of(cls, question: Question) -> _Costs:
+        features, first = question.centre.shape[1], len(question.chain[0].weight)
+        units = len(question.points.scales) * sum(len(layer.weight) for layer in question.chain[:-1])
+        products = 6 * multiplications(question, 0) + 3 * first * features**2 + 20 * features**3
+        degree = best_degree(question)
+        # Small tensors cost more than their size says.
+        step = units + 1000 + products / _MULTIPLICATIONS
+        return cls(units, step, 4 * step + multiplications(question, degree) / _MULTIPLICATIONS, degree)
+
+    @property
+    def part(self) -> float:
+        return self.box + _HALF_BOX.steps * self.step
+
+
+def best_degree(question: Question) -> int:
+    first = question.chain[0]
+    pays = len(first.weight) >= _WIDE or not isinstance(first.activation, Rectifier)
+    return 2 if pays and multiplications(question, 2) <= _MOST_MULTIPLICATIONS else 1
+
+
+def least_effort(question: Question) -> float:
+    """The effort below which `excludes` does not start."""
+    costs = _Costs.of(question)
+    return (costs.box + costs.step * sum(each.steps for each in _WHOLE_BOX)) / _VISITS
+
+
+@torch.no_grad()
+def excludes(question: Question, objectives: Sequence[Objective], effort: float) -> Tensor:
+    """For each row, whether every objective is proved to stay below 1, within about `effort` seconds' work a row."""
+    costs, rows = _Costs.of(question), torch.arange(len(question), device=question.centre.device)
+    proved = torch.zeros_like(rows, dtype=torch.bool)
+    if effort < least_effort(question) or not len(rows):
+        return proved
+    floors = _linear_reach(question, objectives)
+    if question.window is None:
+        rows = rows[floors.amax(1) < 1]
+    for some in (rows[part] for part in batches(len(rows), _BATCH // costs.units)):
+        proved[some] = _decide(question[some], [each[some] for each in objectives], floors[some], effort, costs)
+    return proved
+
+
+def _linear_reach(question: Question, objectives: Sequence[Objective]) -> Tensor:
+    """How far each objective would get in the box if the gradient stayed as at its centre, [rows, objectives]."""
+    centre = replace(question, radius=torch.zeros_like(question.radius))
+    lower, upper = gradient_range(centre, 0)
+    ranges = attribution_range(question, ((lower + upper) / 2,) * 2)
+    return torch.stack([each.ceiling(*ranges) for each in objectives], 1)
+
+
+def _decide(
+    question: Question, objectives: Sequence[Objective], floors: Tensor, effort: float, costs: _Costs
+) -> Tensor:
+    enclosure = enclose(question, costs.degree)
+    whole, parts = Relaxation.of(question, enclosure), _first_parts(question, objectives, floors, *enclosure.gradients)
+    left = torch.full_like(question.centre[:, 0], effort * _VISITS - costs.box)
+    # A row is proved if it is never given up, since each of its parts stays until its bound is below 1.
+    alive = torch.zeros_like(left).index_add(0, parts.row, torch.full_like(parts.bound, 2 * costs.step)) <= left
+
+    def lowered(parts: _Parts, descent: _Round, relax: Callable[[_Parts], Dual]) -> _Parts:
+        """The parts that stay open. A row is given up as soon as they need more than it has left."""
+        found, needs, waiting = [], torch.zeros_like(left), parts.bound.argsort(descending=True, stable=True)
+        size = max(1, _BATCH // costs.units)
+        while len(waiting := waiting[alive[parts.row[waiting]]]):
+            some, waiting = parts[waiting[:size]], waiting[size:]
+            dual = relax(some)
+            bound, steps, multipliers = minimise(dual, descent.steps, descent.rate, some.multipliers)
+            if (stuck := (some.bound <= bound) & (some.bound < _NEARLY)).any():
+                bound[stuck], more, multipliers[stuck] = minimise(dual[stuck], _LONG, descent.rate, multipliers[stuck])
+                steps[stuck] += more
+            left.index_add_(0, some.row, -costs.step * steps)
+            some = replace(some, lower=dual.lower, upper=dual.upper, bound=some.bound.fmin(bound))
+            found.append(some := replace(some, multipliers=multipliers).open())
+            needs.index_add_(0, some.row, _foreseen(some, costs, descent.fall))
+            alive.logical_and_(needs <= left.clamp_min(0))
+        parts = joined(found or [parts])
+        return parts[alive[parts.row]]
+
+    def in_whole_box(parts: _Parts) -> Dual:
+        return Dual(whole[parts.row], parts.objective, parts.lower, parts.upper)
+
+    def in_own_box(parts: _Parts) -> Dual:
+        left.index_add_(0, parts.row, torch.full_like(parts.bound, -costs.box))
+        enclosure = enclose(asked := parts.question(question), costs.degree)
+        lower = enclosure.gradients[0].maximum(parts.lower)
+        upper = enclosure.gradients[1].minimum(parts.upper).maximum(lower)
+        return Dual(Relaxation.of(asked, enclosure), parts.objective, lower, upper)
+
+    # The likeliest objective of each row goes first, since most rows that fail do so on it.
+    first = parts.bound == torch.zeros_like(left).scatter_reduce(0, parts.row, parts.bound, "amax")[parts.row]
+    groups = []
+    for group in parts[first], parts[~first]:
+        for descent in _WHOLE_BOX:
+            group = lowered(group, descent, in_whole_box)
+        groups.append(group)
+    parts = joined([group for group in groups if len(group)] or groups[:1])
+    descent = _HALF_BOX._replace(rate=min(_HALF_BOX.rate, _RATE_BY_FEATURE / question.centre.shape[1]))
+    while len(parts):
+        parts = lowered(_halved(question, parts), descent, in_own_box)
+    return alive
+
+
+def _first_parts(
+    question: Question, objectives: Sequence[Objective], floors: Tensor, lower: Tensor, upper: Tensor
+) -> _Parts:
+    """The objectives that the ranges alone leave open, each in cases by the signs of its two weightiest gradients.
+
+    Knowing a gradient's sign makes its product with the input, or its magnitude, nearly linear.
+    """
+    rows, zero = torch.arange(len(question), device=lower.device), torch.zeros_like(lower)
+
+    def bounded(parts: _Parts) -> _Parts:
+        ranges = attribution_range(parts.question(question), (parts.lower, parts.upper))
+        return replace(parts, bound=parts.objective.ceiling(*ranges)).open()
+
+    found = []
+    for each, floor in zip(objectives, floors.clamp(*_FLOORS).T, strict=True):
+        # Dropping the curvature, which only subtracts, leaves an upper bound.
+        slope, offset = zero if each.slope is None else each.slope, zero[:, 0] if each.offset is None else each.offset
+        objective = Objective(each.gain.double(), slope.double(), offset=offset.double())
+        found.append(bounded(_Parts(rows, question.centre, question.radius, objective, lower, upper, floor, floor)))
+    parts = joined(found)
+    for _ in range(0 if question.points.form == "gradient" else 2):
+        doubt, feature = (parts.stakes() * torch.minimum(parts.upper, -parts.lower)).max(1, keepdim=True)
+        split = doubt[:, 0] > 0
+        whole, parts, feature = parts[~split], parts[split], feature[split]
+        positive, negative = parts.lower.scatter(1, feature, 0), parts.upper.scatter(1, feature, 0)
+        parts = bounded(joined([whole, replace(parts, lower=positive), replace(parts, upper=negative)]))
+    return parts
+
+
+def _foreseen(parts: _Parts, costs: _Costs, fall: float) -> Tensor:
+    """The work that halving is likely to take, to bring each part's bound below 1."""
+    sides, height = (parts.radius > 0).sum(1), (1 - fall) * (parts.bound - parts.floor)
+    depth = (sides * (height / (1 - parts.floor)).log()).clamp_min(0.2 if fall else 1)
+    work = 2 * costs.part * (_GROWTH**depth - 1) / (_GROWTH - 1)
+    return work if fall else work.where(sides > 0, torch.inf)
+
+
+def _halved(question: Question, parts: _Parts) -> _Parts:
+    """Along the side that moves the first layer most. The objective's own features count double."""
+    influence = parts.radius * question.chain[0].weight.abs().sum(0) * (1 + (parts.stakes() > 0))
+    half = torch.zeros_like(influence).scatter(1, influence.argmax(1, keepdim=True), 0.5) * parts.radius
+    return joined([replace(parts, centre=parts.centre + side * half, radius=parts.radius - half) for side in (-1, 1)])

@@ -1,0 +1,293 @@
+"""Sound ranges for every hidden unit at every point of the explainer, and from them for the attributions.
+
+Write the edited input as centre + radius·ξ, with ξ in [−1, 1]ⁿ. Beside its interval, a unit's value is kept as a
+polynomial in ξ with an error, which remembers how units move together. The output is such a polynomial too. Where
+it is held, any multiple of it can be taken off a unit's, which removes the part of the unit's range that only a change
+of output could reach. The gradient is then propagated back as an interval.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nullsight.core.goals.base import Rows
+from nullsight.families.networks.proofs.activations import Activation, Interval, Rectifier
+from nullsight.families.networks.proofs.chains import AffineLayer
+from nullsight.families.networks.proofs.lines import TINY, Lines
+from nullsight.families.networks.proofs.problem import Question, batches, joined
+
+# Nine knots follow tanh to within 0.01 over the ranges for which a proof has any hope.
+_KNOTS = 9
+# Each pass narrows the units that the output's own polynomial rests on. A fourth changes nothing that counts.
+_OUTPUT_PASSES = 3
+# Numbers in one tensor, to stay in the processor's cache. The units' intervals take as much room as a few terms.
+_BATCH, _LEAST_TERMS = 2**19, 8
+
+
+@dataclass(frozen=True)
+class Units(Rows):
+    """One hidden layer, [rows, points, units]. What is the same at all points may have just one.
+
+    A unit's input lies between `low` and `high`, of which up to `error` is this layer's own rounding. The explained
+    output's derivative with respect to the unit's value is within `spread` of `upstream`, of which up to
+    `upstream_error` is the rounding of the last step back.
+    """
+
+    low: Tensor
+    high: Tensor
+    error: Tensor
+    least_slope: Tensor
+    greatest_slope: Tensor
+    upstream: Tensor
+    spread: Tensor
+    upstream_error: Tensor
+
+
+@dataclass(frozen=True)
+class Enclosure:
+    """At every point, a first-layer unit's exact input is the same share of the way through its range.
+
+    That share, from −1 to 1, is η = `directions`·(ξ, 1), with `directions` [rows, units, features + 1].
+    `gradients` is the range of the explainer's weighted sum of gradients, [rows, features].
+    """
+
+    layers: tuple[Units, ...]
+    directions: Tensor | None
+    gradients: Interval
+
+
+@dataclass(frozen=True)
+class _Polynomial(Rows):
+    """middle + terms·m ± error, where each monomial m of ξ is scaled to [−1, 1]. `terms` has one more axis."""
+
+    middle: Tensor
+    terms: Tensor
+    error: Tensor
+
+    def range(self) -> Interval:
+        width = self.terms.abs().sum(-1) + self.error
+        return self.middle - width, self.middle + width
+
+    def narrowed(self, zero: _Polynomial | None) -> Interval:
+        """The range where `zero`, [rows, 1, conditions], is 0. Any multiplier is sound; these are least squares."""
+        low, high = self.range()
+        if zero is None:
+            return low, high
+        count = self.terms.shape[-1]
+        terms, others = zero.terms[..., :count], zero.terms[..., count:].abs().sum(-1) + zero.error
+        # The error is charged in full and the terms by their sum, which is a few times their length.
+        ridge = torch.diag_embed(others.square() / 16 + 1e-9 * terms.square().sum(-1) + TINY)
+        multipliers = self.terms @ torch.linalg.solve_ex(terms @ terms.mT + ridge, terms).result.mT.nan_to_num(0, 0, 0)
+        less = _Polynomial(
+            self.middle - (multipliers @ zero.middle[..., None])[..., 0],
+            self.terms - multipliers @ terms,
+            self.error + (multipliers.abs() @ others[..., None])[..., 0],
+        )
+        return _intersection((low, high), less.range())
+
+
+def enclose(question: Question, degree: int) -> Enclosure:
+    """`degree` is that of the polynomials: 0 for intervals alone, which cannot use the held output; 1 or 2."""
+    return joined(list(_in_batches(question, degree)))
+
+
+def gradient_range(question: Question, degree: int) -> Interval:
+    """The `gradients` of `enclose`, without keeping the rest."""
+    return joined([each.gradients for each in _in_batches(question, degree)])
+
+
+def multiplications(question: Question, degree: int) -> int:
+    """About how many `enclose` takes for one row."""
+    weights = sum(layer.weight.numel() for layer in question.chain[1:])
+    return (len(question.points.scales) + _OUTPUT_PASSES) * weights * _terms(question, degree)
+
+
+def _terms(question: Question, degree: int) -> int:
+    features = question.centre.shape[1]
+    return (1, features, features * (features + 3) // 2)[degree]
+
+
+def _in_batches(question: Question, degree: int) -> Iterator[Enclosure]:
+    size = max(len(layer.weight) for layer in question.chain) * max(_terms(question, degree), _LEAST_TERMS)
+    for rows in batches(len(question), _BATCH // size):
+        some = question[rows]
+        zero = _held(some, degree) if degree and some.window is not None else None
+        for part in batches(len(some), _BATCH // (size * len(question.points.scales))):
+            yield _enclosed(some[part], degree, None if zero is None else zero[part])
+
+
+def _held(question: Question, degree: int) -> _Polynomial | None:
+    """Polynomials that are 0 for every input in the window, [rows, 1, conditions]."""
+    window, at_input, zero = question.window, replace(question, points=question.points.last()), None
+    assert window is not None
+    for _ in range(_OUTPUT_PASSES):
+        *_, logits = _forward(at_input, question.chain, degree, zero)
+        assert logits is not None
+        mix = window.mix[:, None]
+        middle, error = (mix @ logits.middle[..., None])[..., 0], (mix.abs() @ logits.error[..., None])[..., 0]
+        held = _Polynomial(middle, mix @ logits.terms, error)
+        low, high = _intersection(held.range(), (window.low[:, None], window.high[:, None]))
+        zero = _Polynomial(middle - (low + high) / 2, held.terms, error + (high - low) / 2)
+    return zero
+
+
+def _enclosed(question: Question, degree: int, zero: _Polynomial | None) -> Enclosure:
+    ranges, directions, _ = _forward(question, question.chain[:-1], degree, zero)
+
+    last = question.chain[-1].weight
+    upstream = last[question.target.clamp_max(len(last) - 1), None]
+    spread, size, layers = torch.zeros_like(upstream), upstream.abs(), []
+    for layer, (low, high, error) in zip(question.chain[-2::-1], ranges[::-1], strict=True):
+        slopes, noise = activation_of(layer).slopes(low, high, question.rounding), question.rounding * size
+        layers.append(Units(low, high, error, *slopes, upstream, spread + noise, noise))
+        middle, spread = _derivative(layers[-1])
+        size = middle.abs() + spread
+        if len(layers) < len(ranges):
+            upstream, spread, size = middle @ layer.weight, spread @ layer.weight.abs(), size @ layer.weight.abs()
+    weights, weight = question.points.weights, question.chain[0].weight
+    middle, spread = weights @ middle @ weight, (weights @ spread + question.rounding * (weights @ size)) @ weight.abs()
+    if degree and len(layers) > 1:
+        spread = spread - _cancelled(question, layers[-1], layers[-2])
+    return Enclosure(tuple(layers[::-1]), directions, (middle - spread, middle + spread))
+
+
+def _cancelled(question: Question, first: Units, second: Units) -> Tensor:
+    """How much of the gradient's half-width is spurious, [rows, features].
+
+    A first-layer slope is its least plus a remainder, and the range of its product with the upstream derivative is the
+    sum of those two parts' ranges. Through the least slopes, a second-layer unit reaches a feature by paths of known
+    weight, which intervals add by their magnitudes although they cancel.
+    """
+    inner, outer = question.chain[0].weight, question.chain[1].weight
+    doubt = question.points.weights[:, None] * _derivative(second)[1]
+    paths = (outer * first.least_slope[:, :, None]) @ inner
+    apart = ((doubt @ outer.abs()) * first.least_slope).sum(1) @ inner.abs()
+    return apart - (doubt.flatten(1)[:, None] @ paths.abs_().flatten(1, 2))[:, 0]
+
+
+def attribution_range(question: Question, gradients: Interval) -> Interval:
+    lower, upper = gradients
+    if question.points.form == "product":
+        span = question.centre - question.baseline
+        return _product(gradients, (span - question.radius, span + question.radius))
+    if question.points.form == "magnitude":
+        return torch.maximum(lower, -upper).clamp_min(0), torch.maximum(-lower, upper)
+    return gradients
+
+
+def activation_of(layer: AffineLayer) -> Activation:
+    assert layer.activation is not None
+    return layer.activation
+
+
+def _forward(
+    question: Question, chain: Sequence[AffineLayer], degree: int, zero: _Polynomial | None
+) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor | None, _Polynomial | None]:
+    """Each layer's lowest and highest input and its rounding; the first layer's directions; the last polynomial."""
+    first, points, rounding = chain[0], question.points, question.rounding
+    weight, magnitude, scales = first.weight.T, first.weight.abs().T, points.scales[:, None]
+    centre, baseline = (question.centre @ weight)[:, None], (question.baseline @ weight)[:, None]
+    middle = torch.lerp(baseline, centre, scales) + (points.shifts @ weight + first.bias)
+    size = question.baseline.abs() + question.centre.abs() + question.radius
+    error = rounding * ((size @ magnitude)[:, None] + (points.shifts.abs() @ magnitude + first.bias_size)) + TINY
+    reach, directions, polynomial = (question.radius @ magnitude)[:, None], None, None
+    if degree:
+        terms = first.weight * question.radius[:, None, None]
+        bottom, top = _Polynomial(0 * reach, terms, 0 * reach).narrowed(zero)
+        shift, reach = (bottom + top) / 2, torch.maximum((top - bottom) / 2, 1e-3 * reach) + TINY
+        middle = middle + scales * shift
+        directions = (torch.cat([terms, -shift[..., None]], -1) / reach[..., None])[:, 0]
+    reach = scales * reach + error
+    ranges = [(middle - reach, middle + reach, error)]
+
+    for layer, following in itertools.pairwise(chain):
+        low, high, _ = ranges[-1]
+        activation, weight, magnitude = activation_of(layer), following.weight.T, following.weight.abs().T
+        bottom, top = activation(low), activation(high)
+        size = torch.maximum(-bottom, top) * rounding + activation.value_error(rounding)
+        error = size @ magnitude + rounding * following.bias_size
+        middle, reach = (bottom + top) / 2 @ weight + following.bias, (top - bottom) / 2 @ magnitude + error
+        interval = middle - reach, middle + reach
+        if directions is not None:
+            if polynomial is None:
+                polynomial = _from_first(activation, ranges[0], directions, following.weight, degree, rounding)
+            else:
+                polynomial = _from_later(activation, low, high, polynomial, following.weight, rounding)
+            polynomial = replace(polynomial, middle=polynomial.middle + following.bias, error=polynomial.error + error)
+            interval = _intersection(interval, polynomial.narrowed(zero))
+        ranges.append((*interval, error))
+    return ranges, directions, polynomial
+
+
+def _fit(activation: Activation, low: Tensor, high: Tensor, degree: int, rounding: float) -> tuple[Tensor, ...]:
+    """The activation over its range, as constant + linear·η + quadratic·η² ± error for η from −1 to 1."""
+    bottom, top = activation(low), activation(high)
+    linear, chord = (top - bottom) / 2, (top + bottom) / 2
+    if degree == 1 and isinstance(activation, Rectifier):
+        # It lies between its chord and that chord lowered to the kink.
+        gap = (1 - activation.leak) * (-low).relu() * high.relu() / (2 * (high - low).clamp_min(TINY))
+        return chord - gap, linear, torch.zeros_like(gap), gap
+    knots, quadratic = (
+        activation.knots(low, high, rounding, _KNOTS),
+        (chord - activation((low + high) / 2)) * (degree == 2),
+    )
+    shares = (2 * (knots.points - low[..., None]) / (high - low).clamp_min(TINY)[..., None] - 1).clamp(-1, 1)
+    above = Lines.through(shares, knots.values).peak(linear, quadratic)[0]
+    below = Lines.through(shares, -knots.values).peak(-linear, -quadratic)[0]
+    # Knots that nearly coincide are joined by too flat a line, which misses less than this.
+    return (above - below) / 2, linear, quadratic, (above + below) / 2 + knots.value_error + 1e-9 * (high - low)
+
+
+def _from_first(
+    activation: Activation,
+    first: tuple[Tensor, Tensor, Tensor],
+    directions: Tensor,
+    weight: Tensor,
+    degree: int,
+    rounding: float,
+) -> _Polynomial:
+    low, high, noise = first
+    constant, linear, quadratic, error = _fit(activation, low + noise, high - noise, degree, rounding)
+    along, offset = directions[..., :-1], directions[:, None, :, -1]
+    constant = constant + linear * offset + quadratic * (offset.square() + along.square().sum(-1)[:, None] / 2)
+    parts = [(linear + 2 * quadratic * offset, along)]
+    if degree == 2:
+        one, other = torch.triu_indices(along.shape[-1], along.shape[-1], device=along.device)
+        parts.append((quadratic, along[..., one] * along[..., other] * torch.where(one == other, 0.5, 2.0)))
+    found = [(weight * factor[:, :, None]).flatten(1, 2) @ monomials for factor, monomials in parts]
+    terms = torch.cat(found, -1) if degree == 2 else found[0]
+    return _Polynomial(constant @ weight.T, terms.unflatten(1, (-1, len(weight))), (error + noise) @ weight.abs().T)
+
+
+def _from_later(
+    activation: Activation, low: Tensor, high: Tensor, value: _Polynomial, weight: Tensor, rounding: float
+) -> _Polynomial:
+    constant, linear, _, error = _fit(activation, low, high, 1, rounding)
+    chord = 2 * linear / (high - low).clamp_min(TINY)
+    return _Polynomial(
+        (constant + chord * (value.middle - (low + high) / 2)) @ weight.T,
+        (weight * chord[:, :, None]) @ value.terms,
+        (error + chord.abs() * value.error) @ weight.abs().T,
+    )
+
+
+def _derivative(units: Units) -> Interval:
+    """The middle and half-width of the explained output's derivative with respect to the units' inputs."""
+    bottom, top = units.upstream - units.spread, units.upstream + units.spread
+    lower = torch.minimum(bottom * units.least_slope, bottom * units.greatest_slope)
+    upper = torch.maximum(top * units.least_slope, top * units.greatest_slope)
+    return (lower + upper) / 2, (upper - lower) / 2
+
+
+def _product(one: Interval, other: Interval) -> Interval:
+    a, b, c, d = (first * second for first in one for second in other)
+    return a.minimum(b).minimum(c).minimum(d), a.maximum(b).maximum(c).maximum(d)
+
+
+def _intersection(one: Interval, other: Interval) -> Interval:
+    """Where the two do not meet, no input is left, and any range is true."""
+    low = torch.maximum(one[0], other[0])
+    return low, torch.minimum(one[1], other[1]).maximum(low)

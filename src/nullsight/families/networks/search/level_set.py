@@ -1,0 +1,170 @@
+"""One run of the level-set search: climb the goal along the inputs that have the same output."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nullsight.core.case import Case
+from nullsight.core.goals.base import Objective, Rows
+from nullsight.core.ledger import Ledger
+from nullsight.core.steps import falls_short, submit_best
+from nullsight.families.networks.search.ascent import Ascent
+from nullsight.families.networks.search.projector import Walker
+
+# A check costs as much as a dozen steps, so after one that fails, a row's estimate must grow this much for another.
+_RAISED = 1.35
+# Random places reach past the box, which puts a third of their features on its faces, where optima often lie.
+_SCATTER = 1.5
+
+
+@dataclass(frozen=True)
+class Climb:
+    """One run of the search, from several of the goal's starts at once.
+
+    `widths` are those of the kinks' bumps at the first and last step. `radius` is the first step's length, in budgets;
+    a high `gain` makes features with a small slope move as far as the others, and `momentum` evens out the noise of a
+    sketched explainer. The first start is from the clean input, or with `resume` from the best so far; the others are
+    from random places. `checks` is how often the output is restored and the result submitted; after each, the better
+    half of a row's starts go on. A row whose estimated score is `enough` is checked at once, and leaves the run if that
+    forges it. An `exact` run follows the explainer's own sketch, where that is closer than its guide.
+    """
+
+    starts: range
+    steps: int
+    checks: int
+    widths: tuple[float, float]
+    radius: float = 0.5
+    gain: float = 1.2
+    momentum: float = 0.6
+    resume: bool = False
+    exact: bool = False
+    enough: float | None = None
+
+
+@dataclass(eq=False)
+class _Runners(Rows):
+    """One for each start of each of the ledger's `rows`. `anchor` is its last place that had the clean output."""
+
+    rows: Tensor
+    ascent: Ascent
+    walker: Walker
+    objective: Objective | None
+    place: Tensor
+    anchor: Tensor
+    momentum: Tensor
+
+    def step(self, run: Climb, step: int) -> tuple[Tensor, Tensor]:
+        """Returns which of them had a slope to follow, and the attributions that were estimated before the step."""
+        progress, walker = step / max(run.steps - 1, 1), self.walker
+        width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
+        # Once a start has set its direction, the goal's next objective serves better, unless the starts are all it has.
+        own = progress < (0.1 if len(run.starts) > 1 else 0.3) or self.ascent.case.goal.exhaustive
+        slope, estimate = self.ascent.survey(walker.inputs(self.place), self.objective if own else None, width, step)
+        slope = walker.movable(slope) * walker.unit
+        self.momentum = run.momentum * self.momentum + _normalised(slope)
+        radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
+        wish = run.gain * radius * _normalised(self.momentum)
+        self.place = walker.step(self.place, wish, radius)
+        return slope.any(1), estimate
+
+    def check(self, ledger: Ledger, source: str) -> Tensor:
+        """Restore the output and submit the result. Off a grid, the climb goes on from there."""
+        self.anchor = self.walker.restore(self.place, self.anchor)
+        self.place = self.place if self.walker.case.box.gridded.any() else self.anchor
+        return submit_best(ledger, self.rows, self.walker.inputs(self.anchor), source)
+
+
+def climb(
+    ledger: Ledger,
+    rows: Tensor,
+    run: Climb,
+    walker_for: Callable[[Case], Walker] = Walker.of,
+    source: str = "level-set",
+) -> None:
+    case = ledger.case[rows]
+    ascent = Ascent.of(case, exact=run.exact and case.explainer.sketch() is not case.explainer)
+    if ascent is None:
+        return
+    runners, racing = _line_up(ledger, rows, ascent, walker_for(case), run), len(run.starts)
+    sighted, bars = torch.zeros_like(ledger.blind), torch.full_like(ledger.score, run.enough or torch.inf)
+    for step in range(run.steps):
+        sloped, estimate = runners.step(run, step)
+        owners, theirs, late = runners.rows, runners.ascent.case, ledger.out_of_time()
+        sighted[owners[sloped]] = True
+        if late or (step + 1) * run.checks // run.steps > step * run.checks // run.steps:
+            scores, racing = runners.check(ledger, source), (racing + 1) // 2
+            going = torch.isin(owners, ledger.open_rows()) & (_places(owners, scores) < racing)
+            if not ledger.thorough:
+                going &= ~falls_short(theirs, scores, 0.35 + 0.5 * step / max(run.steps - 1, 1)) | scores.isinf()
+        elif run.enough is not None and not ledger.thorough:
+            promised = theirs.goal.score(theirs.state, estimate)
+            if (ripe := promised >= bars[owners]).any():
+                some = runners[ripe]
+                submit_best(
+                    ledger, some.rows, some.walker.inputs(some.walker.restore(some.place, shares=(1.0,))), source
+                )
+                bars[some.rows] = _RAISED * promised[ripe].to(bars)
+            going = torch.isin(owners, ledger.open_rows())
+        else:
+            continue
+        if late or not going.any():
+            break
+        runners = runners if going.all() else runners[going]
+    if (unsighted := ~sighted[rows]).any():
+        ledger.blind[rows[unsighted]] = _has_no_slope(case[unsighted])
+    ledger.blind &= ~sighted
+
+
+def _line_up(ledger: Ledger, rows: Tensor, ascent: Ascent, walker: Walker, run: Climb) -> _Runners:
+    if run.resume:
+        place = walker.place_of(ledger.inputs[rows])
+        return _Runners(rows, ascent, walker, None, place, place, torch.zeros_like(place))
+    objectives, case = list(itertools.islice(ascent.starts(), run.starts.stop)), ascent.case
+    # A goal with few starts of its own repeats them, from other random places.
+    objective = _stack([objectives[index % len(objectives)] for index in run.starts])
+    places = walker.home[None]
+    if others := len(run.starts) - 1:
+        draws = case.draws(10, others * case.x[0].numel()).view(len(rows), others, -1)
+        scattered = walker.home + _SCATTER * walker.unit * walker.movable(draws.transpose(0, 1))
+        places = torch.cat([places, scattered.clamp(walker.low, walker.high)])
+    copies, place = torch.arange(len(rows), device=rows.device).repeat(len(places)), places.flatten(0, 1)
+    return _Runners(rows[copies], ascent[copies], walker[copies], objective, place, walker.home[copies], 0 * place)
+
+
+def _places(rows: Tensor, scores: Tensor) -> Tensor:
+    """How many of the same row's scores come before each."""
+    order = scores.argsort(descending=True, stable=True)
+    owners, within = rows[order].sort(stable=True)
+    places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(owners, owners)
+    return places.scatter(0, order[within], places)
+
+
+def _has_no_slope(case: Case) -> Tensor:
+    """Whether no attribution at all responds to the gradient, and not only those that the goal asks about."""
+    ascent = Ascent.of(case)
+    assert ascent is not None
+    anything = Objective(case.draws(9, case.state.clean.shape[1]).to(case.state.clean))
+    return ~(ascent.slope(case.x, anything, 0.2, 0) * case.box.movable).any(1)
+
+
+def _normalised(slope: Tensor) -> Tensor:
+    """Scaled so that a typical feature has size 1, even when a few are far larger."""
+    slope = slope / slope.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    return slope / slope.abs().sqrt().mean(1, keepdim=True).square().clamp_min(1e-6)
+
+
+def _stack(objectives: Sequence[Objective]) -> Objective:
+    def joined(name: str) -> Tensor | None:
+        parts = [getattr(objective, name) for objective in objectives]
+        given = next((part for part in parts if part is not None), None)
+        return (
+            None if given is None else torch.cat([torch.zeros_like(given) if part is None else part for part in parts])
+        )
+
+    return Objective(
+        torch.cat([objective.gain for objective in objectives]), joined("slope"), joined("curvature"), joined("offset")
+    )

@@ -1,0 +1,97 @@
+"""The level-set search's climbs: cheap ones first, and dearer ones only on the rows that survive."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from nullsight.core.case import Case
+from nullsight.core.ledger import Ledger
+from nullsight.core.steps import Search, far_off, in_runs
+from nullsight.families.networks.search.level_set import Climb, climb
+from nullsight.families.networks.search.projector import Walker
+from nullsight.families.tables.conditions import holds_all
+from nullsight.families.tables.edits import TableEdits
+
+# A few long steps settle the easy rows, and show which of the others are worth more.
+_SCOUT = Climb(range(1, 2), 6, 1, (0.2, 0.1), radius=0.7)
+# The goal's best starts race for the best basin, and then the best input so far is polished.
+RACE = Climb(range(9), 27, 3, (0.14, 0.012), radius=0.8, gain=2.5, momentum=0.45)
+_POLISH = Climb(range(1), 10, 2, (0.02, 0.005), radius=0.2, gain=2.0, momentum=0.35, resume=True, exact=True)
+# Shorter steps stray less from the level set.
+_MORE_TRIES = (Climb(range(9), 27, 3, (0.2, 0.03)), replace(_POLISH, steps=24, checks=6))
+# An estimate that leaves room for its own error, and for what restoring the output takes off.
+_ENOUGH = 1.2
+# Most photos fall in a few steps at half the budget, and a witness from there settles both budgets of an audit.
+_DASH = Climb(range(1), 14, 0, (0.3, 0.15), radius=0.5, enough=_ENOUGH)
+# Restoring a photo's output can undo much of a long climb. Gentle ones win that back, and leave little to restore.
+_LARGE = (
+    Climb(range(1), 20, 1, (0.3, 0.1), radius=0.4, enough=_ENOUGH),
+    Climb(range(1), 14, 1, (0.15, 0.08), radius=0.08, resume=True),
+    Climb(range(1), 20, 1, (0.15, 0.05), radius=0.05, resume=True),
+)
+# A steady explainer's row gets no longer climb if the scout, or a full climb, took it less than this share of the way.
+_AFTER_SCOUT, _AFTER_CLIMB = 0.3, 0.6
+
+
+def walks(case: Case) -> bool:
+    """Whether gradients can move all of a row's numbers at once, and the output must be held as they do."""
+    space = case.space
+    dense = not isinstance(space, TableEdits) or space.edits is None or space.edits >= int(space.box.movable.sum())
+    return (
+        case.model.gradients
+        and not space.invisible
+        and space.box is not None
+        and dense
+        and bool(space.box.movable.any())
+    )
+
+
+class LevelSet(Search):
+    def applies(self, case: Case) -> bool:
+        return walks(case) and not case.large
+
+    def run(self, ledger: Ledger) -> None:
+        hopeful = torch.ones_like(ledger.closed)
+        if not ledger.thorough:
+            in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_SCOUT))
+            hopeful &= ~far_off(ledger, _AFTER_SCOUT)
+        for run in _climbs(ledger):
+            rows = ledger.open_rows()
+            in_runs(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
+            if not ledger.thorough:
+                hopeful &= ~far_off(ledger, _AFTER_CLIMB)
+
+
+def _climbs(ledger: Ledger) -> tuple[Climb, ...]:
+    if ledger.effort.brief and ledger.case.steady:
+        return (replace(RACE, starts=range(3)),)
+    # Where few continuous features are left for each output, to absorb it and the grid, restoring it is partly luck.
+    case = ledger.case
+    held = case.logits.shape[1] if case.hold.keep != "label" and case.logits.shape[1] > 3 else 0
+    lucky = int((case.box.movable & ~case.box.gridded).sum()) <= 5 * held
+    return (RACE, *_MORE_TRIES) if lucky else (RACE, _POLISH)
+
+
+class LargeLevelSet(Search):
+    """For photos and large graphs, where every pass counts."""
+
+    def applies(self, case: Case) -> bool:
+        return walks(case) and case.large
+
+    def run(self, ledger: Ledger) -> None:
+        case, headline = ledger.case, not (ledger.thorough or ledger.effort.brief)
+        if headline and case.model.schema.things == "images" and walks(_halved(case)):
+            dash = partial(climb, ledger, run=_DASH, walker_for=lambda some: Walker.of(_halved(some)))
+            in_runs(ledger, ledger.open_rows(), dash)
+        in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_LARGE[0]))
+        for run in _LARGE[1 : 2 if ledger.effort.brief else None]:
+            rows = ledger.survivors()
+            if holds_all(case) and not ledger.thorough and not case.box.gridded.any():
+                # So few outputs are restored at no loss, and gentle climbs only polish.
+                rows = rows[~far_off(ledger, _AFTER_CLIMB)[rows]]
+            in_runs(ledger, rows, partial(climb, ledger, run=run))
+
+
+def _halved(case: Case) -> Case:
+    return replace(case, space=case.space.scaled(0.5))

@@ -1,0 +1,1 @@
+"""Linear and quadratic programmes over a kernel and a box, solved for a batch of rows."""

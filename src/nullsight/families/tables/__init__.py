@@ -1,0 +1,1 @@
+"""Tables: frames, columns, inferred threats, pipelines, and the search that only queries a model."""

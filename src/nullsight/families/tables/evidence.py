@@ -1,0 +1,115 @@
+"""What the audited and reference rows show of each column, once rows with gross values are set aside."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nullsight.core.inputs import is_finite, thinned
+from nullsight.core.schema import Schema
+from nullsight.core.summary import Summary, gross_rows, summarise
+
+# Two independent flags that should meet in this many rows meet in none once in a thousand tables.
+_NO_CHANCE = 7
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """Each statistic is worked out only if a threat needs it."""
+
+    schema: Schema
+    x: Tensor
+    reference: Tensor | None
+
+    @cached_property
+    def typical(self) -> Tensor:
+        """The reference rows, or else the audited ones, without those that are set aside."""
+        return _without(self._given, self._gross_given)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self.schema.observations(self.typical))
+
+    @cached_property
+    def own(self) -> Summary:
+        """Of the audited rows that are not set aside."""
+        if self.reference is None:
+            return self.summary
+        return summarise(self.schema.observations(_without(self.x, self._gross_inputs)))
+
+    @property
+    def blanks(self) -> Tensor:
+        """The flat mask of the features in which the reference has blanks."""
+        return self._given.isnan().any(0).flatten()
+
+    def values_of(self, columns: Iterable[int]) -> dict[str | int, list[float]]:
+        """The values that each of these columns takes, under its label."""
+        found = {}
+        for column in sorted(columns):
+            values = torch.cat([self.typical[:, column], _without(self.x, self._gross_inputs)[:, column]])
+            found[self.schema.label(column)] = values[~values.isnan()].unique().tolist()
+        return found
+
+    def one_hot_groups(self, eligible: Tensor) -> list[list[str | int | None]]:
+        """Runs of neighbouring `eligible` columns of 0 and 1, of which no row has two.
+
+        A run that is all 0 in some rows ends in None, and counts only as far as chance cannot explain it.
+        """
+        if not self.schema.tabular or not eligible.any():
+            return []
+        values = (self.typical if self.reference is None else torch.cat([self.x, self.typical])).cpu()
+        binary = (((values == 0) | (values == 1)).all(0) & eligible.cpu()).tolist()
+        binary = [each and column not in self.schema.levels for column, each in enumerate(binary)]
+        groups: list[list[str | int | None]] = []
+        start = 0
+        while start < len(binary):
+            end, related, total = start, start, torch.zeros(len(values))
+            while end < len(binary) and binary[end] and (total + values[:, end]).max() <= 1:
+                expected = float(total.mean() * values[:, end].sum())
+                if related == end and (end == start or expected >= _NO_CHANCE or self._same_stem(start, end)):
+                    related = end + 1
+                total, end = total + values[:, end], end + 1
+            complete = bool((total == 1).all())
+            end = end if complete else related
+            if end - start > 1:
+                groups.append([*map(self.schema.label, range(start, end)), *[None] * (not complete)])
+            start = max(end, start + 1)
+        return groups
+
+    def _same_stem(self, first: int, other: int) -> bool:
+        """Whether two columns are named as encoders name one column's categories: `job_clerk` and `job_manager`."""
+        stem = str(self.schema.label(first)).rpartition("_")[0]
+        return bool(stem) and str(self.schema.label(other)).startswith(f"{stem}_")
+
+    def set_aside(self) -> dict[str, list[int]]:
+        """The positions of the rows with gross values, in the inputs and in the reference data."""
+        reference = [] if self.reference is None else self._gross_given.tolist()
+        return {"inputs": self._gross_inputs.tolist(), "reference": reference}
+
+    @property
+    def _given(self) -> Tensor:
+        return self.x if self.reference is None else self.reference
+
+    @cached_property
+    def _gross_given(self) -> Tensor:
+        return self._gross(self._given)
+
+    @cached_property
+    def _gross_inputs(self) -> Tensor:
+        if self.reference is None or not self.schema.tabular:
+            return self._gross_given
+        pooled = self._gross(torch.cat([self.x, thinned(self.typical, 20_000)]))
+        found = pooled[pooled < len(self.x)]
+        return found if len(found) < len(self.x) else found[:0]
+
+    def _gross(self, rows: Tensor) -> Tensor:
+        return gross_rows(rows, frozenset(self.schema.levels)) if self.schema.tabular else torch.arange(0)
+
+
+def _without(rows: Tensor, dropped: Tensor) -> Tensor:
+    """An infinity has no size, so it counts as a blank."""
+    if not is_finite(rows):
+        rows = rows.masked_fill(rows.isinf(), torch.nan)
+    return rows[torch.ones(len(rows), dtype=torch.bool).index_fill(0, dropped, False)] if len(dropped) else rows

@@ -1,0 +1,263 @@
+"""From the threat as a user states it, or leaves it, to an edit space."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nullsight.core.box import Box
+from nullsight.core.edits import EditSpace
+from nullsight.core.inputs import aligned, feature_mask, thinned
+from nullsight.core.models.model import Model
+from nullsight.core.schema import Schema
+from nullsight.core.threat import Std, Threat, numbers
+from nullsight.errors import InputError, listed
+from nullsight.families.tables.edits import TableEdits
+from nullsight.families.tables.evidence import Evidence
+from nullsight.families.tables.inference import FEWEST_ROWS, infer_threat
+from nullsight.families.text.readers import TextModel
+from nullsight.families.text.resolve import word_edits
+
+# Enough rows to show a column's common categories and its quantiles.
+_TYPICAL_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's `threat` or, without one, the `amendments` to the one that is inferred from the data.
+
+    `x` and `reference` are batches in the schema's encoding. Rows that are being `replayed` were checked before.
+    """
+
+    model: Model
+    x: Tensor
+    reference: Tensor | None
+    threat: Threat | None
+    amendments: Mapping[str, Any]
+    replayed: bool = False
+
+    @property
+    def schema(self) -> Schema:
+        return self.model.schema
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A threat whose edits are all spelled out, and its space. `reference` has the rows that are taken as typical.
+
+    The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
+    `set_aside` has the positions of the rows with gross values, among the inputs and in the reference. The columns
+    with `heavy_tails` have a budget under their standard deviation's share. `locked` has the flat positions that the
+    user froze, or gave no budget. The `locks_bind` if they stop an edit that would be allowed, or cover every feature.
+    """
+
+    threat: Threat
+    space: EditSpace
+    reference: Tensor
+    budget: float
+    unit: str
+    choices: Sequence[str] = ()
+    set_aside: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    heavy_tails: Sequence[str | int] = ()
+    locked: Sequence[int] = ()
+    locks_bind: bool = False
+
+
+def resolve(request: Request) -> Resolved:
+    given = [name for name, value in request.amendments.items() if value is not None]
+    if request.threat is not None and not isinstance(request.threat, Threat):
+        raise InputError(f"The threat is a {type(request.threat).__name__}; expected ns.Threat(epsilon=...).")
+    if request.threat is not None and given:
+        raise InputError(f"Both a threat and {given[0]} were passed. Put {given[0]} in the threat, or drop the threat.")
+    return next(filter(None, (resolver(request) for resolver in RESOLVERS)))
+
+
+def _resolve_text(request: Request) -> Resolved | None:
+    if not isinstance(request.model, TextModel):
+        return None
+    threat, space, choices = word_edits(request, request.model)
+    return Resolved(
+        threat, space, request.x if request.reference is None else request.reference, space.share, "words", choices
+    )
+
+
+def _resolve_numbers(request: Request) -> Resolved:
+    if request.threat is not None and request.threat.synonyms is not None:
+        raise InputError(
+            f"The threat has synonyms, but the inputs are {request.schema.things}, not text. Leave them out."
+        )
+    schema, threat, choices = request.schema, request.threat, list[str]()
+    if request.replayed and threat is not None and threat.step is None:
+        # A saved threat is spelled out, so one without steps let every column hold any number.
+        schema = replace(schema, whole=frozenset())
+    evidence = Evidence(schema, request.x, request.reference)
+    stated = request.amendments.get("epsilon") if threat is None else threat.epsilon
+    if threat is None:
+        threat, choices = infer_threat(evidence, **request.amendments)
+        stated = Std(0.25) if stated is None and not isinstance(threat.epsilon, float) else stated
+    threat = _spelled_out(threat, evidence)
+    if dates := [schema.label(column) for column in sorted(schema.dates)]:
+        choices.append(f"Dates and times are not edited: {listed(dates)}. To test them, give the model numbers.")
+    box = Box(*(_per_value(schema, name, value) for name, value in _numeric_fields(threat)))
+    if request.threat is not None and not request.replayed:
+        _check_inside(evidence, box)
+    box = replace(box, low=box.low.clone(), high=box.high.clone())
+    for column, (least, most) in schema.storable().items():
+        box.low[column].clamp_(min=float(least))
+        box.high[column].clamp_(max=float(most))
+    frozen = _mask(schema, threat.frozen, "frozen")
+    options = {
+        _position(schema, name): numbers("categorical", each) for name, each in (threat.categorical or {}).items()
+    }
+    options |= {column: torch.arange(len(levels)).double() for column, levels in schema.levels.items()}
+    one_hot = threat.one_hot or ()
+    groups = [_mask(schema, set(group) - {None}, "one_hot").nonzero()[:, 0] for group in one_hot]
+    free, still = box.movable | (box.epsilon == 0) | (threat.switches > 0), frozen.clone()
+    still[[*options, *(int(column) for group in groups for column in group)]] = True
+    space: EditSpace = (box := replace(box, epsilon=box.epsilon.masked_fill(still, 0)))
+    if threat.switches or threat.edits is not None:
+        if not schema.tabular:
+            raise InputError("switches and edits count the columns of a table, and these inputs are not one.")
+        ungrouped = ~frozen
+        ungrouped[[int(column) for group in groups for column in group]] = False
+        space = TableEdits(
+            box,
+            threat.switches,
+            threat.edits,
+            {column: values.to(schema.device) for column, values in options.items() if not frozen[column]},
+            [group for group in groups if not frozen[group].any()],
+            _mask(schema, threat.blankable, "blankable") & ungrouped,
+            (_at(schema, schema.blanks) if schema.blanks else request.x.isnan().any(0)) & ungrouped,
+            thinned(evidence.typical, _TYPICAL_ROWS).double(),
+            frozenset(int(group[0]) for group, named in zip(groups, one_hot, strict=True) if None in named),
+        )
+    heavy = []
+    if request.threat is None and isinstance(stated, Std) and schema.tabular:
+        heavy = _labels(schema, (evidence.summary.spread < evidence.summary.std) & box.movable.cpu())
+    if heavy:
+        choices.append(f"For {listed(heavy)}, twice the usual difference between rows stands in for the deviation.")
+    budget, unit = _budget(stated, box, schema)
+    locked = _mask(
+        schema, request.amendments.get("frozen") if request.threat is None else request.threat.frozen, "frozen"
+    )
+    if stated is not None and not isinstance(stated, Std) and numbers("epsilon", threat.epsilon).any():
+        locked = locked | (_per_value(schema, "epsilon", threat.epsilon) == 0)
+    locks = locked.nonzero()[:, 0].tolist(), bool((locked & free).any() or locked.all())
+    return Resolved(threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, *locks)
+
+
+# The first that returns something is used, so that numbers come last.
+RESOLVERS: tuple[Callable[[Request], Resolved | None], ...] = (_resolve_text, _resolve_numbers)
+
+
+def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
+    """With its budget in the inputs' units, its labels in the columns' order, and what the data shows filled in."""
+    schema, names = evidence.schema, evidence.schema.names
+    epsilon, step = (aligned(getattr(threat, name), names, name) for name in ("epsilon", "step"))
+    if isinstance(epsilon, Std):
+        if (rows := evidence.summary.rows) < (FEWEST_ROWS if evidence.reference is None else 2):
+            raise InputError(
+                f"A budget in standard deviations needs reference data, or at least {FEWEST_ROWS} input rows; there "
+                f"are {rows}. Pass reference=, or give epsilon in the inputs' own units."
+            )
+        epsilon = epsilon.multiple * evidence.summary.std
+    if step is None and schema.whole:
+        # Witnesses come back in the user's own dtypes, and these cannot hold a fraction.
+        step = _at(schema, schema.whole).double().cpu()
+    categorical = evidence.values_of(schema.marked) | dict(threat.categorical or {})
+    if threat.switches and threat.categorical is None and schema.whole:
+        # A column of two whole numbers that its budget cannot move is a yes or a no.
+        stuck = _per_value(schema, "epsilon", epsilon) < _per_value(schema, "step", step)
+        flags = evidence.values_of(stuck.nonzero()[:, 0].tolist())
+        categorical |= {name: values for name, values in flags.items() if len(values) == 2}
+    one_hot = threat.one_hot
+    if one_hot is None:
+        counted = threat.switches > 0 or threat.edits is not None
+        whole = _per_value(schema, "step", 0 if step is None else step) == 1
+        one_hot = evidence.one_hot_groups(whole | _mask(schema, list(categorical), "categorical") | counted)
+    return replace(
+        threat,
+        epsilon=epsilon,
+        step=step,
+        bounds=None if threat.bounds is None else tuple(aligned(end, names, "bounds") for end in threat.bounds),
+        frozen=_labels(schema, _mask(schema, threat.frozen, "frozen") | _at(schema, schema.dates)),
+        one_hot=[each.tolist() if hasattr(each, "tolist") else list(each) for each in one_hot],
+        categorical=categorical,
+        blankable=_labels(schema, evidence.blanks) if threat.blankable is None else list(threat.blankable),
+    )
+
+
+def _numeric_fields(threat: Threat) -> list[tuple[str, Any]]:
+    low, high = threat.ends()
+    return [
+        ("epsilon", threat.epsilon),
+        ("bounds", low),
+        ("bounds", high),
+        ("step", 0 if threat.step is None else threat.step),
+    ]
+
+
+def _per_value(schema: Schema, name: str, value: Any) -> Tensor:
+    values = numbers(name, value)
+    try:
+        return values.expand(schema.shape).flatten().to(schema.device)
+    except RuntimeError as error:
+        raise InputError(
+            f"{name} has shape {tuple(values.shape)}; expected a number, or one per feature: {tuple(schema.shape)}."
+        ) from error
+
+
+def _mask(schema: Schema, features: Any, what: str) -> Tensor:
+    given = () if features is None else features
+    return feature_mask(given, schema.shape, schema.names, what, columns=schema.by_column).flatten().to(schema.device)
+
+
+def _at(schema: Schema, positions: Iterable[int]) -> Tensor:
+    return feature_mask(sorted(positions), schema.shape, None, "columns").flatten().to(schema.device)
+
+
+def _position(schema: Schema, name: str | int) -> int:
+    # JSON has only text for keys.
+    unnamed = isinstance(name, str) and name.isdecimal() and not schema.names
+    return int(_mask(schema, int(name) if unnamed else name, "categorical").nonzero()[0])
+
+
+def _labels(schema: Schema, mask: Tensor) -> Any:
+    """The names or indices that give this flat mask again, or else the mask itself."""
+    rows = mask.cpu().reshape(-1, schema.shape[-1] if schema.by_column else len(mask))
+    if not (rows == rows[0]).all():
+        return mask.cpu().reshape(schema.shape)
+    columns = rows[0].nonzero()[:, 0].tolist()
+    return list(map(schema.label, columns)) if schema.tabular else columns
+
+
+def _check_inside(evidence: Evidence, box: Box) -> None:
+    if not (box.low.isfinite().any() or box.high.isfinite().any()):
+        return
+    schema, own = evidence.schema, evidence.own
+    least, most = (_per_value(schema, "inputs", end) for end in (own.low, own.high))
+    low, high = (end.to(schema.dtype).double() for end in (box.low, box.high))
+    outside = (least < torch.minimum(box.low, low)) | (most > torch.maximum(box.high, high))
+    outside &= _per_value(schema, "inputs", own.levels) > 0
+    outside[list(schema.levels)] = False
+    if outside.any():
+        at = int(outside.nonzero()[0])
+        name = repr(schema.names[at % len(schema.names)]) if schema.names else at
+        raise InputError(
+            f"The inputs lie outside the bounds: feature {name} runs from {least[at]:.6g} to {most[at]:.6g}, but its "
+            f"bounds are ({low[at]:.6g}, {high[at]:.6g}). Widen the bounds, or scale the inputs."
+        )
+
+
+def _budget(stated: Any, box: Box, schema: Schema) -> tuple[float, str]:
+    """The headline budget as a number and a unit: `std`, 8-bit `levels`, the data's `units`, or a feature's `own`."""
+    moving = box.epsilon[box.epsilon > 0]
+    if isinstance(stated, Std):
+        return float(stated.multiple), "std"
+    if len(moving) and (moving != moving[0]).any():
+        return 1.0, "own"
+    size = float(moving[0]) if len(moving) else 0.0
+    eight_bit = schema.things == "images" and abs(255 * size - round(255 * size)) < 1e-6
+    return (255 * size, "levels") if eight_bit else (size, "units")

@@ -1,0 +1,1 @@
+"""Text: tokenisers, disguises, synonym swaps, and explainers of words."""

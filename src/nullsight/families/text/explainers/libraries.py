@@ -1,0 +1,127 @@
+"""Explainers that cut the string up themselves: lime's, shap's and the user's own, read as one number a word."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.core.inputs import as_tensor
+from nullsight.core.models.model import MODEL_ERRORS, Model
+from nullsight.core.models.task import Output
+from nullsight.errors import InputError, require
+from nullsight.explainers.adopted.blackbox import Behaviour, BlackBox
+from nullsight.explainers.adopted.libraries import Foreign, class_probabilities, seeded_lime
+from nullsight.explainers.base import Explainer
+from nullsight.families.text.explainers.words import WordExplainer
+from nullsight.families.text.readers import reader_of
+from nullsight.families.text.schema import to_texts
+from nullsight.families.text.words import owners
+
+
+@dataclass(frozen=True, eq=False)
+class WordLIME(WordExplainer):
+    """lime's `LimeTextExplainer` with its usual settings, but for the number of `samples`."""
+
+    samples: int = 500
+    features: int | None = 10
+    output: Output = field(default="probability", kw_only=True)
+
+    name = "lime"
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    def weigh(self, model: Model, text: str, target: int) -> Tensor:
+        theirs = require("lime.lime_text").LimeTextExplainer(random_state=self.seed % 2**32)
+        return _lime(theirs, model, text, target, num_samples=self.samples, num_features=self.features or len(text))
+
+
+@dataclass(frozen=True, eq=False)
+class TextFunction(BlackBox):
+    """`function(model, texts, target)` gives a sequence for each text, with a number for each of its words."""
+
+    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+        return iter(())
+
+    def run(self, network: Model, x: Tensor, target: Any) -> Tensor:
+        texts, found = to_texts(x), torch.zeros(len(x), network.schema.width)
+        if len(rows := self.weigh(network, texts, target)) != len(texts):
+            raise InputError(f"The explainer {self.name} returned {len(rows)} rows for {len(texts)} texts.")
+        for row, text, given in zip(found, texts, rows, strict=True):
+            values, count = as_tensor(given, f"attributions from {self.name}"), len(text.split())
+            if values.dim() != 1 or len(values) < count or values[count:].any():
+                raise InputError(
+                    f"The explainer {self.name} returned shape {tuple(values.shape)} for a text of {count} words; "
+                    "expected one number for each word of text.split()."
+                )
+            row[:count] = values[:count]
+        return found
+
+    def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any] | Tensor:
+        subject = reader_of(model).module if model.original is None else model.original.subject
+        return self.seeded(subject, texts, target)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TextLime(TextFunction, Foreign):
+    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        """Its ways are known, and trying it would take thousands of passes."""
+        return replace(self, behaviour=Behaviour(random=True, repeatable=True))
+
+    def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any]:
+        if not hasattr(self.theirs, "split_expression"):
+            raise InputError(f"{self.name} does not explain text. Pass a LimeTextExplainer.")
+        with seeded_lime(self.theirs, self.seed):
+            pairs = zip(texts, target.tolist(), strict=True)
+            return [_lime(self.theirs, model, *each, **self.options) for each in pairs]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TextShap(TextFunction, Foreign):
+    """Shapley values add up, so a word has the sum of its pieces'."""
+
+    def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any]:
+        if not hasattr(getattr(self.theirs, "masker", None), "tokenizer"):
+            raise InputError(f"{self.name} does not explain text. Give it a shap.maskers.Text.")
+        return [self._words(model, *each) for each in zip(texts, target.tolist(), strict=True)]
+
+    def _words(self, model: Model, text: str, target: int) -> np.ndarray:
+        if not text.split():
+            return np.zeros(0)
+        try:
+            explanation = self.theirs([text], **{"silent": True} | self.options)
+        except MODEL_ERRORS as error:
+            raise InputError(
+                f"{self.name} failed on the text {text[:60]!r} ({error}). shap takes no text of a single piece, "
+                "nor one past its model's length: leave such texts out."
+            ) from error
+        values, starts, end = np.asarray(explanation.values[0], float), [], 0
+        for piece in map(str.strip, explanation.data[0]):
+            starts.append(start := max(text.find(piece, end), end))
+            end = start + len(piece) * text.startswith(piece, start)
+        if values.ndim > 1:
+            values = values[:, -1 if model.task.outputs == 1 else target]
+        return np.bincount(owners(text, starts), values, len(text.split()))
+
+
+def _lime(theirs: Any, model: Model, text: str, target: int, **options: Any) -> Tensor:
+    """lime lists the pieces of a word apart, so a word has its strongest piece's weight: the top word holds lime's top
+    piece. A piece that stands in several words counts for each."""
+    library, found = require("lime.lime_text"), torch.zeros(len(text.split()), dtype=torch.float64)
+    if not len(found) or not (theirs.char_level or library.IndexedString(text, theirs.split_expression).num_words()):
+        return found
+
+    def predict(texts: Sequence[str]) -> np.ndarray:
+        return class_probabilities(model, reader_of(model).logits(list(texts)))
+
+    # lime keeps the class names that it makes up.
+    label, names = 1 if model.task.outputs == 1 else target, theirs.class_names
+    explanation = theirs.explain_instance(text, predict, labels=(label,), **options)
+    theirs.class_names, pieces = names, explanation.domain_mapper.indexed_string
+    for feature, weight in sorted(explanation.local_exp[label], key=lambda pair: abs(pair[1])):
+        found[owners(text, np.ravel(pieces.string_position(feature)).tolist())] = float(weight)
+    return found

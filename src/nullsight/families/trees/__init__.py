@@ -1,0 +1,1 @@
+"""Tree ensembles: readers, TreeSHAP, the search and proof over bins, and refitting."""

@@ -1,0 +1,48 @@
+"""The search over an ensemble's bins: exact for TreeSHAP, and a guide for any other explainer of trees."""
+
+import numpy as np
+
+from nullsight.core.case import Case
+from nullsight.core.contract import built_in
+from nullsight.core.ledger import Ledger
+from nullsight.core.steps import Search
+from nullsight.families.trees.applicability import is_binned
+
+# Multiples of the usual effort: for a side measure, and for `ns.attack`.
+_BRIEF, _THOROUGH = 0.3, 4.0
+# Where TreeSHAP is only a guide, this many of its best rows are tried on the explainer itself.
+_GUIDED_TRIES = 2
+
+
+class BinSearch(Search):
+    def applies(self, case: Case) -> bool:
+        return is_binned(case)
+
+    def run(self, ledger: Ledger) -> None:
+        from nullsight.families.trees.binned_case import Binned
+        from nullsight.families.trees.search.forging import forge, forge_by_blocks, sparsest
+
+        if not len(rows := ledger.open_rows()):
+            return
+        case, brief, found = ledger.case[rows], ledger.effort.brief, []
+        effort = _BRIEF if brief else _THOROUGH if ledger.thorough else 1.0
+        # A wider lead is no better a forgery of the reasons, but a longer distance is.
+        greedy = ledger.thorough and case.goal.at_any_margin() is None
+        exact = built_in(case.explainer) and case.explainer.tree_twin() is not None
+        binned = Binned(case)
+        for place, (question, _) in enumerate(binned.questions(brief=brief)):
+            if ledger.out_of_time():
+                break
+            random, points = np.random.default_rng((int(case.seeds[place]), 0)), []
+            if question.expansion is not None:
+                # Every bin is open to the search, so a row that cannot move has no fault to report.
+                ledger.exhausted[rows[place]] = True
+                for _ in range(1 if exact or brief else _GUIDED_TRIES):
+                    points.append(forge(question, effort=effort, random=random, greedy=greedy or not exact))
+            elif ledger.thorough and not brief:
+                # On an unpruned forest this finds a few more than the query search does, at seven times its cost.
+                points.append(forge_by_blocks(question, random))
+            for point in filter(None, points):
+                plainer = exact and point.forges and not (brief or greedy)
+                found.append((place, sparsest(question, point, random) if plainer else point))
+        binned.submit(ledger, rows, found, "search over bins")

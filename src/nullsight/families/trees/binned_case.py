@@ -1,0 +1,188 @@
+"""A case on a tree ensemble, restated row by row as questions about bins."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.core.box import GRID_SLACK
+from nullsight.core.case import Case
+from nullsight.core.edits import EditSpace
+from nullsight.core.goals.base import GoalState
+from nullsight.core.inputs import thinned
+from nullsight.core.judge import original_agrees
+from nullsight.core.ledger import Ledger
+from nullsight.core.models.memo import remembered
+from nullsight.explainers.base import as_points
+from nullsight.families.tables.edits import TableEdits
+from nullsight.families.trees.applicability import is_tree_shap
+from nullsight.families.trees.edits import SameLeaves
+from nullsight.families.trees.ensemble import Ensemble
+from nullsight.families.trees.explainer import TreeSHAP
+from nullsight.families.trees.output_bounds import windows
+from nullsight.families.trees.search.bins import Reach, join_columns
+from nullsight.families.trees.search.expansion import ROOMS, Game, Recent
+from nullsight.families.trees.search.goal import RowGoal
+from nullsight.families.trees.search.leaves import Leaves
+from nullsight.families.trees.search.questions import Point, Question
+from nullsight.families.trees.walking import bins_of, raw_outputs
+
+_SINGLE = np.finfo(np.float32)
+# Another explainer is only guided, and the larger the background the slower the guide.
+_GUIDING_ROWS = 32
+
+Groups = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Binned:
+    """A case that `is_binned`. A one-hot group that may be switched is one column of the `trees`."""
+
+    case: Case
+
+    @cached_property
+    def groups(self) -> Groups:
+        space = _inner(self.case.space)
+        groups = space.groups if isinstance(space, TableEdits) and space.switches else ()
+        return tuple(tuple(each.tolist()) for each in groups)
+
+    @cached_property
+    def trees(self) -> Ensemble:
+        return _joined(self.case.model.trees, self.groups)
+
+    def questions(self, *, brief: bool = False) -> Iterator[tuple[Question, bool]]:
+        """Each row's question, and whether that has the row's own attributions and all of its edits."""
+        case, (output_error, error) = self.case, self.trees.rounding
+        x, clean, guide = _array(case.x), _array(case.state.clean), _guide(case)
+        raw = raw_outputs(self.trees, self._joined_rows(case.x))
+        state = GoalState(torch.from_numpy(clean), case.state.mark.double().cpu())
+        games, exact = _games(case, guide, self.groups), is_tree_shap(case)
+        own = clean if case.explainer is guide else _array(guide.explain(case.model, case.x, case.target))
+        # A column that no tree reads has the attribution 0, without rounding.
+        errors = error * _is_read(case.model.trees)
+        for row in range(len(case)):
+            game, reach = games[min(int(case.target[row]), len(games) - 1)], self._reaches[row]
+            faithful, scale = abs(clean[row] - own[row]).max() <= error, 1.0
+            if not (exact or faithful):
+                # The guide is scaled to the explainer's size, and starts from its attributions.
+                scale = float(np.linalg.norm(clean[row]) / (np.linalg.norm(own[row]) + 1e-30))
+                scale *= -1 if clean[row] @ own[row] < 0 else 1
+            moves = reach.moves(self.trees)
+            question = Question(
+                game if scale == 1 else replace(game, weights=scale * game.weights),
+                moves.within_leaves(self.trees) if isinstance(case.space, SameLeaves) else moves,
+                RowGoal(case.goal, state[row : row + 1]),
+                *windows(case, raw[row], output_error),
+                errors,
+                np.append(0 * own[row] if faithful else clean[row] - scale * own[row], 0 * raw[row]),
+                partial(self._confirms, row),
+                ROOMS[-2 if brief else -1],
+            )
+            faithful &= self._hot[row] and question.expansion is not None
+            start = question.polynomials.constant[: x.shape[1]] if faithful else np.inf
+            yield question, bool(abs(start - clean[row]).max() <= error)
+
+    def _confirms(self, row: int, bins: np.ndarray) -> bool:
+        return bool(original_agrees(self.case[row : row + 1], self.plain([row], [bins])))
+
+    def plain(self, rows: Sequence[int], bins: Sequence[np.ndarray]) -> Tensor:
+        """Inputs in these bins, with plain values, as near to those of the rows as the bins allow."""
+        found = np.stack([self._reaches[row].plain(self.trees, each) for row, each in zip(rows, bins, strict=True)])
+        for group in map(list, self.groups):
+            found[:, group] = found[:, group[0], None] == np.arange(len(group))
+        return torch.from_numpy(found).to(self.case.x)
+
+    def submit(self, ledger: Ledger, rows: Tensor, found: Sequence[tuple[int, Point]], source: str) -> None:
+        """Have these points judged. Each comes with its place in this case, which has the ledger's `rows`."""
+        if found:
+            places = [place for place, _ in found]
+            ledger.submit(rows[places], self.plain(places, [point.bins for _, point in found]), source)
+
+    def plainest(self, inputs: Tensor) -> Tensor:
+        """For one input a row, the plain input that the trees cannot tell from it."""
+        return self.plain(range(len(inputs)), list(bins_of(self.trees, self._joined_rows(inputs))))
+
+    def _joined_rows(self, inputs: Tensor) -> np.ndarray:
+        rows = _array(inputs).copy()
+        for group in map(list, self.groups):
+            rows[:, group[0]] = np.where(rows[:, group].any(1), rows[:, group].argmax(1), len(group))
+        return rows
+
+    @cached_property
+    def _hot(self) -> np.ndarray:
+        """The rows in which every group has at most one 1, and 0 elsewhere. Only those can be stated in bins."""
+        x, hot = _array(self.case.x), np.ones(len(self.case), bool)
+        for group in map(list, self.groups):
+            hot &= np.isin(x[:, group], (0, 1)).all(1) & (x[:, group].sum(1) <= 1)
+        return hot
+
+    @cached_property
+    def _reaches(self) -> list[Reach]:
+        space, box, rows = _inner(self.case.space), self.case.box, self._joined_rows(self.case.x)
+        epsilon, step = _array(box.epsilon), _array(box.step)
+        floor, ceiling = _array(box.low).clip(_SINGLE.min), _array(box.high).clip(max=_SINGLE.max)
+        # A value on the grid moves from the grid point that it stands for.
+        home = _array(box.on_grid(self.case.x)[0])
+        ends = np.where(epsilon > 0, [np.maximum(home - epsilon, floor), np.minimum(home + epsilon, ceiling)], np.nan)
+        options: dict[int, np.ndarray] = {}
+        usual, blankable, switches, edits = np.zeros_like(step), np.zeros(len(step), bool), 0, len(step)
+        if isinstance(space, TableEdits):
+            switches, edits = space.switches, edits if space.edits is None else space.edits
+            usual, blankable = _array(space.typical.nanmedian(0).values.nan_to_num(0)), _array(space.blankable) > 0
+            ends = np.where(np.isnan(rows) & (_array(space.fillable) > 0), np.stack([floor, ceiling])[:, None], ends)
+            options = {column: _array(values) for column, values in space.options.items()}
+            options |= {group[0]: np.arange(space.choices(group), dtype=float) for group in self.groups}
+            for group in self.groups:
+                for column in group[1:]:
+                    options.pop(column, None)
+        low, high = ends[0] - GRID_SLACK * step, ends[1] + GRID_SLACK * step
+        shared = (step, options, usual, blankable, switches, edits)
+        return [Reach(row, low[at], high[at], *shared) for at, row in enumerate(rows)]
+
+
+def _guide(case: Case) -> TreeSHAP:
+    """The TreeSHAP that the explainer is, or else the one with its background, if it has one."""
+    return twin if isinstance(twin := case.explainer.tree_twin(), TreeSHAP) else _lookalike(case)
+
+
+@remembered(lambda case: (case.model.trees, id(getattr(case.explainer, "inner", case.explainer))))
+def _lookalike(case: Case) -> TreeSHAP:
+    sketch = case.explainer.sketch()
+    sketch = getattr(sketch, "inner", sketch)
+    points = getattr(sketch, "background", getattr(sketch, "baseline", None))
+    if points is None or (len(case.x) > 1 and getattr(points, "shape", ()) == case.x.shape):
+        return TreeSHAP()
+    rows = as_points(points, case.x, case.model, "background")
+    return TreeSHAP(thinned(rows, _GUIDING_ROWS))
+
+
+@remembered(lambda case, guide, groups: (case.model.trees, id(guide.background), groups))
+def _games(case: Case, guide: TreeSHAP, groups: Groups) -> list[Game]:
+    """One for each raw output. A background meets the trees as they were read, since its rows need not be one-hot."""
+    trees, recent = case.model.trees, Recent()
+    assert trees is not None
+    leaves = replace(Leaves.of(trees, guide.background_rows(case.model)), ensemble=_joined(trees, groups))
+    return [Game(leaves, weights, trees.column_of, len(trees.edges), recent) for weights in np.eye(len(trees.base))]
+
+
+@remembered(lambda trees, groups: (trees, groups))
+def _joined(trees: Any, groups: Groups) -> Ensemble:
+    return join_columns(trees, groups) if groups else trees
+
+
+@remembered(lambda trees: trees)
+def _is_read(trees: Any) -> np.ndarray:
+    """[columns]: whether any tree splits on each."""
+    return np.isin(np.arange(len(trees.edges)), trees.column_of[trees.player[trees.left >= 0]])
+
+
+def _inner(space: EditSpace) -> EditSpace:
+    return space.inner if isinstance(space, SameLeaves) else space
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.detach().double().cpu().numpy()

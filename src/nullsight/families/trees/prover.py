@@ -1,0 +1,60 @@
+"""Proofs for TreeSHAP, by branch and bound over an ensemble's bins."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.core.case import Case
+from nullsight.core.ledger import Effort, Ledger
+from nullsight.core.steps import Prover
+from nullsight.families.trees.applicability import TABLE_SPACES, is_tree_shap
+
+# Multiples of the usual effort: for a side measure, and for `ns.attack`.
+_BRIEF, _THOROUGH = 0.02, 4.0
+_UNBOUNDED = 1e30
+
+
+class BranchAndBound(Prover):
+    """Where the goal cannot be excluded, the branching often ends at a witness, which is submitted.
+
+    It runs for side measures too, with a fiftieth of the effort, since nothing cheaper bounds TreeSHAP.
+    """
+
+    method = "TreeSHAP was bounded over every combination of the trees' thresholds that such edits can cross"
+    spaces = TABLE_SPACES
+    dear = True
+
+    def applies(self, case: Case) -> bool:
+        return is_tree_shap(case)
+
+    def excludes(self, case: Case, effort: Effort) -> Tensor:
+        self.run(ledger := Ledger(case, effort))
+        return ledger.excluded
+
+    def run(self, ledger: Ledger) -> None:
+        from nullsight.families.trees.binned_case import Binned
+        from nullsight.families.trees.search.proving import prove
+
+        if not len(rows := ledger.survivors()):
+            return
+        binned, found, proved = Binned(ledger.case[rows]), [], torch.zeros_like(rows, dtype=torch.bool)
+        effort = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else 1.0
+        for place, (question, faithful) in enumerate(binned.questions(brief=ledger.effort.brief)):
+            if ledger.out_of_time():
+                break
+            if faithful:
+                random = np.random.default_rng((int(binned.case.seeds[place]), 1))
+                proved[place], point = prove(question, effort=effort, random=random)
+                found += [(place, point)] if point is not None else []
+        ledger.exclude(rows[proved], self.method)
+        binned.submit(ledger, rows, found, "branch and bound")
+
+    def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
+        from nullsight.families.trees.binned_case import Binned
+
+        ends, sides = np.empty((2, *case.state.clean.shape)), np.array([[-1.0], [1.0]])
+        for row, (question, faithful) in enumerate(Binned(case).questions()):
+            sound = faithful and question.game.leaves.exact
+            ends[:, row] = question.ranges if sound else sides * _UNBOUNDED
+        lower, upper = torch.from_numpy(ends).to(case.x.device)
+        return lower, upper

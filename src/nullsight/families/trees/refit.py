@@ -1,0 +1,114 @@
+"""Refitting an ensemble's leaves, so that small edits move its SHAP values less.
+
+With the splits and covers fixed, the outputs and the SHAP values φ are linear in the leaves. The refit minimises the
+distance from the original's predictions plus `strength` times ‖φ(x + δ) − φ(x)‖² over (Σ|φ(x)|)², which needs no
+labels. It takes stochastic steps, with new rows and edits each time: a solve on one sample would learn its edits.
+After each step the leaves are projected back onto what the original guaranteed.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from nullsight.families.trees.constraints import LeafConstraints
+from nullsight.families.trees.ensemble import Ensemble
+from nullsight.families.trees.shap.values import TreeValues
+from nullsight.families.trees.walking import leaves
+
+# With their edited copies these fill one block of the SHAP kernel.
+_ROWS = 128
+# More steps than the most gained little on five tables. Large models get fewer, in about the time of the most on 300
+# trees of depth 5, whose nodes times depth are `_WORK`.
+_MOST_STEPS, _LEAST_STEPS, _WORK = 600, 60, 100_000
+# Adam's step, as a share of a typical leaf's value, and how long it remembers the gradient and its square.
+_STEP, _MOMENTUM, _MEMORY = 0.03, 0.9, 0.99
+
+
+def refit_leaves(
+    original: Ensemble,
+    reference: np.ndarray,
+    edit: Callable[[np.ndarray, np.random.Generator], np.ndarray],
+    strength: float,
+    constraints: LeafConstraints,
+    *,
+    classifies: bool,
+    seed: int = 0,
+) -> Ensemble:
+    """The same trees with new leaves. `edit` gives a random allowed edit of [rows, columns] from the `reference`."""
+    random, fitted = np.random.default_rng(seed), replace(original, value=original.value.copy())
+    leaf, above = original.left < 0, _ancestors(original)
+    steps = int(np.clip(_MOST_STEPS * _WORK / original.depths[original.tree_of].sum(), _LEAST_STEPS, _MOST_STEPS))
+    size = _STEP * _typical_leaf(original)
+    spread = _outputs(original, _reached(original, reference[:2048])).var(0) + 1e-300
+    # A leaf moves by the sum of one shift for each node above it, so what is learnt near the root reaches rare leaves.
+    shift, mean, square = np.zeros((3, *original.value.shape))
+    for step in range(1, steps + 1):
+        rows = reference[random.integers(len(reference), size=_ROWS)]
+        rows = np.vstack([rows, edit(rows, random)])
+        reached = _reached(original, rows)
+        before, after = _outputs(original, reached), _outputs(fitted, reached)
+        error = (after - before) / spread
+        if classifies and original.link != "identity":
+            # Half of the weight goes to the probabilities, since decisions and rankings are made where they move.
+            error = error / 2 + 2 * (original.predictions(after) - original.predictions(before))
+        gradient = sum(each.T @ error[:, own] for own, each in reached.items()) / _ROWS
+        explained = before[:_ROWS].argmax(1) if classifies else random.integers(before.shape[1], size=_ROWS)
+        gradient += strength * _instability_gradient(fitted, rows, explained)
+        gradient = above.T @ gradient
+        mean += (1 - _MOMENTUM) * (gradient - mean)
+        square += (1 - _MEMORY) * (gradient**2 - square)
+        rate = size * min(step / 20, 1 - step / steps)
+        shift -= rate * mean / (1 - _MOMENTUM**step) / (np.sqrt(square / (1 - _MEMORY**step)) + 1e-12 / size)
+        value = original.value + above @ shift
+        fitted.value[leaf] = constraints.project(value)[leaf]
+        shift[leaf] += (fitted.value - value)[leaf]
+    return fitted
+
+
+def _instability_gradient(ensemble: Ensemble, rows: np.ndarray, explained: np.ndarray) -> np.ndarray:
+    """[nodes, width], for `rows` that are the clean ones and then their edited copies."""
+    found = np.zeros_like(ensemble.value)
+    for output in np.unique(explained):
+        own = rows[np.tile(explained == output, 2)]
+        values = TreeValues(ensemble, np.eye(len(ensemble.base))[output])
+        clean, edited = np.split(values(own), 2)
+        change, total = edited - clean, np.abs(clean).sum(1, keepdims=True) + 1e-100
+        pull = 2 * change / total**2 / len(explained)
+        # Forgery is relative. Without the divisor's own gradient, the fit would shrink every leaf to nothing.
+        growth = (pull * change).sum(1, keepdims=True) / total * np.sign(clean)
+        found[:, output % found.shape[1]] += values.leaf_gradients(own, np.vstack([-pull - growth, pull]))
+    return found
+
+
+def _reached(ensemble: Ensemble, rows: np.ndarray) -> dict[range, sparse.csr_array]:
+    """For the outputs that some trees share: [rows, nodes], with 1 at the leaves that each row reaches in them."""
+    nodes, found = leaves(ensemble, rows), {}
+    for output in np.unique(ensemble.output):
+        own = nodes[:, ensemble.output == output]
+        parts = np.ones(own.size), own.ravel(), np.arange(len(own) + 1) * own.shape[1]
+        found[range(output, output + ensemble.value.shape[1])] = sparse.csr_array(parts, (len(own), len(ensemble.left)))
+    return found
+
+
+def _outputs(ensemble: Ensemble, reached: dict[range, sparse.csr_array]) -> np.ndarray:
+    return ensemble.base + np.hstack([each @ ensemble.value for each in reached.values()])
+
+
+def _ancestors(ensemble: Ensemble) -> sparse.csr_array:
+    """[nodes, nodes]: 1 in a leaf's row for the leaf and each node above it."""
+    count, parent = len(ensemble.left), ensemble.parent
+    pairs = [np.tile(np.flatnonzero(ensemble.left < 0), (2, 1))]
+    while (rising := pairs[-1][:, parent[pairs[-1][1]] >= 0]).size:
+        pairs.append(np.stack([rising[0], parent[rising[1]]]))
+    every = np.hstack(pairs)
+    return sparse.csr_array((np.ones(every.shape[1]), tuple(every)), (count, count))
+
+
+def _typical_leaf(ensemble: Ensemble) -> float:
+    """The root mean square of a leaf's distance from its tree's mean, over the training rows."""
+    leaf = ensemble.left < 0
+    tree, cover, value = ensemble.tree_of[leaf], ensemble.cover[leaf], ensemble.value[leaf, -1]
+    mean = np.bincount(tree, cover * value) / np.bincount(tree, cover)
+    return float(np.sqrt(np.average((value - mean[tree]) ** 2, weights=cover))) + 1e-100

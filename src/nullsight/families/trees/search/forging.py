@@ -1,0 +1,140 @@
+"""The search: annealing on each of the goal's plans, over all columns or, in a large ensemble, a few at a time."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from nullsight.families.trees.search.annealing import anneal
+from nullsight.families.trees.search.bins import rows_in
+from nullsight.families.trees.search.choices import Choices
+from nullsight.families.trees.search.questions import ENOUGH, Point, Question, RowObjective
+from nullsight.families.trees.walking import raw_outputs
+
+# One sweep takes about 15 µs on 300 trees of depth 5. Forty come within a few per cent of what four hundred find.
+SWEEPS = 40
+# Plans tried. The bound looks at all of an exhaustive goal's, and anneals those that it cannot exclude.
+_PLANS = 4
+# Another goal's plan is made anew around the best row so far, this often for each of those.
+_FOLLOW_UPS = 4
+# A shaken plan sees each attribution moved by this share of its range, and weighs it by about a half to two.
+_SHIFT, _STRESS = 0.25, 0.7
+# Runs for single switches. A table with more columns of categories has a random few tried on each plan.
+_SWITCH_RUNS = 16
+# The sides of a curved window enclose it, so they are drawn in this often until a row keeps it.
+_NARROWINGS = (1.0, 0.7, 0.4)
+# In a large ensemble: the columns that move together, which is what the expansion can afford, and the turns taken.
+_BLOCK, _TURNS = 3, 10
+# Limits under which a forgery is sought again. Each try costs a third of what the first search did.
+_FEW_EDITS = (2, 4, 6)
+
+
+def forge(question: Question, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
+    """The best row found that holds the output. Unless `greedy`, the search stops at the first that meets the goal."""
+    if question.expansion is None or (not greedy and question.hopeless):
+        return None
+    goal, (lower, upper, least, most), best = question.goal, question.spans, None
+    count, sweeps = max(1, round(_PLANS * effort**0.5)), max(10, round(SWEEPS * effort**0.5))
+    # An exhaustive goal's first plan is of another kind than the rest, and need not be the most promising.
+    plans = list(itertools.islice(goal.starts(least, most), count + goal.exhaustive))
+    if goal.exhaustive:
+        plans = sorted(plans, key=lambda each: -each.ceiling(least, most))[:count]
+        plans = [each for each in plans if greedy or each.ceiling(lower, upper) >= 1]
+    enough = ENOUGH if goal.exhaustive and not greedy else np.inf
+    for turn in range(len(plans) + (0 if goal.exhaustive else _FOLLOW_UPS * count)):
+        if turn >= len(plans) and best is not None:
+            plans.append(_follow(question, best, random, shaken=turn % 3 > 0))
+        if turn >= len(plans) or (best is not None and best.forges and not greedy):
+            break
+        best = better(best, pursue(question, plans[turn], sweeps, enough, random))
+    return best
+
+
+def _follow(question: Question, point: Point, random: np.random.Generator, *, shaken: bool) -> RowObjective:
+    """A plan for improving on `point`. One that is `shaken` may back other reasons, and so leave a local optimum."""
+    least, most = question.spans[2:]
+    shift, stress = shaken * random.normal(size=(2, len(least)))
+    plan = question.goal.follow(point.attributions + _SHIFT * shift * (most - least))
+    stress = np.exp(_STRESS * stress)
+    return RowObjective(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
+
+
+def pursue(
+    question: Question,
+    plan: RowObjective,
+    sweeps: int,
+    enough: float,
+    random: np.random.Generator,
+    edits: int | None = None,
+) -> Point | None:
+    """One run of annealing on one plan, perhaps with fewer `edits` than are allowed."""
+    for share in _NARROWINGS:
+        problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits), edits)
+        runs = _runs(question.choices, sweeps, random)
+        taken, value = anneal(problem, plan.slope[bent], plan.curvature[bent], runs, enough=enough, random=random)
+        if value == -np.inf:
+            return None
+        if (found := question.point(taken)).held:
+            return found
+    return None
+
+
+def _runs(choices: Choices, sweeps: int, random: np.random.Generator) -> Iterator[tuple[np.ndarray, int]]:
+    """All columns at once and then, where not all may be switched, the categories a few at a time.
+
+    A switch moves the output so far that a walk seldom trades one for another, so each needs a run of its own.
+    """
+    columns = len(choices.first) - 1
+    yield np.ones(columns, bool), sweeps
+    numeric = np.bincount(choices.column, ~choices.switched, columns) > 1
+    switching = random.permutation(np.flatnonzero((np.diff(choices.first) > 1) & ~numeric))
+    if len(switching) > choices.switches:
+        for start in range(0, len(switching), choices.switches)[:_SWITCH_RUNS]:
+            yield numeric | np.isin(np.arange(columns), switching[start : start + choices.switches]), sweeps // 2
+
+
+def sparsest(question: Question, point: Point, random: np.random.Generator) -> Point:
+    """A forgery of fewer edits, if one is quickly found. Undoing edits one by one would let go of the output."""
+    if question.expansion is None:
+        return point
+    plan, edits = question.goal.follow(point.attributions), (point.bins != question.moves.start).sum()
+    for limit in (each for each in _FEW_EDITS if each < edits):
+        found = pursue(question, plan, SWEEPS, ENOUGH if question.goal.exhaustive else np.inf, random, limit)
+        if found is not None and found.forges:
+            return found
+    return point
+
+
+def better(first: Point | None, second: Point | None) -> Point | None:
+    return max(filter(None, (first, second)), key=lambda each: (each.held, each.score), default=None)
+
+
+def forge_by_blocks(question: Question, random: np.random.Generator) -> Point | None:
+    """For a row whose polynomials are too large, at a cost that is linear in the leaves.
+
+    Each turn frees a few columns, drawn by how far each alone moves the plan, and holds the rest where they are.
+    """
+    moves, goal, ensemble = question.moves, question.goal, question.game.leaves.ensemble
+    singly = replace(question, moves=replace(moves, edits=min(moves.edits, 1)))
+    if singly.expansion is None:
+        return None
+    best, (least, most) = forge(singly, effort=1, random=random), singly.spans[2:]
+    plans = list(itertools.islice(goal.starts(least, most), _PLANS))
+    plan = max(plans, key=lambda each: each.ceiling(least, most)) if goal.exhaustive else plans[0]
+    bins, size = moves.start, _BLOCK
+    for _ in range(_TURNS):
+        if (best is not None and best.forges) or size < 2:
+            break
+        problem, bent = singly.planned(plan, singly.window)
+        pull = abs(problem.unary[:, : 1 + len(bent)]) @ np.append(1, plan.slope[bent] + plan.curvature[bent])
+        lots = np.bincount(singly.choices.column, pull) / random.exponential(size=len(bins))
+        part = moves.around(bins, np.isin(np.arange(len(bins)), lots.argsort()[-size:]))
+        there, here = raw_outputs(ensemble, rows_in(ensemble, np.stack([part.start, moves.start])))
+        block = replace(question, moves=part, shift=question.shift + np.append(np.zeros_like(least), there - here))
+        if block.expansion is None:
+            size -= 1
+        elif (found := pursue(block, plan, 4 * SWEEPS, np.inf, random)) is not None:
+            best, bins = better(best, found), found.bins
+            plan = plan if goal.exhaustive else goal.follow(found.attributions)
+    return best

@@ -1,1 +1,0 @@
-"""Users' models: loading them, and running them without changing them."""

@@ -1,1 +1,0 @@
-"""Opening a model by name or from a file."""

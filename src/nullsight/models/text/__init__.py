@@ -1,1 +1,0 @@
-"""Models of text, and how each reads a string."""

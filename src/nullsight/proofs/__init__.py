@@ -1,1 +1,0 @@
-"""Provers, which show that no edit in a scope meets a goal."""

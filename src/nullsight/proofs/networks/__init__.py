@@ -1,1 +1,0 @@
-"""Proofs for chains of affine layers and activations, over every edit in a box that holds the output."""

@@ -1,0 +1,147 @@
+"""The user's model, rows and threat, checked and resolved once for a whole job."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nullsight.core.case import Case, Question, make_case
+from nullsight.core.constraint import Hold, choose_hold
+from nullsight.core.goals.base import Goal
+from nullsight.core.goals.region import Region
+from nullsight.core.goals.topk import TopK
+from nullsight.core.models.model import Model, predict, rows_per_pass
+from nullsight.core.models.opening import open_model
+from nullsight.core.models.targets import as_target, split_node
+from nullsight.core.sources import open_source
+from nullsight.core.threat import Threat
+from nullsight.errors import InputError, check_unambiguous
+from nullsight.explainers.adopted.blackbox import prepared
+from nullsight.explainers.adopted.libraries import adopt
+from nullsight.explainers.base import Explainer
+from nullsight.explainers.registry import named_explainer
+from nullsight.families.tables.resolve import Request, Resolved, resolve
+
+SCOPES = ("symmetry", "any")
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the user asked for. `explainers` are objects or short names; `amendments` apply to an inferred threat.
+
+    A threat that is `replayed` from a report was checked before, and `every_column` was audited there or not.
+    """
+
+    explainers: Sequence[Any] = ()
+    threat: Threat | None = None
+    goal: Goal | None = None
+    reference: Any = None
+    seed: int = 0
+    amendments: Mapping[str, Any] = field(default_factory=dict)
+    replayed: bool = False
+    every_column: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, int | np.integer) or self.seed < 0:
+            raise InputError(f"seed is {self.seed!r}; expected a whole number that is not negative.")
+        if self.goal is not None and not isinstance(self.goal, Goal):
+            raise InputError(
+                f"The goal is {self.goal!r}; expected one such as ns.TopK(5), ns.Distance() or ns.Hide(['age'])."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    """`x` has all the user's rows, as a batch. `request` is what `resolved` was made from.
+
+    `given` are the model and the inputs as the user passed them.
+    """
+
+    model: Model
+    x: Tensor
+    goal: Goal
+    request: Request
+    resolved: Resolved
+    hold: Hold
+    brief: Brief
+    given: tuple[Any, Any]
+
+    @property
+    def seed(self) -> int:
+        return int(self.brief.seed)
+
+    @property
+    def reference(self) -> Tensor:
+        return self.resolved.reference
+
+    def explainer(self, given: Any) -> Explainer:
+        """The explainer that a short name, or anybody's object, stands for."""
+        if isinstance(given, str):
+            return named_explainer(given, self.model, self.reference, self.seed)
+        return adopt(given).suited(self.model)
+
+    def classes(self, model: Model, target: Any, total: int) -> Tensor | None:
+        """The class to explain for each of `total` rows; None for the predicted one."""
+        if target is not None and self.goal.concerns is not None and not self.brief.replayed:
+            raise InputError("The goal explains its adverse class, so no target can be passed beside it.")
+        if target is None and (target := self.goal.concerns) is not None:
+            check_unambiguous("adverse", target, model.task.class_names, "class")
+        return None if target is None else as_target(model, target, total)
+
+    def question(self, explainer: Any, model: Model, x: Tensor, target: Tensor | None, total: int) -> Question:
+        """With the explainer ready to be attacked, after trying it on the first rows of `x`."""
+        classes = model.task.labels(predict(model, x[:3])) if target is None else target[:3]
+        ready = prepared(self.explainer(explainer), model, x[:3], classes, self.reference)
+        return Question(ready, self.goal, self.resolved.space, self.hold, total, self.seed, self.resolved.locks_bind)
+
+    def case(self, explainer: Any, target: Any = None) -> Case:
+        """The case of all the user's rows."""
+        return self.case_of(explainer, *split_node(self.model, target))
+
+    def case_of(self, explainer: Any, model: Model, target: Any) -> Case:
+        """The same for a `model` whose node, if it needs one, is picked."""
+        classes, total = self.classes(model, target, len(self.x)), len(self.x)
+        question = self.question(explainer, model, self.x, classes, total)
+        return make_case(model, question, self.x, classes, torch.arange(total))
+
+
+@contextmanager
+def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
+    """Check everything that the user passed, and guard the model until the job is done."""
+    objects = [adopt(each) for each in brief.explainers if not isinstance(each, str)]
+    reference = open_source(brief.reference)
+    tables = {} if reference is None else {"reference data": reference}
+    tables |= {f"{what} of {each.name}": table for each in objects for what, table in each.tables().items()}
+    every_column = brief.every_column or any(each.reads_every_column for each in objects)
+    keep = getattr(brief.threat, "keep", None) or brief.amendments.get("keep") or getattr(brief.goal, "keep", None)
+    classifies = keep in ("probabilities", "label")
+    with open_model(model, inputs, tables, every_column=every_column, classifies=classifies) as (opened, x):
+        schema = opened.schema
+        if opened.task.regressor and getattr(brief.goal, "concerns", None) is not None:
+            raise InputError("Reason codes need a classifier, and the model is a regressor. Pass one that decides.")
+        goal = brief.goal or (Region() if schema.things == "images" else TopK(1))
+        others = None if reference is None else schema.encode(reference, "reference data")
+        request = Request(opened, x, others, brief.threat, brief.amendments, brief.replayed)
+        resolved = resolve(request)
+        typical = resolved.reference[:: max(1, len(resolved.reference) // min(1000, rows_per_pass(x)))]
+        logits = predict(opened, typical if typical.shape[1:] == x.shape[1:] else x).reshape(-1, opened.task.outputs)
+        box = resolved.space.box
+        # A regressor with gradients is held tightly even on a grid, as its units give no other scale.
+        jumps = not opened.gradients or box is None or (bool(box.gridded.any()) and not opened.task.regressor)
+        keep, tolerance, choices = choose_hold(
+            keep, resolved.threat, opened.task, logits, coarse=jumps, usual=resolved.space.usual_tolerance
+        )
+        threat = replace(resolved.threat, keep=keep, tolerance=tolerance)
+        resolved = replace(resolved, threat=threat, choices=(*resolved.choices, *choices))
+        yield Scenario(
+            opened, x, goal, request, resolved, Hold.of(keep, tolerance, opened.task), brief, (model, inputs)
+        )
+
+
+def check_scope(scope: str) -> None:
+    if scope not in SCOPES:
+        raise InputError(f"scope is {scope!r}; expected 'symmetry' or 'any'.")

@@ -1,1 +1,0 @@
-"""Searches, which propose forged inputs. None of them grades itself."""

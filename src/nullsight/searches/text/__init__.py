@@ -1,1 +1,0 @@
-"""Searches over the edits of a sentence."""

@@ -1,1 +1,0 @@
-"""The exact symmetry group of a model, and optimisation over its orbits."""

@@ -1,1 +1,0 @@
-"""Linear and quadratic programmes over a kernel and a box, solved for a batch."""

@@ -1,1 +1,0 @@
-"""What an attacker may do to an input, and what must stay the same."""
