@@ -15,7 +15,6 @@ from torch import nn
 from zoo import attention, convnet, graph, inputs, made, relative, small
 
 import nullsight as ns
-from nullsight.explainers.registry import NAMES
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("quick_proofs")]
 gpu = nullcontext if torch.cuda.is_available() else pretend_cuda
@@ -37,7 +36,21 @@ def test_mixed_devices_are_noticed():
                 mistake()
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("grad-cam", "tree-shap")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ig",
+        "gradient",
+        "input-x-gradient",
+        "deeplift",
+        "gradient-shap",
+        "smoothgrad",
+        "kernel-shap",
+        "occlusion",
+        "lime",
+        "c-lime",
+    ],
+)
 def test_witnesses_from_the_gpu_replay_on_the_cpu(name, tmp_path):
     with gpu():
         options = {} if name == "ig" else QUICK

@@ -10,6 +10,7 @@ from .concepts.scoring.tcav import tcav_many as tcav_many
 from .concepts.screening import screen_tokens as screen_tokens
 from .concepts.screening import token_screen as token_screen
 from .concepts.visualization.facets import visualize as visualize
+from .core.explainer import Explainer as Explainer
 from .core.goals.base import Goal as Goal
 from .core.goals.distance import Distance as Distance
 from .core.goals.distance import Match as Match
@@ -22,13 +23,14 @@ from .core.models.opening import adapt as adapt
 from .core.threat import Std as Std
 from .core.threat import Threat as Threat
 from .defences.certificates import certify as certify
+from .defences.detection import detector as detector
+from .defences.detection import load_detector as load_detector
 from .defences.hardening import harden as harden
 from .defences.hardening import load_hardened as load_hardened
 from .errors import InputError as InputError
 from .experiments.loans import make_loans as make_loans
 from .explainers.adopted.blackbox import BlackBox as BlackBox
 from .explainers.adopted.libraries import adopt as adopt
-from .explainers.base import Explainer as Explainer
 from .explainers.gradient import Gradient as Gradient
 from .explainers.gradient import InputXGradient as InputXGradient
 from .explainers.gradient_shap import GradientSHAP as GradientSHAP
@@ -39,8 +41,6 @@ from .explainers.lime import LIME as LIME
 from .explainers.occlusion import Occlusion as Occlusion
 from .explainers.paths import PathMethod as PathMethod
 from .explainers.smoothgrad import SmoothGrad as SmoothGrad
-from .families.networks.defences.detection import detector as detector
-from .families.networks.defences.detection import load_detector as load_detector
 from .families.networks.defences.lipschitz import lipschitz as lipschitz
 from .families.networks.explainers.conductance import LayerConductance as LayerConductance
 from .families.networks.explainers.conductance import NeuronConductance as NeuronConductance

@@ -11,20 +11,21 @@ from torch import Tensor
 
 from nullsight.core.case import Case, Question, make_case
 from nullsight.core.constraint import Hold, choose_hold
+from nullsight.core.explainer import Explainer, suited, tables_of
 from nullsight.core.goals.base import Goal
 from nullsight.core.goals.region import Region
 from nullsight.core.goals.topk import TopK
+from nullsight.core.instances import instances_of
 from nullsight.core.models.model import Model, predict, rows_per_pass
 from nullsight.core.models.opening import open_model
-from nullsight.core.models.targets import as_target, split_node
+from nullsight.core.models.targets import as_target
+from nullsight.core.resolve import Request, Resolved, resolve
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Threat
 from nullsight.errors import InputError, check_unambiguous
 from nullsight.explainers.adopted.blackbox import prepared
 from nullsight.explainers.adopted.libraries import adopt
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.registry import named_explainer
-from nullsight.families.tables.resolve import Request, Resolved, resolve
 
 SCOPES = ("symmetry", "any")
 
@@ -82,7 +83,7 @@ class Scenario:
         """The explainer that a short name, or anybody's object, stands for."""
         if isinstance(given, str):
             return named_explainer(given, self.model, self.reference, self.seed)
-        return adopt(given).suited(self.model)
+        return suited(adopt(given), self.model)
 
     def classes(self, model: Model, target: Any, total: int) -> Tensor | None:
         """The class to explain for each of `total` rows; None for the predicted one."""
@@ -100,7 +101,7 @@ class Scenario:
 
     def case(self, explainer: Any, target: Any = None) -> Case:
         """The case of all the user's rows."""
-        return self.case_of(explainer, *split_node(self.model, target))
+        return self.case_of(explainer, *instances_of(self.model).pick(target))
 
     def case_of(self, explainer: Any, model: Model, target: Any) -> Case:
         """The same for a `model` whose node, if it needs one, is picked."""
@@ -115,7 +116,7 @@ def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
     objects = [adopt(each) for each in brief.explainers if not isinstance(each, str)]
     reference = open_source(brief.reference)
     tables = {} if reference is None else {"reference data": reference}
-    tables |= {f"{what} of {each.name}": table for each in objects for what, table in each.tables().items()}
+    tables |= {f"{what} of {each.name}": table for each in objects for what, table in tables_of(each).items()}
     every_column = brief.every_column or any(each.reads_every_column for each in objects)
     keep = getattr(brief.threat, "keep", None) or brief.amendments.get("keep") or getattr(brief.goal, "keep", None)
     classifies = keep in ("probabilities", "label")

@@ -32,7 +32,6 @@ def test_the_defaults(narrow, cancer):
     ]
     assert torch.allclose(report.threat.epsilon, 0.25 * cancer.test_x[:40].double().std(0))
     assert (report.threat.keep, report.threat.tolerance) == ("logits", 1e-4)
-    assert report.yardstick["rows"] == 40
     assert 0 < report.findings[1].smallest_budget <= 2
     for inside, anywhere in zip(report.findings[::2], report.findings[1::2], strict=True):
         assert sum(inside.counts.values()) == sum(sum(each.values()) for each in inside.per_class.values()) == 40

@@ -87,11 +87,6 @@ def test_a_background_given_as_a_list_is_kept_with_the_witnesses(tmp_path):
     assert f"{float(X[1, 2]):.8f}"[:-1] not in (tmp_path / "report.json").read_text("utf-8")
 
 
-def test_a_goal_on_a_layer_has_no_yardstick():
-    options = {"explainers": [ns.LayerConductance("1", steps=4)], "goal": ns.Hide([10]), "threat": ns.Threat(0.1)}
-    assert ns.audit(small(6, 12, 2), X[:4], **QUICK | options).yardstick is None
-
-
 @pytest.mark.parametrize("method", [ns.Dombrowski, ns.Ghorbani])
 def test_a_published_attack_stops_when_time_is_up(method, monkeypatch):
     ticks = iter(range(100))

@@ -15,7 +15,7 @@ from torch import nn
 from zoo import inputs, small
 
 import nullsight as ns
-from nullsight.core.box import Box
+from nullsight.core.edits import Box
 from nullsight.core.goals.base import GoalState, RowContext
 from nullsight.core.goals.displacement import Displacement
 from nullsight.families.networks.proofs.prover import Propagation

@@ -65,9 +65,9 @@ def test_rows_that_were_scaled_twice_do_not_pass_a_gate(reference):
 
 
 def test_a_side_measure_that_fails_loses_nothing(monkeypatch, tmp_path):
-    monkeypatch.setattr("nullsight.audits.conclusions.linear_yardstick", lambda plan: 1 / 0)
+    monkeypatch.setattr("nullsight.audits.conclusions.find_implausible", lambda *_: 1 / 0)
     report = ns.audit(MODEL, X, rows=10, **QUICK)
-    assert any("yardstick could not be measured" in note for note in report.notes)
+    assert any("plausibility could not be measured" in note for note in report.notes)
     monkeypatch.setattr(type(report), "html", lambda report: 1 / 0)
     with pytest.warns(UserWarning, match="could not be drawn"):
         report.save(tmp_path)

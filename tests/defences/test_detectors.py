@@ -10,7 +10,7 @@ from torch import nn
 from zoo import attention, graph, inputs, made, small
 
 import nullsight as ns
-from nullsight.families.networks.defences.detection import load_detector
+from nullsight.defences.detection import load_detector
 
 
 def applicants(count, seed):

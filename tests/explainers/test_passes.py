@@ -12,7 +12,7 @@ from zoo import Custom, inputs, made, relative, small
 
 import nullsight as ns
 from nullsight.core.models.opening import open_model
-from nullsight.families.networks.prefix import cut
+from nullsight.explainers.prefix import cut
 
 
 def photo_model(kernel=7, stride=2, padding=3):

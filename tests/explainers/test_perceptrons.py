@@ -1,4 +1,4 @@
-"""A ReLU perceptron's written-out passes against autograd and shap, and the models that only look like one."""
+"""Explainers that work behind a network's first layer, against Captum and shap, on plain and on awkward networks."""
 
 import captum.attr as captum
 import pandas as pd
@@ -17,8 +17,8 @@ from zoo import Custom, inputs, made, relative, small
 
 import nullsight as ns
 from nullsight.core.models.opening import open_model
+from nullsight.explainers.prefix import Cut, cut
 from nullsight.families.networks.passes.dispatch import Watch
-from nullsight.families.networks.prefix import Cut, Rectified, cut, linearise
 from nullsight.families.networks.search.smoothing import curved
 
 
@@ -75,10 +75,8 @@ LOOKALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_a_model_that_does_anything_more_is_left_to_autograd(name):
+def test_a_model_that_does_anything_more_is_explained_as_captum_does(name):
     model, x = made(lambda: custom(LOOKALIKES[name])), 4 * inputs(5, 6) - 2
-    with open_model(model, x) as (network, _):
-        assert not isinstance(cut(network, x), Rectified)
     expected = captum.IntegratedGradients(model).attribute(x, target=1)
     assert torch.allclose(ns.IntegratedGradients()(model, x, 1), expected, atol=1e-5)
 
@@ -138,7 +136,7 @@ def test_slopes_and_their_smoothed_derivatives_are_autograds(name, output):
     model, x = made(PERCEPTRONS[name]).double(), (4 * inputs(5, 6).double() - 2).requires_grad_()
     with open_model(model, x) as (network, _):
         quick, plain, target = cut(network, x), Cut(network), torch.arange(5) % network.task.classes
-        assert isinstance(quick, Rectified)
+        assert quick.matrix is not None
         for softplus in (False, True):
             with curved(0.2, softplus=softplus):
                 found = quick.pull_back(x, quick.slopes(quick.head(x)[None], target, output)[0])
@@ -150,8 +148,6 @@ def test_slopes_and_their_smoothed_derivatives_are_autograds(name, output):
             bends = [torch.autograd.grad(each.square().sum(), x)[0] for each in (found, expected)]
             assert bends[1].any()
             assert relative(*bends) < 1e-9
-        seeds = inputs(2, 5, network.task.outputs).double()
-        assert relative(quick.linearise(x)[1](seeds), plain.linearise(x)[1](seeds)) < 1e-9
 
 
 @pytest.mark.parametrize("output", ["logit", "probability"])
@@ -167,7 +163,7 @@ def test_kernel_shap_is_shaps_however_the_passes_are_split(name, output, monkeyp
     peer = shap.KernelExplainer(lambda rows: predict(rows).numpy(), x[:9].numpy())
     expected = torch.from_numpy(peer.shap_values(x[9:].numpy(), l1_reg=False, silent=True))
     for cache in (2**21, 2**17, 2**8):
-        monkeypatch.setattr("nullsight.explainers.masking._CACHED_BYTES", cache)
+        monkeypatch.setattr("nullsight.families.networks.prefix._CACHED_BYTES", cache)
         found = ns.KernelSHAP(x[:9], output=output)(model, x[9:], 1 if name == "one logit" else 2)
         assert relative(found, expected) < 1e-9
 
@@ -182,8 +178,6 @@ def test_a_pipelines_preprocessing_joins_the_head(final):
     fitted.fit(rows, rows.b > 1025)
     with open_model(fitted, rows) as (network, x):
         assert cut(network.body, network.encoder(x)).matrix is not None
-        seeds = torch.ones(1, len(x), 1).double()
-        assert relative(linearise(network, x)[1](seeds), Cut(network).linearise(x)[1](seeds)) < 1e-9
     twin, asked = [
         ns.KernelSHAP(rows[:8], output="probability")(model, rows[5:9], 1)
         for model in (fitted, lambda table: fitted.predict_proba(table))

@@ -5,8 +5,8 @@ from PIL import Image
 from torch import nn
 
 from nullsight import limits
-from nullsight.concepts.pixels import encode
 from nullsight.errors import InputError
+from nullsight.families.tables.opening import encode
 from nullsight.files.images import list_images, read_images
 from nullsight.files.inputs import read_inputs
 

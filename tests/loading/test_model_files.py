@@ -21,9 +21,9 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from torch import nn
 
 from nullsight import limits
-from nullsight.core.models.opening import encode
 from nullsight.errors import EXTRAS, InputError
 from nullsight.families.networks.passes.layers import activation, find_layer
+from nullsight.families.tables.opening import encode
 from nullsight.files.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -6,8 +6,8 @@ from torch import nn
 
 import nullsight as ns
 from nullsight.core.models.adapted import Adapted
-from nullsight.core.models.opening import encode
 from nullsight.errors import InputError
+from nullsight.families.tables.opening import encode
 from nullsight.files.inputs import read_inputs
 
 NAMED = Adapted(nn.Linear(2, 1), feature_names=["age", "net income"])

@@ -28,8 +28,8 @@ from sklearn.preprocessing import (
 from sklearn.svm import LinearSVC
 
 from nullsight.core.models.opening import adapt
-from nullsight.core.models.opening import encode as encoded
 from nullsight.errors import InputError
+from nullsight.families.tables.opening import encode as encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

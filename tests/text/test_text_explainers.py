@@ -8,7 +8,7 @@ from sentences import SENTENCES, bag_of_words, bert, gpt2, probabilities
 
 import nullsight as ns
 from nullsight.core.goals.base import GoalState, RowContext
-from nullsight.families.text.schema import specimens, text_schema, to_codes, to_texts
+from nullsight.families.text.schema import TextSchema, text_schema, to_codes, to_texts
 
 AWKWARD = ["", " \n", "плохой фильм", "好电影 🎬", "a\x00b\tgreat  movie ", "good " * 60 + "awful", "[SEP] good", "?!"]
 
@@ -64,7 +64,7 @@ def test_any_string_survives_its_encoding():
     assert to_texts(to_codes(AWKWARD)) == AWKWARD
     for texts in (AWKWARD, SENTENCES, [""], ["a"], ["a b c"]):
         stored = text_schema({"inputs": texts}, None).stored()
-        assert text_schema({"inputs": specimens(stored)}, None).stored() == stored
+        assert text_schema({"inputs": TextSchema.stand_ins(stored, None)}, None).stored() == stored
 
 
 @pytest.mark.parametrize(

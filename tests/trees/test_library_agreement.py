@@ -1,5 +1,7 @@
 """Our reading of a model is its library's, on the user's rows as the user gave them."""
 
+from types import SimpleNamespace
+
 import catboost
 import lightgbm
 import numpy as np
@@ -22,7 +24,7 @@ from tree_models import MODELS, cat, fitted, lgb, library_shap, xgb
 import nullsight as ns
 from nullsight.core.models.model import predict
 from nullsight.core.models.opening import open_model
-from nullsight.families.trees.explainer import library_tree_shap
+from nullsight.families.trees.explainer import library_attributions
 from nullsight.families.trees.readers import xgboost as xgboost_reader
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -55,7 +57,8 @@ def test_the_librarys_own_values_have_our_shape_and_sign(name):
     model, data, _ = fitted(name)
     with open_model(model, data.decode(data.rows[:20])) as (opened, x):
         target = torch.arange(len(x)) % opened.task.classes
-        theirs, ours = library_tree_shap(opened, x, target), ns.TreeSHAP().explain(opened, x, target)
+        case = SimpleNamespace(model=opened, explainer=ns.TreeSHAP(), target=target)
+        theirs, ours = library_attributions(case, x), ns.TreeSHAP().explain(opened, x, target)
     assert (theirs is None) == type(model).__module__.startswith("sklearn")
     if theirs is not None:
         torch.testing.assert_close(theirs, ours, atol=1e-5, rtol=0)

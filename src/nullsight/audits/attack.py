@@ -14,20 +14,18 @@ from nullsight.audits.simplify import simplify
 from nullsight.core.case import Case
 from nullsight.core.challenge import challenge
 from nullsight.core.goals.base import Goal
+from nullsight.core.instances import PartWitness, instances_of
 from nullsight.core.ledger import FULL_PROOF, Effort, Ledger, deadline_after
 from nullsight.core.models.guard import guarded
 from nullsight.core.models.model import Model, evaluate
-from nullsight.core.models.targets import split_targets
-from nullsight.core.runner import in_scope, run
+from nullsight.core.runner import in_scope, provers, run
 from nullsight.core.schema import Schema
 from nullsight.core.sources import open_source
 from nullsight.core.standing import Standing, describe_refutation, settle
-from nullsight.core.steps import Search
+from nullsight.core.steps import Search, Stage
 from nullsight.core.threat import Threat
 from nullsight.errors import InputError, suggest
-from nullsight.families.graphs.subgraphs import Edit, refuted
-from nullsight.families.networks.proofs.prover import DualBounds
-from nullsight.families.networks.search.published import PUBLISHED
+from nullsight.registry import families
 from nullsight.request import Brief, Scenario, check_scope, open_scenario
 
 NO_SYMMETRY = "no edit was found that the model cannot see"
@@ -113,14 +111,16 @@ def attack(
     check_scope(scope)
     effort = Effort(thorough=True, deadline=deadline_after(time_budget))
     if isinstance(method, str):
-        if method not in PUBLISHED:
-            raise InputError(f"There is no attack called {method!r}. {suggest(method, PUBLISHED)}")
-        method = PUBLISHED[method]
+        named = {name: search for family in families() for name, search in family.attacks.items()}
+        if method not in named:
+            raise InputError(f"There is no attack called {method!r}. {suggest(method, named)}")
+        method = named[method]
     if method is not None and scope != "any":
         raise InputError("One attack on its own makes any edit, seen by the model or not. Use scope='any'.")
     x = open_source(x)
     with open_scenario(model, x, Brief([explainer], threat, goal, reference, seed)) as scenario:
-        parts = split_targets(scenario.model, target)
+        instances = instances_of(scenario.model)
+        parts = instances.split(target)
 
         def attempt(model: Model, target: Any) -> tuple[Standing, list[str]]:
             case = scenario.case_of(explainer, model, target)
@@ -141,14 +141,14 @@ def attack(
 
         found = [attempt(*part) for part in parts]
         edits = [
-            Edit(model.node, ledger.case.model, ledger.inputs, ledger.case.target)
+            PartWitness(node, ledger.case.model, ledger.inputs, ledger.case.target)
             for (model, _), (standing, _) in zip(parts, found, strict=True)
-            if model.node is not None and (ledger := standing.ledger).case.model is not model
+            if (node := instances_of(model).picked) is not None and (ledger := standing.ledger).case.model is not model
         ]
-        wrong = refuted(scenario.model, scenario.x, scenario.hold, edits, invisible=scope == "symmetry")
+        wrong = instances.refuted(scenario.x, scenario.hold, edits, invisible=scope == "symmetry")
         found = [
-            attempt(model.undivided, each) if model.node in wrong else first
-            for (model, each), first in zip(parts, found, strict=True)
+            attempt(own.undivided(), label) if (own := instances_of(model)).picked in wrong else earlier
+            for (model, label), earlier in zip(parts, found, strict=True)
         ]
         return _result([each for each, _ in found], [reason for _, each in found for reason in each], scenario, x)
 
@@ -157,7 +157,8 @@ def _result(standings: list[Standing], reasons: list[str], scenario: Scenario, g
     """There is one standing for all rows, or one for each graph of a batch."""
     inputs, schema, ledgers = scenario.x, scenario.model.schema, [each.ledger for each in standings]
     for ledger in ledgers:
-        inputs = ledger.case.model.schema.pasted(ledger.inputs, inputs)
+        rows = instances_of(ledger.case.model).part_rows
+        inputs = ledger.inputs if rows is None else inputs.index_copy(1, rows, ledger.inputs)
 
     def presented(flat: Callable[[Ledger], Tensor]) -> Tensor:
         return reduce(
@@ -180,13 +181,15 @@ def _result(standings: list[Standing], reasons: list[str], scenario: Scenario, g
 
 
 def _finish_proofs(strict: Ledger) -> None:
-    prover, rows = DualBounds(), strict.survivors()
+    if strict.interrupted or not len(strict.survivors()):
+        return
     with guarded(strict.case.model.module):
-        if len(rows) and not strict.interrupted and prover.accepts(case := strict.case[rows]):
-            if not evaluate(case.model, strict.case.x).allclose(strict.case.logits, atol=1e-6):
-                raise InputError("The model has changed since the attack. Attack it again.")
-            strict.exclude(rows[prover.excludes(case, Effort(proof=FULL_PROOF))], prover.method)
-            challenge(strict)
+        for prover in provers(strict.case[strict.survivors()]):
+            if prover.stage == Stage.BUDGETED_PROOF and len(rows := strict.survivors()):
+                if not evaluate(strict.case.model, strict.case.x).allclose(strict.case.logits, atol=1e-6):
+                    raise InputError("The model has changed since the attack. Attack it again.")
+                strict.exclude(rows[prover.excludes(strict.case[rows], Effort(proof=FULL_PROOF))], prover.method)
+                challenge(strict)
 
 
 def _keep_restating_inputs(standing: Standing) -> None:

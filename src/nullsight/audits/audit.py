@@ -112,7 +112,6 @@ def audit(
             [*scenario.resolved.choices, *[_DEFAULTS] * (explainers is None)],
             [*plan.notes, *conclusion.notes],
             describe_subject(plan, described, inputs, listed),
-            conclusion.yardstick,
             provenance | {f"{name}_hash": value for name, value in hashes.items()},
             recipes,
             recorder.arrays,

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +13,11 @@ from nullsight.audits.budgets import Budgets, at_headline, measure
 from nullsight.audits.column_coverage import ColumnCoverage
 from nullsight.audits.simplify import simplify
 from nullsight.core.case import Case, Question, make_case
+from nullsight.core.instances import instances_of
 from nullsight.core.ledger import Effort
-from nullsight.core.models.memo import remembering
 from nullsight.core.models.model import Model
 from nullsight.core.runner import in_scope, run
 from nullsight.core.standing import Standing, settle
-from nullsight.families.graphs.schema import SubgraphSchema
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
 from nullsight.reports.storage import pack
 
@@ -90,12 +88,6 @@ def from_bytes(content: bytes) -> dict[str, Outcome]:
 
 
 def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:
-    # What is worked out for one node's subgraph is of no use for the next.
-    with nullcontext() if chunk.model.undivided is chunk.model else remembering():
-        return _audit(chunk)
-
-
-def _audit(chunk: Chunk) -> dict[str, Outcome]:
     job, whole = chunk.job, chunk.case()
     outcomes, narrower, earlier = {}, None, list[Standing]()
     for scope in job.scopes:
@@ -125,14 +117,14 @@ def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) ->
         "safe_below": budgets.safe_below,
     }
     rows = {"index": chunk.indices.tolist(), "verdict": found, "reason": reasons, "source": ledger.sources}
-    rows |= {"key": row_keys(_relevant(case), chunk.model.node)} | (
+    rows |= {"key": row_keys(_relevant(case), instances_of(chunk.model).picked)} | (
         chunk.job.coverage.shares(case.state.clean) if chunk.job.coverage else {}
     )
     before, after = (each.reshape(len(case), *case.shape) for each in (case.state.clean, ledger.attributions))
     parts = (case.target, ledger.score, case.x, ledger.inputs, before, after, case.logits, ledger.logits)
     witnesses = Witnesses(chunk.indices[forged.cpu()], *(part[forged].cpu() for part in parts))
-    if isinstance(schema := case.model.schema, SubgraphSchema):
-        witnesses = SubgraphWitnesses(**vars(witnesses), nodes=schema.nodes[None][forged].cpu())
+    if (nodes := instances_of(case.model).part_rows) is not None:
+        witnesses = SubgraphWitnesses(**vars(witnesses), nodes=nodes[None][forged].cpu())
     return Outcome(
         rows | {name: each.tolist() for name, each in flags.items()},
         list(dict.fromkeys(method for each in ledgers for method in each.proofs)),

@@ -6,16 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nullsight.core.threat import Std
-from nullsight.families.tables.edits import TableEdits
-from nullsight.families.tables.evidence import Evidence
-from nullsight.families.tables.resolve import resolve
+from nullsight.core.resolve import resolve
 from nullsight.request import Scenario
 
 # A pass says too little if less of the weight than this was open to the attack, or this much had the wrong budget.
 _A_FIFTH = 0.2
-# Rows that spread this many times as widely as the reference are not like it. It takes so many to tell.
-_WIDER, _ENOUGH_ROWS = 2.5, 20
 _ASK = "state which fields can be edited and how far, with --epsilon and --switches, or with ns.Threat"
 
 
@@ -31,21 +26,16 @@ class ColumnCoverage:
     @classmethod
     def of(cls, scenario: Scenario) -> Self | None:
         """None where the user stated the threat, or the inputs are no table."""
-        request, space = scenario.request, scenario.resolved.space
-        if request.threat is not None or not scenario.model.schema.tabular or space.box is None:
+        request, space, misfit = scenario.request, scenario.resolved.space, scenario.resolved.misfit
+        if misfit is None:
             return None
         if request.amendments.get("frozen") is not None:
             space = resolve(replace(request, amendments={**request.amendments, "frozen": None})).space
         assert space.box is not None
         changes, locked = space.box.movable.cpu(), torch.zeros(len(space.box.epsilon), dtype=torch.bool)
         locked[list(scenario.resolved.locked)] = True
-        if isinstance(space, TableEdits):
-            changes = changes | space.offered.touched.any(0).cpu()
-        evidence = Evidence(request.schema, request.x, request.reference)
-        typical, own = evidence.summary, evidence.own
-        misfit = (typical.std == 0) & (own.std > 0)
-        if own.rows >= _ENOUGH_ROWS and isinstance(request.amendments.get("epsilon"), Std | None):
-            misfit |= (own.spread > _WIDER * typical.std) & ~(own.categorical & typical.categorical)
+        if space.switchable is not None:
+            changes = changes | space.switchable.cpu()
         return cls(changes, misfit & ~locked, locked & ~changes)
 
     def shares(self, attributions: Tensor) -> dict[str, list[float]]:

@@ -12,7 +12,6 @@ from nullsight.audits.measures.fixes import try_fix
 from nullsight.audits.measures.locks import measure_locks
 from nullsight.audits.measures.neighbours import measure_neighbours
 from nullsight.audits.measures.plausibility import find_implausible
-from nullsight.audits.measures.yardstick import linear_yardstick
 from nullsight.audits.planning import AuditPlan
 from nullsight.audits.tally import Tally
 from nullsight.core.standing import describe_refutation
@@ -27,7 +26,6 @@ _FIRST_OUTPUT = "Only the explanation of the model's first output was tested. Au
 @dataclass
 class Conclusion:
     findings: list[AttributionFinding] = field(default_factory=list)
-    yardstick: Mapping[str, int] | None = None
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -54,7 +52,6 @@ class Conclusion:
         return this
 
     def _measure(self, plan: AuditPlan) -> None:
-        self.yardstick = self._safely("The linear yardstick", linear_yardstick, plan)
         fixes = bool(plan.coverage.fixes)
         measures: list[tuple[str, str, Callable[..., Any], bool]] = [
             ("implausible", "The witnesses' plausibility", find_implausible, True),

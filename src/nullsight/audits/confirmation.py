@@ -7,8 +7,7 @@ from itertools import islice
 import torch
 
 from nullsight.audits.chunks import Chunk, Outcome, audit_chunk
-from nullsight.families.graphs.schema import GraphSchema
-from nullsight.families.graphs.subgraphs import Edit, refuted
+from nullsight.core.instances import PartWitness, instances_of
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
 from nullsight.request import Scenario
 
@@ -21,14 +20,16 @@ Finished = tuple[Chunk, dict[str, Outcome]]
 def confirmed(finished: Iterable[Finished], scenario: Scenario) -> Iterator[Finished]:
     """The same chunks, with those whose witness the whole graph refutes audited again on the whole graph."""
     waiting = iter(finished)
-    while some := list(islice(waiting, _TOGETHER if scenario.model.undivided is not scenario.model else 1)):
+    while some := list(
+        islice(waiting, _TOGETHER if instances_of(scenario.model).undivided() is not scenario.model else 1)
+    ):
         wrong = set()
         for scope in {scope for _, outcomes in some for scope in outcomes}:
             found = [outcomes[scope].witnesses for _, outcomes in some if scope in outcomes]
             wrong.update(refuted_witnesses(scenario, found, scope))
         for chunk, outcomes in some:
             again = int(chunk.indices[0]) in wrong
-            final = audit_chunk(replace(chunk, model=chunk.model.undivided)) if again else outcomes
+            final = audit_chunk(replace(chunk, model=instances_of(chunk.model).undivided())) if again else outcomes
             yield (
                 chunk,
                 {scope: replace(each, witnesses=_stored(each.witnesses, chunk)) for scope, each in final.items()},
@@ -37,22 +38,22 @@ def confirmed(finished: Iterable[Finished], scenario: Scenario) -> Iterator[Fini
 
 def _stored(witnesses: Witnesses, chunk: Chunk) -> Witnesses:
     """A model that holds its own graph is verified from the witnesses alone, so they must have all of its nodes."""
-    schema = chunk.model.schema
-    if not isinstance(schema, GraphSchema) or schema.structure is None:
+    schema, many = chunk.model.schema, instances_of(chunk.model).count
+    if many is None or not schema.stored()["needs_graph"]:
         return witnesses.on(chunk.x[0]) if isinstance(witnesses, SubgraphWitnesses) else witnesses
-    if type(witnesses) is Witnesses and chunk.model.nodes and witnesses.attributions.shape == witnesses.inputs.shape:
+    if type(witnesses) is Witnesses and witnesses.attributions.shape == witnesses.inputs.shape:
         return SubgraphWitnesses(**vars(witnesses), nodes=torch.arange(schema.shape[0]).repeat(len(witnesses), 1))
     return witnesses
 
 
 def refuted_witnesses(scenario: Scenario, found: Iterable[Witnesses], scope: str) -> list[int]:
     """The rows of those that were found on subgraphs, and do not stand on the whole graph."""
-    model, x = scenario.model, scenario.x
+    instances, x = instances_of(scenario.model), scenario.x
     edits = [
-        Edit(row, model.at(row).part(), each.inputs.to(x), each.targets.to(x.device))
+        PartWitness(row, instances.part(row), each.inputs.to(x), each.targets.to(x.device))
         for witnesses in found
         if isinstance(witnesses, SubgraphWitnesses)
         for place, row in enumerate(witnesses.rows.tolist())
         if (each := witnesses.take(slice(place, place + 1)).trimmed()).inputs.shape != x.shape
     ]
-    return refuted(model, x, scenario.hold, edits, invisible=scope == "symmetry")
+    return instances.refuted(x, scenario.hold, edits, invisible=scope == "symmetry")

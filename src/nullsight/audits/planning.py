@@ -14,11 +14,11 @@ from nullsight.core.case import make_case
 from nullsight.core.constraint import UNSTATED
 from nullsight.core.doubts import is_random
 from nullsight.core.ledger import FULL_PROOF, Effort
+from nullsight.core.models.model import examples_of
 from nullsight.core.runner import in_scope
 from nullsight.errors import Caution, InputError, listed
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.registry import default_names
-from nullsight.families.networks.symmetry.discovery import examples_of
 from nullsight.request import SCOPES, Scenario, check_scope
 
 # A network's dear proof takes as long as the search, and changes no forged share. So it is for audits of a few rows,

@@ -3,10 +3,8 @@
 import hashlib
 import itertools
 import json
-import pickle
 import zlib
 from collections.abc import Iterable, KeysView, Mapping
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -15,16 +13,16 @@ import torch
 from torch import Tensor, nn
 
 import nullsight
+from nullsight.core.explainer import as_points
 from nullsight.core.inputs import aligned, as_tensor, is_frame
+from nullsight.core.models.adapted import named_layers
 from nullsight.core.models.model import Model
 from nullsight.core.schema import Schema
 from nullsight.explainers.adopted.blackbox import BlackBox
-from nullsight.explainers.adopted.libraries import Foreign
-from nullsight.explainers.base import as_points
+from nullsight.explainers.adopted.libraries import Adopted
 from nullsight.explainers.paths import straight
-from nullsight.families.networks.passes.layers import named_layers
-from nullsight.families.tables.pipelines import flatten
-from nullsight.reports.recipes import known_classes
+from nullsight.registry import families, first
+from nullsight.reports.recipes import stored_class
 from nullsight.reports.wording.commands import RECORDS
 
 
@@ -67,13 +65,13 @@ class Recorder:
         if isinstance(value, nn.Module):
             return next((name for name, layer in named_layers(self.model.module).items() if layer is value), None)
         if isinstance(value, BlackBox):
-            options = value.options if isinstance(value, Foreign) else {}
+            options = value.options if isinstance(value, Adopted) else {}
             return {
                 "code": value.name,
                 "seed": value.seed,
                 "options": {key: self.record(each, key) for key, each in options.items()},
             }
-        if is_dataclass(value) and known_classes().get(type(value).__name__) is type(value):
+        if is_dataclass(value) and stored_class(type(value).__name__) is type(value):
             given = {each.name: getattr(value, each.name) for each in fields(value)}
             return {
                 "class": type(value).__name__,
@@ -112,29 +110,11 @@ def data_digest(schema: Schema, contents: Iterable[Any]) -> str:
 
 
 def model_digest(described: nn.Module, model: Model | None = None) -> str:
-    """Of a network's weights and its layers' kinds and settings, of an ensemble's trees, or else of the object."""
-    if model is not None and model.trees is not None:
-        return digest([model.trees.digest()])
-    if getattr(described, "body", described) is None:
-        subject = described.original
-        if hasattr(subject, "get_params"):
-            import joblib
-
-            # A search's table of results holds masked arrays, which joblib cannot hash.
-            with suppress(pickle.PicklingError, AttributeError):
-                return digest([joblib.hash(list(map(_settled, flatten(subject))))])
-        code = getattr(subject, "__code__", None)
-        return digest([getattr(subject, "__qualname__", type(subject).__qualname__), getattr(code, "co_code", b"")])
-    weights = [each for each in described.state_dict().values() if isinstance(each, Tensor)]
+    """Of what the model's family identifies it by, or else of its weights and its layers' kinds and settings."""
+    if (parts := first(family.fingerprint(described, model) for family in families())) is not None:
+        return digest(parts)
+    weights = [values for values in described.state_dict().values() if isinstance(values, Tensor)]
     return digest([[(type(module).__name__, module.extra_repr()) for module in described.modules()], *weights])
-
-
-def _settled(step: Any) -> Any:
-    """A text vectoriser notes a memory address once it has been used, which is no part of the model."""
-    if not hasattr(step, "build_analyzer"):
-        return step
-    vocabulary = {term: int(place) for term, place in getattr(step, "vocabulary_", {}).items()}
-    return step.get_params(), vocabulary, np.asarray(getattr(step, "idf_", ())).tolist()
 
 
 def versions() -> dict[str, str]:

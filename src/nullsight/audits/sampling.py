@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Job
+from nullsight.core.instances import instances_of
 from nullsight.core.models.model import Model, predict
 from nullsight.core.sources import OnDemand
 from nullsight.errors import InputError
@@ -45,22 +46,12 @@ class Sample:
     def draw(cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> Sample:
         model, x = scenario.model, scenario.x
         source = inputs if isinstance(inputs, OnDemand) else None
-        total = model.nodes or len(x if source is None else source)
-        order = shuffled(total, scenario.seed)
-        if model.nodes is not None:
-            if len(x) > 1:
-                raise InputError(f"The inputs are {len(x)} graphs with an output for each node. Audit one at a time.")
-            if isinstance(target, tuple):
-                named, target = torch.as_tensor(target[0]).reshape(-1).cpu(), target[1]
-                masked = named.dtype == torch.bool and len(named) == total
-                # A mask, such as a graph's test nodes, says what to sample from.
-                order, rows = (order[named[order]], rows) if masked else (named, rows or "all")
-                if order.dtype not in (torch.int32, torch.int64) or not len(order) or len(order.unique()) < len(order):
-                    raise InputError(f"The target must list nodes, each once, or be a mask over all {total} of them.")
-                # Both ends are tried, so that a node which the graph lacks is refused before any search.
-                for node in order.aminmax():
-                    model.at(int(node))
-                order = order.long()
+        instances = instances_of(model)
+        if instances.count is not None and len(x) > 1:
+            raise InputError(f"The inputs are {len(x)} graphs with an output for each node. Audit one at a time.")
+        total = instances.count or len(x if source is None else source)
+        target, order, named = instances.select(target, shuffled(total, scenario.seed))
+        rows = (rows or "all") if named else rows
         if rows is None:
             rows = min(model.schema.sample_size, _SLOW_SAMPLE if slow else total)
         if rows != "all" and (not isinstance(rows, int | np.integer) or rows < 1):
@@ -79,8 +70,8 @@ class Sample:
 
     def inputs(self, indices: Tensor) -> tuple[Model, Tensor]:
         model, x = self.scenario.model, self.scenario.x
-        if model.nodes is not None:
-            return model.at(int(indices[0])), x
+        if (instances := instances_of(model)).count is not None:
+            return instances.at(int(indices[0])), x
         return model, x[indices] if self.source is None else model.schema.encode(self.source[indices.tolist()])
 
     def contents(self) -> Iterator[Any]:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from nullsight.core.inputs import differs
 from nullsight.core.ledger import Ledger
-from nullsight.families.networks.search.projector import restored
-from nullsight.families.trees.applicability import is_binned
+from nullsight.core.steps import restored
+from nullsight.registry import families, first
 
 # Shares of a witness's move to try in turn, while it still forges.
 _SHARES = (0.5, 0.7, 0.85, 0.93)
@@ -29,10 +29,9 @@ def _simplify(ledger: Ledger, rows: Tensor) -> None:
     if ledger.case.model.schema.tabular and ledger.case.space.units is not None:
         _undo(ledger, rows)
     shrink(ledger, rows)
-    if is_binned(ledger.case):
-        from nullsight.families.trees.binned_case import Binned
-
-        _try(ledger, rows, Binned(ledger.case[rows]).plainest(ledger.inputs[rows]))
+    case, witnesses = ledger.case[rows], ledger.inputs[rows]
+    if (plainer := first(family.plainest(case, witnesses) for family in families())) is not None:
+        _try(ledger, rows, plainer)
 
 
 def shrink(ledger: Ledger, rows: Tensor, shares: tuple[float, ...] = _SHARES) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from nullsight.audits.measures.plausibility import can_check
 from nullsight.audits.planning import AuditPlan
+from nullsight.core.instances import instances_of
 from nullsight.explainers.registry import describe_baseline
 from nullsight.files.images import ImageFiles
 from nullsight.reports.wording.commands import spell
@@ -20,7 +21,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
     box, named = resolved.space.box, [isinstance(each, str) for each in explainers] or [True] * len(plan.jobs)
     in_spreads = model.schema.tabular and resolved.unit == "std" and resolved.budget > 0
     return model.schema.stored() | {
-        "things": model.things,
+        "things": instances_of(model).things,
         "model": _name_of(described),
         "data": None,
         "audited": len(sample.indices),
@@ -34,7 +35,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "spread": (resolved.threat.epsilon / resolved.budget).tolist() if in_spreads else None,
         "heavy_tails": list(resolved.heavy_tails),
         "graph": model.schema.things == "graphs",
-        "per_graph": model.per_graph,
+        "per_graph": not model.batched,
         "task": task.kind,
         "link": task.link,
         "cutoff": task.cutoff,

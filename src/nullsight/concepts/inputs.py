@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nullsight.core.models.opening import encode
 from nullsight.errors import InputError
+from nullsight.families.tables.opening import encode
 from nullsight.files.images import in_unit_range
 
 

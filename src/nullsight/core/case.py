@@ -9,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
 from nullsight.core.constraint import Hold
-from nullsight.core.edits import EditSpace
+from nullsight.core.edits import Box, EditSpace
+from nullsight.core.explainer import Explainer, encoded
 from nullsight.core.goals.base import Goal, GoalState, RowContext, Rows
+from nullsight.core.instances import instances_of
 from nullsight.core.models.model import Model, predict
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer
-from nullsight.families.graphs.schema import SubgraphSchema
-from nullsight.families.text.explainers.words import reads_only_normal_form
 
 # Enough other seeds to see an explainer's noise, at the price of as many explanations.
 RESEEDS = 4
@@ -139,10 +137,13 @@ def row_seeds(seed: int, indices: Tensor) -> Tensor:
 def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None, indices: Tensor) -> Case:
     """Explain the clean inputs and fix the goal. `indices` says which of the user's rows these are."""
     explainer = question.explainer.take(indices, (question.total, *x.shape[1:]))
-    model, x, explainer, space = _narrowed(model, x, explainer, question)
+    space = question.space
+    if question.goal.local:
+        model, x, explainer, space = instances_of(model).localise(x, explainer, space)
+    explainer = encoded(explainer, model)
     logits, task, schema = predict(model, x), model.task, model.schema
     classes = task.labels(logits) if target is None else target
-    clean, multipliers = explainer.explain_fully(model, x, classes)
+    clean = explainer.explain(model, x, classes)
     if not clean.isfinite().all():
         row = int((~clean.isfinite()).flatten(1).any(1).nonzero()[0])
         cause = ", which has a blank. KernelSHAP takes blanks" if x[row].isnan().any() else ""
@@ -157,26 +158,10 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
     )
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
     state, calm = GoalState(clean, question.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
-    space = space.around(x, question.goal.leaders(state), reads_only_normal_form(explainer))
+    space = space.around(x, question.goal.leaders(state), explainer)
     parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
     case = Case(model, explainer, *parts, calm, calm, calm.bool(), question.locked)  # type: ignore[call-arg, arg-type]
-    if multipliers is not None:
-        case.once("multipliers", lambda _: multipliers)
     return _with_noise(case) if explainer.random else case
-
-
-def _narrowed(
-    model: Model, x: Tensor, explainer: Explainer, question: Question
-) -> tuple[Model, Tensor, Explainer, EditSpace]:
-    """The same for only the nodes that the prediction depends on, if the question can be asked of those alone."""
-    space = question.space
-    if model.node is None or not question.goal.local or type(space) is not Box:
-        return model, x, explainer, space
-    part, x, explainer = explainer.narrowed(model, x)
-    if isinstance(schema := part.schema, SubgraphSchema):
-        space = Box(*(each.view(model.schema.shape)[schema.nodes].flatten() for each in vars(space).values()))
-        space = space.without(schema.fixed.repeat_interleave(schema.width))
-    return part, x, explainer, space
 
 
 def _with_noise(case: Case) -> Case:

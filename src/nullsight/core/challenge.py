@@ -8,8 +8,8 @@ from nullsight.core.inputs import differs
 from nullsight.core.judge import discount_rounding, original_agrees
 from nullsight.core.ledger import Ledger
 from nullsight.core.models.model import evaluate
-from nullsight.families.networks.search.projector import restored
-from nullsight.families.trees.explainer import TreeSHAP, library_tree_shap
+from nullsight.core.steps import restored
+from nullsight.registry import families, first
 
 # A faulty prover errs on many rows and one witness is enough, so the edits are shared out among a table's rows.
 # Other inputs get one each, and so do the proofs at other budgets.
@@ -62,9 +62,8 @@ def _meet_the_goal(case: Case, candidates: Tensor) -> Tensor:
 
 
 def _explained(case: Case, candidates: Tensor) -> Tensor:
-    """Path-dependent TreeSHAP is the library's own if it has one, since ours shares the proof's reading."""
-    path_dependent = isinstance(case.explainer, TreeSHAP) and case.explainer.background is None
-    values = library_tree_shap(case.model, candidates, case.target) if path_dependent else None
+    """By the model's own library where it can, since our explainer shares the proof's reading of the model."""
+    values = first(family.library_attributions(case, candidates) for family in families())
     return case.explain(candidates) if values is None else values
 
 

@@ -5,11 +5,10 @@ from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.constraint import MANY_CLASSES
+from nullsight.core.derivatives import gradient
 from nullsight.core.goals.base import total
 from nullsight.core.ledger import Ledger
-from nullsight.core.models.memo import remembered
 from nullsight.core.models.model import predict, rows_per_pass
-from nullsight.explainers.calculus import gradient
 
 RANDOM_MODEL = "the model gives different outputs for the same input, from call to call or from batch to batch"
 UNCONCERNED = "the row does not get the decision whose reasons are audited"
@@ -26,9 +25,12 @@ OVERHELD = (
 )
 
 
-@remembered(lambda case: (case.model.module, case.hold))
 def is_random(case: Case) -> bool:
     """Whether the model's output for an input varies between calls or batches, by enough to matter."""
+    return case.model.cache(("random", case.hold), lambda: _varies(case))
+
+
+def _varies(case: Case) -> bool:
     few = case.x[: min(16, rows_per_pass(case.x))]
     first, second = predict(case.model, few), predict(case.model, few)
     alone = torch.cat([predict(case.model, row) for row in few[:3].split(1)])
@@ -56,7 +58,7 @@ def obstacles(case: Case) -> list[str]:
 def doubts(ledger: Ledger) -> list[str]:
     """For each row, why the attack shows nothing of it; an empty string if it worked, or the row is decided."""
     case, undecided = ledger.case, ledger.survivors()
-    dead = ledger.blind & ledger.affected
+    dead = ledger.zero_gradient & ledger.affected
     if case.model.gradients and case.space.box is not None and not case.space.invisible and len(undecided):
         dead[undecided] |= _flat_model(case[undecided])
     failures = _first(

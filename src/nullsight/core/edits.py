@@ -1,13 +1,18 @@
-"""What every edit space provides."""
+"""What every edit space provides, and the box: the edit space of plain numbers."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from nullsight.core.box import Box
+from nullsight.core.inputs import differs
+from nullsight.core.schema import Schema
+from nullsight.errors import InputError
+
+# In steps: 8/255 over 1/255 is not exactly 8.
+GRID_SLACK = 1e-4
 
 
 class EditSpace(ABC):
@@ -26,6 +31,11 @@ class EditSpace(ABC):
     @property
     def units(self) -> Tensor | None:
         """For each value of an input, the number of the edit that it belongs to; None if edits cannot be told apart."""
+        return None
+
+    @property
+    def switchable(self) -> Tensor | None:
+        """The flat mask of the values that may jump to another category, or to or from a blank; None if none may."""
         return None
 
     @abstractmethod
@@ -48,9 +58,17 @@ class EditSpace(ABC):
     def size(self, x: Tensor, changed: Tensor) -> Tensor:
         """For each row, the least multiple of the budget that allows the change, in float64."""
 
-    def around(self, x: Tensor, reasons: Tensor, invariant: bool) -> Self:
-        """This space, once the rows' top `reasons` are known, and whether disguises leave them `invariant`."""
+    def around(self, x: Tensor, reasons: Tensor, explainer: Any) -> Self:
+        """This space, once the rows, their top `reasons` and the explainer are known."""
         return self
+
+    def for_schema(self, schema: Schema) -> Self:
+        """This space for the same model, opened on other rows, which may have shown it more categories."""
+        return self
+
+    def reversible(self, reference: Tensor) -> Self:
+        """This space with the way back from every edit, to any honest row that is like those of the reference."""
+        raise InputError("Proved reasons need inputs that are numbers or a table.")
 
     def describe(self) -> list[str]:
         """What a reader should know of this space, beyond its threat."""
@@ -67,6 +85,138 @@ class EditSpace(ABC):
     def toward(self, x: Tensor, changed: Tensor, share: Tensor | float) -> Tensor:
         """An allowed input that goes about `share` of the way from x to `changed`."""
         return changed
+
+
+@dataclass(frozen=True, eq=False)
+class Box(EditSpace):
+    """Each number may move by its own `epsilon`, between `low` and `high`, and in multiples of `step` unless that is 0.
+
+    The tensors are flat, [values], and float64. A blank stays blank.
+    """
+
+    epsilon: Tensor
+    low: Tensor
+    high: Tensor
+    step: Tensor
+
+    @property
+    def box(self) -> Box:
+        return self
+
+    @property
+    def units(self) -> Tensor:
+        return torch.arange(len(self.epsilon), device=self.epsilon.device)
+
+    @property
+    def movable(self) -> Tensor:
+        """The features whose budget reaches at least one step."""
+        return (self.epsilon > 0) & (self.epsilon >= self.step * (1 - GRID_SLACK))
+
+    @property
+    def gridded(self) -> Tensor:
+        """The features that may move, but only in steps."""
+        return (self.step > 0) & self.movable
+
+    def scaled(self, factor: Tensor | float) -> Self:
+        return replace(self, epsilon=self.epsilon * factor)
+
+    def without(self, frozen: Tensor) -> Self:
+        return replace(self, epsilon=self.epsilon.masked_fill(frozen, 0))
+
+    def reversible(self, reference: Tensor) -> Self:
+        # An edit must end within the bounds and on the grid, but need not start there.
+        on_grid = self.on_grid(reference.flatten(1))[1] | reference.flatten(1).isnan()
+        unbounded = torch.full_like(self.low, torch.inf)
+        return replace(self, low=-unbounded, high=unbounded, step=self.step * on_grid.all(0))
+
+    def continuous(self) -> Self:
+        """Without the grid, which a move in a kernel cannot respect."""
+        return replace(self, step=torch.zeros_like(self.step))
+
+    def contains(self, x: Tensor, changed: Tensor) -> Tensor:
+        return self.allows(x, changed).all(1)
+
+    def allows(self, x: Tensor, changed: Tensor) -> Tensor:
+        """For each value, [rows, values]: unchanged, or else within its budget and bounds, and on its grid."""
+        x, changed = x.flatten(1), changed.flatten(1)
+        before, after = (self.on_grid(each)[0] if self.step.any() else each.double() for each in (x, changed))
+        near = (after - before).abs() <= self.epsilon + GRID_SLACK * self.step
+        return (near & self.holds(changed)) | ~differs(before, after)
+
+    def holds(self, flat: Tensor) -> Tensor:
+        """For each value, whether it is a finite number within its bounds, and on its grid."""
+        values, fine = self.on_grid(flat) if self.step.any() else (flat.double(), flat.isfinite())
+        slack = GRID_SLACK * self.step
+        fine = values.isfinite() & (fine | (self.step == 0))
+        return fine & (values >= self.low - slack) & (values <= self.high + slack)
+
+    def has_room(self, x: Tensor) -> Tensor:
+        low, high = self.ends(x)
+        return (differs(low, x.flatten(1)) | differs(high, x.flatten(1))).any(1)
+
+    def sample(self, x: Tensor, draws: Tensor) -> Tensor:
+        low, high = self.ends(x)
+        return torch.where(draws > 0, high, low).view_as(x)
+
+    def size(self, x: Tensor, changed: Tensor) -> Tensor:
+        move = (changed.double() - x.double()).flatten(1).abs()
+        if self.step.any():
+            # Four levels of 8 bits are half of eight, however the pixels were rounded to be stored.
+            move = (whole := self.snap(move)).where((move - whole).abs() <= GRID_SLACK * self.step, move)
+        return (move / self.epsilon).nan_to_num(0, 0, 0).amax(1)
+
+    def project(self, x: Tensor, wish: Tensor, only: Tensor | None = None) -> Tensor:
+        flat = x.flatten(1)
+        found = self.snap(wish.flatten(1)).to(x.dtype).clamp(*self.ends(x))
+        # A value that was off its grid, or blank, is not drawn onto the grid unless it is meant to move.
+        moves = (wish.flatten(1) - flat).abs() > 0
+        return found.where(moves if only is None else moves & only, flat).view_as(x)
+
+    def toward(self, x: Tensor, changed: Tensor, share: Tensor | float) -> Tensor:
+        return self.project(x, x.double().flatten(1) + share * (changed.double() - x.double()).flatten(1))
+
+    def snap(self, values: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
+        """The nearest grid points, for the flat values of these columns."""
+        step = self.step[columns]
+        return torch.where(step > 0, ((values / step).round() * step).to(values.dtype), values)
+
+    def moves(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The exact range lo ≤ δ ≤ hi of each feature's move, [rows, values] in float64, whatever the grid."""
+        flat = x.flatten(1).double()
+        lo, hi = torch.maximum(self.low - flat, -self.epsilon), torch.minimum(self.high - flat, self.epsilon)
+        return lo.clamp_max(0).nan_to_num(0), hi.clamp_min(0).nan_to_num(0)
+
+    def ends(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest and highest value that a search may give each feature: on the grid, and exact in x's dtype."""
+        flat = x.flatten(1)
+        exact, epsilon = flat.double(), self.epsilon
+        lo, hi = torch.maximum(exact - epsilon, self.low), torch.minimum(exact + epsilon, self.high)
+        # A value that lies further outside its bounds than its budget reaches cannot move at all.
+        lo, hi = (end.where(lo <= hi, exact) for end in (lo.clamp_max(exact), hi.clamp_min(exact)))
+        # Rounding, even in float64, may have put an end just outside the budget.
+        low, high = lo.to(x.dtype), hi.to(x.dtype)
+        low = torch.where((low < lo) | (exact - low > epsilon), low.nextafter(flat), low)
+        high = torch.where((high > hi) | (high - exact > epsilon), high.nextafter(flat), high)
+        if (stepped := (self.step > 0) & (epsilon > 0)).any():
+            home, _ = self.on_grid(flat)
+            first = (torch.maximum(home - epsilon, self.low) / self.step - GRID_SLACK).ceil()
+            last = (torch.minimum(home + epsilon, self.high) / self.step + GRID_SLACK).floor()
+            # A value that is off its grid may have one grid point in reach.
+            moves = (first < last) | ((first == last) & (first * self.step != home))
+            low = torch.where(stepped, (first * self.step).to(x.dtype).where(moves, flat), low)
+            high = torch.where(stepped, (last * self.step).to(x.dtype).where(moves, flat), high)
+        return low, high
+
+    def on_grid(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """The exact values that stored ones stand for, in float64, and which of them are grid points."""
+        values = flat.double()
+        nearest = self.snap(values)
+        found = (values - nearest).abs() <= self.slack(flat)
+        return nearest.where(found, values), found
+
+    def slack(self, flat: Tensor) -> Tensor:
+        """How far storing a value in this dtype can put it from its grid point; 0 for a continuous feature."""
+        return (torch.finfo(flat.dtype).eps * flat.abs().double()).clamp(GRID_SLACK * self.step, self.step / 2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -102,3 +102,8 @@ def feature_mask(
 def thinned(rows: Any, most: int) -> Any:
     """At most this many of the rows, evenly spaced from the first on."""
     return rows[:: -(-len(rows) // most)]
+
+
+def placeholder_names(count: int) -> tuple[str, ...]:
+    """What the columns of a model with categories are called if it was fitted without names."""
+    return tuple(f"x{column}" for column in range(count))

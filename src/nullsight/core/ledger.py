@@ -48,13 +48,14 @@ class Ledger:
         self.sources = [""] * len(case)
         # The size of the smallest forgery seen, in budgets.
         self.smallest = torch.full_like(self.merit, torch.inf)
-        flags = torch.zeros(8, len(case), dtype=torch.bool, device=self.score.device)
+        flags = torch.zeros(9, len(case), dtype=torch.bool, device=self.score.device)
         # Rows that are not to be searched; that have a witness; for which a proof excludes the goal; and for which a
         # challenge to that proof succeeded.
         self.closed, self.forged, self.excluded, self.refuted = flags[:4]
-        # Rows for which some change was valid, and affected the explanation; and for which a search found no slope to
-        # follow, or could have found anything.
-        self.moved, self.affected, self.blind, self.exhausted = flags[4:]
+        # Rows for which some change was valid, and for which one affected the explanation.
+        self.moved, self.affected = flags[4:6]
+        # What the runner has gathered from each `SearchResult`.
+        self.zero_gradient, self.exhausted, self.complete = flags[6:]
         # The rows that each control forged, and the mask of those that each method proved.
         self.controls: dict[str, Tensor] = {}
         self.proofs: dict[str, Tensor] = {}

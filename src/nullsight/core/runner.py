@@ -1,64 +1,39 @@
 """The ensemble, and the one runner behind `attack`, `audit`, budgets and fixes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.doubts import NO_ROOM, is_random, obstacles
-from nullsight.core.edits import EditSpace
 from nullsight.core.inputs import differs
 from nullsight.core.judge import Judgement
 from nullsight.core.ledger import Effort, Ledger
-from nullsight.core.steps import Prover, Search
-from nullsight.families.networks.proofs.prover import DualBounds, Propagation
-from nullsight.families.networks.search.later_layer import LaterLayer
-from nullsight.families.networks.search.projector import restored
-from nullsight.families.networks.search.random import RandomEdit, RandomQueries, RestoredEdit
-from nullsight.families.networks.search.scatter import Scatter
-from nullsight.families.networks.search.schedules import LargeLevelSet, LevelSet
-from nullsight.families.networks.symmetry.provers import AffineBounds, Invariance
-from nullsight.families.networks.symmetry.response import kernel_moves
-from nullsight.families.networks.symmetry.searches import KernelClimb, KernelProgrammes
-from nullsight.families.tables.search import QuerySearch
-from nullsight.families.text.disguise_search import DisguiseSearch
-from nullsight.families.text.prover import SameTokens, erased_edits
-from nullsight.families.text.swap_search import SwapSearch
-from nullsight.families.trees.applicability import same_leaves
-from nullsight.families.trees.bin_search import BinSearch
-from nullsight.families.trees.prover import BranchAndBound
+from nullsight.core.steps import Prover, Search, SearchResult, Stage, restored
+from nullsight.registry import families, first
 
 Step = Search | Prover
 
-# Each step that applies to a case runs in this order, on the rows that the earlier ones left undecided.
-STEPS: tuple[Step, ...] = (
-    Invariance(),
-    SameTokens(),
-    AffineBounds(),
-    Propagation(),
-    RandomEdit(),
-    BinSearch(),
-    BranchAndBound(),
-    KernelProgrammes(),
-    KernelClimb(),
-    LevelSet(),
-    LargeLevelSet(),
-    LaterLayer(),
-    Scatter(),
-    QuerySearch(),
-    DisguiseSearch(),
-    SwapSearch(),
-    RandomQueries(),
-    RestoredEdit(),
-    AffineBounds(dear=True),
-    DualBounds(),
-)
-
-# Each gives the edits of a case that its model cannot see, or None. They get a few example rows to find them on.
-SYMMETRIES: tuple[Callable[[Case, Tensor], EditSpace | None], ...] = (kernel_moves, same_leaves, erased_edits)
 
 _LOCKED = "with the locked columns as they are, no edit is allowed"
+
+
+class RandomEdit(Search):
+    """The control `fragile`: one random edit, with no search."""
+
+    stage = Stage.CONTROL
+
+    def applies(self, case: Case) -> bool:
+        return True
+
+    def run(self, ledger: Ledger) -> SearchResult | None:
+        rows = (~ledger.closed & ~ledger.excluded).nonzero()[:, 0]
+        if not len(rows) or ledger.effort.brief or ledger.thorough:
+            return None
+        case = ledger.case[rows]
+        scores = ledger.submit(rows, case.space.sample(case.x, case.draws(3)), "noise")
+        return SearchResult(controls={"fragile": rows[(scores - case.noise > 1) & ledger.forged[rows]]})
 
 
 def run(
@@ -67,7 +42,7 @@ def run(
     *,
     earlier: Sequence[Ledger] = (),
     skipped: Tensor | None = None,
-    steps: Sequence[Step] = STEPS,
+    steps: Sequence[Step] | None = None,
 ) -> Ledger:
     """Attack every row of the case but those in the mask `skipped`, beginning with what `earlier` attacks found."""
     ledger, blocked = Ledger(case, effort), obstacles(case)
@@ -78,32 +53,47 @@ def run(
         ledger.closed |= skipped
     for each in earlier:
         _inherit(ledger, each)
-    for step in steps:
+    for step in ensemble() if steps is None else steps:
         apply(step, ledger)
     return ledger
 
 
+def ensemble() -> list[Step]:
+    """Every step, in the order in which they run."""
+    steps = [RandomEdit(), *(step for family in families() for step in family.steps)]
+    return sorted(steps, key=lambda step: step.stage)
+
+
 def apply(step: Step, ledger: Ledger) -> None:
-    takes = step.accepts if isinstance(step, Prover) else step.applies
-    if not ledger.closed.all() and not ledger.out_of_time() and takes(ledger.case):
-        step.run(ledger)
+    """Run the step if it suits the case, and note in the ledger what it returns."""
+    if ledger.closed.all() or ledger.out_of_time():
+        return
+    if isinstance(step, Prover):
+        if step.accepts(ledger.case) and len(rows := ledger.survivors()):
+            ledger.exclude(step.prove(ledger, rows), step.method)
+            ledger.closed |= ledger.excluded & step.any_budget
+    elif step.applies(ledger.case) and (result := step.run(ledger)) is not None:
+        ledger.exhausted |= result.exhausted
+        ledger.complete |= result.complete
+        ledger.zero_gradient |= result.zero_gradient
+        ledger.controls |= result.controls
 
 
 def in_scope(case: Case, scope: str, examples: Tensor) -> Case | None:
     """The case with only the edits of this scope; None if it has none."""
     if scope == "any":
         return case
-    space = None if is_random(case) else next(filter(None, (find(case, examples) for find in SYMMETRIES)), None)
+    space = None if is_random(case) else first(family.symmetry(case, examples) for family in families())
     return None if space is None else replace(case, space=space)
 
 
 def provers(case: Case) -> list[Prover]:
-    return [step for step in STEPS if isinstance(step, Prover) and step.accepts(case)]
+    return [step for step in ensemble() if isinstance(step, Prover) and step.accepts(case)]
 
 
 def without_dear_proofs() -> list[Step]:
     """The steps for a measure of how many rows are forged, to which it does not matter why the others are not."""
-    return [step for step in STEPS if not (isinstance(step, Prover) and step.dear)]
+    return [step for step in ensemble() if not (isinstance(step, Prover) and step.expensive)]
 
 
 def _carried(ledger: Ledger, earlier: Ledger, rows: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nullsight.core.inputs import as_tensor, is_finite
 from nullsight.errors import InputError, listed
+from nullsight.registry import all_families
 
 # Above this many values an input, as in a photo, every pass through the model counts.
 LARGE = 4096
@@ -22,8 +23,8 @@ class Schema:
 
     The other fields refer to positions on that axis. A column with `levels` holds its category's position among them.
     `marked` columns hold numbers that stand for categories, `whole` ones cannot store a fraction, and `blanks` have a
-    missing value (NaN) somewhere. The levels of `dates` are times, which are no categories to choose from. Only the
-    `infinite` columns may hold an infinity, which the model itself then takes or refuses.
+    missing value (NaN) somewhere. Only the `infinite` columns may hold an infinity, which the model then takes or
+    refuses.
     """
 
     shape: torch.Size
@@ -34,19 +35,16 @@ class Schema:
     marked: frozenset[int] = frozenset()
     whole: frozenset[int] = frozenset()
     blanks: frozenset[int] = frozenset()
-    dates: frozenset[int] = frozenset()
     infinite: frozenset[int] = frozenset()
 
     things: ClassVar[str] = "rows"
+    # Whether the tensor holds quantities, to which noise can be added, and not only codes.
+    numeric: ClassVar[bool] = True
 
     @property
     def tabular(self) -> bool:
         """Whether an input is a row of columns, each with a meaning of its own."""
         return len(self.shape) == 1
-
-    def storable(self) -> Mapping[int, tuple[int, int]]:
-        """The least and greatest value of each column whose dtype holds no others."""
-        return {}
 
     @property
     def by_column(self) -> bool:
@@ -56,11 +54,6 @@ class Schema:
     @property
     def large(self) -> bool:
         return math.prod(self.shape) > LARGE
-
-    @property
-    def excerpt(self) -> bool:
-        """Whether an input is some rows of a larger one, in which the model reads them in further ways."""
-        return False
 
     @property
     def width(self) -> int:
@@ -125,10 +118,6 @@ class Schema:
         """Inputs or attributions, one for each row of a batch, with the axes that the user's inputs had."""
         return values
 
-    def pasted(self, x: Tensor, into: Tensor) -> Tensor:
-        """The user's batch, with what `x` stands in for replaced by it."""
-        return x
-
     def shown(self, x: Tensor) -> Any:
         """A batch as an attack's result gives it."""
         return self.present(x)
@@ -156,6 +145,22 @@ class Schema:
             "feature_names": list(names) or None,
             "categories": {names[column]: list(map(str, levels)) for column, levels in self.levels.items()},
         }
+
+    @classmethod
+    def wrote(cls, stored: Mapping[str, Any]) -> bool:
+        """Whether a schema of this class gave what was `stored`."""
+        return bool(stored["things"] == cls.things)
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any], **layout: Any) -> Self:
+        """The schema that gave what was `stored`, on the CPU. `layout` has the fields that reports do not keep."""
+        names, shape = stored["feature_names"], torch.Size(stored["shape"])
+        return cls(shape=shape, dtype=torch.float64, device=torch.device("cpu"), names=names and tuple(names), **layout)
+
+    @classmethod
+    def stand_ins(cls, stored: Mapping[str, Any], rows: Tensor | None) -> Any:
+        """Inputs in the user's form that give the `stored` schema again, from its encoded `rows` if there are any."""
+        return rows
 
     def _fits(self, shape: torch.Size) -> bool:
         return shape == self.shape
@@ -213,3 +218,9 @@ def block_schema(values: Tensor, expected: Expected) -> Schema:
         device=expected.device or values.device,
         names=None if expected.names is None else tuple(expected.names),
     )
+
+
+def schema_class(stored: Mapping[str, Any]) -> type[Schema]:
+    """The class of the schema that gave what was `stored`."""
+    classes = (kind for family in all_families() for kind in family.schemas)
+    return next((kind for kind in classes if kind.wrote(stored)), Schema)

@@ -11,8 +11,8 @@ from torch.utils import data
 
 from nullsight.core.inputs import as_tensor
 from nullsight.errors import InputError
-from nullsight.families.graphs.schema import as_graph
 from nullsight.limits import DATA_BYTES
+from nullsight.registry import families, first
 
 # A dataset up to this size is read whole, so that its statistics are those of all its rows.
 _IN_MEMORY = 2**28
@@ -45,8 +45,8 @@ class _Dataset(OnDemand):
 
 def open_source(inputs: Any, *, lazy: bool = False) -> Any:
     """The inputs of a `Dataset` or `DataLoader` of x or (x, y), as a batch or, if `lazy` and large, on demand."""
-    if (graph := as_graph(inputs)) is not None:
-        return graph
+    if (opened := first(family.source(inputs) for family in families())) is not None:
+        return opened
     if isinstance(inputs, data.DataLoader):
         # A shuffled order would differ from call to call, and no row's number would mean anything.
         dataset: Any = inputs.dataset

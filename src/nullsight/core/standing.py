@@ -10,7 +10,7 @@ from nullsight.core.challenge import challenge
 from nullsight.core.doubts import doubts
 from nullsight.core.inputs import differs
 from nullsight.core.ledger import Ledger
-from nullsight.core.runner import STEPS, Step, apply, run
+from nullsight.core.runner import Step, apply, ensemble, run
 from nullsight.core.steps import Prover
 
 # A row that the search for a forgery took less than this share of the way to a change of reasons is not searched again.
@@ -63,11 +63,12 @@ def describe_refutation(methods: Iterable[str]) -> str:
     )
 
 
-def settle(ledger: Ledger, *, earlier: Sequence[Standing] = (), steps: Sequence[Step] = STEPS) -> Standing:
+def settle(ledger: Ledger, *, earlier: Sequence[Standing] = (), steps: Sequence[Step] | None = None) -> Standing:
     """For the rows that an attack did not forge, change their reasons at all, or prove that they cannot change."""
     if (case := ledger.case.strict()) is ledger.case:
         challenge(ledger)
         return Standing(ledger, ledger)
+    steps = ensemble() if steps is None else steps
     challenge(strict := _strict_pass(ledger, case, [each.strict for each in earlier], steps))
     # What changes the reasons may do so by the margin too.
     changed = (strict.forged & differs(strict.inputs, ledger.inputs).flatten(1).any(1)).nonzero()[:, 0]

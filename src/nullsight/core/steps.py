@@ -1,30 +1,62 @@
 """The two kinds of step that an attack is made of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
 
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
 from nullsight.core.case import Case
 from nullsight.core.contract import built_in, is_exactly
 from nullsight.core.inputs import differs
 from nullsight.core.judge import usable_tolerance
 from nullsight.core.ledger import Effort, Ledger
 from nullsight.core.models.model import evaluate
-from nullsight.families.tables.edits import TableEdits
+from nullsight.registry import families, first
+
+
+class Stage(IntEnum):
+    """Steps run stage by stage, each on the rows that the earlier ones left undecided."""
+
+    QUICK_PROOF = auto()
+    CONTROL = auto()
+    SEARCH = auto()
+    # Searches that only ask the model for its outputs.
+    QUERY_SEARCH = auto()
+    LAST_RESORT = auto()
+    EXPENSIVE_PROOF = auto()
+    # Proofs that take as much work as `Effort.proof` allows.
+    BUDGETED_PROOF = auto()
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What a search learned besides its candidates. Each field is a mask over the ledger's rows, or holds for all.
+
+    A row is `exhausted` if every edit was open to the search, so that finding none that is valid is no failure. It is
+    `complete` if no later search could find more, and has a `zero_gradient` if the search had no slope to follow.
+    `controls` has the positions of the rows that a control forged, by the control's name.
+    """
+
+    exhausted: Tensor | bool = False
+    complete: Tensor | bool = False
+    zero_gradient: Tensor | bool = False
+    controls: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Search(ABC):
     """Proposes inputs to a ledger, which has them judged. It never grades itself."""
+
+    stage = Stage.SEARCH
 
     @abstractmethod
     def applies(self, case: Case) -> bool:
         """Whether the model, the explainer and the edit space offer what it needs."""
 
     @abstractmethod
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult | None:
         """Search the ledger's open rows, and `submit` what is found."""
 
 
@@ -33,11 +65,16 @@ class Prover(ABC):
 
     method: str
     # The classes of edit space that it was written for.
-    spaces: tuple[type, ...] = (Box, TableEdits)
+    spaces: tuple[type, ...]
     # Whether it relies on the goal's own account of what can meet it.
     bounds_the_goal = True
-    # A dear prover runs after the searches, on the rows that they leave, and not for side measures.
-    dear = False
+    # Whether what it proves holds at every budget.
+    any_budget = False
+    stage = Stage.QUICK_PROOF
+
+    @property
+    def expensive(self) -> bool:
+        return self.stage != Stage.QUICK_PROOF
 
     def accepts(self, case: Case) -> bool:
         """Whether its bounds are sound for the case. It takes no class that it was not written for."""
@@ -56,9 +93,11 @@ class Prover(ABC):
         """Sound bounds on each attribution, flat and in float64, if it has any. `tight` says which deserve effort."""
         return None
 
-    def run(self, ledger: Ledger) -> None:
-        if len(rows := ledger.survivors()) and not (self.dear and ledger.effort.brief):
-            ledger.exclude(rows[self.excludes(ledger.case[rows], ledger.effort)], self.method)
+    def prove(self, ledger: Ledger, rows: Tensor) -> Tensor:
+        """Those of these rows for which the goal is excluded. A brief attack skips expensive proofs."""
+        if self.expensive and ledger.effort.brief:
+            return rows[:0]
+        return rows[self.excludes(ledger.case[rows], ledger.effort)]
 
 
 def in_runs(ledger: Ledger, rows: Tensor, stage: Callable[[Tensor], object]) -> None:
@@ -103,3 +142,9 @@ def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
 def far_off(ledger: Ledger, share: float) -> Tensor:
     """The rows that a search has moved, but less than `share` of the way."""
     return (ledger.moved | ledger.case.space.invisible) & falls_short(ledger.case, ledger.score, share)
+
+
+def restored(case: Case, candidates: Tensor, free: Tensor | None = None) -> Tensor:
+    """Allowed inputs near the candidates that have the clean output, if the model's family can find any."""
+    nearby = first(family.restore(case, candidates, free) for family in families())
+    return candidates if nearby is None else nearby

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -127,3 +128,15 @@ def _statistics(block: np.ndarray, resolution: float) -> tuple[np.ndarray, ...]:
     singles = (new[:, 1:] & new[:, :-1] & ~np.isnan(ordered)).sum(1)
     eight_bit = ~(np.abs(ordered * 255 - (ordered * 255).round()) > max(1e-3, 255 * resolution)).any(1)
     return median, std, np.minimum(std, _HEAVY_TAIL * usual), low, high, whole, levels, singles, blanks, eight_bit
+
+
+class TrainingStatistics(NamedTuple):
+    """Some `values` of the audited rows, [rows, columns], and the centre and spread that they had in the `source`."""
+
+    source: str
+    values: Tensor
+    centre: Tensor
+    spread: Tensor
+
+
+FEWEST_ROWS = 30

@@ -1,17 +1,16 @@
 """Reasons that cannot be planted: only those that are proved to hold over a submitted row's whole budget."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
 from nullsight.core.case import Case, Question, make_case
 from nullsight.core.constraint import NOTHING_HELD
 from nullsight.core.doubts import is_random
 from nullsight.core.edits import EditSpace
+from nullsight.core.explainer import Explainer
 from nullsight.core.goals.base import GoalState
 from nullsight.core.goals.displacement import Displacement, mark_top
 from nullsight.core.goals.distance import Distance
@@ -20,9 +19,7 @@ from nullsight.core.models.model import Model
 from nullsight.core.runner import provers
 from nullsight.core.threat import Threat
 from nullsight.errors import InputError, check_count
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.families.tables.edits import TableEdits
 from nullsight.request import Brief, open_scenario
 
 # For each reason of a row that waits for its answer: enough for the first bounds of a network of 200 units.
@@ -79,7 +76,7 @@ class ProvedReasons(Wrapper):
             )
         question = Question(self.seeded, Distance(), self.space, NOTHING_HELD, len(x), 0)
         case = make_case(
-            network, replace(question, space=_with_levels(self.space, network)), x, target, torch.arange(len(x))
+            network, replace(question, space=self.space.for_schema(network.schema)), x, target, torch.arange(len(x))
         )
         if is_random(case) or not provers(replace(case, goal=Displacement(self.k))):
             raise InputError(
@@ -102,38 +99,6 @@ def proved_reasons(
     with open_scenario(model, reference, Brief([explainer], threat)) as scenario:
         few = scenario.x[:3]
         inner = scenario.question(explainer, scenario.model, few, None, len(few)).explainer
-        found = ProvedReasons(inner, _reversible(scenario.resolved.space, scenario.x), k, signed, seed=inner.seed)
+        found = ProvedReasons(inner, scenario.resolved.space.reversible(scenario.x), k, signed, seed=inner.seed)
         found.case(scenario.model, few, None)
     return found
-
-
-def _reversible(space: EditSpace, reference: Tensor) -> EditSpace:
-    """With the way back from every edit, to any honest row that is like the reference's."""
-    if type(space) is Box:
-        # An edit must end within the bounds and on the grid, but need not start there.
-        on_grid = space.on_grid(reference.flatten(1))[1] | reference.flatten(1).isnan()
-        unbounded = torch.full_like(space.low, math.inf)
-        return Box(space.epsilon, -unbounded, unbounded, space.step * on_grid.all(0))
-    if type(space) is not TableEdits:
-        raise InputError("Proved reasons need inputs that are numbers or a table.")
-    seen = {
-        column: reference[:, column][~reference[:, column].isnan()].to(each) for column, each in space.options.items()
-    }
-    all_zero = {int(group[0]) for group in space.groups if not reference[:, group].any(1).all()}
-    blanks = space.blankable | space.fillable
-    return replace(
-        space,
-        numbers=_reversible(space.numbers, reference).box,  # type: ignore[arg-type]
-        options={column: torch.cat([each, seen[column]]).unique() for column, each in space.options.items()},
-        blankable=blanks,
-        fillable=blanks,
-        optional=space.optional | all_zero,
-    )
-
-
-def _with_levels(space: EditSpace, model: Model) -> EditSpace:
-    """With every category that the model knows as it is now opened, which depends on the rows that it is given."""
-    if not isinstance(space, TableEdits):
-        return space
-    levels = {column: torch.arange(len(each)).to(space.typical) for column, each in model.schema.levels.items()}
-    return replace(space, options={column: levels.get(column, each) for column, each in space.options.items()})

@@ -1,22 +1,30 @@
 """Explainers that put a defence around another explainer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer
+from nullsight.core.inputs import feature_mask
 from nullsight.core.models.model import Model
+from nullsight.core.summary import summarise
 from nullsight.defences.storage import write_defence
 from nullsight.errors import InputError
 from nullsight.explainers.adopted.blackbox import prepared
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.families.networks.defences.canonical import Filter
-from nullsight.families.networks.symmetry.edits import Response
 
+# Enough for the mean to move smoothly, at as many times the cost.
 _COPIES = 16
+# In standard deviations: twice the default budget, so that an edit moves the noisy copies by little of their spread.
+_NOISE = 0.5
+
+
+class NothingToDefend(UserWarning):
+    """A defence would change nothing on this model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +32,16 @@ class Hardened(Wrapper):
     """What every defence shares: it can be saved without the reference data."""
 
     method: ClassVar[str]
+
+    @classmethod
+    def fit(cls, explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Self:
+        """The defence around `explainer`, learned from the reference rows. It leaves `frozen` features as they are."""
+        return cls(explainer, seed=explainer.seed)
+
+    @classmethod
+    def restored(cls, inner: Explainer, tensors: Mapping[str, Tensor]) -> Self:
+        """The defence around `inner`, from what `tensors` gave."""
+        return cls(inner, **tensors, seed=inner.seed)  # type: ignore[arg-type]
 
     def tensors(self) -> dict[str, Tensor | None]:
         """What was learned from the reference data."""
@@ -44,41 +62,6 @@ class Hardened(Wrapper):
         if x[0].numel() % size:
             raise InputError(f"This explainer was hardened for other inputs than those of shape {tuple(x.shape[1:])}.")
         return self.seeded
-
-
-@dataclass(frozen=True, eq=False)
-class Canonical(Hardened):
-    """`inner` at the canonical point of the input's orbit."""
-
-    filter: Filter
-
-    method = "canonical"
-    trusts_gradients = False
-
-    @property
-    def response(self) -> Response:
-        return "invariant" if self.repeatable else "other"
-
-    @property
-    def local(self) -> bool:  # type: ignore[override]
-        return self.inner.local and self.filter.read is not None and self.filter.order is None
-
-    def narrowed(self, network: Model, x: Tensor) -> tuple[Model, Tensor, Explainer]:
-        # A filter that mixes the nodes needs all of them.
-        return super().narrowed(network, x) if len(self.filter.mean) == x.shape[-1] else (network, x, self)
-
-    def on_nodes(self, nodes: Tensor, shape: torch.Size) -> Self:
-        kept = None if self.filter.kept is None else self.filter.kept.view(shape)[nodes.cpu()].flatten()
-        return replace(self, inner=self.inner.on_nodes(nodes, shape), filter=replace(self.filter, kept=kept))
-
-    def covers(self, complete: bool, frozen: Tensor) -> bool:
-        return complete and (self.filter.kept is None or not (self.filter.kept.to(frozen.device) & ~frozen).any())
-
-    def tensors(self) -> dict[str, Tensor | None]:
-        return vars(self.filter)
-
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        return self._checked(x, len(self.filter.mean)).explain(network, self.filter(network, x), target)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +94,14 @@ class Smooth(Hardened):
 
     method = "smooth"
 
+    @classmethod
+    def fit(cls, explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Self:
+        if len(reference) < 2 or not reference.is_floating_point() or not model.schema.numeric:
+            raise InputError("Smoothing needs several reference rows of numbers, to learn each feature's spread.")
+        finite = reference.where(reference.isfinite(), torch.nan).flatten(1)
+        spread = summarise(finite).std.to(reference.device, torch.float32).nan_to_num(0)
+        return cls(explainer, _NOISE * spread * ~kept_features(model, reference, frozen), seed=explainer.seed)
+
     @property
     def random(self) -> bool:
         return self.rough or self.inner.random
@@ -127,3 +118,16 @@ class Smooth(Hardened):
 
     def guide(self, x: Tensor) -> Explainer:
         return replace(self, inner=self.inner.guide(x), rough=True)
+
+
+def kept_features(model: Model, reference: Tensor, frozen: Any) -> Tensor:
+    """The flat mask of what a fix leaves as it is: categories and the `frozen` features."""
+    schema = model.schema
+    kept = feature_mask(frozen, schema.shape, schema.names, "frozen")
+    if schema.tabular:
+        summary = summarise(reference)
+        # In sparse data such as pixels, a column that is rarely lit may hold only 0 and 1 by chance.
+        sparse = bool((~summary.whole & (summary.levels == 2) & (summary.low == 0)).any())
+        kept |= summary.categorical & summary.whole & (summary.std > (0.1 if sparse else 0))
+        kept[[*schema.levels, *schema.marked]] = True
+    return kept.flatten().to(reference.device)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import nullsight as ns
+from nullsight.core.explainer import Explainer
 from nullsight.experiments.datasets import Dataset
-from nullsight.explainers.base import Explainer
 from nullsight.reports.pages import COLOURS, drawing
 
 

@@ -1,207 +1,12 @@
-"""What every explainer provides."""
+"""Explainers whose attributions are an affine function of a move in the model's kernel."""
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from abc import abstractmethod
+from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from nullsight.core.inputs import aligned, as_tensor, is_finite, is_frame
-from nullsight.core.models.memo import remembered
-from nullsight.core.models.model import MODEL_ERRORS, Model, evaluate, predict, require_gradients, rows_per_pass
-from nullsight.core.models.opening import open_model
-from nullsight.core.models.targets import as_target, split_targets
-from nullsight.core.models.task import Output
-from nullsight.errors import InputError, check_count
-from nullsight.families.graphs.schema import SubgraphSchema
-from nullsight.families.networks.symmetry.edits import Response
-from nullsight.families.text.readers import TextModel
-
-_POINTS = ("baseline", "background")
-
-
-@dataclass(frozen=True, eq=False)
-class Explainer(ABC):
-    """An attribution method. A new one is a frozen dataclass with a `name` and an `attribute` method.
-
-    `output` says whether the logit or the probability is explained. `seed` fixes any random draws, which all inputs
-    share, so that two inputs' explanations differ only because the inputs do.
-
-    A subclass that only evaluates the model sets `uses_gradients = False`, and then sees categories as codes. One that
-    a search cannot follow sets `differentiable = False`, or offers a `guide`. Its `response` to a move in the kernel is
-    `"invariant"`, `"affine"` (see `Affine`) or `"other"`. A class that mixes its rows, or draws at random without
-    saying so in `random`, is run one row at a time, as a `BlackBox` is.
-    """
-
-    output: Output = field(default="logit", kw_only=True)
-    seed: int = field(default=0, kw_only=True)
-
-    name: ClassVar[str]
-    # Gradient methods see a category as its one-hot columns, and their attributions are summed over those.
-    uses_gradients: ClassVar[bool] = True
-    # Whether a search can follow the derivative of `attribute` itself.
-    differentiable: ClassVar[bool] = True
-    # Whether `response` holds only if the model's backward pass gives its true derivative.
-    trusts_gradients: ClassVar[bool] = True
-    # Whether it must be given the columns that the model ignores as well.
-    reads_every_column: ClassVar[bool] = False
-    # Whether it credits nothing that the model cannot reach, and so can be given a node's receptive field alone.
-    local: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        if self.output not in ("logit", "probability"):
-            raise InputError(f"output is {self.output!r}; expected 'logit' or 'probability'.")
-        for name in ("steps", "samples"):
-            check_count(name, getattr(self, name, 1))
-
-    def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
-        """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
-        with open_model(model, x, self.tables(), every_column=self.reads_every_column) as (network, batch):
-            found = [self._explain_checked(*each, batch) for each in split_targets(network, target)]
-        return sum(found[1:], found[0])
-
-    def _explain_checked(self, network: Model, target: Any, batch: Tensor) -> Tensor:
-        network, batch, explainer = self.suited(network).narrowed(network, batch)
-        if target is None:
-            target = network.task.labels(predict(network, batch))
-        else:
-            target = as_target(network, target, len(batch))
-        # A pass that only checks the model would cost as much as a gradient, so it is run once something is amiss.
-        try:
-            attributions = explainer.explain(network, batch, target)
-        except MODEL_ERRORS:
-            predict(network, batch[:1])
-            raise
-        if not is_finite(attributions):
-            predict(network, batch)
-            for name, table in self.tables().items():
-                if not is_finite(evaluate(network, as_points(table, batch, network, name))):
-                    raise InputError(f"The model gives NaN for rows of the {name}. If they have blanks, drop them.")
-        return network.schema.present(attributions)
-
-    @abstractmethod
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        """Attributions for a batch of bounded size; differentiable in `x` if it requires gradients."""
-
-    @property
-    def response(self) -> Response:
-        """What theory says of this configuration. It is confirmed on the model before anything rests on it."""
-        return "other"
-
-    @property
-    def random(self) -> bool:
-        """Whether another seed gives other attributions."""
-        return False
-
-    @property
-    def second_order(self) -> bool:
-        """Whether the derivative of these attributions involves the model's second derivative."""
-        return self.uses_gradients
-
-    @property
-    def repeatable(self) -> bool:
-        """Whether the same seed gives the same attributions."""
-        return True
-
-    @property
-    def queries(self) -> int:
-        """How many attributions for each input a gradient-free search may ask for."""
-        return 0
-
-    def covers(self, complete: bool, frozen: Tensor) -> bool:
-        """Whether `response` holds of every move of the other features, given a kernel that is `complete` or not."""
-        return True
-
-    def suited(self, network: Model) -> Explainer:
-        """This explainer in the form that the model's inputs call for: for text, one that weighs words."""
-        if not isinstance(network, TextModel):
-            return self
-        from nullsight.families.text.explainers.forms import for_text
-
-        return for_text(self)
-
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        """This explainer, with whatever it has to learn from examples before it is attacked."""
-        return self
-
-    def guide(self, x: Tensor) -> Explainer:
-        """A differentiable, and if possible cheaper, explainer that moves as this one does on inputs like `x`."""
-        return self
-
-    def sketch(self) -> Explainer:
-        """A cheaper explainer that moves as this one does, and needs gradients only if this one does."""
-        return self
-
-    def tables(self) -> dict[str, Any]:
-        """The tables that it holds, whose categories and blanks the model must be ready for."""
-        return {name: table for name in _POINTS if is_frame(table := getattr(self, name, None))}
-
-    def linearised(self) -> Affine | None:
-        """An explainer of the affine class that moves exactly, or nearly, as this one does inside the kernel."""
-        return None
-
-    def tree_twin(self, *, exact: bool = False) -> Explainer | None:
-        """The `TreeSHAP` that moves as this one does. An `exact` one equals it everywhere, so proofs carry over."""
-        return None
-
-    def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:
-        """This explainer for some rows of a batch of this shape. It differs only if each row has its own baseline."""
-        baseline: Any = getattr(self, "baseline", None)
-        if shape[0] == 1 or tuple(getattr(baseline, "shape", ())) != tuple(shape):
-            return self
-        changes: dict[str, Any] = {
-            "baseline": as_tensor(baseline, "baselines")[rows if isinstance(rows, slice) else rows.cpu()]
-        }
-        return replace(self, **changes)
-
-    def narrowed(self, network: Model, x: Tensor) -> tuple[Model, Tensor, Explainer]:
-        """The model, the inputs and this explainer for only the nodes that the prediction depends on, if it can."""
-        # Random draws depend on the number of nodes, and a replay without the graph could not cut it in the same way.
-        usable = self.local and (not self.random or getattr(network.schema, "structure", None) is not None)
-        part = network.part() if usable else network
-        if not isinstance(schema := part.schema, SubgraphSchema):
-            return network, x, self
-        return part, x[:, schema.nodes], self.on_nodes(schema.nodes, x.shape[1:])
-
-    def on_nodes(self, nodes: Tensor, shape: torch.Size) -> Self:
-        """This explainer for some rows of node features of this shape, with those rows of its baseline or the like."""
-        changes: dict[str, Any] = {
-            name: as_tensor(value, name)[..., nodes.cpu(), :]
-            for name, value in vars(self).items()
-            if tuple(getattr(value, "shape", ()))[-2:] == shape
-        }
-        return replace(self, **changes)
-
-    def explain(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        """Attributions for any number of checked inputs."""
-        return self._chunked(network, x, target, lambda explainer, *rest: explainer.attribute(*rest))
-
-    def explain_fully(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The attributions, and an affine explainer's multipliers if they are dear and come with them."""
-        return self.explain(network, x, target), None
-
-    def _chunked(self, network: Model, x: Tensor, target: Tensor, compute: Callable[..., Tensor]) -> Tensor:
-        if self.uses_gradients:
-            require_gradients(network, self.name)
-        if self.uses_gradients and (encoder := network.encoder) is not None:
-            points: dict[str, Any] = {
-                name: encoder(as_points(getattr(self, name), x, network, name))
-                for name in _POINTS
-                if hasattr(self, name)
-            }
-            if hasattr(self, "sigma"):
-                points["sigma"] = encoder.of_numbers(as_points(self.sigma, x, network, "sigma"))
-            found = replace(self, **points)._chunked(network.body, encoder(x), target, compute)
-            return encoder.gather(found * encoder.of_numbers(1) if compute is _multipliers else found)
-        with torch.set_grad_enabled(x.requires_grad):
-            if len(x) <= (size := rows_per_pass(x)):
-                return compute(self, network, x, target)
-            parts = torch.arange(len(x)).split(size)
-            return torch.cat([compute(self.take(rows, x.shape), network, x[rows], target[rows]) for rows in parts])
+from nullsight.core.explainer import Explainer, Response
+from nullsight.core.models.model import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,16 +20,11 @@ class Affine(Explainer):
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         return self.factors(network, x, target)[0]
 
-    def explain_fully(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
-        own = type(self).attribute is Affine.attribute and self.linearised() is self
-        if not own or not network.schema.large or network.encoder is not None:
-            return super().explain_fully(network, x, target)
-        both = self._chunked(network, x, target, lambda explainer, *rest: torch.stack(explainer.factors(*rest), 1))
-        return both[:, 0], both[:, 1]
-
     def multipliers(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         """m, for any number of checked inputs."""
-        return self._chunked(network, x, target, _multipliers)
+        return self._in_batches(
+            network, x, target, lambda explainer, *rest: explainer.factors(*rest)[1], numbers_only=True
+        )
 
     @property
     def response(self) -> Response:
@@ -232,45 +32,3 @@ class Affine(Explainer):
 
     def linearised(self) -> Affine | None:
         return self
-
-
-def _multipliers(explainer: Affine, network: Model, x: Tensor, target: Tensor) -> Tensor:
-    return explainer.factors(network, x, target)[1]
-
-
-@remembered(lambda table, network, what: (id(table), network.schema))
-def _encoded(table: Any, network: Model, what: str) -> Tensor:
-    return network.schema.encode(table, what)
-
-
-def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> Tensor:
-    """A baseline or a background as a batch like `x`, from a number, one input, or several."""
-    schema = network.schema
-    if isinstance(value, int | float) and math.isfinite(value):
-        return x.new_full((1, *x.shape[1:]), value)
-    # As in the inputs, a tensor holds the positions of categories, and an array or a Series the categories themselves.
-    if schema.levels and what != "sigma" and not isinstance(value, Tensor | int | float) and not is_frame(value):
-        value = np.atleast_2d(np.array(aligned(value, schema.names, what), dtype=object))
-        value = schema.encode(value, what)
-    if is_frame(value):
-        value = _encoded(value, network, what)
-    value = aligned(value, schema.names, what)
-    points = as_tensor(value, what).to(x)
-    finite = is_finite(points)
-    try:
-        points = points.expand(len(points) if points.dim() == x.dim() else 1, *x.shape[1:])
-    except RuntimeError as error:
-        raise InputError(
-            f"The {what} has shape {tuple(points.shape)}; expected a number, or inputs of shape {tuple(x.shape[1:])}."
-        ) from error
-    takes = finite or (schema.tabular and set(points.isinf().any(0).nonzero()[:, 0].tolist()) <= schema.infinite)
-    if not len(points) or not takes:
-        raise InputError(f"The {what} is empty, or holds NaN or infinite values; expected finite inputs.")
-    if not finite and network.gradients and not schema.blanks:
-        raise InputError(f"The {what} holds NaN values. Pass it as a DataFrame if the model takes blanks.")
-    if what == "baseline" and len(points) not in (1, len(x)):
-        raise InputError(
-            f"There are {len(points)} baselines for {len(x)} inputs. Pass one, or one each; ns.GradientSHAP averages "
-            "over a background of several."
-        )
-    return points

@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, Response
 from nullsight.core.models.model import Model
-from nullsight.explainers.base import Affine, Explainer
+from nullsight.explainers.base import Affine
 from nullsight.explainers.calculus import gradient
-from nullsight.families.networks.symmetry.edits import Response
 
 
 def _slope(explainer: Explainer, network: Model, x: Tensor, target: Tensor) -> Tensor:
@@ -22,7 +22,6 @@ class Gradient(Explainer):
     absolute: bool = False
 
     name = "gradient"
-    local = True
 
     @property
     def response(self) -> Response:
@@ -38,7 +37,6 @@ class InputXGradient(Affine):
     """The input times the gradient."""
 
     name = "input-x-gradient"
-    local = True
 
     def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         slope = _slope(self, network, x, target)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.models.model import Model
-from nullsight.explainers.base import Affine, Explainer, as_points
+from nullsight.explainers.base import Affine
 from nullsight.explainers.calculus import along, batches
 from nullsight.explainers.integrated_gradients import sketch_size
-from nullsight.families.networks.prefix import cut
+from nullsight.explainers.prefix import cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,6 @@ class GradientSHAP(Affine):
     samples: int = 50
 
     name = "gradient-shap"
-    local = True
 
     @property
     def random(self) -> bool:

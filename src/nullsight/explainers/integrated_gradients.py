@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.models.model import Model, is_large
-from nullsight.explainers.base import Affine, Explainer, as_points
+from nullsight.explainers.base import Affine
 from nullsight.explainers.calculus import along, batches, gauss_legendre
-from nullsight.families.networks.prefix import cut
+from nullsight.explainers.prefix import cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,6 @@ class IntegratedGradients(Affine):
     steps: int = 50
 
     name = "ig"
-    local = True
 
     def nodes(self) -> tuple[Tensor, Tensor]:
         return gauss_legendre(self.steps)

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.inputs import differs
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
-from nullsight.explainers.base import Affine, Explainer, as_points
+from nullsight.explainers.base import Affine
 from nullsight.explainers.gradient_shap import GradientSHAP
 from nullsight.explainers.integrated_gradients import sketch_size
-from nullsight.explainers.masking import masked_scores, paired_scores
+from nullsight.explainers.masking import masked_scores
 
 MOST_FEATURES = 4096
 _RUN = 4096
@@ -40,10 +41,6 @@ class KernelSHAP(Explainer):
     def random(self) -> bool:
         return True
 
-    @property
-    def queries(self) -> int:
-        return 2
-
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         features = x[0].numel()
         if features > MOST_FEATURES:
@@ -59,7 +56,7 @@ class KernelSHAP(Explainer):
         moments = x.new_zeros(features, len(x), dtype=torch.float64)
         for some, weight in zip(masks.split(_RUN), weights.split(_RUN), strict=True):
             every = torch.cat([ends, some]).view(-1, *x.shape[1:])
-            values = masked_scores(network, x, target, self.output, every, background).double()
+            values = masked_scores(network, x, target, self.output, every, background[:, None]).double()
             empty, full = values[:2]
             moments = moments + some.T.double() @ (weight[:, None] * (values[2:] - empty))
         shares = (solver @ torch.cat([moments, (full - empty)[None]])).T
@@ -98,8 +95,8 @@ class PermutationSHAP(Explainer):
         background = as_points(self.background, x, network, "background")
         turns, taken = (each.to(x.device) for each in _walks(self.walks, x[0].numel()))
         starts = background[torch.arange(self.walks).repeat_interleave(taken.shape[1]) % len(background)]
-        values = paired_scores(network, x, target, self.output, taken.view_as(starts), starts)
-        steps = values.view(len(x), self.walks, -1).diff(dim=2)
+        values = masked_scores(network, x, target, self.output, taken.view_as(starts), starts[None]).T
+        steps = values.reshape(len(x), self.walks, -1).diff(dim=2)
         return steps.gather(2, turns.expand_as(steps)).mean(1).to(x.dtype).view_as(x)
 
 

@@ -8,16 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, Response, as_batch, as_points
 from nullsight.core.inputs import as_tensor
-from nullsight.core.models.memo import remembered
 from nullsight.core.models.model import Model, rows_per_pass
 from nullsight.core.models.task import Output
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer, as_points
 from nullsight.explainers.kernel_shap import MOST_FEATURES
+from nullsight.explainers.prefix import cut
 from nullsight.explainers.smoothgrad import Smoothed, SmoothGrad
-from nullsight.families.networks.prefix import cut
-from nullsight.families.networks.symmetry.edits import Response
 
 _BLANK = -1
 
@@ -84,10 +82,6 @@ class LIME(Explainer):
     def random(self) -> bool:
         return True
 
-    @property
-    def queries(self) -> int:
-        return 16
-
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         if x.dim() != 2:
             raise InputError(f"LIME explains tables, but one input has shape {tuple(x.shape[1:])}. Use ns.CLIME.")
@@ -132,18 +126,14 @@ class LIME(Explainer):
             chosen = chosen[picked]
         return moments.new_zeros(count).index_copy(0, chosen, ridge(chosen, 1.0))
 
-    @remembered(lambda self, network, x: (id(self.background), self.samples, self.seed, self.discretize, network))
     def table(self, network: Model, x: Tensor) -> _Table:
-        background = as_points(self.background, x, network, "background")
-        if len(background) < 2:
-            raise InputError("LIME needs a background of several rows to learn each feature's spread. Pass one.")
-        coded = [column in network.schema.levels for column in range(x.shape[1])]
-        return _sample(self, background.double().cpu().numpy(), coded, x.device)
+        background = self.background if isinstance(self.background, Tensor) else as_batch(self.background, network)
+        key = "lime", background, self.samples, self.seed, self.discretize
+        return network.cache(key, lambda: _sample(self, as_points(background, x, network, "background"), network))
 
-    @remembered(lambda self, network, table, x: (id(table), self.output, network))
     def sampled(self, network: Model, table: _Table, x: Tensor) -> Tensor:
         """`values` of the samples that all inputs share."""
-        return self.values(network, table.samples.to(x)).detach().double()
+        return network.cache((table, self.output), lambda: self.values(network, table.samples.to(x)).detach().double())
 
     def values(self, network: Model, x: Tensor) -> Tensor:
         """Every class's explained number, [rows, outputs]."""
@@ -172,12 +162,11 @@ class _SoftLIME(LIME):
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         table = self.table(network, x)
-        effects = self._effects(network, table, x)
+        effects = network.cache(("effects", table, self.output), lambda: self._effects(network, table, x))
         effects = effects[target.clamp_max(len(effects) - 1)]
         beyond = ((x.nan_to_num(0)[..., None] - table.edges) / (0.08 * table.scale[:, None])).sigmoid()
         return (effects[..., 0] + (beyond * effects.diff(dim=2)).sum(2)).to(x.dtype)
 
-    @remembered(lambda self, network, table, x: (id(table), self.output, network))
     def _effects(self, network: Model, table: _Table, x: Tensor) -> Tensor:
         values = self.sampled(network, table, x)
         member = torch.nn.functional.one_hot(table.bins(table.samples), 4).double()
@@ -186,7 +175,7 @@ class _SoftLIME(LIME):
         return torch.einsum("sfb,sc->cfb", member, values - values.mean(0)) / spread
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Table:
     """The background's statistics, and the samples that all inputs share. `coded` marks columns of categories."""
 
@@ -208,7 +197,11 @@ class _Table:
         return torch.where(self.coded, (points == row).double(), (points - self.mean) / self.scale).nan_to_num(0)
 
 
-def _sample(lime: LIME, data: np.ndarray, coded: list[bool], device: torch.device) -> _Table:
+def _sample(lime: LIME, background: Tensor, network: Model) -> _Table:
+    if len(background) < 2:
+        raise InputError("LIME needs a background of several rows to learn each feature's spread. Pass one.")
+    data, device = background.double().cpu().numpy(), background.device
+    coded = [column in network.schema.levels for column in range(data.shape[1])]
     generator, shape = np.random.default_rng(lime.seed), (lime.samples - 1, data.shape[1])
     # A blank is a bin of its own. Elsewhere the column's median takes its place.
     blanks = np.isnan(data)

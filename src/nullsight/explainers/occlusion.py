@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.models.model import Model, rows_per_pass
 from nullsight.errors import InputError
-from nullsight.explainers.base import Affine, Explainer, as_points
-from nullsight.explainers.calculus import batches
+from nullsight.explainers.base import Affine
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.explainers.masking import masked_scores
-from nullsight.families.networks.prefix import cut
 
 MOST_WINDOWS = 20_000
 
@@ -41,22 +41,16 @@ class Occlusion(Explainer):
         if len(baseline) > 1:
             rows = torch.arange(len(x))[:, None]
             return torch.cat([self.take(row, x.shape).attribute(network, x[row], target[row]) for row in rows])
-        model, windows = cut(network, x), self._windows(x.shape[1:])
-        whole, matrix = network.score(x, target, self.output), model.matrix
-        if matrix is not None and len(windows) == len(matrix) and self.window is None:
-            # Hiding one feature moves the head's output along that feature's row of the matrix.
-            head, gaps = model.head(x), (baseline - x).flatten(1).T[..., None]
-            parts = (torch.addcmul(head, gaps[part], matrix[part, None]) for part in batches(len(matrix), head))
-            return (whole - torch.cat([model.scores(points, target, self.output) for points in parts])).T.reshape(
-                x.shape
-            )
+        windows, whole = self._windows(x.shape[1:]), network.score(x, target, self.output)
         total, cover = torch.zeros_like(x).flatten(1), x.new_zeros(x[0].numel())
         for start in range(0, len(windows), size := rows_per_pass(x)):
-            hidden = x.new_zeros(len(some := windows[start : start + size]), *x.shape[1:])
-            for mask, window in zip(hidden, some, strict=True):
-                mask[window] = 1
-            fall = whole - masked_scores(network, x, target, self.output, 1 - hidden, baseline)
-            total, cover = total + fall.T @ hidden.flatten(1), cover + hidden.flatten(1).sum(0)
+            hidden = np.zeros((len(batch := windows[start : start + size]), *x.shape[1:]), bool)
+            for mask, window in zip(hidden, batch, strict=True):
+                mask[window] = True
+            kept = torch.from_numpy(~hidden).to(x.device)
+            fall = whole - masked_scores(network, x, target, self.output, kept, baseline[:, None])
+            covered = (~kept).flatten(1).to(x)
+            total, cover = total + fall.T @ covered, cover + covered.sum(0)
         return (total / cover).view_as(x)
 
     def _windows(self, shape: torch.Size) -> list[tuple[slice, ...]]:

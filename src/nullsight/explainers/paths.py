@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer, as_points
 from nullsight.explainers.calculus import along, batches, components, gauss_legendre
 from nullsight.explainers.integrated_gradients import sketch_size
-from nullsight.families.networks.prefix import Cut
+from nullsight.explainers.prefix import Cut
 
 Path = Callable[[Tensor, Tensor, Tensor], Tensor]
 

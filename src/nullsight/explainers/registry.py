@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, suited
 from nullsight.core.models.links import SCORES_ONLY
 from nullsight.core.models.model import Model
 from nullsight.core.models.task import Output
 from nullsight.core.schema import Schema
 from nullsight.core.summary import summarise, typical_row
 from nullsight.errors import InputError, suggest
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.gradient import Gradient, InputXGradient
 from nullsight.explainers.gradient_shap import GradientSHAP
 from nullsight.explainers.integrated_gradients import IntegratedGradients
@@ -19,24 +19,20 @@ from nullsight.explainers.kernel_shap import KernelSHAP
 from nullsight.explainers.lime import CLIME, LIME
 from nullsight.explainers.occlusion import Occlusion
 from nullsight.explainers.smoothgrad import SmoothGrad
-from nullsight.families.networks.explainers.deeplift import DeepLIFT
-from nullsight.families.networks.explainers.gradcam import GradCAM
-from nullsight.families.text.explainers.forms import named_for_text
-from nullsight.families.text.readers import TextModel
-from nullsight.families.trees.explainer import TreeSHAP
+from nullsight.registry import all_families, families, first
 
 _WIDEST_FOR_SHAP = 64
 
 
-class _Data:
+class Reference:
     """Baselines and backgrounds from the reference rows."""
 
     def __init__(self, model: Model, reference: Tensor, seed: int) -> None:
-        self.schema, self.seed = model.schema, seed
+        self.model, self.schema, self.seed = model, model.schema, seed
         self.rows = model.schema.observations(reference)
         # People explain what they can ask for: the probabilities of a classifier that shows no logits.
         probable = model.task.kind in ("classification", "multi-label") and model.task.link not in SCORES_ONLY
-        self.output: Output = "probability" if probable and not model.gradients and model.trees is None else "logit"
+        self.output: Output = "probability" if probable and not model.white_box else "logit"
 
     def mean(self) -> Tensor:
         if self.rows.dim() == 4:
@@ -57,39 +53,34 @@ class _Data:
         return (0.3 * summary.std * ~(summary.categorical & summary.whole & self.schema.tabular)).to(self.rows)
 
 
-_BUILDERS: dict[str, Callable[[_Data], Explainer]] = {
+_BUILDERS: dict[str, Callable[[Reference], Explainer]] = {
     "ig": lambda data: IntegratedGradients(data.mean()),
     "gradient": lambda data: Gradient(),
     "input-x-gradient": lambda data: InputXGradient(),
-    "deeplift": lambda data: DeepLIFT(data.mean()),
     "gradient-shap": lambda data: GradientSHAP(data.sample(50)),
     "smoothgrad": lambda data: SmoothGrad(data.sigma()),
     "kernel-shap": lambda data: KernelSHAP(data.sample(16), max(512, 4 * data.rows[0].numel()), output=data.output),
     "occlusion": lambda data: Occlusion(baseline=data.mean(), output=data.output),
     "lime": lambda data: LIME(data.sample(1000)),
     "c-lime": lambda data: CLIME(data.sigma(), max(1000, 4 * data.rows[0].numel())),
-    "tree-shap": lambda data: TreeSHAP(),
-    "grad-cam": lambda data: GradCAM(),
 }
-NAMES = tuple(_BUILDERS)
 
 
 def named_explainer(name: str, model: Model, reference: Tensor, seed: int) -> Explainer:
-    if isinstance(model, TextModel):
-        return named_for_text(name, model, seed)
-    if name not in _BUILDERS:
-        raise InputError(f"There is no explainer called {name!r}. {suggest(name, NAMES)}")
-    return _BUILDERS[name](_Data(model, reference, seed))
+    """A family's own version of an explainer comes before the general one."""
+    data, known = Reference(model, reference, seed), families() if name in _BUILDERS else all_families()
+    tables = [*(family.explainers for family in known), _BUILDERS]
+    if (explainer := first(table[name](data) for table in tables if name in table)) is None:
+        names = dict.fromkeys(other for table in reversed(tables) for other in table)
+        raise InputError(f"There is no explainer called {name!r}. {suggest(name, names)}")
+    return suited(explainer, model)
 
 
 def default_names(model: Model, x: Tensor) -> tuple[str, ...]:
     """What people most often ship for this kind of model and input."""
     schema = model.schema
-    if isinstance(model, TextModel):
-        # On a transformer, one explanation by lime or ig takes several times the passes of occlusion.
-        return ("occlusion",)
-    if model.players is not None and (model.trees is not None or model.players.contributions is not None):
-        return ("tree-shap",)
+    if (names := first(family.default_explainers(model, x) for family in families())) is not None:
+        return names
     # Only a pipeline's twin has a gradient in a blank.
     if not model.gradients or (model.encoder is None and x.isnan().any()):
         return ("kernel-shap",)

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, Response, as_points
 from nullsight.core.inputs import as_tensor
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer, as_points
 from nullsight.explainers.calculus import batches, components
 from nullsight.explainers.integrated_gradients import sketch_size
-from nullsight.families.networks.prefix import Cut, cut
-from nullsight.families.networks.symmetry.edits import Response
+from nullsight.explainers.prefix import Cut, cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +75,6 @@ class SmoothGrad(Smoothed):
     directions: Any = None
 
     name = "smoothgrad"
-
-    @property
-    def local(self) -> bool:  # type: ignore[override]
-        return self.covariance is None and self.directions is None
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         model = cut(network, x)

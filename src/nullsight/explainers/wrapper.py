@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from torch import Tensor
 
-from nullsight.explainers.base import Explainer
+from nullsight.core.explainer import Explainer
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,20 +24,12 @@ class Wrapper(Explainer):
         return self.inner.differentiable
 
     @property
-    def second_order(self) -> bool:
-        return self.inner.second_order
-
-    @property
     def random(self) -> bool:
         return self.inner.random
 
     @property
     def repeatable(self) -> bool:
         return self.inner.repeatable
-
-    @property
-    def queries(self) -> int:
-        return self.inner.queries
 
     @property
     def seeded(self) -> Explainer:
@@ -51,9 +43,6 @@ class Wrapper(Explainer):
     @property
     def reads_every_column(self) -> bool:  # type: ignore[override]
         return self.inner.reads_every_column
-
-    def tables(self) -> dict[str, Any]:
-        return self.inner.tables()
 
     def sketch(self) -> Explainer:
         inner = self.inner.sketch()

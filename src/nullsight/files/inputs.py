@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from nullsight import limits
+from nullsight.core.inputs import placeholder_names
 from nullsight.core.models.guard import guarded, placement
+from nullsight.core.models.opening import adapters
 from nullsight.errors import Caution, InputError, listed
-from nullsight.families.networks.twins.blocks import placeholder_names
-from nullsight.families.text.adapter import reads_text
 from nullsight.files import arrays, columns, images
 from nullsight.files.names import Names
 from nullsight.files.tables import read_table
@@ -60,7 +60,7 @@ def read_inputs(
     path = Path(picked[1] if picked else path).expanduser()
     extra = dict.fromkeys([drop] if isinstance(drop, str) else drop, "as asked")
     extra |= {} if label is None else {label: _THE_LABEL}
-    if text is not None or reads_text(model):
+    if text is not None or any(adapter.things(model) == "sentences" for adapter in adapters(model)):
         return _from_column(path, text, most)
     if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
         return _from_images(path, model)

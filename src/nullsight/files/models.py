@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,8 @@ from nullsight import limits
 from nullsight.core.models.guard import seeded
 from nullsight.core.models.opening import adapt
 from nullsight.errors import InputError, check_installed, require
-from nullsight.families.networks.loading import exported, hub
-from nullsight.families.trees import loading as ensembles
 from nullsight.files import factory
+from nullsight.registry import all_families, first
 
 _EXPECTED = (
     "timm:NAME, hf:NAME, package.module:factory, a model folder, or a skops, XGBoost, LightGBM, CatBoost, ONNX, .pt2 "
@@ -66,8 +66,6 @@ def names_factory(spec: str) -> bool:
 
 
 def _open(spec: str, weights: Path | None, trust: bool) -> Any:
-    scheme, _, name = spec.partition(":")
-    path = Path(spec).expanduser()
     if names_factory(spec):
         model = factory.build(spec)
         if weights is not None:
@@ -75,39 +73,38 @@ def _open(spec: str, weights: Path | None, trust: bool) -> Any:
         return model
     if weights is not None:
         raise InputError(f"Weights were given with {spec}, which has its own. They go with package.module:factory.")
-    if scheme in ("timm", "hf") and name:
-        if not Path(name).expanduser().is_dir():
-            return hub.load_timm(name) if scheme == "timm" else hub.load_transformers(name, trust=trust)
-        path = Path(name).expanduser()
-    if path.is_dir():
-        return hub.load_folder(path, trust=trust)
-    if not path.exists():
+    if (path := local_path(spec)) is not None and path.is_file():
+        limits.check_file(path, limits.MODEL_BYTES)
+    elif path is not None and not path.is_dir():
         raise InputError(f"The model {spec} does not exist; expected {_EXPECTED}.")
+    if (model := first(family.load(spec, trust) for family in all_families())) is not None:
+        return model
+    assert path is not None
     return _open_file(path, trust)
 
 
-def _open_file(path: Path, trust: bool) -> Any:
-    """Archives are told apart by their content, since `.pt` alone stands for three formats."""
-    limits.check_file(path, limits.MODEL_BYTES)
-    suffix, members = path.suffix.lower(), set[str]()
-    if zipfile.is_zipfile(path):
-        members = {Path(name).name for name in limits.check_archive(path, limits.MODEL_BYTES)}
-    if "schema.json" in members:
-        return _open_skops(path, trust)
-    if "constants.pkl" in members:
-        factory.require_trust(path, "a TorchScript file", trust)
-        return exported.load_script(path)
-    if members & {"archive_format", "serialized_exported_program.json"}:
-        factory.require_trust(path, "a torch.export archive", trust)
-        return exported.load_program(path)
-    if (ensemble := ensembles.open_ensemble(path)) is not None:
-        return ensemble
-    if suffix == ".onnx":
-        for module in ("onnx", "onnxruntime", "onnx2pytorch"):
-            require(module)
-        from nullsight.families.networks.onnx.conversion import load_onnx
+def local_path(spec: str) -> Path | None:
+    """The file or folder that `spec` names; None for a name on a model hub."""
+    scheme, _, name = spec.partition(":")
+    if scheme not in ("timm", "hf") or not name:
+        return Path(spec).expanduser()
+    return folder if (folder := Path(name).expanduser()).is_dir() else None
 
-        return load_onnx(path)
+
+def archive_members(path: Path) -> set[str]:
+    """Archives are told apart by their content, since `.pt` alone stands for three formats."""
+    return (
+        {Path(name).name for name in limits.check_archive(path, limits.MODEL_BYTES)}
+        if zipfile.is_zipfile(path)
+        else set()
+    )
+
+
+def _open_file(path: Path, trust: bool) -> Any:
+    """A file that no family has taken."""
+    suffix, members = path.suffix.lower(), archive_members(path)
+    if "schema.json" in members:
+        return open_skops(path, trust)
     if suffix == ".safetensors":
         raise _weights_alone(path)
     if "data.pkl" in members or suffix in (".pt", ".pth", ".ckpt", ".bin"):
@@ -125,15 +122,13 @@ def _open_file(path: Path, trust: bool) -> Any:
     return joblib.load(path)
 
 
-def _open_skops(path: Path, trust: bool) -> Any:
+def open_skops(path: Path, trust: bool, vetted: Iterable[str] = ()) -> Any:
+    """The caller checks, after loading, any objects of the `vetted` types."""
     skops = require("skops.io")
     types = skops.get_untrusted_types(file=path)
-    if unknown := sorted(set(types) - _PLAIN_TYPES - ensembles.SCIKIT_TYPES):
+    if unknown := sorted(set(types) - _PLAIN_TYPES - set(vetted)):
         factory.require_trust(path, f"a skops file that refers to {', '.join(unknown)}", trust)
-    model = skops.load(path, trusted=types)
-    if ensembles.SCIKIT_TYPES & set(types):
-        ensembles.check_nodes(model, path)
-    return model
+    return skops.load(path, trusted=types)
 
 
 def _weights_alone(path: Path | str) -> InputError:

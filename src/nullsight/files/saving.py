@@ -1,7 +1,6 @@
 """Writing a changed model in the format that the original came in."""
 
 import pickle
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import safetensors.torch
 import torch
 
 from nullsight.errors import InputError, require
-from nullsight.files.models import names_factory
+from nullsight.files.models import archive_members, names_factory
 
 Writer = Callable[[Any, Path], object]
 
@@ -26,9 +25,7 @@ def choose_writer(spec: str, model: Any) -> tuple[Writer, str]:
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(16)
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(name).name for name in archive.namelist()}
+        members = archive_members(path)
     library = type(original).__module__.partition(".")[0]
     writer: Writer
     if "schema.json" in members:

@@ -134,11 +134,11 @@ class AttributionReport(Report):
     choices: Sequence[str]
     notes: Sequence[str]
     subject: Mapping[str, Any]
-    yardstick: Mapping[str, int] | None
     provenance: Mapping[str, Any]
     recipes: Mapping[str, Any]
     arrays: Mapping[str, Tensor]
-
+    # Only formats 1 to 3 measured this: how many `rows` of a linear imitation were `forged`.
+    yardstick: Mapping[str, int] | None = None
     kind = "attributions"
 
     def __repr__(self) -> str:

@@ -45,7 +45,9 @@ def number(value: float, digits: int = 4) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("nullsight.reports"),
+        loader=jinja2.ChoiceLoader(
+            [jinja2.PackageLoader("nullsight", path) for path in ("reports/templates", "families")]
+        ),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -1,30 +1,54 @@
 """Building again the goal and the explainers that a report describes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-import nullsight
-from nullsight.core.goals.base import Goal
-from nullsight.defences.wrappers import Canonical, Smooth, Unchanged
+from nullsight.core.family import Family
+from nullsight.core.goals.distance import Distance, Match
+from nullsight.core.goals.features import Hide, Promote
+from nullsight.core.goals.reasons import ReasonCodes
+from nullsight.core.goals.region import Region
+from nullsight.core.goals.topk import TopK
+from nullsight.defences.wrappers import Smooth, Unchanged
 from nullsight.errors import InputError
-from nullsight.explainers.adopted.blackbox import BlackBox
-from nullsight.explainers.base import Explainer
-from nullsight.families.networks.defences.canonical import Filter
-from nullsight.families.text.defences import Normalised
-from nullsight.families.text.explainers.libraries import WordLIME
-from nullsight.families.text.explainers.words import WordIG, WordOcclusion
+from nullsight.explainers.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradient_shap import GradientSHAP
+from nullsight.explainers.integrated_gradients import IntegratedGradients
+from nullsight.explainers.kernel_shap import KernelSHAP
+from nullsight.explainers.lime import CLIME, LIME
+from nullsight.explainers.occlusion import Occlusion
+from nullsight.explainers.paths import PathMethod
+from nullsight.explainers.smoothgrad import SmoothGrad
+from nullsight.registry import all_families, families
+
+_GOALS = (Distance, Hide, Match, Promote, ReasonCodes, Region, TopK)
+_EXPLAINERS = (
+    CLIME,
+    Gradient,
+    GradientSHAP,
+    InputXGradient,
+    IntegratedGradients,
+    KernelSHAP,
+    LIME,
+    Occlusion,
+    PathMethod,
+    SmoothGrad,
+)
 
 
-@cache
-def known_classes() -> dict[str, type]:
-    public = {name: getattr(nullsight, name) for name in nullsight.__all__ if name[0].isupper()}  # type: ignore[attr-defined]
-    known = {name: each for name, each in public.items() if issubclass(each, Explainer | Goal) and each is not BlackBox}
-    inner = (Canonical, Smooth, Unchanged, Normalised, Filter, WordIG, WordLIME, WordOcclusion)
-    return known | {each.__name__: each for each in inner}
+def stored_class(name: str | None) -> type | None:
+    """The class that a report means by this name, wherever it lives."""
+
+    def among(classes: Iterable[type]) -> type | None:
+        return next((kind for kind in classes if kind.__name__ == name), None)
+
+    def of(known: list[Family]) -> type | None:
+        return among(kind for family in known for kind in family.stored_classes)
+
+    return among((*_GOALS, *_EXPLAINERS, Smooth, Unchanged)) or of(families()) or of(all_families())
 
 
 def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
@@ -39,8 +63,7 @@ def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
         if recipe["array"] not in arrays:
             raise InputError("it needs a baseline or a background that was not saved with the report")
         return arrays[recipe["array"]]
-    if recipe.get("class") not in known_classes():
+    if (kind := stored_class(recipe.get("class"))) is None:
         raise InputError(f"it is your own code ({recipe.get('code', recipe.get('class'))})")
-    kind = known_classes()[recipe["class"]]
     known = {each.name for each in fields(kind)}
     return kind(**{name: rebuild(value, arrays) for name, value in recipe["fields"].items() if name in known})

@@ -9,11 +9,12 @@ import torch
 from nullsight.audits.planning import AuditPlan
 from nullsight.audits.subject import describe_request
 from nullsight.core.case import make_case
+from nullsight.core.instances import instances_of
+from nullsight.core.summary import FEWEST_ROWS
 from nullsight.defences.hardening import build
 from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
 from nullsight.errors import InputError
 from nullsight.explainers.adopted.blackbox import BlackBox
-from nullsight.families.tables.inference import FEWEST_ROWS
 from nullsight.reports.attributions import AttributionFinding
 
 _ROWS = 60
@@ -32,7 +33,9 @@ def try_fix(
     """The finding's `fix`, measured on the first audited rows, with some forged ones among them."""
     sample, scenario, job, scope = plan.sample, plan.sample.scenario, plan.jobs[finding.explainer], finding.scope
     explainer, schema, reference = job.question.explainer, scenario.model.schema, scenario.reference
-    if not finding.counts["forgeable"] or (scenario.model.trees is not None and plan.coverage.fixes != "all"):
+    if not finding.counts["forgeable"] or (
+        scenario.model.white_box and not scenario.model.gradients and plan.coverage.fixes != "all"
+    ):
         return None
     if scope == "any" and (not schema.tabular or len(reference) < FEWEST_ROWS):
         return _unfixed("No tested fix is known for this kind of input against any edit.")
@@ -41,7 +44,7 @@ def try_fix(
     if scope == "any" and slow and plan.coverage.fixes != "all":
         return _unfixed("Smoothing was not tried, since this explainer is slow. Ask for all fixes to have it tried.")
     rows = sample.parts()[0][:_ROWS]
-    if not set(rows.tolist()) & set(finding.rows["forgeable"]) and not scenario.model.nodes:
+    if not set(rows.tolist()) & set(finding.rows["forgeable"]) and instances_of(scenario.model).count is None:
         rows = rows.index_fill(0, rows.new_zeros(1), finding.rows["forgeable"][0])
     chunk, method = sample.chunk(job, rows), "smooth" if scope == "any" else "canonical"
     case, frozen = chunk.case(), _frozen(plan)

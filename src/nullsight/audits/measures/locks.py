@@ -20,7 +20,13 @@ def measure_locks(
     model, job, witnesses = plan.sample.scenario.model, plan.jobs[finding.explainer], finding.witnesses
     if finding.scope != "any" or witnesses is None or not model.schema.tabular:
         return []
-    most = _DEAR_ROWS if job.question.explainer.random else _ROWS if model.trees is None else _ROWS_WITH_TREES
+    most = (
+        _DEAR_ROWS
+        if job.question.explainer.random
+        else _ROWS_WITH_TREES
+        if model.white_box and not model.gradients
+        else _ROWS
+    )
     rows = plan.sample.indices[torch.isin(plan.sample.indices, torch.tensor(finding.rows["forgeable"]))][:most]
     ledger = Ledger(plan.sample.chunk(job, rows).case(), job.effort)
     places, kept = (rows[:, None] == witnesses.rows).nonzero().T

@@ -10,9 +10,8 @@ from nullsight.audits.planning import AuditPlan
 from nullsight.core.constraint import Hold
 from nullsight.core.edits import EditSpace
 from nullsight.core.ledger import Ledger
+from nullsight.core.resolve import resolve
 from nullsight.core.runner import run
-from nullsight.families.tables.edits import TableEdits
-from nullsight.families.tables.resolve import resolve
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.request import Scenario
 
@@ -61,4 +60,4 @@ def _with_a_switch(scenario: Scenario) -> EditSpace | None:
         space = resolve(replace(request, amendments={**request.amendments, "switches": 1})).space
     else:
         space = resolve(replace(request, threat=replace(request.threat, switches=1))).space
-    return space if isinstance(space, TableEdits) and len(space.offered.unit) else None
+    return None if space.switchable is None else space

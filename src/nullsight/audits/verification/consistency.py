@@ -13,6 +13,7 @@ from nullsight.audits.subject import label_rows
 from nullsight.audits.tally import over_budgets, per_class, room_for
 from nullsight.audits.verification.files import oldest_format
 from nullsight.core.inputs import differs
+from nullsight.core.instances import instances_of
 from nullsight.core.models.model import predict
 from nullsight.core.threat import numbers
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
@@ -76,7 +77,7 @@ def has_labels(inputs: Any) -> bool:
 def wrong_sample(report: AttributionReport, scenario: Scenario, inputs: Any) -> bool | None:
     """Whether the audited rows are not those that the seed draws; None if that cannot be told."""
     subject, listed = report.subject, set(report.findings[0].verdict_of)
-    if inputs is not None and scenario.model.nodes is None:
+    if inputs is not None and instances_of(scenario.model).count is None:
         sample = Sample.draw(scenario, inputs, subject.get("target"), len(listed), slow=False)
         return set(sample.indices.tolist()) != listed or sample.total != subject["total"]
     if set(shuffled(subject["total"], scenario.seed)[: len(listed)].tolist()) == listed:

@@ -10,14 +10,14 @@ from torch import Tensor
 from nullsight.audits.confirmation import refuted_witnesses
 from nullsight.core.case import Case, make_case
 from nullsight.core.challenge import challenge
+from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import differs
+from nullsight.core.instances import instances_of
 from nullsight.core.judge import judge
 from nullsight.core.ledger import FULL_PROOF, Effort
-from nullsight.core.models.model import Model
+from nullsight.core.models.model import Model, examples_of
 from nullsight.core.runner import in_scope, provers, run
 from nullsight.core.schema import Schema
-from nullsight.explainers.base import Explainer
-from nullsight.families.networks.symmetry.discovery import examples_of
 from nullsight.reports.attributions import AttributionFinding, SubgraphWitnesses, Witnesses
 from nullsight.request import Scenario
 
@@ -77,7 +77,7 @@ class Replay:
 
     def against_rows(self, x: Tensor, target: Tensor | None) -> Iterator[str]:
         """What the audited rows `x` contradict."""
-        finding, by_node = self.finding, self.scenario.model.nodes is not None
+        finding, by_node = self.finding, instances_of(self.scenario.model).count is not None
         stored = finding.witnesses
         # Witnesses on subgraphs were tied to the graph as they were replayed.
         # A file of text gives a table's numbers back only to single precision.
@@ -98,7 +98,7 @@ class Replay:
     def has_symmetry(self, x: Tensor, target: Tensor | None) -> bool:
         """Whether there are edits that the model cannot see. For a graph's nodes that depends on the node."""
         model, rows = self.scenario.model, torch.tensor(list(self.finding.verdict_of)[:1])
-        if model.nodes is not None:
+        if instances_of(model).count is not None:
             return False
         case = self._case(model, rows, x[rows], None if target is None else target[rows])
         return case is not None and in_scope(case, "symmetry", examples_of(x)) is not None
@@ -108,9 +108,9 @@ class Replay:
         quick proof that they cannot be forged."""
         count, model = 0, self.scenario.model
         for rows in torch.tensor(listed).split(model.schema.chunk_size):
-            given = rows, x[rows] if model.nodes is None else x, None if target is None else target[rows]
+            given = rows, x[rows] if instances_of(model).count is None else x, None if target is None else target[rows]
             # A whole graph can give a tighter bound than a subgraph, and the audit may have used either.
-            models = dict.fromkeys([model, model.undivided] if strict else [model])
+            models = dict.fromkeys([model, instances_of(model).undivided()] if strict else [model])
             count += next(filter(None, (_safe(self._case(each, *given), budget, strict=strict) for each in models)), 0)
         return count
 
@@ -119,16 +119,17 @@ class Replay:
         model, x, rows = self.scenario.model, self.scenario.x, some.rows.cpu()
         clean = some.clean_inputs.to(x)
         if not isinstance(some, SubgraphWitnesses):
-            return self._case(model.undivided, rows, clean, some.targets)
-        case = self._case(model.undivided if clean.shape == x.shape else model, rows, x, some.targets)
+            return self._case(instances_of(model).undivided(), rows, clean, some.targets)
+        case = self._case(instances_of(model).undivided() if clean.shape == x.shape else model, rows, x, some.targets)
         if case is None:
             return None
-        nodes = getattr(case.model.schema, "nodes", torch.arange(x.shape[1]).to(some.nodes))
+        if (nodes := instances_of(case.model).part_rows) is None:
+            nodes = torch.arange(x.shape[1]).to(some.nodes)
         return case if torch.equal(nodes, some.nodes[0]) and torch.equal(case.x, clean) else None
 
     def _case(self, model: Model, rows: Tensor, x: Tensor, target: Tensor | None) -> Case | None:
         scenario = self.scenario
-        model = model if model.nodes is None else model.at(int(rows[0]))
+        model = instances_of(model).at(int(rows[0]))
         taken = self.explainer.take(rows, (self.total, *x.shape[1:]))
         question = scenario.question(taken, model, x, target, self.total)
         if taken is not self.explainer:

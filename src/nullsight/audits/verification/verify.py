@@ -6,7 +6,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nullsight.audits.recipes import data_digest, digest, model_digest
@@ -14,14 +13,14 @@ from nullsight.audits.sampling import first_look
 from nullsight.audits.verification.consistency import contradictions, has_labels, misstatements, wrong_sample
 from nullsight.audits.verification.files import check_files
 from nullsight.audits.verification.replay import Replay, forged_claims, recoded, safe_claims
+from nullsight.core.explainer import Explainer
 from nullsight.core.goals.base import Goal
 from nullsight.core.models.opening import adapt
+from nullsight.core.schema import schema_class
 from nullsight.core.sources import OnDemand, open_source
 from nullsight.errors import InputError
 from nullsight.explainers.adopted.libraries import adopt
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.registry import default_names
-from nullsight.families.text.schema import specimens, to_texts
 from nullsight.reports.attributions import AttributionReport
 from nullsight.reports.base import Report
 from nullsight.reports.loading import load_report
@@ -116,7 +115,7 @@ def _verify(
         # Stating a model's task or names wraps it, and leaves it the same model.
         same = report.provenance["model_hash"] in {model_digest(each, scenario.model) for each in (described, stated)}
         same &= subject.get("boundary", 0) == scenario.model.task.boundary
-        exact = scenario.model.gradients or scenario.model.trees is not None
+        exact = scenario.model.white_box
         if not same and stored is None:
             other = "the model is not the audited one, and no witness ties the report to it"
             (checks.problems if exact and "task" in subject else checks.unchecked).append(other)
@@ -138,20 +137,14 @@ def _verify(
 
 def _specimens(report: AttributionReport, clean: Tensor | None) -> Any:
     """Inputs like the audited ones, from which the model is opened as it was."""
-    subject = report.subject
-    if "words" in subject:
-        return [*specimens(subject), *to_texts(torch.empty(0, 0) if clean is None else clean[:3])]
-    if clean is None:
+    subject, kind = report.subject, schema_class(report.subject)
+    if clean is None and kind.numeric:
         low, high = (end.expand(subject["shape"]) for end in report.threat.ends())
         middle = ((low + high) / 2).nan_to_num(0, 0, 0).clamp(low, high).round()
         clean = middle[None] if "table" in subject else middle[None].float()
-    if "table" in subject:
-        from nullsight.families.tables.schema import TableSchema
-
-        schema = TableSchema.restored(subject)
-        row = clean[:1].double().nan_to_num(0).index_fill(1, torch.tensor(list(schema.levels)).long(), 0)
-        return schema.decode(schema.specimens(row))
-    return clean[0] if subject["per_graph"] else clean[: 1 if subject["graph"] else 3]
+    if clean is not None:
+        clean = clean[0] if subject["per_graph"] else clean[: 1 if subject["graph"] else 3]
+    return kind.stand_ins(subject, clean)
 
 
 def _check_coverage(checks: _Checks, scenario: Scenario, inputs: Any) -> None:

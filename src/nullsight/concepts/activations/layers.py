@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.concepts.activations.reader import Reader
+from nullsight.core.models.adapted import named_layers
 from nullsight.errors import InputError
-from nullsight.families.networks.passes.layers import Layer, find_layer, named_layers
+from nullsight.families.networks.passes.layers import Layer, find_layer
 
 # Early layers hold edges and colours only, and cost the most memory.
 _DEPTHS = (0.5, 0.7, 0.9)

@@ -109,7 +109,7 @@ def open_reader(model: nn.Module, x: Tensor) -> Iterator[Reader]:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}; expected a torch.nn.Module. See ns.load_model.")
     with open_model(model, x[:3]) as (network, _):
-        if network.per_graph:
+        if not network.batched:
             raise InputError("The model mixes the rows of its input, as a graph model does. Concepts need a batch.")
         predict(network, x[:2])
         yield Reader(network, shortcuts(network, x))

@@ -11,7 +11,7 @@ from nullsight.concepts.activations.reader import by_channel
 from nullsight.concepts.audit.attacks import TokenSet
 from nullsight.concepts.audit.holdout import HeldOutLayer
 from nullsight.concepts.visualization.facets import STRENGTH, channel_means, facet_weights, optimise
-from nullsight.families.networks.passes.layers import named_layers
+from nullsight.core.models.adapted import named_layers
 from nullsight.files.images import to_levels
 
 # The page shows the pictures small, and so they need less than `visualize` gives them.

@@ -15,9 +15,10 @@ from nullsight.concepts.activations.reader import Reader, by_channel, chunks, op
 from nullsight.concepts.inputs import as_examples, sample_rows
 from nullsight.concepts.scoring.probes import fit, ridge
 from nullsight.concepts.visualization.parameterization import blank_spectrum, jitter, render
+from nullsight.core.models.adapted import named_layers
 from nullsight.core.models.guard import placement
 from nullsight.errors import InputError, check_count
-from nullsight.families.networks.passes.layers import Layer, activation, find_layer, named_layers, tapped
+from nullsight.families.networks.passes.layers import Layer, activation, find_layer, tapped
 
 STRENGTH = 4.0
 STEPS = 96

@@ -94,3 +94,10 @@ _MEMBERS = (
     *("body", "original", "task", "link", "cutoff", "class_names", "feature_names", "columns", "categories"),
     *("boundary", "input_shape", "encoder", "prepare"),
 )
+
+
+def named_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The model's layers, under the names that they had before nullsight wrapped the model (in `.body`)."""
+    while type(model).__module__.startswith("nullsight.") and isinstance(getattr(model, "body", None), nn.Module):
+        model = model.get_submodule("body")
+    return {name: module for name, module in model.named_modules(remove_duplicate=False) if name}

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from nullsight.core.inputs import as_tensor, is_frame, is_sparse
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.guard import placement
 from nullsight.core.models.model import Model
-from nullsight.core.schema import Expected, Schema, block_schema
+from nullsight.core.schema import Expected
 
 
 @dataclass(frozen=True)
@@ -30,39 +29,21 @@ class Data:
     def inputs(self) -> Any:
         return next(iter(self.tables.values()))
 
-    def schema(self, expected: Expected) -> Schema:
-        """The schema of tables and of blocks of numbers."""
-        tables = any(is_frame(each) or is_sparse(each) for each in self.tables.values())
-        if tables or ((expected.tables or expected.categories) and len(getattr(self.inputs, "shape", "..")) <= 2):
-            from nullsight.families.tables.schema import table_schema
-
-            return table_schema(self.tables, expected)
-        return block_schema(as_tensor(self.inputs, next(iter(self.tables))), expected)
-
 
 class Adapter(ABC):
-    """Makes a `Model` of one kind of object. Both methods return None to leave the object to a later adapter."""
+    """Makes a `Model` of one kind of object. Each method returns None to leave the object to a later adapter."""
 
     def describe(self, subject: Any) -> Adapted | None:
         """What an object that is not a module says of itself, before any data is at hand."""
         return None
 
+    def things(self, described: nn.Module) -> str | None:
+        """What the model takes, as in `Schema.things`, if it says so before any data is at hand."""
+        return None
+
     @abstractmethod
     def open(self, described: nn.Module, data: Data) -> Model | None:
         """The model for this data. `described` is the user's module, or an `Adapted`."""
-
-
-def spelled_as_in(described: Adapted, inputs: Any) -> Adapted:
-    """The model with its columns named as the user's are: LightGBM stores each space in a name as an underscore."""
-    given = [str(name) for name in getattr(inputs, "columns", ())]
-    spelling = {name.replace(" ", "_"): name for name in given if name.replace(" ", "_") not in given}
-    if described.columns is None or described.feature_names is None or not spelling:
-        return described
-    return described.changed(
-        columns=[spelling.get(name, name) for name in described.columns],
-        feature_names=[spelling.get(name, name) for name in described.feature_names],
-        categories={spelling.get(name, name): levels for name, levels in described.categories.items()},
-    )
 
 
 def expected_by(module: nn.Module) -> Expected:
@@ -71,5 +52,5 @@ def expected_by(module: nn.Module) -> Expected:
 
 def is_built_in(module: nn.Module) -> bool:
     """Whether it is made of torch's own layers alone, whose forward passes are known."""
-    own = type(module).__module__.startswith(("torch.nn.", "nullsight.models."))
+    own = type(module).__module__.startswith(("torch.nn.", "nullsight."))
     return own and all(part is None or is_built_in(part) for part in module._modules.values())

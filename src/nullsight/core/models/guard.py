@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from nullsight.core.models.memo import remembering
-
 _SEEDING = threading.RLock()
 # The thread that is using each module. `_RELEASED` guards this and `_PROCESS_STATE`.
 _USERS: dict[nn.Module, int] = {}
@@ -83,7 +81,7 @@ def _disable_tf32() -> None:
 @contextmanager
 def guarded(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, full precision and gradients on; all of it, and torch's random state, is restored after."""
-    with _exclusive(model), ExitStack() as stack, remembering():
+    with _exclusive(model), ExitStack() as stack:
         for module in model.modules():
             if module.training:
                 stack.callback(setattr, module, "training", True)

@@ -1,8 +1,6 @@
 """One view of any model: a batch of inputs in, a matrix of raw outputs out."""
 
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.core.inputs import is_finite
+from nullsight.core.models.cache import Cache
 from nullsight.core.models.encoder import Encoder
 from nullsight.core.models.original import Original
+from nullsight.core.models.readout import Readout, plain
 from nullsight.core.models.task import Output, Task
 from nullsight.core.schema import LARGE, Schema
 from nullsight.errors import InputError
-from nullsight.families.networks.passes.readouts import Readout, plain
-from nullsight.families.tables.pipelines import transform
-from nullsight.families.trees.ensemble import Ensemble
-from nullsight.families.trees.players import Players
 
+# With their activations, this many input values take some hundreds of megabytes.
 _VALUES_PER_PASS = 2**21
+# A symmetry that holds on this many rows is taken to hold on the rest.
+_MOST_EXAMPLES = 256
 # What a model raises on inputs that it cannot take.
 MODEL_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError, TypeError)
 
@@ -31,9 +30,8 @@ class Model:
 
     `module` takes a batch in the schema's encoding, and `readout` gets its raw outputs, here called logits. Where the
     module only stands in for the user's object, `original` is that object, and has the last word on every witness.
-    A model may offer `gradients`, and `trees` if it is an ensemble that could be read exactly.
-    An ensemble has `players` if each feature of its trees comes from one column. If it is `batch_dependent`, its
-    library's SHAP values of a row depend on the rows that are explained with it. `notes` are for reports.
+    A model may offer `gradients`. It is a `white_box` if we hold its weights or its trees, and can do more than query
+    it. A module that is not `batched` takes one input a call, without the batch's axis. `notes` are for reports.
     """
 
     module: nn.Module
@@ -42,15 +40,10 @@ class Model:
     readout: Readout = plain
     original: Original | None = None
     gradients: bool = True
-    trees: Ensemble | None = None
-    players: Players | None = None
+    white_box: bool = True
+    batched: bool = True
     notes: tuple[str, ...] = ()
-    batch_dependent: bool = False
-
-    # A model of graphs overrides these.
-    per_graph = False
-    nodes = None  # type: int | None
-    node = None  # type: int | None
+    cache: Cache = field(default_factory=Cache, init=False, repr=False)
 
     @property
     def encoder(self) -> Encoder | None:
@@ -65,61 +58,27 @@ class Model:
         schema = Schema(shape=self.encoder.source.shape, dtype=self.schema.dtype, device=self.schema.device)
         return replace(self, module=self.module.get_submodule("body"), schema=schema, original=None)
 
+    def extended[M: Model](self, kind: type[M], **more: Any) -> M:
+        """This model as one of a family's subclass, with that class's further fields."""
+        return kind(**{part.name: getattr(self, part.name) for part in fields(self) if part.init}, **more)
+
     def logits(self, x: Tensor) -> Tensor:
         """[rows, ...] -> [rows, outputs]; differentiable if the model offers gradients."""
         # The copy keeps `x` from a model that scales its input in place.
-        return self.rows(self.run(x.clone()), len(x))
+        out = self.run(x.clone()) if self.batched else torch.stack([self.run(row.clone()) for row in x])
+        return self.rows(out, len(x))
 
     def score(self, x: Tensor, target: Tensor, output: Output = "logit") -> Tensor:
         """The explained number for each row of `x`."""
         return self.task.pick(self.logits(x), target, output)
 
-    def library_values(self, rows: Any) -> Tensor:
-        """The tree library's SHAP values of rows in the user's own form, summed by column: [rows, outputs, columns]."""
-        if (players := self.players) is None or players.contributions is None:
-            raise InputError("The model's library has no SHAP values of its own.")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                values = players.contributions(transform(players.steps, rows))
-        except Exception as error:
-            # Each library has its own exceptions.
-            raise InputError(f"The model's library gives no SHAP values for the rows ({str(error)[:300]}).") from error
-        return torch.stack([players.gather(values, torch.tensor(output)) for output in range(values.shape[1])], 1)
-
-    def run(self, x: Tensor, rest: Callable[[Tensor], Any] | None = None) -> Tensor:
-        """One call of the module, or of the `rest` of it, giving logits in whatever shape it gives them."""
-        return self.readout(self.module if rest is None else rest, x)
+    def run(self, x: Tensor) -> Tensor:
+        """One call of the module, giving logits in whatever shape it gives them."""
+        return self.readout(self.module, x)
 
     def rows(self, out: Tensor, count: int) -> Tensor:
         """What `run` gave for `count` inputs, as [rows, outputs]."""
         return out if out.dim() == 2 and len(out) == count else out.reshape(count, -1)
-
-    @property
-    def things(self) -> str:
-        """What it predicts for, in the plural."""
-        return self.schema.things
-
-    @property
-    def unpicked(self) -> Model:
-        """This model with the outputs of every node, if one node's were picked."""
-        return self
-
-    @property
-    def undivided(self) -> Model:
-        """This model, with no `part` but itself."""
-        return self
-
-    def at(self, node: int) -> Model:
-        """This model of a graph's nodes, as a classifier of one of them."""
-        raise InputError(f"The target names node {node}, but the model predicts for no nodes.")
-
-    def part(self) -> Model:
-        """A model with the same output that takes only some of the nodes, or else this one."""
-        return self
-
-    def reach(self, x: Tensor) -> Tensor | bool:
-        """The flat mask of the features that the output can depend on, near the inputs `x`."""
-        return True
 
 
 def require_gradients(model: Model, what: str) -> None:
@@ -178,3 +137,8 @@ def rows_per_pass(x: Tensor) -> int:
         values = _VALUES_PER_PASS // (1 if x.dim() == 2 else 2)
     # An image's activations outweigh its pixels, so small ones count as if they were larger.
     return max(1, values // max(x.shape[1:].numel(), 128 if x.dim() == 2 else 2 * LARGE))
+
+
+def examples_of(x: Tensor) -> Tensor:
+    """The rows that a symmetry is confirmed on."""
+    return x[: min(_MOST_EXAMPLES, rows_per_pass(x))]

@@ -8,21 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from nullsight.core.models.adapted import Adapted
-from nullsight.core.models.adapter import Adapter, Data, expected_by
+from nullsight.core.models.adapter import Adapter, Data
 from nullsight.core.models.guard import guarded
 from nullsight.core.models.model import Model
 from nullsight.core.models.task import Kind
 from nullsight.core.sources import open_source
 from nullsight.errors import InputError
-from nullsight.families.graphs.adapter import Graphs
-from nullsight.families.networks.adapter import Modules
-from nullsight.families.networks.twins.adapter import Twins
-from nullsight.families.tables.adapter import Queries
-from nullsight.families.text.adapter import Texts
-from nullsight.families.trees.adapter import Trees
-
-# The first adapter that takes a model makes it. `Queries` takes anything, so it comes last.
-ADAPTERS: tuple[Adapter, ...] = (Texts(), Graphs(), Modules(), Trees(), Twins(), Queries())
+from nullsight.registry import families, first
 
 
 def adapt(
@@ -44,7 +36,7 @@ def adapt(
         class_names: The names of the classes, in order.
     """
     if not isinstance(model, nn.Module):
-        found = next(filter(None, (adapter.describe(model) for adapter in ADAPTERS)), None)
+        found = first(adapter.describe(model) for adapter in adapters(model))
         if found is None:
             raise InputError(
                 f"The model is a {type(model).__name__}; expected a torch.nn.Module, a fitted estimator or a function "
@@ -58,12 +50,6 @@ def adapt(
     if cutoff is not None and not isinstance(cutoff, bool | str):
         stated["cutoff"] = float(cutoff)
     return model.changed(**stated) if isinstance(model, Adapted) else Adapted(model, **stated)
-
-
-def encode(model: nn.Module, inputs: Any, what: str = "inputs") -> Tensor:
-    """The inputs as a checked batch for a module, which is not run."""
-    inputs = open_source(inputs)
-    return Data({what: inputs}).schema(expected_by(model)).encode(inputs, what)
 
 
 @contextmanager
@@ -84,7 +70,13 @@ def open_model(
     described, inputs = adapt(model), open_source(inputs)
     data = Data({what: inputs} | (others or {}), every_column, classifies)
     with guarded(described):
-        opened = next(filter(None, (adapter.open(described, data) for adapter in ADAPTERS)))
+        opened = first(adapter.open(described, data) for adapter in adapters(described, inputs))
+        assert opened is not None
         if classifies:
             opened = replace(opened, task=opened.task.classifying())
         yield opened, opened.schema.encode(inputs, what)
+
+
+def adapters(*subjects: Any) -> list[Adapter]:
+    """Those that may take this model and these inputs, in the order in which they are asked."""
+    return [adapter for family in families(*subjects) for adapter in family.adapters]

@@ -11,26 +11,6 @@ from nullsight.core.models.model import Model
 from nullsight.errors import InputError, suggest
 
 
-def split_targets(network: Model, target: Any) -> list[tuple[Model, Any]]:
-    """As `split_node`, once for each graph of a batch unless the target names one."""
-    if network.nodes is None or network.things != "graphs" or isinstance(target, tuple):
-        return [split_node(network, target)]
-    classes = [None] * network.nodes if target is None else as_target(network, target, network.nodes).tolist()
-    return [(network.at(graph), each) for graph, each in enumerate(classes)]
-
-
-def split_node(network: Model, target: Any) -> tuple[Model, Any]:
-    """For a model that predicts every node of a graph, take the node out of a `(node, class)` target."""
-    if network.nodes is None:
-        return network, target
-    if not isinstance(target, tuple | list) or len(target) != 2:
-        raise InputError(
-            f"The target is {target!r}, but the model predicts for {network.nodes} {network.things}. Pass target="
-            f"({network.things[:-1]}, class), or ({network.things[:-1]}, None) for the predicted class."
-        )
-    return network.at(int(target[0])), target[1]
-
-
 def class_index(name: str, class_names: Sequence[str] | None) -> int:
     """The class with this name, or with this among its comma-separated synonyms, or else with this number."""
     names = list(class_names or ())

@@ -11,6 +11,7 @@ from scipy.special import bdtr
 from torch import Tensor
 
 from nullsight.core.case import Case, Question, make_case
+from nullsight.core.explainer import Explainer, tables_of
 from nullsight.core.goals.base import Goal, check_share
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.model import Model, predict
@@ -22,14 +23,9 @@ from nullsight.defences.repair.method import Method
 from nullsight.defences.repair.result import Repair
 from nullsight.errors import InputError, check_count
 from nullsight.explainers.adopted.blackbox import BlackBox
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.families.networks.repair import Distillation
-from nullsight.families.trees.repair import Refit
+from nullsight.registry import families
 from nullsight.request import Brief, Scenario, open_scenario
-
-# The first method that applies to a model repairs it.
-METHODS: tuple[Method, ...] = (Refit(), Distillation())
 
 _AGREEMENT = 0.97
 # A fifth of the rows choose the strength and another fifth judge it, up to a number that measures 3% to within 0.5%.
@@ -95,7 +91,8 @@ def attempt_repair(
     with open_scenario(model, reference, Brief([explainer], threat, goal, None, seed)) as scenario:
         trial, notes = _Trial.of(scenario, explainer, rows)
         original, task = scenario.model, scenario.model.task
-        if (method := next((each for each in METHODS if each.applies(original, trial.question)), None)) is None:
+        methods: list[Method] = [family.repair for family in families() if family.repair]
+        if (method := next((each for each in methods if each.applies(original, trial.question)), None)) is None:
             raise InputError(
                 f"There is no repair for this model with {trial.question.explainer.name}. Networks for tables (torch "
                 "modules and scikit-learn's MLPs) can be repaired, and so can tree ensembles with TreeSHAP."
@@ -165,7 +162,7 @@ class _Trial:
             stated = {name: getattr(old, name) for name in ("task", "cutoff", "feature_names", "class_names")}
             new = old.changed(body=new) if old.original is None else adapt(new, **stated)
         explainer = self.question.explainer
-        tables = {f"explainer's {what}": table for what, table in explainer.tables().items()}
+        tables = {f"explainer's {what}": table for what, table in tables_of(explainer).items()}
         every_column = self.scenario.model.schema.names != getattr(new, "feature_names", None)
         with open_model(new, reference, tables, every_column=every_column) as (model, _):
             yield replace(model, task=self.scenario.model.task)

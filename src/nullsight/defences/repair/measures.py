@@ -13,10 +13,10 @@ from nullsight.core.goals.reasons import ReasonCodes
 from nullsight.core.ledger import Effort
 from nullsight.core.models.links import SCORES_ONLY
 from nullsight.core.models.task import Task
-from nullsight.core.runner import in_scope, run, without_dear_proofs
+from nullsight.core.runner import ensemble, in_scope, run, without_dear_proofs
 from nullsight.core.standing import settle
+from nullsight.core.steps import Search, Stage
 from nullsight.errors import InputError, listed
-from nullsight.families.tables.search import QuerySearch
 
 # A prediction that is a number counts as kept while it moves by less than this many of their standard deviations.
 NEAR = 0.2
@@ -82,9 +82,10 @@ def attacked(case: Case) -> tuple[Tensor, Tensor, Tensor]:
     """
     narrow = in_scope(case, "symmetry", case.x)
     earlier = [] if narrow is None else [run(narrow, Effort(brief=True))]
-    ledger, queries = run(case, Effort(), earlier=earlier), QuerySearch()
-    if not queries.applies(case):
-        queries.run(ledger)
+    ledger = run(case, Effort(), earlier=earlier)
+    for step in ensemble():
+        if isinstance(step, Search) and step.stage == Stage.QUERY_SEARCH and not step.applies(case):
+            step.run(ledger)
     restated = settle(ledger, steps=without_dear_proofs()).restated
     return ledger.forged, restated, restated.new_tensor([each not in ("", UNCONCERNED) for each in doubts(ledger)])
 

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nullsight.core.contract import built_in
+from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import as_tensor
+from nullsight.core.instances import instances_of
 from nullsight.core.models.guard import seeded
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.explainers.adopted.matching import Likeness, closest, common_explainers
-from nullsight.explainers.base import Affine, Explainer
-
-# A built-in explainer with this cosine to the user's moves nearly as it does.
-_CLOSE = 0.9
 
 
 @dataclass(frozen=True)
@@ -59,28 +58,17 @@ class BlackBox(Explainer):
     def repeatable(self) -> bool:
         return self.behaviour.repeatable
 
-    @property
-    def queries(self) -> int:
-        likeness = self.behaviour.likeness
-        if likeness is None or likeness.cosine < _CLOSE:
-            return self.budget
-        return min(self.budget, likeness.explainer.queries if likeness.exact else 8)
-
     def guide(self, x: Tensor) -> Explainer:
         return self if self.behaviour.likeness is None else self.behaviour.likeness.explainer.guide(x)
 
     def sketch(self) -> Explainer:
         likeness = self.behaviour.likeness
         # One that takes batches is about as quick as ours, and exact.
-        close = likeness is not None and likeness.cosine >= _CLOSE and not self.behaviour.batches
+        close = likeness is not None and likeness.close and not self.behaviour.batches
         return likeness.explainer.sketch() if likeness is not None and close else self
 
-    def linearised(self) -> Affine | None:
+    def linearised(self) -> Explainer | None:
         return None if self.behaviour.likeness is None else self.behaviour.likeness.explainer.linearised()
-
-    def tree_twin(self, *, exact: bool = False) -> Explainer | None:
-        likeness = self.behaviour.likeness
-        return None if exact or likeness is None or likeness.cosine < _CLOSE else likeness.explainer.tree_twin()
 
     def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         """Built-in explainers that this one might be."""
@@ -91,9 +79,7 @@ class BlackBox(Explainer):
         first, again = (self._each(network, x, target) for _ in range(2))
         repeatable = _same(first, again)
         random = not repeatable or not _same(first, replace(self, seed=self.seed + 1)._each(network, x, target))
-        batches = (
-            not random and not network.per_graph and _same(first, _as_one_batch(self._call, network, x, target), 1e-4)
-        )
+        batches = not random and network.batched and _same(first, _as_one_batch(self._call, network, x, target), 1e-4)
         likeness = closest(first, self.candidates(network, x, reference), network, x, target)
         return replace(self, behaviour=Behaviour(random, repeatable, batches, likeness))
 
@@ -120,12 +106,12 @@ class BlackBox(Explainer):
         # A model with one output has no column 1 to index.
         columns: Any = target.clamp_max(network.task.outputs - 1)
         given = x.detach().clone()
-        if network.node is not None:
-            columns = (network.node, int(columns[0]))
+        if (node := instances_of(network).picked) is not None:
+            columns = (node, int(columns[0]))
         with seeded(self.seed), torch.enable_grad():
-            result = self.run(network, given[0] if network.per_graph else given, columns)
+            result = self.run(network, given if network.batched else given[0], columns)
         found = as_tensor(result, f"attributions from {self.name}").to(x)
-        found = found[None] if network.per_graph else found
+        found = found if network.batched else found[None]
         if found.dim() < 2 or len(found) != len(x):
             raise InputError(
                 f"The explainer {self.name} returned shape {tuple(found.shape)} for inputs of shape {tuple(x.shape)}; "
@@ -140,7 +126,7 @@ def prepared(explainer: Explainer, network: Model, x: Tensor, target: Tensor, re
     That is one whose results depend on anything but its seed and the row, or that hides its use of the seed.
     """
     found = trial = explainer.prepare(network, x, target, reference)
-    if type(explainer).__module__.startswith("nullsight.") or isinstance(explainer, BlackBox):
+    if built_in(explainer) or isinstance(explainer, BlackBox):
         return found
     if len(shape := getattr(getattr(found, "baseline", None), "shape", ())) == x.dim():
         trial = found.take(slice(1), shape)

@@ -1,36 +1,36 @@
 """Explainer objects from Captum, shap and lime, taken as they are."""
 
 import inspect
-import itertools
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import is_sparse
-from nullsight.core.models.model import MODEL_ERRORS, Model
-from nullsight.errors import InputError, require
+from nullsight.core.models.model import Model
+from nullsight.errors import InputError
 from nullsight.explainers.adopted.blackbox import BlackBox
-from nullsight.explainers.base import Explainer
-from nullsight.explainers.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradient import Gradient
 from nullsight.explainers.gradient_shap import GradientSHAP
-from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.explainers.kernel_shap import KernelSHAP
 from nullsight.explainers.lime import LIME
-from nullsight.explainers.occlusion import Occlusion
-from nullsight.explainers.smoothgrad import SmoothGrad
-from nullsight.families.networks.explainers.conductance import LayerConductance, NeuronConductance
-from nullsight.families.networks.explainers.deeplift import DeepLIFT
-from nullsight.families.networks.explainers.gradcam import GradCAM
-from nullsight.families.networks.symmetry.edits import Response
-from nullsight.families.tables.pipelines import flatten
-from nullsight.families.trees.explainer import TreeSHAP, on_thresholds
+from nullsight.registry import all_families, first
+
+_LIBRARIES = ("captum", "shap", "lime")
+# For each row. These libraries take up to a second for one explanation.
+_QUERIES = 64
+
+
+def library_of_explainer(explainer: Any) -> str | None:
+    """The known library that its class, or a base class, comes from."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(explainer).__mro__)
+    return next((package for package in packages if package in _LIBRARIES), None)
 
 
 def adopt(explainer: Any, **options: Any) -> Explainer:
@@ -42,12 +42,12 @@ def adopt(explainer: Any, **options: Any) -> Explainer:
         return explainer
     if isinstance(explainer, type):
         raise InputError(f"The explainer is the class {explainer.__name__}; expected an object. Call it first.")
-    for kind in type(explainer).__mro__:
-        if (library := kind.__module__.partition(".")[0]) in _ADAPTERS:
-            words = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", type(explainer).__name__.removesuffix("Explainer")).lower()
-            name = f"{library}-{words.removeprefix('lime-')}".rstrip("-")
-            adapter = _ShapTree if library == "shap" and kind.__name__ == "TreeExplainer" else _ADAPTERS[library]
-            return adapter(explainer, name=name, options=options, budget=64)
+    if (library := library_of_explainer(explainer)) is not None:
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", type(explainer).__name__.removesuffix("Explainer")).lower()
+        name = f"{library}-{words.removeprefix('lime-')}".rstrip("-")
+        particular = first(family.adopter(explainer) for family in all_families())
+        adopter = particular or (AdoptedShap if library == "shap" else AdoptedLime)
+        return adopter(explainer, name=name, options=options, budget=_QUERIES)
     if callable(explainer):
         return BlackBox(explainer)
     raise InputError(
@@ -57,7 +57,7 @@ def adopt(explainer: Any, **options: Any) -> Explainer:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Foreign(BlackBox):
+class Adopted(BlackBox):
     """`function` is a library's own object, which each adapter's `run` calls in that library's way."""
 
     options: dict[str, Any] = field(default_factory=dict)
@@ -74,88 +74,11 @@ class Foreign(BlackBox):
         """Whether it is of the library's own class, with none of its methods replaced."""
         kind = type(self.theirs)
         replaced = any(inspect.isfunction(getattr(kind, name, None)) for name in vars(self.theirs))
-        return kind.__module__.partition(".")[0] in _ADAPTERS and not replaced
+        return kind.__module__.partition(".")[0] in _LIBRARIES and not replaced
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Captum(Foreign):
-    @property
-    def response(self) -> Response:
-        """That of the built-in twin, if this is Captum's own class and the two gave equal numbers."""
-        likeness = self.behaviour.likeness
-        if self.genuine and likeness is not None and likeness.exact and type(likeness.explainer) is type(self._twin()):
-            return likeness.explainer.response
-        return "other"
-
-    def run(self, network: Model, x: Tensor, target: Any) -> Any:
-        parameters = inspect.signature(self.theirs.attribute).parameters
-        needed = [
-            name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
-        ]
-        if missing := [name for name in needed[1:] if name not in self.options]:
-            raise InputError(
-                f"Captum's {type(self.theirs).__name__} needs {', '.join(missing)}. Pass "
-                f"ns.adopt(explainer, {missing[0]}=...)."
-            )
-        baselines = self.options.get("baselines")
-        if (
-            "Shap" not in type(self.theirs).__name__
-            and isinstance(baselines, Tensor)
-            and baselines.dim() == x.dim()
-            and len(baselines) > 1
-        ):
-            raise InputError(
-                "A Captum object takes one baseline for all rows here. For one a row, use nullsight's own explainer."
-            )
-        if network.task.outputs == 1 and network.node is None:
-            target = None
-        arguments = ({"target": target} if "target" in parameters or "kwargs" in parameters else {}) | self.options
-        # Captum needs a batch, so a lone graph gains an axis.
-        x = (x[None] if network.per_graph else x).requires_grad_()
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", category=UserWarning, module="captum")
-                found = self.theirs.attribute(x, **arguments)
-        except MODEL_ERRORS as error:
-            raise InputError(
-                f"Captum's {type(self.theirs).__name__} failed on inputs of shape {tuple(x.shape)}: {error}. If it "
-                "must be called in another way, wrap that call in ns.BlackBox."
-            ) from error
-        if not isinstance(found, Tensor):
-            raise InputError(
-                f"Captum's {type(self.theirs).__name__} returns several things with these options. Leave out those "
-                "that add results."
-            )
-        return found[0] if network.per_graph else found
-
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
-        twin = self._twin()
-        return itertools.chain([] if twin is None else [twin], super().candidates(network, x, reference))
-
-    def _twin(self) -> Explainer | None:
-        get, layer = self.options.get, getattr(self.theirs, "layer", "")
-        baseline, steps = 0.0 if get("baselines") is None else get("baselines"), get("n_steps", 50)
-        twins = {
-            "IntegratedGradients": lambda: IntegratedGradients(baseline, steps),
-            "Saliency": lambda: Gradient(absolute=get("abs", True)),
-            "InputXGradient": InputXGradient,
-            "DeepLift": lambda: DeepLIFT(baseline),
-            "GradientShap": lambda: GradientSHAP(baseline),
-            "DeepLiftShap": lambda: GradientSHAP(baseline),
-            "KernelShap": lambda: KernelSHAP(baseline),
-            "ShapleyValueSampling": lambda: KernelSHAP(baseline),
-            "FeatureAblation": lambda: Occlusion(baseline=baseline),
-            "Occlusion": lambda: Occlusion(get("sliding_window_shapes"), baseline, stride=get("strides") or 1),
-            "NoiseTunnel": lambda: SmoothGrad(get("stdevs", 1.0)),
-            "LayerGradCam": lambda: GradCAM(layer, relu=get("relu_attributions", False), upsample=False),
-            "LayerConductance": lambda: LayerConductance(layer, baseline, steps),
-            "NeuronConductance": lambda: NeuronConductance(layer, get("neuron_selector"), baseline, steps),
-        }
-        return twins[name]() if (name := type(self.theirs).__name__) in twins else None
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Shap(Foreign):
+class AdoptedShap(Adopted):
     reads_every_column = True
 
     def run(self, network: Model, x: Tensor, target: Any) -> Any:
@@ -188,53 +111,7 @@ class _Shap(Foreign):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _ShapTree(Foreign):
-    """shap's TreeExplainer of the model, or of its pipeline's last step. If `proved`, its twin equals it."""
-
-    proved: bool = False
-
-    def run(self, network: Model, x: Tensor, target: Any) -> Any:
-        if (players := network.players) is None:
-            raise InputError(
-                "shap's TreeExplainer needs a tree ensemble in which each feature comes from one column. Audit the "
-                "ensemble on the features that it takes, or wrap your own call in ns.BlackBox."
-            )
-        table, final = players.table(x), flatten(network.original and network.original.subject)[-1]
-        if type(final).__module__ == "xgboost.core" and "c" in (final.feature_types or ()):
-            # shap cannot tell from a booster that it takes categories, so its users pass a matrix that says so.
-            table = require("xgboost").DMatrix(table, enable_categorical=True)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                values = self.theirs.shap_values(table, **{"check_additivity": False} | self.options)
-        except Exception as error:
-            # shap and the tree libraries each have their own exceptions.
-            raise InputError(f"shap's TreeExplainer failed on the rows ({str(error)[:300]}).") from error
-        values = np.atleast_3d(values.toarray() if is_sparse(values) else values).transpose(0, 2, 1)
-        return players.gather(values, target)
-
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
-        if self.theirs.data is None or self.theirs.feature_perturbation != "interventional":
-            yield TreeSHAP()
-        elif network.players is not None:
-            rows = network.players.rows_behind(self.theirs.data, torch.cat([reference, x]))
-            yield TreeSHAP(reference[:100] if rows is None else rows)
-
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        found: Any = super().prepare(network, x, target, reference)
-        if not self.genuine or network.trees is None or (twin := found.tree_twin()) is None:
-            return found
-        # shap has its own reading of some libraries' comparisons, which shows only on a threshold, a blank or a level.
-        rows = on_thresholds(network, reference)
-        classes = torch.arange(len(rows)) % network.task.outputs
-        ours, theirs = (each.explain(network, rows, classes) for each in (twin, found))
-        return replace(found, proved=bool((ours - theirs).abs().max() <= 1e-5 * ours.abs().max()))
-
-    def tree_twin(self, *, exact: bool = False) -> Explainer | None:
-        return super().tree_twin(exact=exact and not self.proved)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Lime(Foreign):
+class AdoptedLime(Adopted):
     reads_every_column = True
 
     def run(self, network: Model, x: Tensor, target: Any) -> Any:
@@ -306,6 +183,3 @@ def _own_rows(network: Model, x: Tensor) -> Any:
 
 def _array(values: Tensor) -> np.ndarray:
     return values.detach().cpu().to(torch.promote_types(values.dtype, torch.float32)).numpy()
-
-
-_ADAPTERS: dict[str, type[Foreign]] = {"captum": _Captum, "shap": _Shap, "lime": _Lime}

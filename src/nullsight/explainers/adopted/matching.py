@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import thinned
 from nullsight.core.models.model import Model, is_large
 from nullsight.core.summary import typical_row
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.gradient import Gradient, InputXGradient
 from nullsight.explainers.gradient_shap import GradientSHAP
 from nullsight.explainers.integrated_gradients import IntegratedGradients
@@ -18,8 +18,10 @@ from nullsight.explainers.kernel_shap import KernelSHAP
 from nullsight.explainers.occlusion import Occlusion
 from nullsight.explainers.smoothgrad import SmoothGrad
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.families.networks.explainers.gradcam import GradCAM
-from nullsight.families.trees.explainer import TreeSHAP
+from nullsight.registry import families
+
+# The cosine from which a search gains by following the built-in explainer.
+_CLOSE = 0.9
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Likeness:
     explainer: Explainer
     cosine: float
     exact: bool
+
+    @property
+    def close(self) -> bool:
+        """Whether it moves nearly as the user's does."""
+        return self.cosine >= _CLOSE
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +56,16 @@ class Displayed(Wrapper):
 def common_explainers(network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
     """The explainers that people most often wrap, cheapest first."""
     mean = typical_row(network.schema, reference)[None] if x.dim() == 2 else reference.mean(0, keepdim=True)
-    if network.trees is not None:
-        yield TreeSHAP()
+    particular = [explainer for family in families() for explainer in family.lookalikes(network, x) or ()]
     if not network.gradients:
+        yield from particular
         yield from (
             KernelSHAP(thinned(reference, 16), max(512, 4 * x[0].numel())),
             Occlusion(baseline=mean),
         )
         return
     yield from (Gradient(), InputXGradient(), IntegratedGradients())
-    if x.dim() == 4:
-        yield from (GradCAM(), GradCAM(relu=False, upsample=False))
+    yield from particular
     if not is_large(x):
         yield IntegratedGradients(mean)
         yield GradientSHAP(reference[:64], 128)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.adapter import Adapter, Data, expected_by, is_built_in
 from nullsight.core.models.model import MODEL_ERRORS, Model
+from nullsight.core.models.readout import unwrap
 from nullsight.core.models.task import Task
 from nullsight.core.schema import Schema, block_schema
 from nullsight.errors import InputError
@@ -16,17 +17,25 @@ from nullsight.families.graphs.calls import OnGraph, find_call, find_held_graph
 from nullsight.families.graphs.locality import Locality
 from nullsight.families.graphs.model import GraphModel
 from nullsight.families.graphs.schema import GraphSchema, is_geometric
+from nullsight.families.networks.adapter import inspected
 from nullsight.families.networks.outputs import read_outputs
-from nullsight.families.networks.passes.readouts import unwrap
 
 _STRUCTURE = ("edge_index", "edge_weight", "edge_attr", "edge_type", "batch")
 
 
 class Graphs(Adapter):
-    """A `Data` or a `Batch`, with a module of `(x, edge_index, ...)` or of the graph itself."""
+    """A `Data` or a `Batch`, with a module of `(x, edge_index, ...)` or of the graph itself; or node features alone,
+    with a module that holds the rest of the graph."""
 
     def open(self, described: nn.Module, data: Data) -> Model | None:
-        return self._open(described, data) if is_geometric(data.inputs) else None
+        if is_geometric(data.inputs):
+            return self._open(described, data)
+        if getattr(described, "original", None) is not None:
+            return None
+        # torch's own layers treat the rows of a matrix apart.
+        if is_built_in(described) and len(getattr(data.inputs, "shape", "")) == 2:
+            return None
+        return inspected(described, data, _closed_graph)
 
     @torch.no_grad()
     def _open(self, described: nn.Module, data: Data) -> Model:
@@ -61,7 +70,7 @@ class Graphs(Adapter):
         return replace(model, locality=Locality(whole, x[0], pooled)) if pooled or (rows and schema.large) else model
 
 
-def closed_graph(module: nn.Module, schema: Schema, x: Tensor) -> Model | None:
+def _closed_graph(module: nn.Module, schema: Schema, x: Tensor) -> Model | None:
     """The model, if `x` turns out to be node features, and the module to hold the rest of the graph."""
     if x.dim() == 2 and not is_built_in(module) and _rows_interact(module, x):
         return _lone(module, schema, x[None])
@@ -106,7 +115,7 @@ def _graph_model(
     """`out` is the module's output for the first matrix of `x`, and has `rows` predictions if it has several."""
     alike = {name: getattr(schema, name) for name in ("dtype", "device", "names")}
     graphs = GraphSchema(shape=x.shape[1:], lone=lone, structure=structure, **alike)
-    model = GraphModel(module, graphs, Task(out.numel() // (rows or 1)), per_graph=per_graph, nodes=rows)
+    model = GraphModel(module, graphs, Task(out.numel() // (rows or 1)), batched=not per_graph, nodes=rows)
     return read_outputs(model, x[0] if per_graph else x[:1], out)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nullsight.core.models.readout import unwrap
 from nullsight.errors import InputError, listed
-from nullsight.families.networks.passes.readouts import unwrap
 
 # Gives the module's output for node features and a PyTorch Geometric `Data` with all else.
 Call = Callable[[nn.Module, Tensor, Any], Any]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nullsight.core.inputs import thinned
 from nullsight.core.models.model import MODEL_ERRORS
+from nullsight.core.models.readout import unwrap
 from nullsight.families.graphs.calls import OnCopies, OnGraph
-from nullsight.families.networks.passes.readouts import unwrap
 
 # A model that reaches further than this sees all of a real graph anyway.
 _DEEPEST = 16

@@ -1,59 +1,43 @@
 """A model whose input is a matrix of node features."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from nullsight.core.derivatives import derivative
 from nullsight.core.models.model import Model
-from nullsight.errors import InputError
 from nullsight.families.graphs.locality import Locality
 from nullsight.families.graphs.schema import GraphSchema, SubgraphSchema
 
 
 @dataclass(frozen=True, eq=False)
 class GraphModel(Model):
-    """One that is `per_graph` takes a single matrix a call.
-
-    If it predicts for a number of `nodes`, or of the graphs of a batch, `node` picks the one that is explained and
-    held, and `locality` finds the subgraph that it depends on.
-    """
+    """If it predicts for a number of `nodes`, or of the graphs of a batch, `node` picks the one that is explained and
+    held, and `locality` finds the subgraph that it depends on. `parent` is the model that it was picked from."""
 
     schema: GraphSchema
-    per_graph: bool = False
     nodes: int | None = None
     node: int | None = None
     locality: Locality | None = None
+    parent: GraphModel | None = None
+
+    @cached_property
+    def unpicked(self) -> GraphModel:
+        return self.parent or (self if self.node is None else replace(self, node=None))
 
     @property
-    def things(self) -> str:
-        return "nodes" if self.nodes and not (self.locality and self.locality.pooled) else "graphs"
-
-    @property
-    def unpicked(self) -> Model:
-        return replace(self, node=None)
-
-    @property
-    def undivided(self) -> Model:
-        return self if self.locality is None else replace(self, locality=None)
-
-    def logits(self, x: Tensor) -> Tensor:
-        if not self.per_graph:
-            return super().logits(x)
-        return self.rows(torch.stack([self.run(graph.clone()) for graph in x]), len(x))
+    def excerpt(self) -> bool:
+        return isinstance(self.schema, SubgraphSchema) and self.schema.excerpt
 
     def rows(self, out: Tensor, count: int) -> Tensor:
         if self.node is None or self.nodes is None:
             return super().rows(out, count)
         return out.reshape(count, self.nodes, -1)[:, self.node]
 
-    def at(self, node: int) -> Model:
-        if self.nodes is None or not 0 <= node < self.nodes:
-            raise InputError(f"The target names row {node}, but the model predicts for {self.nodes} {self.things}.")
-        return replace(self, node=node)
-
-    def part(self) -> Model:
+    def part(self) -> GraphModel:
+        """A model with the same output that takes only some of the nodes, or else this one."""
         subgraph = None if self.locality is None or self.node is None else self.locality.around(self.node)
         if subgraph is None:
             return self

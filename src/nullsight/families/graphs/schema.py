@@ -96,6 +96,7 @@ class SubgraphSchema(GraphSchema):
 
     @property
     def excerpt(self) -> bool:
+        """Whether the model reads these nodes in further ways on the whole graph."""
         return bool(self.fixed.any())
 
     @property
@@ -104,7 +105,4 @@ class SubgraphSchema(GraphSchema):
         return self.whole_graph.large if self.excerpt else super().large
 
     def present(self, values: Tensor) -> Tensor:
-        return self.whole_graph.present(self.pasted(values, values.new_zeros(1, *self.whole_graph.shape)))
-
-    def pasted(self, x: Tensor, into: Tensor) -> Tensor:
-        return into.index_copy(1, self.nodes, x)
+        return self.whole_graph.present(values.new_zeros(1, *self.whole_graph.shape).index_copy(1, self.nodes, values))

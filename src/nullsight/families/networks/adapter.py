@@ -1,33 +1,42 @@
 """torch modules, which are their own judges."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.adapter import Adapter, Data, expected_by, is_built_in
 from nullsight.core.models.model import MODEL_ERRORS, Model, rejected
+from nullsight.core.models.readout import unwrap
 from nullsight.core.models.task import Task
 from nullsight.core.schema import ImageSchema, Schema
 from nullsight.errors import InputError
-from nullsight.families.graphs.adapter import closed_graph
 from nullsight.families.networks.outputs import read_outputs, task_of
-from nullsight.families.networks.passes.readouts import unwrap
 from nullsight.families.networks.passes.sequences import sequence
+from nullsight.families.tables.opening import schema_of
 
 
 class Modules(Adapter):
     def open(self, described: nn.Module, data: Data) -> Model | None:
         if isinstance(described, Adapted) and described.original is not None:
             return None
-        schema = data.schema(expected_by(described))
-        x = schema.encode(data.inputs, next(iter(data.tables)))
-        try:
-            with torch.no_grad():
-                return _inspect(described, schema, x)
-        except InputError:
-            raise
-        except MODEL_ERRORS as error:
-            raise rejected(x, error) from error
+        return inspected(described, data, _inspect)
+
+
+@torch.no_grad()
+def inspected(
+    module: nn.Module, data: Data, inspect: Callable[[nn.Module, Schema, Tensor], Model | None]
+) -> Model | None:
+    """What `inspect` makes of the module on the encoded inputs, with a clear error if the module fails on them."""
+    schema = schema_of(data, expected_by(module))
+    x = schema.encode(data.inputs, next(iter(data.tables)))
+    try:
+        return inspect(module, schema, x)
+    except InputError:
+        raise
+    except MODEL_ERRORS as error:
+        raise rejected(x, error) from error
 
 
 def flattening(module: nn.Module, schema: Schema) -> tuple[Adapted, Schema]:
@@ -44,8 +53,6 @@ def _inspect(module: nn.Module, schema: Schema, x: Tensor) -> Model:
     if x.dim() == 2 and type(last) is nn.Linear and all(map(is_built_in, others)):
         # Running a row would take as long as a small explanation does.
         return Model(module, schema, task_of(module, last.out_features, None))
-    if (model := closed_graph(module, schema, x)) is not None:
-        return model
     few = x[: 1 if schema.large else 2]
     try:
         out = unwrap(module(few.clone()))

@@ -23,7 +23,7 @@ _WINDOW = 7
 
 
 class ImageCard(Card):
-    template = "image.html"
+    template = "networks/card.html"
     size = (10, 2.6)
 
     @staticmethod

@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.links import Link
 from nullsight.core.models.model import Model
-from nullsight.core.models.task import Task
+from nullsight.core.models.readout import plain
+from nullsight.core.models.task import Kind, Task
 from nullsight.errors import InputError
-from nullsight.families.networks.passes.readouts import find_readout, plain
+from nullsight.families.networks.passes.readouts import find_readout
+
+PROBLEMS: dict[str | None, Kind] = {"regression": "regression", "multi_label_classification": "multi-label"}
 
 
 def read_outputs[M: Model](model: M, given: Tensor, out: Tensor) -> M:

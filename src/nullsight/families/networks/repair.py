@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nullsight.core.case import Question
+from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.goals.base import GoalState, RowContext, total
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.guard import seeded
@@ -20,7 +21,6 @@ from nullsight.core.models.task import Task
 from nullsight.core.summary import typical_row
 from nullsight.defences.repair.method import Method
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer, as_points
 from nullsight.explainers.calculus import gradient
 from nullsight.explainers.gradient import Gradient, InputXGradient
 from nullsight.explainers.smoothgrad import Smoothed

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from nullsight.core.inputs import is_frame
 from nullsight.core.models.adapted import Adapted
-from nullsight.core.models.adapter import Adapter, Data, spelled_as_in
+from nullsight.core.models.adapter import Adapter, Data
 from nullsight.core.models.links import Link, sum_to_one
 from nullsight.core.models.model import Model
 from nullsight.core.models.original import Original
 from nullsight.core.schema import Schema
 from nullsight.errors import Caution, InputError
+from nullsight.families.tables.opening import schema_of
 from nullsight.families.tables.pipelines import is_estimator
-from nullsight.families.trees.players import Players
 
 # Probabilities of exactly 0 or 1 get the logits of this much, which is beyond any tolerance.
 _TINY = 1e-12
@@ -41,7 +41,7 @@ class Queries(Adapter):
         if not isinstance(described, Adapted):
             return None
         described = spelled_as_in(described, data.inputs)
-        schema = data.schema(described.expected(every_column=data.every_column))
+        schema = schema_of(data, described.expected(every_column=data.every_column))
         return queried(described, original_of(described, schema), data)
 
 
@@ -72,7 +72,7 @@ def original_of(described: Adapted, schema: Schema) -> Original:
     return Original(subject, schema, respond, getattr(subject, "predict", None) if decides else None)
 
 
-def queried(described: Adapted, original: Original, data: Data, players: Players | None = None) -> Model:
+def queried(described: Adapted, original: Original, data: Data) -> Model:
     """The model whose every output is the original's own."""
     from nullsight.families.tables.agreement import find_mismatch
 
@@ -95,7 +95,7 @@ def queried(described: Adapted, original: Original, data: Data, players: Players
         )
     module = _Asking(original, link if probable else None, answers.shape[1])
     task = described.task_of(module.logits(answers).shape[1], link)
-    model = Model(module, original.schema, task, original=original, gradients=False, players=players)
+    model = Model(module, original.schema, task, original=original, gradients=False, white_box=False)
     if (mismatch := find_mismatch(model, data.tables)) is not None and mismatch.aspect != "decisions":
         raise InputError(mismatch.advice)
     return model if mismatch is None else replace(model, notes=(Caution(_OWN_RULE),))
@@ -132,3 +132,16 @@ class _Asking(nn.Module):
             return torch.logit(answers, _TINY)
         logarithms = answers.clamp_min(_TINY).log()
         return logarithms.diff(dim=1) if answers.shape[1] == 2 else logarithms
+
+
+def spelled_as_in(described: Adapted, inputs: Any) -> Adapted:
+    """The model with its columns named as the user's are: LightGBM stores each space in a name as an underscore."""
+    given = [str(name) for name in getattr(inputs, "columns", ())]
+    spelling = {name.replace(" ", "_"): name for name in given if name.replace(" ", "_") not in given}
+    if described.columns is None or described.feature_names is None or not spelling:
+        return described
+    return described.changed(
+        columns=[spelling.get(name, name) for name in described.columns],
+        feature_names=[spelling.get(name, name) for name in described.feature_names],
+        categories={spelling.get(name, name): levels for name, levels in described.categories.items()},
+    )

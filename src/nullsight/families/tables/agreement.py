@@ -1,6 +1,6 @@
 """Checking our reading of a model against its original: on probe rows, and on the user's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,10 +22,8 @@ from nullsight.families.tables.pipelines import flatten
 from nullsight.families.tables.schema import TableSchema
 
 Aspect = Literal["predictions", "SHAP values", "decisions"]
-# How many rows of a table are compared. Trees predict quickly, but a library's SHAP values may take 10 ms a row.
-_ROWS_QUERIED, _ROWS_READ, _ROWS_EXPLAINED = 64, 256, 8
 # Relative to the largest output, for a model that may compute in single precision.
-_ROUNDING = 1e-4
+ROUNDING = 1e-4
 
 
 def probe_rows(shape: Sequence[int], *, rows: int = 32) -> np.ndarray:
@@ -62,17 +60,13 @@ class Mismatch:
     advice: str
 
 
-def find_mismatch(model: Model, tables: Mapping[str, Any]) -> Mismatch | None:
+def find_mismatch(model: Model, tables: Mapping[str, Any], kind: type[Comparison] | None = None) -> Mismatch | None:
     """Compare a model with the user's own object, which gets rows of the user's tables exactly as they were given."""
     if not isinstance(model.schema, TableSchema) or model.original is None:
         return None
-    samples = [_Sample(model, model.original, model.schema, table, what) for what, table in tables.items()]
-    checks: dict[Aspect, Any] = {
-        "predictions": _Sample.same_predictions,
-        "SHAP values": _Sample.same_shap_values,
-        "decisions": _Sample.same_decisions,
-    }
-    for aspect, agrees in checks.items():
+    kind = kind or Comparison
+    samples = [kind(model, model.original, model.schema, table, what) for what, table in tables.items()]
+    for aspect, agrees in kind.checks().items():
         for sample in samples:
             if not agrees(sample):
                 return Mismatch(aspect, sample.advice())
@@ -80,8 +74,8 @@ def find_mismatch(model: Model, tables: Mapping[str, Any]) -> Mismatch | None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Sample:
-    """Telling rows of one of the user's tables."""
+class Comparison:
+    """A model against the user's own object, on telling rows of one of the user's tables."""
 
     model: Model
     original: Original
@@ -89,11 +83,20 @@ class _Sample:
     table: Any
     what: str
 
+    @property
+    def most_rows(self) -> int:
+        """How many rows are compared."""
+        return 64
+
+    @classmethod
+    def checks(cls) -> dict[Aspect, Callable[[Any], bool]]:
+        return {"predictions": cls.same_predictions, "decisions": cls.same_decisions}
+
     @cached_property
     def _chosen(self) -> tuple[np.ndarray, Tensor]:
         """Every row with a stored zero, the first with each infinity, blank and category, and some of the rest."""
         x = self.schema.encode(self.table, self.what)
-        values, most = x.cpu().numpy(), _ROWS_QUERIED if self.model.trees is None else _ROWS_READ
+        values, most = x.cpu().numpy(), self.most_rows
         odd = np.hstack([values == np.inf, values == -np.inf, np.isnan(values)])
         levels = (np.unique(values[:, column], return_index=True)[1] for column in self.schema.levels)
         firsts = pd.unique(np.concatenate([odd.argmax(0)[odd.any(0)], *levels]))[:most]
@@ -125,13 +128,13 @@ class _Sample:
         model, task, theirs = self.model, self.model.task, self._answers_as_given
         if theirs is None:
             theirs = self._answers_as_decoded()
-        if model.trees is None and not model.gradients:
+        if not model.white_box:
             ours = self._answers_as_decoded()
             # A model that answers at random differs from itself as well.
-            return _close(ours, theirs, self._slack(theirs)) or not _close(ours, self._answers_as_decoded(), 0)
+            return is_close(ours, theirs, self._slack(theirs)) or not is_close(ours, self._answers_as_decoded(), 0)
         ours = self.logits if task.regressor or task.link in SCORES_ONLY else task.probabilities(self.logits)
         # A binary model's one output is the second of its two probabilities.
-        return _close(ours, theirs[:, -ours.shape[1] :], self._slack(ours))
+        return is_close(ours, theirs[:, -ours.shape[1] :], self._slack(ours))
 
     def _answers_as_decoded(self) -> Tensor:
         try:
@@ -140,21 +143,6 @@ class _Sample:
             # On the whole table, the error names the row by its place there.
             self.original.answers(self.schema.encode(self.table, self.what))
             raise
-
-    def same_shap_values(self) -> bool:
-        model, trees, x = self.model, self.model.trees, self.x[:_ROWS_EXPLAINED]
-        if model.players is None:
-            return True
-        try:
-            theirs = model.library_values(self.given(len(x)))
-        except InputError:
-            return True
-        if trees is None or model.batch_dependent:
-            return _close(model.library_values(self.schema.decode(x)), theirs, _ROUNDING * theirs.abs().max())
-        from nullsight.families.trees.shap.values import TreeValues
-
-        values = [TreeValues(trees, weights)(x.cpu().numpy()) for weights in np.eye(len(trees.base))]
-        return _close(torch.from_numpy(np.stack(values, axis=1)), theirs, trees.rounding[1])
 
     def same_decisions(self) -> bool:
         """Rounding may break a tie either way, so our outputs are first nudged towards the original's decision."""
@@ -174,12 +162,7 @@ class _Sample:
 
     def _slack(self, outputs: Tensor) -> Tensor:
         """How far rounding can move these outputs."""
-        size = outputs.nan_to_num(0, 0, 0).abs()
-        if (trees := self.model.trees) is None:
-            return _ROUNDING * size.max()
-        from nullsight.families.trees.reading import output_slack
-
-        return 1e-6 * size + output_slack(trees) * abs(trees.slope) * (2 * size if trees.link == "exp" else 1)
+        return ROUNDING * outputs.nan_to_num(0, 0, 0).abs().max()
 
     def advice(self) -> str:
         """Why the model may read the table differently from the rows that are made of its values."""
@@ -200,7 +183,7 @@ class _Sample:
                         f"are not {listed(ours.cat.categories.tolist())}. Give it the dtype of training in every table."
                     )
             first, renumbered = map(self.original.read, (self.given(), given.reset_index(drop=True)))
-            if not _close(first, renumbered, self._slack(first)):
+            if not is_close(first, renumbered, self._slack(first)):
                 return (
                     "The model's result depends on the table's index, and edited rows have none. Put what it looks up "
                     "into columns."
@@ -211,5 +194,5 @@ class _Sample:
         )
 
 
-def _close(ours: Tensor, theirs: Tensor, slack: Tensor | float) -> bool:
+def is_close(ours: Tensor, theirs: Tensor, slack: Tensor | float) -> bool:
     return ours.shape == theirs.shape and not (differs(ours, theirs) & ~((ours - theirs).abs() <= slack)).any()

@@ -33,12 +33,16 @@ class Edit:
 
 
 class TableCard(Card):
-    template = "table.html"
+    template = "tables/card.html"
     size = (8, 4.5)
 
     @staticmethod
     def applies(report: AttributionReport, witnesses: Witnesses) -> bool:
         return True
+
+    @property
+    def edited_columns(self) -> list[str]:
+        return [edit.name for edit in self.fields]
 
     @cached_property
     def fields(self) -> list[Edit]:

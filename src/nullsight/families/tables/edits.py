@@ -8,9 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
-from nullsight.core.edits import EditSpace
+from nullsight.core.edits import Box, EditSpace
 from nullsight.core.inputs import differs
+from nullsight.core.schema import Schema
 
 # A search is offered this many of a column's categories, and fills a blank with these quantiles of the column.
 _MOST_OFFERED = 32
@@ -69,6 +69,27 @@ class TableEdits(EditSpace):
         for group in self.groups:
             units[group] = group[0]
         return units
+
+    @property
+    def switchable(self) -> Tensor | None:
+        return self.offered.touched.any(0) if len(self.offered.unit) else None
+
+    def for_schema(self, schema: Schema) -> Self:
+        levels = {column: torch.arange(len(names)).to(self.typical) for column, names in schema.levels.items()}
+        return replace(self, options={column: levels.get(column, values) for column, values in self.options.items()})
+
+    def reversible(self, reference: Tensor) -> Self:
+        seen = {column: reference[:, column][~reference[:, column].isnan()] for column in self.options}
+        all_zero = {int(group[0]) for group in self.groups if not reference[:, group].any(1).all()}
+        blanks = self.blankable | self.fillable
+        return replace(
+            self,
+            numbers=self.numbers.reversible(reference),
+            options={at: torch.cat([values, seen[at].to(values)]).unique() for at, values in self.options.items()},
+            blankable=blanks,
+            fillable=blanks,
+            optional=self.optional | all_zero,
+        )
 
     def choices(self, group: Sequence[int] | Tensor) -> int:
         """How many categories a one-hot group has. One that is all 0 comes last."""

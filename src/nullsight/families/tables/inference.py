@@ -5,12 +5,10 @@ from typing import Any
 import torch
 
 from nullsight.core.inputs import feature_mask
-from nullsight.core.summary import MOST_CATEGORIES
+from nullsight.core.summary import FEWEST_ROWS, MOST_CATEGORIES
 from nullsight.core.threat import Std, Threat
 from nullsight.errors import InputError
 from nullsight.families.tables.evidence import Evidence
-
-FEWEST_ROWS = 30
 
 
 def infer_threat(

@@ -1,89 +1,30 @@
-"""From the threat as a user states it, or leaves it, to an edit space."""
+"""From a threat to the edits of a table, or of any other block of numbers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
-from nullsight.core.edits import EditSpace
+from nullsight.core.edits import Box, EditSpace
 from nullsight.core.inputs import aligned, feature_mask, thinned
-from nullsight.core.models.model import Model
+from nullsight.core.resolve import Request, Resolved
 from nullsight.core.schema import Schema
+from nullsight.core.summary import FEWEST_ROWS
 from nullsight.core.threat import Std, Threat, numbers
 from nullsight.errors import InputError, listed
 from nullsight.families.tables.edits import TableEdits
 from nullsight.families.tables.evidence import Evidence
-from nullsight.families.tables.inference import FEWEST_ROWS, infer_threat
-from nullsight.families.text.readers import TextModel
-from nullsight.families.text.resolve import word_edits
+from nullsight.families.tables.inference import infer_threat
 
 # Enough rows to show a column's common categories and its quantiles.
 _TYPICAL_ROWS = 2000
+# Rows that spread this many times as widely as the reference are not like it. It takes so many to tell.
+_WIDER, _ENOUGH_ROWS = 2.5, 20
 
 
-@dataclass(frozen=True)
-class Request:
-    """The user's `threat` or, without one, the `amendments` to the one that is inferred from the data.
-
-    `x` and `reference` are batches in the schema's encoding. Rows that are being `replayed` were checked before.
-    """
-
-    model: Model
-    x: Tensor
-    reference: Tensor | None
-    threat: Threat | None
-    amendments: Mapping[str, Any]
-    replayed: bool = False
-
-    @property
-    def schema(self) -> Schema:
-        return self.model.schema
-
-
-@dataclass(frozen=True)
-class Resolved:
-    """A threat whose edits are all spelled out, and its space. `reference` has the rows that are taken as typical.
-
-    The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
-    `set_aside` has the positions of the rows with gross values, among the inputs and in the reference. The columns
-    with `heavy_tails` have a budget under their standard deviation's share. `locked` has the flat positions that the
-    user froze, or gave no budget. The `locks_bind` if they stop an edit that would be allowed, or cover every feature.
-    """
-
-    threat: Threat
-    space: EditSpace
-    reference: Tensor
-    budget: float
-    unit: str
-    choices: Sequence[str] = ()
-    set_aside: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    heavy_tails: Sequence[str | int] = ()
-    locked: Sequence[int] = ()
-    locks_bind: bool = False
-
-
-def resolve(request: Request) -> Resolved:
-    given = [name for name, value in request.amendments.items() if value is not None]
-    if request.threat is not None and not isinstance(request.threat, Threat):
-        raise InputError(f"The threat is a {type(request.threat).__name__}; expected ns.Threat(epsilon=...).")
-    if request.threat is not None and given:
-        raise InputError(f"Both a threat and {given[0]} were passed. Put {given[0]} in the threat, or drop the threat.")
-    return next(filter(None, (resolver(request) for resolver in RESOLVERS)))
-
-
-def _resolve_text(request: Request) -> Resolved | None:
-    if not isinstance(request.model, TextModel):
-        return None
-    threat, space, choices = word_edits(request, request.model)
-    return Resolved(
-        threat, space, request.x if request.reference is None else request.reference, space.share, "words", choices
-    )
-
-
-def _resolve_numbers(request: Request) -> Resolved:
+def resolve_numbers(request: Request) -> Resolved:
     if request.threat is not None and request.threat.synonyms is not None:
         raise InputError(
             f"The threat has synonyms, but the inputs are {request.schema.things}, not text. Leave them out."
@@ -98,13 +39,13 @@ def _resolve_numbers(request: Request) -> Resolved:
         threat, choices = infer_threat(evidence, **request.amendments)
         stated = Std(0.25) if stated is None and not isinstance(threat.epsilon, float) else stated
     threat = _spelled_out(threat, evidence)
-    if dates := [schema.label(column) for column in sorted(schema.dates)]:
+    if dates := [schema.label(column) for column in sorted(_dates(schema))]:
         choices.append(f"Dates and times are not edited: {listed(dates)}. To test them, give the model numbers.")
     box = Box(*(_per_value(schema, name, value) for name, value in _numeric_fields(threat)))
     if request.threat is not None and not request.replayed:
         _check_inside(evidence, box)
     box = replace(box, low=box.low.clone(), high=box.high.clone())
-    for column, (least, most) in schema.storable().items():
+    for column, (least, most) in getattr(schema, "storable", {}).items():
         box.low[column].clamp_(min=float(least))
         box.high[column].clamp_(max=float(most))
     frozen = _mask(schema, threat.frozen, "frozen")
@@ -145,11 +86,8 @@ def _resolve_numbers(request: Request) -> Resolved:
     if stated is not None and not isinstance(stated, Std) and numbers("epsilon", threat.epsilon).any():
         locked = locked | (_per_value(schema, "epsilon", threat.epsilon) == 0)
     locks = locked.nonzero()[:, 0].tolist(), bool((locked & free).any() or locked.all())
-    return Resolved(threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, *locks)
-
-
-# The first that returns something is used, so that numbers come last.
-RESOLVERS: tuple[Callable[[Request], Resolved | None], ...] = (_resolve_text, _resolve_numbers)
+    misfit = _misfit(evidence, request) if request.threat is None and schema.tabular else None
+    return Resolved(threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, *locks, misfit)
 
 
 def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
@@ -182,11 +120,24 @@ def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
         epsilon=epsilon,
         step=step,
         bounds=None if threat.bounds is None else tuple(aligned(end, names, "bounds") for end in threat.bounds),
-        frozen=_labels(schema, _mask(schema, threat.frozen, "frozen") | _at(schema, schema.dates)),
+        frozen=_labels(schema, _mask(schema, threat.frozen, "frozen") | _at(schema, _dates(schema))),
         one_hot=[each.tolist() if hasattr(each, "tolist") else list(each) for each in one_hot],
         categorical=categorical,
         blankable=_labels(schema, evidence.blanks) if threat.blankable is None else list(threat.blankable),
     )
+
+
+def _dates(schema: Schema) -> frozenset[int]:
+    return getattr(schema, "dates", frozenset())
+
+
+def _misfit(evidence: Evidence, request: Request) -> Tensor:
+    """The columns in which the audited rows vary far more than the reference data, which sets their budget."""
+    typical, own = evidence.summary, evidence.own
+    misfit = (typical.std == 0) & (own.std > 0)
+    if own.rows >= _ENOUGH_ROWS and isinstance(request.amendments.get("epsilon"), Std | None):
+        misfit |= (own.spread > _WIDER * typical.std) & ~(own.categorical & typical.categorical)
+    return misfit
 
 
 def _numeric_fields(threat: Threat) -> list[tuple[str, Any]]:

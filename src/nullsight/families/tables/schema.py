@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -28,6 +28,7 @@ class TableSchema(Schema):
 
     `places` are the audited columns' positions in it; the model ignores the rest. The model takes tables of `library`,
     of which `sample` is an empty one. `markers` says how a column of objects spells a blank, where that is not NaN.
+    The levels of `dates` are times, which are no categories to choose from.
     """
 
     template: pd.DataFrame
@@ -35,8 +36,11 @@ class TableSchema(Schema):
     library: str = "pandas"
     sample: Any = None
     markers: Mapping[int, Any] = field(default_factory=dict)
+    dates: frozenset[int] = frozenset()
 
+    @property
     def storable(self) -> Mapping[int, tuple[int, int]]:
+        """The least and greatest value of each column whose dtype holds no others."""
         dtypes = {column: self.template.dtypes.iloc[self.places[column]] for column in self.whole}
         flags = {column: (0, 1) for column, each in dtypes.items() if each.kind == "b"}
         ranges = {at: np.iinfo(getattr(each, "numpy_dtype", each)) for at, each in dtypes.items() if at not in flags}
@@ -99,7 +103,18 @@ class TableSchema(Schema):
         return super().stored() | {"table": {"library": self.library, "columns": columns}}
 
     @classmethod
-    def restored(cls, stored: Mapping[str, Any]) -> TableSchema:
+    def wrote(cls, stored: Mapping[str, Any]) -> bool:
+        return "table" in stored
+
+    @classmethod
+    def stand_ins(cls, stored: Mapping[str, Any], rows: Tensor | None) -> Any:
+        schema = cls.restored(stored)
+        row = torch.zeros(1, *schema.shape) if rows is None else rows[:1]
+        row = row.double().nan_to_num(0).index_fill(1, torch.tensor(list(schema.levels)).long(), 0)
+        return schema.decode(schema.specimens(row))
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any], **layout: Any) -> Self:
         """The schema that a report stored. Columns that the model ignores come back blank."""
         columns = [dict(each) for each in stored["table"]["columns"]]
         for column, key in itertools.product(columns, ("levels", "categories")):

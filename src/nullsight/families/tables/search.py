@@ -16,10 +16,9 @@ from nullsight.core.inputs import differs
 from nullsight.core.judge import usable_tolerance
 from nullsight.core.ledger import Ledger
 from nullsight.core.models.model import evaluate
-from nullsight.core.steps import Search, submit_best
+from nullsight.core.steps import Search, Stage, submit_best
 from nullsight.families.tables.conditions import Conditions, held_values, on_every_output, project
 from nullsight.families.tables.edits import TableEdits
-from nullsight.families.trees.applicability import is_tree_shap
 
 # Combinations planned for a row in each round, and the queries that each may spend on its output. Together they cost
 # less than the round's sketches do.
@@ -36,13 +35,14 @@ _ROWS_AT_ONCE = 64
 
 
 class QuerySearch(Search):
+    stage = Stage.QUERY_SEARCH
+
     def applies(self, case: Case) -> bool:
         numeric = case.space.box is not None and not case.space.invisible and not case.large
         return numeric and (not case.model.gradients or isinstance(case.space, TableEdits))
 
     def run(self, ledger: Ledger) -> None:
-        # The search over bins leaves nothing to find, unless the ensemble was too large for it.
-        hopeful = ~(ledger.exhausted & is_tree_shap(ledger.case))
+        hopeful = ~ledger.complete
         for turn in range(2 if ledger.effort.brief else _ROUNDS):
             rows = ledger.open_rows()
             for part in rows[hopeful[rows]].split(_ROWS_AT_ONCE):

@@ -33,6 +33,9 @@ class Texts(Adapter):
         options, function = subject._preprocess_params, subject._postprocess_params.get("function_to_apply")
         return describe_classifier(subject.model, subject.tokenizer, options, function and function.value)
 
+    def things(self, described: nn.Module) -> str | None:
+        return TextSchema.things if reads_text(described) else None
+
     def open(self, described: nn.Module, data: Data) -> Model | None:
         if not (reads_text(described) or is_text(data.inputs)):
             return None
@@ -48,7 +51,7 @@ class Texts(Adapter):
         subject: Any = body
         original = Original(body, schema, subject) if described.original is None else original_of(described, schema)
         model = queried(described, original, data)
-        return TextModel(**vars(model), reader=_reader(model.module, _vectoriser(described)))
+        return model.extended(TextModel, reader=_reader(model.module, _vectoriser(described)))
 
 
 def reads_text(described: nn.Module) -> bool:
@@ -64,6 +67,7 @@ def _transformer(described: Adapted, classifier: TextClassifier, schema: TextSch
         schema,
         described.task_of(classifier.body.config.num_labels),
         gradients=False,
+        white_box=False,
         notes=(Caution(cut),) * bool(full),
         reader=Tokeniser(classifier),
     )

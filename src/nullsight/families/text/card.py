@@ -36,7 +36,7 @@ class Word:
 class TextCard(TableCard):
     """Its figure is a table's, with a bar for each of the weightiest words."""
 
-    template = "text.html"
+    template = "text/card.html"
 
     @staticmethod
     def applies(report: AttributionReport, witnesses: Witnesses) -> bool:

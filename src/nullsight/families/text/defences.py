@@ -1,27 +1,25 @@
 """Defences for text: explain the normalised string, and notice one that wears a disguise."""
 
-import json
 import math
 import re
 import unicodedata
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer, Response
 from nullsight.core.models.guard import guarded
 from nullsight.core.models.model import Model
+from nullsight.core.models.opening import open_model
 from nullsight.defences.conformal import calibrate, least_clean
-from nullsight.defences.storage import write_defence
+from nullsight.defences.detection import Detector
 from nullsight.defences.wrappers import Hardened
-from nullsight.explainers.base import Explainer
-from nullsight.families.networks.symmetry.edits import Response
 from nullsight.families.text.disguises import is_invisible
 from nullsight.families.text.explainers.words import NORMAL_FORM_READERS, on_normal_form
-from nullsight.families.text.readers import Reader, reader_of
+from nullsight.families.text.readers import Reader, TextModel, reader_of
 from nullsight.families.text.schema import text_schema, to_texts
 
 
@@ -32,6 +30,11 @@ class Normalised(Hardened):
 
     method = "normalised"
     takes_text = True
+
+    @classmethod
+    def fit(cls, explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Self:
+        reader_of(model)
+        return super().fit(explainer, model, reference, frozen)
 
     @property
     def response(self) -> Response:
@@ -53,41 +56,31 @@ class Normalised(Hardened):
 NORMAL_FORM_READERS.add(Normalised)
 
 
-def normalised(explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Normalised:
-    reader_of(model)
-    return Normalised(explainer, seed=explainer.seed)
+@dataclass(frozen=True, eq=False, repr=False)
+class TextDetector(Detector):
+    """The whole part of a score counts the invisible characters that the model erases. Its fraction grows with the
+    erased capitals, accents and spaces, which honest writers use too."""
 
-
-@dataclass(frozen=True, eq=False)
-class TextDetector:
-    """Call it on a list of strings for one score each. `flags` marks those above `threshold`.
-
-    The whole part of a score counts the invisible characters that the model erases. Its fraction grows with the
-    erased capitals, accents and spaces, which honest writers use too. A text like the reference is flagged with
-    probability at most `false_alarm`; with too few reference texts to promise that, only invisible characters are.
-    """
-
-    threshold: float
-    false_alarm: float
-    _reader: Reader = field(repr=False)
+    reader: Reader
 
     def __call__(self, x: Any) -> Tensor:
-        with guarded(self._reader.module):
-            return _scores(self._reader, to_texts(text_schema({"inputs": x}, None).encode(x)))
+        with guarded(self.reader.module):
+            return _scores(self.reader, to_texts(text_schema({"inputs": x}, None).encode(x)))
 
-    def flags(self, x: Any) -> Tensor:
-        return self(x) > self.threshold
+    @classmethod
+    def _fit(cls, network: Model, rows: Tensor, false_alarm: float) -> Self | None:
+        if not isinstance(network, TextModel):
+            return None
+        if len(rows) < least_clean(false_alarm):
+            return cls(math.nextafter(1, 0), false_alarm, network.reader)
+        return cls(calibrate(_scores(network.reader, to_texts(rows)), false_alarm), false_alarm, network.reader)
 
-    def save(self, path: str | Path) -> None:
-        """Write the detector, for `ns.load_detector`."""
-        settings = {"threshold": self.threshold, "false_alarm": self.false_alarm}
-        write_defence(path, "detector", {}, settings=json.dumps(settings))
-
-
-def text_detector(reader: Reader, reference: Tensor, false_alarm: float) -> TextDetector:
-    if len(reference) < least_clean(false_alarm):
-        return TextDetector(math.nextafter(1, 0), false_alarm, reader)
-    return TextDetector(calibrate(_scores(reader, to_texts(reference)), false_alarm), false_alarm, reader)
+    @classmethod
+    def _restored(cls, settings: dict[str, Any], tensors: dict[str, Tensor], model: Any) -> Self | None:
+        if "schema" in settings:
+            return None
+        with open_model(model, ["a sentence"]) as (network, _):
+            return cls(settings["threshold"], settings["false_alarm"], reader_of(network))
 
 
 def _scores(reader: Reader, texts: list[str]) -> Tensor:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+import torch
+
 from nullsight.core.case import Case
 from nullsight.core.ledger import Ledger
-from nullsight.core.steps import Search
+from nullsight.core.steps import Search, SearchResult
 from nullsight.families.text.edits import WordEdits, fitted
 from nullsight.families.text.explainers.words import reads_only_normal_form
 from nullsight.families.text.readers import reader_of
@@ -30,17 +32,19 @@ class DisguiseSearch(Search):
         # In the symmetry scope, the rows that a proof covers are closed by now.
         return space.invisible or not (space.blind and reads_only_normal_form(case.explainer))
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult:
         case, space = ledger.case, ledger.case.space
         assert isinstance(space, WordEdits)
         most = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else _USUAL
+        exhausted = torch.zeros_like(ledger.forged)
         for row in ledger.survivors()[:, None]:
             ways = space.disguises(to_texts(case.x[row])[0])
-            ledger.exhausted[row] |= space.invisible and not ways
+            exhausted[row] = space.invisible and not ways
             for name, edited in islice(_candidates(case[row], ways), most * (3 if space.reader.quick else 1)):
                 ledger.submit(row, fitted(case.x[row], [edited]), name)
                 if ledger.forged[row] or ledger.out_of_time():
                     break
+        return SearchResult(exhausted=exhausted)
 
 
 def _candidates(case: Case, ways: dict[str, Way]) -> Iterator[tuple[str, str]]:

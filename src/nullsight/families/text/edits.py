@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nullsight.core.edits import EditSpace
 from nullsight.families.text.disguises import DISGUISES, Disguise, plain, ways_erased
+from nullsight.families.text.explainers.words import reads_only_normal_form
 from nullsight.families.text.readers import Reader
 from nullsight.families.text.schema import to_codes, to_texts
 from nullsight.families.text.synonyms import Synonyms, replacements
@@ -42,11 +43,11 @@ class WordEdits(EditSpace):
     # One word moves a classifier much further than a small step in a number does.
     usual_tolerance = 0.01
 
-    def around(self, x: Tensor, reasons: Tensor, invariant: bool) -> Self:
+    def around(self, x: Tensor, reasons: Tensor, explainer: Any) -> Self:
         kept: dict[str, frozenset[int]] = {}
         for text, row in zip(to_texts(x), reasons, strict=True):
             kept[text] = kept.get(text, frozenset()) | frozenset(row.nonzero()[:, 0].tolist())
-        return replace(self, kept=kept, blind=invariant and self.reader.exact)
+        return replace(self, kept=kept, blind=reads_only_normal_form(explainer) and self.reader.exact)
 
     def most_swaps(self, text: str) -> int:
         return math.floor(self.factor * self._budget(text) + 1e-9)

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from nullsight.core.models.memo import remembered
+from nullsight.core.models.cache import Cache
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.families.text.disguises import BLANKS, is_invisible, without_accents, without_invisible
@@ -22,20 +22,6 @@ _TEXTS_PER_CALL = 256
 # Logits that are this near differ by the rounding of another batch.
 _ROUNDING = 1e-4
 _BLANKS_TO_SPACES = str.maketrans(BLANKS, " " * len(BLANKS))
-
-
-@remembered(lambda owner: owner)
-def _outputs(owner: nn.Module) -> dict[Any, Tensor]:
-    return {}
-
-
-def recall[Key: Hashable](owner: nn.Module, keys: Sequence[Key], compute: Callable[[list[Key]], Tensor]) -> Tensor:
-    """One row of outputs a key, of which only the new ones are computed. Explainers ask for many texts twice."""
-    if len(known := _outputs(owner)) > _MOST_REMEMBERED:
-        known.clear()
-    if new := [key for key in dict.fromkeys(keys) if key not in known]:
-        known.update(zip(new, compute(new), strict=True))
-    return torch.stack([known[key] for key in keys])
 
 
 class NormalForm(NamedTuple):
@@ -55,6 +41,7 @@ class Reader:
     """For a model whose tokeniser cannot be seen: all that is known of a text is what `module` answers."""
 
     module: nn.Module
+    cache: Cache = field(default_factory=Cache, init=False, repr=False)
 
     # Whether the tokens can be seen, so that `same` is exact.
     exact: ClassVar[bool] = False
@@ -67,7 +54,16 @@ class Reader:
             starts = range(0, len(new), _TEXTS_PER_CALL)
             return torch.cat([self.module(to_codes(new[at : at + _TEXTS_PER_CALL])) for at in starts])
 
-        return recall(self.module, texts, compute)
+        return self._recall(texts, compute)
+
+    def _recall[Key: Hashable](self, keys: Sequence[Key], compute: Callable[[list[Key]], Tensor]) -> Tensor:
+        """One row of outputs a key, of which only the new ones are computed. Explainers ask for many texts twice."""
+        known: dict[Key, Tensor] = self.cache("outputs", dict)
+        if len(known) > _MOST_REMEMBERED:
+            known.clear()
+        if new := [key for key in dict.fromkeys(keys) if key not in known]:
+            known.update(zip(new, compute(new), strict=True))
+        return torch.stack([known[key] for key in keys])
 
     def same(self, one: str, other: str) -> bool:
         """Whether the model cannot tell the texts apart."""

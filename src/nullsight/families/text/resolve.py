@@ -1,17 +1,14 @@
 """From a threat to the edits of sentences."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from nullsight.core.resolve import Request, Resolved
 from nullsight.core.threat import Std, Threat, numbers
 from nullsight.errors import InputError
 from nullsight.families.text.edits import WordEdits
 from nullsight.families.text.readers import TextModel
 from nullsight.families.text.schema import to_texts
 from nullsight.families.text.synonyms import english
-
-if TYPE_CHECKING:
-    from nullsight.families.tables.resolve import Request
 
 # As in Sinha et al. (2021).
 _SHARE = 0.1
@@ -23,8 +20,11 @@ _SOURCE = (
 _COUNTED = 1000
 
 
-def word_edits(request: Request, model: TextModel) -> tuple[Threat, WordEdits, list[str]]:
-    """The threat, whose epsilon is the share of the words that may be swapped, its space, and what was chosen."""
+def resolve_text(request: Request) -> Resolved | None:
+    """The threat's epsilon is the share of the words that may be swapped."""
+    if not isinstance(model := request.model, TextModel):
+        return None
+    reference = request.x if request.reference is None else request.reference
     amended = {name: value for name, value in request.amendments.items() if value is not None}
     threat = request.threat or replace(Threat(_SHARE), **amended)
     stated = {name: value for name, value in threat.settings().items() if value not in (None, 0, [])}
@@ -34,6 +34,7 @@ def word_edits(request: Request, model: TextModel) -> tuple[Threat, WordEdits, l
         raise InputError(f"epsilon is {threat.epsilon!r}; for text it is the share of words to swap, such as 0.1.")
     if threat.synonyms is not None:
         own = {word.lower(): others for word, others in threat.synonyms.items()}
-        return threat, WordEdits(model.reader, own, float(share)), []
+        return Resolved(threat, WordEdits(model.reader, own, float(share)), reference, float(share), "words")
     space, texts = WordEdits(model.reader, english(), float(share)), to_texts(request.x[:_COUNTED])
-    return threat, space, [_SOURCE.format(sum(bool(space.swaps(text)) for text in texts), len(texts))] * bool(share)
+    source = _SOURCE.format(sum(bool(space.swaps(text)) for text in texts), len(texts))
+    return Resolved(threat, space, reference, space.share, "words", [source] * bool(share))

@@ -45,6 +45,13 @@ class TextSchema(Schema):
     words: int
 
     things = "sentences"
+    numeric = False
+
+    @classmethod
+    def stand_ins(cls, stored: Mapping[str, Any], rows: Tensor | None) -> Any:
+        longest = (stored["shape"][0] - _SPARE) // _GROWTH
+        widest = " ".join("a" * stored["words"]).ljust(longest, "a")[:longest]
+        return [widest, *([] if rows is None else to_texts(rows))]
 
     @property
     def tabular(self) -> bool:
@@ -97,12 +104,6 @@ def text_schema(tables: Mapping[str, Any], device: torch.device | None) -> TextS
     words = max(2, *(len(text.split()) for text in [*texts, ""]))
     place = device or torch.device("cpu")
     return TextSchema(shape=torch.Size([width]), dtype=torch.float32, device=place, words=words)
-
-
-def specimens(stored: Mapping[str, Any]) -> list[str]:
-    """Texts whose schema is the one that a report has `stored`."""
-    longest = (stored["shape"][0] - _SPARE) // _GROWTH
-    return [" ".join("a" * stored["words"]).ljust(longest, "a")[:longest]]
 
 
 def _checked(inputs: Any, what: str) -> list[str]:

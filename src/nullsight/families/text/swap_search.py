@@ -9,7 +9,7 @@ from torch import Tensor
 from nullsight.core.case import Case
 from nullsight.core.judge import usable_tolerance
 from nullsight.core.ledger import Ledger
-from nullsight.core.steps import Search
+from nullsight.core.steps import Search, SearchResult
 from nullsight.families.text.edits import Swap, WordEdits, fitted
 from nullsight.families.text.explainers.words import falls
 from nullsight.families.text.schema import to_texts
@@ -43,13 +43,15 @@ class SwapSearch(Search):
     def applies(self, case: Case) -> bool:
         return isinstance(case.space, WordEdits) and not case.space.invisible
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult:
         space = ledger.case.space
         assert isinstance(space, WordEdits)
-        dear = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else _USUAL
+        exhausted = torch.zeros_like(ledger.forged)
+        allowance = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else _USUAL
         for row in ledger.survivors()[:, None]:
             if space.swaps(to_texts(ledger.case.x[row])[0]) and not ledger.out_of_time():
-                _Sentence(ledger, row, space, _QUICK if space.reader.quick else dear).search()
+                exhausted[row] = _Sentence(ledger, row, space, _QUICK if space.reader.quick else allowance).search()
+        return SearchResult(exhausted=exhausted)
 
 
 class _Sentence:
@@ -68,16 +70,17 @@ class _Sentence:
         self.moves: dict[Swaps, tuple[Tensor, Tensor]] = {}
         self.submitted: set[Swaps] = set()
 
-    def search(self) -> None:
+    def search(self) -> bool:
+        """Returns whether every allowed swap was tried."""
         every, most = self._by_promise(), self.space.most_swaps(self.text)
         singles = every[: self.allowance.singles]
         self._estimate([frozenset([swap]) for swap in singles])
         for _ in range(min(self.allowance.rounds, 2 * most - 2)):
             if self._submit(1, least=1.0):
-                return
+                return False
             self._estimate(self._children(singles, most))
         self._submit(self.allowance.explained, least=-torch.inf)
-        self.ledger.exhausted[self.row] |= most == 1 and singles == every
+        return most == 1 and singles == every
 
     def _by_promise(self) -> list[Swap]:
         """Each word's first synonyms come before any word's later ones, and sooner for a word of more weight."""

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.links import Link
-from nullsight.core.models.task import Kind
 from nullsight.errors import InputError
-from nullsight.families.text.readers import NormalForm, TokenReader, recall
+from nullsight.families.networks.outputs import PROBLEMS
+from nullsight.families.text.readers import NormalForm, TokenReader
 from nullsight.families.text.schema import to_texts
 from nullsight.families.text.words import owners
 
 # Enough to fill a matrix product, and few enough for a backward pass's memory.
 _TOKENS_PER_PASS = 2048
-PROBLEMS: dict[str | None, Kind] = {"regression": "regression", "multi_label_classification": "multi-label"}
 
 
 class Tokens(NamedTuple):
@@ -155,7 +154,7 @@ class Tokeniser(TokenReader):
 
     @torch.no_grad()
     def logits(self, texts: Sequence[str]) -> Tensor:
-        return recall(self.module, [encoding.tokens for encoding in self.module.encode(texts)], self.module.of_ids)
+        return self._recall([encoding.tokens for encoding in self.module.encode(texts)], self.module.of_ids)
 
     def same(self, one: str, other: str) -> bool:
         first, second = (

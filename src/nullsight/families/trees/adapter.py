@@ -1,7 +1,6 @@
 """Tree ensembles, alone or at the end of a pipeline. What cannot be read exactly is left to queries."""
 
 import hashlib
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -15,16 +14,18 @@ from torch import Tensor, nn
 
 from nullsight.core.inputs import is_frame, thinned
 from nullsight.core.models.adapted import Adapted
-from nullsight.core.models.adapter import Adapter, Data, spelled_as_in
+from nullsight.core.models.adapter import Adapter, Data
 from nullsight.core.models.links import Link
 from nullsight.core.models.model import Model
 from nullsight.core.models.original import Original
 from nullsight.core.models.task import Task
 from nullsight.core.schema import Schema
 from nullsight.errors import Caution, InputError, listed
-from nullsight.families.tables.adapter import original_of, queried
+from nullsight.families.tables.adapter import original_of, queried, spelled_as_in
+from nullsight.families.tables.opening import schema_of
 from nullsight.families.tables.pipelines import flatten, transform
 from nullsight.families.trees.ensemble import Ensemble
+from nullsight.families.trees.model import TreeModel
 from nullsight.families.trees.players import Players
 from nullsight.families.trees.readers import reader_for
 
@@ -33,11 +34,15 @@ if TYPE_CHECKING:
 
 # How many rows are tried on the preprocessing, to see what it makes of each column.
 _EXAMPLES = 256
-# The latest reading of each model that is still alive, by its id, with a hash of all that the reading depends on.
-_READINGS: dict[int, tuple[bytes, Ensemble]] = {}
+# A service seldom takes turns between more models than this.
+_READINGS_KEPT = 4
 
 
 class Trees(Adapter):
+    def __init__(self) -> None:
+        # The latest readings, by a hash of all that they depend on.
+        self._readings: dict[bytes, Ensemble] = {}
+
     def describe(self, subject: Any) -> Adapted | None:
         *steps, final = flatten(subject) or [subject]
         if (reader := reader_for(final)) is None:
@@ -60,33 +65,54 @@ class Trees(Adapter):
         if (reader := reader_for(final)) is None:
             return None
         from nullsight.families.tables.agreement import find_mismatch
+        from nullsight.families.trees.agreement import TreeComparison
         from nullsight.families.trees.readers.base import UnreadableError
 
         # What the trees said of their categories without any data is asked again, now that there is some.
         encoded = _as_estimator(described.original).categories if steps else {}
         described = spelled_as_in(described.changed(categories=encoded), data.inputs)
-        schema = data.schema(described.expected(every_column=data.every_column))
+        schema = schema_of(data, described.expected(every_column=data.every_column))
         if not schema.tabular:
             raise InputError(f"A tree ensemble takes a table, but one input has shape {tuple(schema.shape)}.")
         if (own := reader.describe(final, _sample_frame(schema, steps, data))).levels:
             described = _with_levels(described, steps, own)
-            schema = data.schema(described.expected(every_column=data.every_column))
+            schema = schema_of(data, described.expected(every_column=data.every_column))
         schema = schema if steps else _typed(schema, own)
         original = _original(described, schema, reader)
         try:
-            trees = _read_once(original, partial(_decode_in_dtypes if steps else _decode, schema))
+            trees = self._read_once(original, partial(_decode_in_dtypes if steps else _decode, schema))
             task = _task(described, trees)
             contributions = partial(reader.contributions, final) if hasattr(reader, "contributions") else None
             players = Players(schema, steps, trees.column_of, contributions)
-            model = Model(
+            model = TreeModel(
                 _Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players
             )
             model = replace(model, batch_dependent=own.batch_dependent)
-            if (mismatch := find_mismatch(model, data.tables)) is not None:
+            if (mismatch := find_mismatch(model, data.tables, TreeComparison)) is not None:
                 raise UnreadableError(f"its own {mismatch.aspect} differ from those of its trees as they were read")
         except UnreadableError as error:
             model = _unread(described, original, data, own, str(error))
         return replace(model, notes=(*model.notes, *_cautions(model)))
+
+    def _read_once(self, original: Original, decode: Callable[[np.ndarray], Any]) -> Ensemble:
+        """Reading takes far longer than explaining a row, so a service that explains one at a time is spared it."""
+        import cloudpickle
+
+        from nullsight.families.trees.reading import read
+
+        model, schema, digest = original.subject, original.schema, hashlib.sha256()
+        read_anew = partial(
+            read, model, _levels(schema), decode, original.respond, places=_places(schema), infinite=schema.infinite
+        )
+        try:
+            cloudpickle.dump((model, schema.stored()), SimpleNamespace(write=digest.update))
+        except Exception:
+            # A model may hold anything, such as a callback with an open file. Then nothing shows that it is unchanged.
+            return read_anew()
+        if (trees := self._readings.get(digest.digest())) is None:
+            latest = [*self._readings.items(), (digest.digest(), trees := read_anew())]
+            self._readings = dict(latest[-_READINGS_KEPT:])
+        return trees
 
 
 def _as_estimator(subject: Any) -> Adapted:
@@ -139,7 +165,7 @@ def _predict(predict: Callable[[Any, Any], np.ndarray], steps: list[Any], final:
     return predict(final, transform(steps, table))
 
 
-def _cautions(model: Model) -> Iterator[Caution]:
+def _cautions(model: TreeModel) -> Iterator[Caution]:
     if model.batch_dependent:
         yield Caution(
             "CatBoost's SHAP values for this model depend on which rows are explained together, as they do under "
@@ -151,27 +177,6 @@ def _cautions(model: Model) -> Iterator[Caution]:
             "lack, and did not keep their names. A switch to those cannot be tried, so no row is certified where such "
             "a column may be switched. Pass reference data that holds every category."
         )
-
-
-def _read_once(original: Original, decode: Callable[[np.ndarray], Any]) -> Ensemble:
-    """Reading takes many times as long as explaining a row, so a service that explains one at a time is spared it."""
-    import cloudpickle
-
-    from nullsight.families.trees.reading import read
-
-    model, schema, digest = original.subject, original.schema, hashlib.sha256()
-    read_anew = partial(
-        read, model, _levels(schema), decode, original.respond, places=_places(schema), infinite=schema.infinite
-    )
-    try:
-        cloudpickle.dump((model, schema.stored()), SimpleNamespace(write=digest.update))
-    except Exception:
-        # A model may hold anything, such as a callback with an open file. Then nothing shows that it is unchanged.
-        return read_anew()
-    if id(model) not in _READINGS or _READINGS[id(model)][0] != digest.digest():
-        _READINGS[id(model)] = digest.digest(), read_anew()
-        weakref.finalize(model, _READINGS.pop, id(model), None)
-    return _READINGS[id(model)][1]
 
 
 class _Sum(nn.Module):
@@ -245,8 +250,10 @@ def _task(described: Adapted, trees: Ensemble) -> Task:
     )
 
 
-def _unread(described: Adapted, original: Original, data: Data, own: Description, reason: str) -> Model:
+def _unread(described: Adapted, original: Original, data: Data, own: Description, reason: str) -> TreeModel:
     """The queried model, with the library's own SHAP values if it has some that can be summed by column."""
+    from nullsight.families.tables.agreement import find_mismatch
+    from nullsight.families.trees.agreement import TreeComparison
     from nullsight.families.trees.fallback import own_contributions, owners
 
     schema, players, (*steps, final) = original.schema, None, flatten(original.subject)
@@ -260,7 +267,8 @@ def _unread(described: Adapted, original: Original, data: Data, own: Description
             players = replace(players, contributions=contributions)
             note = "tree-shap is computed on the features that the trees take, by the library itself where it can."
     note = f"The trees could not be read exactly, as {reason}. They are searched by queries, with no proofs. {note}"
-    model = queried(described, original, data, players)
-    return replace(
-        model, notes=(Caution(note), *model.notes), batch_dependent=own.batch_dependent and players is not None
-    )
+    asked = queried(described, original, data)
+    model = asked.extended(TreeModel, players=players, batch_dependent=own.batch_dependent and players is not None)
+    if (mismatch := find_mismatch(model, data.tables, TreeComparison)) is not None and mismatch.aspect != "decisions":
+        raise InputError(mismatch.advice)
+    return replace(model, notes=(Caution(note), *model.notes))

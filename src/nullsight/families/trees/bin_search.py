@@ -1,12 +1,15 @@
 """The search over an ensemble's bins: exact for TreeSHAP, and a guide for any other explainer of trees."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.contract import built_in
 from nullsight.core.ledger import Ledger
-from nullsight.core.steps import Search
-from nullsight.families.trees.applicability import is_binned
+from nullsight.core.steps import Search, SearchResult
+from nullsight.families.trees.adopted import tree_twin
+from nullsight.families.trees.applicability import is_binned, is_tree_shap
 
 # Multiples of the usual effort: for a side measure, and for `ns.attack`.
 _BRIEF, _THOROUGH = 0.3, 4.0
@@ -18,25 +21,25 @@ class BinSearch(Search):
     def applies(self, case: Case) -> bool:
         return is_binned(case)
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult | None:
         from nullsight.families.trees.binned_case import Binned
         from nullsight.families.trees.search.forging import forge, forge_by_blocks, sparsest
 
         if not len(rows := ledger.open_rows()):
-            return
+            return None
         case, brief, found = ledger.case[rows], ledger.effort.brief, []
         effort = _BRIEF if brief else _THOROUGH if ledger.thorough else 1.0
         # A wider lead is no better a forgery of the reasons, but a longer distance is.
         greedy = ledger.thorough and case.goal.at_any_margin() is None
-        exact = built_in(case.explainer) and case.explainer.tree_twin() is not None
-        binned = Binned(case)
+        exact = built_in(case.explainer) and tree_twin(case.explainer) is not None
+        binned, exhausted = Binned(case), torch.zeros_like(ledger.forged)
         for place, (question, _) in enumerate(binned.questions(brief=brief)):
             if ledger.out_of_time():
                 break
             random, points = np.random.default_rng((int(case.seeds[place]), 0)), []
             if question.expansion is not None:
                 # Every bin is open to the search, so a row that cannot move has no fault to report.
-                ledger.exhausted[rows[place]] = True
+                exhausted[rows[place]] = True
                 for _ in range(1 if exact or brief else _GUIDED_TRIES):
                     points.append(forge(question, effort=effort, random=random, greedy=greedy or not exact))
             elif ledger.thorough and not brief:
@@ -46,3 +49,12 @@ class BinSearch(Search):
                 plainer = exact and point.forges and not (brief or greedy)
                 found.append((place, sparsest(question, point, random) if plainer else point))
         binned.submit(ledger, rows, found, "search over bins")
+        return SearchResult(exhausted=exhausted, complete=exhausted & is_tree_shap(case))
+
+
+def plainest_in_bins(case: Case, witnesses: Tensor) -> Tensor | None:
+    if not is_binned(case):
+        return None
+    from nullsight.families.trees.binned_case import Binned
+
+    return Binned(case).plainest(witnesses)

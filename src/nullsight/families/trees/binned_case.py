@@ -3,26 +3,25 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.core.box import GRID_SLACK
 from nullsight.core.case import Case
-from nullsight.core.edits import EditSpace
+from nullsight.core.edits import GRID_SLACK, EditSpace
+from nullsight.core.explainer import as_points, innermost
 from nullsight.core.goals.base import GoalState
 from nullsight.core.inputs import thinned
 from nullsight.core.judge import original_agrees
 from nullsight.core.ledger import Ledger
-from nullsight.core.models.memo import remembered
-from nullsight.explainers.base import as_points
 from nullsight.families.tables.edits import TableEdits
+from nullsight.families.trees.adopted import tree_twin
 from nullsight.families.trees.applicability import is_tree_shap
 from nullsight.families.trees.edits import SameLeaves
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.explainer import TreeSHAP
+from nullsight.families.trees.model import TreeModel, trees_of
 from nullsight.families.trees.output_bounds import windows
 from nullsight.families.trees.search.bins import Reach, join_columns
 from nullsight.families.trees.search.expansion import ROOMS, Game, Recent
@@ -52,18 +51,28 @@ class Binned:
 
     @cached_property
     def trees(self) -> Ensemble:
-        return _joined(self.case.model.trees, self.groups)
+        trees, groups = trees_of(self.model), self.groups
+        assert trees is not None
+        return self.model.tree_cache(("joined", groups), lambda: join_columns(trees, groups)) if groups else trees
+
+    @property
+    def model(self) -> TreeModel:
+        assert isinstance(self.case.model, TreeModel)
+        return self.case.model
 
     def questions(self, *, brief: bool = False) -> Iterator[tuple[Question, bool]]:
         """Each row's question, and whether that has the row's own attributions and all of its edits."""
         case, (output_error, error) = self.case, self.trees.rounding
-        x, clean, guide = _array(case.x), _array(case.state.clean), _guide(case)
+        x, clean, guide = _array(case.x), _array(case.state.clean), self._surrogate()
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
         state = GoalState(torch.from_numpy(clean), case.state.mark.double().cpu())
-        games, exact = _games(case, guide, self.groups), is_tree_shap(case)
+        games, exact = (
+            self.model.tree_cache(("games", guide.background, self.groups), partial(self._games, guide)),
+            is_tree_shap(case),
+        )
         own = clean if case.explainer is guide else _array(guide.explain(case.model, case.x, case.target))
         # A column that no tree reads has the attribution 0, without rounding.
-        errors = error * _is_read(case.model.trees)
+        errors = error * self.model.tree_cache("read columns", self._read_columns)
         for row in range(len(case)):
             game, reach = games[min(int(case.target[row]), len(games) - 1)], self._reaches[row]
             faithful, scale = abs(clean[row] - own[row]).max() <= error, 1.0
@@ -85,6 +94,31 @@ class Binned:
             faithful &= self._hot[row] and question.expansion is not None
             start = question.polynomials.constant[: x.shape[1]] if faithful else np.inf
             yield question, bool(abs(start - clean[row]).max() <= error)
+
+    def _surrogate(self) -> TreeSHAP:
+        """The TreeSHAP that the explainer is, or else the one with its background, if it has one."""
+        explainer = self.case.explainer
+        return tree_twin(explainer) or self.model.tree_cache(("lookalike", innermost(explainer)), self._lookalike)
+
+    def _lookalike(self) -> TreeSHAP:
+        case, sketch = self.case, innermost(self.case.explainer.sketch())
+        points = getattr(sketch, "background", getattr(sketch, "baseline", None))
+        if points is None or (len(case.x) > 1 and getattr(points, "shape", ()) == case.x.shape):
+            return TreeSHAP()
+        return TreeSHAP(thinned(as_points(points, case.x, case.model, "background"), _GUIDING_ROWS))
+
+    def _games(self, guide: TreeSHAP) -> list[Game]:
+        """One for each raw output. A background meets the trees as they were read, since it need not be one-hot."""
+        trees, recent = self.model.trees, Recent()
+        assert trees is not None
+        leaves = replace(Leaves.of(trees, guide.background_rows(self.model)), ensemble=self.trees)
+        return [Game(leaves, weights, trees.column_of, len(trees.edges), recent) for weights in np.eye(len(trees.base))]
+
+    def _read_columns(self) -> np.ndarray:
+        """[columns]: whether any tree splits on each."""
+        trees = self.model.trees
+        assert trees is not None
+        return np.isin(np.arange(len(trees.edges)), trees.column_of[trees.player[trees.left >= 0]])
 
     def _confirms(self, row: int, bins: np.ndarray) -> bool:
         return bool(original_agrees(self.case[row : row + 1], self.plain([row], [bins])))
@@ -142,42 +176,6 @@ class Binned:
         low, high = ends[0] - GRID_SLACK * step, ends[1] + GRID_SLACK * step
         shared = (step, options, usual, blankable, switches, edits)
         return [Reach(row, low[at], high[at], *shared) for at, row in enumerate(rows)]
-
-
-def _guide(case: Case) -> TreeSHAP:
-    """The TreeSHAP that the explainer is, or else the one with its background, if it has one."""
-    return twin if isinstance(twin := case.explainer.tree_twin(), TreeSHAP) else _lookalike(case)
-
-
-@remembered(lambda case: (case.model.trees, id(getattr(case.explainer, "inner", case.explainer))))
-def _lookalike(case: Case) -> TreeSHAP:
-    sketch = case.explainer.sketch()
-    sketch = getattr(sketch, "inner", sketch)
-    points = getattr(sketch, "background", getattr(sketch, "baseline", None))
-    if points is None or (len(case.x) > 1 and getattr(points, "shape", ()) == case.x.shape):
-        return TreeSHAP()
-    rows = as_points(points, case.x, case.model, "background")
-    return TreeSHAP(thinned(rows, _GUIDING_ROWS))
-
-
-@remembered(lambda case, guide, groups: (case.model.trees, id(guide.background), groups))
-def _games(case: Case, guide: TreeSHAP, groups: Groups) -> list[Game]:
-    """One for each raw output. A background meets the trees as they were read, since its rows need not be one-hot."""
-    trees, recent = case.model.trees, Recent()
-    assert trees is not None
-    leaves = replace(Leaves.of(trees, guide.background_rows(case.model)), ensemble=_joined(trees, groups))
-    return [Game(leaves, weights, trees.column_of, len(trees.edges), recent) for weights in np.eye(len(trees.base))]
-
-
-@remembered(lambda trees, groups: (trees, groups))
-def _joined(trees: Any, groups: Groups) -> Ensemble:
-    return join_columns(trees, groups) if groups else trees
-
-
-@remembered(lambda trees: trees)
-def _is_read(trees: Any) -> np.ndarray:
-    """[columns]: whether any tree splits on each."""
-    return np.isin(np.arange(len(trees.edges)), trees.column_of[trees.player[trees.left >= 0]])
 
 
 def _inner(space: EditSpace) -> EditSpace:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nullsight.errors import InputError, require
+from nullsight.files.models import archive_members, local_path, open_skops
 
 # skops does not list these as safe, since compiled code follows the indices in their nodes. See `check_nodes`.
 SCIKIT_TYPES = {
@@ -24,8 +25,15 @@ _XGBOOST = re.compile(rb'\s*\{\s*("|L\x00{7}.)(learner|version)')
 _CATBOOST_JSON = re.compile(rb'\s*\{\s*"(ctr_data|features_info|model_info)"')
 
 
-def open_ensemble(path: Path) -> Any | None:
-    """The model in a tree library's own file, whatever its suffix, or None if it is no such file."""
+def load_ensemble(spec: str, trust: bool) -> Any | None:
+    """The model in a tree library's own file, whatever its suffix, or in a skops file with trees; else None."""
+    if (path := local_path(spec)) is None or not path.is_file():
+        return None
+    if "schema.json" in archive_members(path) and SCIKIT_TYPES & set(
+        require("skops.io").get_untrusted_types(file=path)
+    ):
+        check_nodes(model := open_skops(path, trust, SCIKIT_TYPES), path)
+        return model
     with path.open("rb") as file:
         start = file.read(64)
     if _XGBOOST.match(start):

@@ -8,6 +8,7 @@ from scipy import special
 
 from nullsight.core.case import Case
 from nullsight.core.judge import usable_tolerance
+from nullsight.families.trees.model import trees_of
 from nullsight.families.trees.search.windows import Window
 
 # The share of the judge's tolerance that the search uses, which leaves the rest to the library's rounding.
@@ -28,7 +29,7 @@ def windows(case: Case, raw: np.ndarray, error: float) -> tuple[Window, Window]:
 
 
 def _held(case: Case, raw: np.ndarray, tolerance: float) -> Window:
-    trees, keep = case.model.trees, case.hold.keep
+    trees, keep = trees_of(case.model), case.hold.keep
     assert trees is not None
     if keep == "label" or (keep == "logits" and not case.model.task.regressor):
         size = np.full_like(raw, np.inf if keep == "label" else tolerance / trees.slope)
@@ -44,7 +45,7 @@ def _held(case: Case, raw: np.ndarray, tolerance: float) -> Window:
 
 def _decided(case: Case, raw: np.ndarray) -> Window:
     """The moves after which `Task.decisions` is the same, with its ties on either side."""
-    trees, task, axes = case.model.trees, case.model.task, np.eye(len(raw))
+    trees, task, axes = trees_of(case.model), case.model.task, np.eye(len(raw))
     assert trees is not None
     if task.regressor or not case.hold.decision:
         return Window(axes[:0], raw[:0])

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.ledger import Effort, Ledger
-from nullsight.core.steps import Prover
+from nullsight.core.steps import Prover, Stage
 from nullsight.families.trees.applicability import TABLE_SPACES, is_tree_shap
 
 # Multiples of the usual effort: for a side measure, and for `ns.attack`.
@@ -22,21 +22,19 @@ class BranchAndBound(Prover):
 
     method = "TreeSHAP was bounded over every combination of the trees' thresholds that such edits can cross"
     spaces = TABLE_SPACES
-    dear = True
+    stage = Stage.SEARCH
 
     def applies(self, case: Case) -> bool:
         return is_tree_shap(case)
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
-        self.run(ledger := Ledger(case, effort))
-        return ledger.excluded
+        rows = torch.arange(len(case), device=case.x.device)
+        return torch.isin(rows, self.prove(Ledger(case, effort), rows))
 
-    def run(self, ledger: Ledger) -> None:
+    def prove(self, ledger: Ledger, rows: Tensor) -> Tensor:
         from nullsight.families.trees.binned_case import Binned
         from nullsight.families.trees.search.proving import prove
 
-        if not len(rows := ledger.survivors()):
-            return
         binned, found, proved = Binned(ledger.case[rows]), [], torch.zeros_like(rows, dtype=torch.bool)
         effort = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else 1.0
         for place, (question, faithful) in enumerate(binned.questions(brief=ledger.effort.brief)):
@@ -46,8 +44,8 @@ class BranchAndBound(Prover):
                 random = np.random.default_rng((int(binned.case.seeds[place]), 1))
                 proved[place], point = prove(question, effort=effort, random=random)
                 found += [(place, point)] if point is not None else []
-        ledger.exclude(rows[proved], self.method)
         binned.submit(ledger, rows, found, "branch and bound")
+        return rows[proved]
 
     def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
         from nullsight.families.trees.binned_case import Binned

@@ -15,6 +15,7 @@ from nullsight.defences.repair.method import Method
 from nullsight.errors import InputError
 from nullsight.families.tables.pipelines import flatten
 from nullsight.families.trees.ensemble import Ensemble
+from nullsight.families.trees.model import TreeModel, trees_of
 from nullsight.families.trees.readers import reader_for
 
 
@@ -27,7 +28,7 @@ class Refit(Method):
     auc_cost = 0.0075
 
     def applies(self, model: Model, question: Question) -> bool:
-        return model.trees is not None
+        return trees_of(model) is not None
 
     def prepare(self, model: Model, question: Question, x: Tensor) -> Callable[[float], Any]:
         import cloudpickle
@@ -35,6 +36,7 @@ class Refit(Method):
         from nullsight.families.trees.constraints import LeafConstraints
         from nullsight.families.trees.refit import refit_leaves
 
+        assert isinstance(model, TreeModel)
         assert model.trees is not None
         assert model.original is not None
         trees, subject, reference = model.trees, model.original.subject, x.cpu().double().numpy()
@@ -62,17 +64,17 @@ class Refit(Method):
         return build
 
 
-def _check_reloaded(repaired: Any, original: Model, fitted: Ensemble, x: Tensor) -> None:
+def _check_reloaded(repaired: Any, original: TreeModel, fitted: Ensemble, x: Tensor) -> None:
     """Opening a model compares its predictions, decisions and SHAP values with those of its own library."""
     schema: Any = original.schema
     rows = schema.decode(torch.cat([schema.specimens(x[0]), x]))
     with open_model(repaired, rows) as (model, _):
-        trees, fault = model.trees, ""
+        trees, fault = trees_of(model), ""
     if trees is None:
         fault = " ".join(model.notes)
     elif trees.value.shape != fitted.value.shape or not np.allclose(trees.value, fitted.value, rtol=1e-6, atol=1e-12):
         fault = "Its leaves are not those that were fitted."
-    elif model.batch_dependent > original.batch_dependent:
+    elif isinstance(model, TreeModel) and model.batch_dependent > original.batch_dependent:
         fault = "Its library's SHAP values have come to depend on the batch."
     if fault:
         raise InputError(f"The repaired model did not survive being saved and loaded, so it is not returned. {fault}")

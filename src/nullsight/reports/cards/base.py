@@ -28,7 +28,7 @@ _SHOWN_OUTPUTS = 3
 
 @dataclass(frozen=True, eq=False)
 class Card(ABC):
-    """The witness at `index` of a finding's. Its `template`, under templates/cards, is given it as `card`."""
+    """The witness at `index` of a finding's. Its `template`, a path under `families`, is given it as `card`."""
 
     report: AttributionReport
     finding: AttributionFinding
@@ -58,6 +58,11 @@ class Card(ABC):
     def edits(self) -> int:
         """How many things were changed. The plainest witness has the fewest."""
         return int(differs(*self.inputs).sum())
+
+    @property
+    def edited_columns(self) -> list[str]:
+        """The names of the first few columns that were changed, if the input has columns."""
+        return []
 
     def edited(self) -> str:
         """What was changed, for `report.frame()`."""

@@ -1,13 +1,10 @@
 """Which card shows a witness, and which witnesses are worth showing."""
 
-from nullsight.families.networks.card import ImageCard
-from nullsight.families.tables.card import TableCard
-from nullsight.families.text.card import TextCard
+from nullsight.registry import all_families, families
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.cards.base import Card
+from nullsight.reports.wording.subject import is_table
 
-# The first that applies is used, so that the card for any block of numbers comes last.
-CARDS: tuple[type[Card], ...] = (TextCard, ImageCard, TableCard)
 # A reader doubts an example as much for this change of probability as for one more edited field.
 _SHIFT_PER_EDIT = 0.05
 
@@ -16,7 +13,8 @@ def cards_of(report: AttributionReport, finding: AttributionFinding) -> list[Car
     """One for each stored witness, strongest first."""
     if (witnesses := finding.witnesses) is None:
         return []
-    kind = next(each for each in CARDS if each.applies(report, witnesses))
+    known = families() if is_table(report) else all_families()
+    kind = next(family.card for family in known if family.card and family.card.applies(report, witnesses))
     return [kind(report, finding, witnesses, index) for index in range(len(witnesses))]
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from nullsight.errors import InputError
-from nullsight.families.tables.card import TableCard
 from nullsight.reports.attributions import AttributionFinding, AttributionReport
 from nullsight.reports.base import COMMON
 from nullsight.reports.cards.registry import plainest
@@ -72,7 +71,7 @@ def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapp
 def _unlisted(report: AttributionReport, finding: AttributionFinding, names: list[str]) -> str:
     """Why a field that the example edits is not among those to verify; empty if all of them are."""
     for card in plainest(report, finding, 1):
-        edited = [f"“{each.name}”" for each in card.fields] if isinstance(card, TableCard) else []
+        edited = [f"“{name}”" for name in card.edited_columns]
         if omitted := [name for name in edited if name not in names]:
             return (
                 f" These are the fields that forgeries relied on most, in that order. Checking {joined(omitted, 2)}, "

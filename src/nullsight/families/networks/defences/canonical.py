@@ -1,13 +1,16 @@
 """The canonical point of an orbit: the likeliest input, under the reference data, that the model cannot tell from x."""
 
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from nullsight.core.models.memo import remembered
-from nullsight.core.models.model import Model
+from nullsight.core.explainer import Explainer, Response
+from nullsight.core.models.model import Model, require_gradients
+from nullsight.defences.wrappers import Hardened, NothingToDefend, kept_features
 from nullsight.errors import InputError
 from nullsight.families.networks.defences.population import Population
 from nullsight.families.networks.symmetry.discovery import discover
@@ -39,7 +42,9 @@ class Filter:
         # Every blank is kept, so what stands in for it changes nothing.
         flat = flat.nan_to_num(0)
         if self.read is None or self.write is None:
-            point = flat - _Projection.apply(flat - mean, _kernel_of(network, x))
+            point = flat - _Projection.apply(
+                flat - mean, network.cache("kernel", lambda: discover(network, x.detach())[0])
+            )
         else:
             order = None if self.order is None else self.order.to(x.device)
             blocks = (flat if order is None else flat[:, order]).reshape(-1, len(mean))
@@ -47,11 +52,6 @@ class Filter:
             point = point if order is None else point[:, order.argsort()]
         point = point if self.kept is None else torch.where(self.kept.to(x.device), given, point)
         return point.to(x.dtype).reshape(x.shape)
-
-
-@remembered(lambda network, x: network.module)
-def _kernel_of(network: Model, x: Tensor) -> Kernel:
-    return discover(network, x.detach())[0]
 
 
 class _Projection(torch.autograd.Function):
@@ -80,3 +80,57 @@ def canonical_filter(kernel: Kernel, reference: Tensor, kept: Tensor) -> tuple[F
     columns = kernel.split(kept[None])[0].any(0).nonzero()[:, 0]
     rows = torch.cat([kernel.rows, torch.nn.functional.one_hot(columns, kernel.size).to(flat)])
     return Filter(population.mean, *population.given(rows), kernel.order, kept if kept.any() else None), population
+
+
+@dataclass(frozen=True, eq=False)
+class Canonical(Hardened):
+    """`inner` at the canonical point of the input's orbit."""
+
+    filter: Filter
+
+    method = "canonical"
+
+    @classmethod
+    def fit(cls, explainer: Explainer, model: Model, reference: Tensor, frozen: Any) -> Self:
+        """Without a kernel each orbit is one point, and the explainer is unchanged."""
+        require_gradients(model, "The canonical fix")
+        kernel, kept = discover(model, reference)[0], kept_features(model, reference, frozen)
+        if model.schema.tabular:
+            # A blank has no place in the affine map to the canonical point.
+            kept |= reference.isnan().any(0)
+            kept[list(model.schema.blanks)] = True
+        if not kernel.dim:
+            warnings.warn(
+                "The model has no kernel, so the canonical fix changes nothing. Try method='smooth'.",
+                NothingToDefend,
+                4,
+            )
+            one = torch.ones(1, 1, dtype=torch.float64)
+            return cls(explainer, Filter(0 * one[0], one, one, None, kept=one[0].bool()), seed=explainer.seed)
+        if isinstance(kernel, Blocks) and kernel.rank * kernel.blocks <= 1:
+            raise InputError(
+                "The model reads its input through a single direction (its first layer has rank 1), so the canonical "
+                "point would give every input the same ranking of features. This fix does not suit it."
+            )
+        if kept.any() and not isinstance(kernel, Blocks):
+            raise InputError("Features cannot be frozen in the canonical point of a large overlapping convolution.")
+        return cls(explainer, canonical_filter(kernel, reference, kept)[0], seed=explainer.seed)
+
+    @classmethod
+    def restored(cls, inner: Explainer, tensors: Mapping[str, Tensor]) -> Self:
+        optional = (tensors.get(name) for name in ("read", "write", "order", "kept"))
+        return cls(inner, Filter(tensors["mean"], *optional), seed=inner.seed)
+
+    @property
+    def response(self) -> Response:
+        return "invariant" if self.repeatable else "other"
+
+    def keeps_only(self, frozen: Tensor) -> bool:
+        """Whether every feature that it leaves as it is lies in this flat mask."""
+        return self.filter.kept is None or not (self.filter.kept.to(frozen.device) & ~frozen).any()
+
+    def tensors(self) -> dict[str, Tensor | None]:
+        return vars(self.filter)
+
+    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+        return self._checked(x, len(self.filter.mean)).explain(network, self.filter(network, x), target)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from nullsight.core.derivatives import derivative
+from nullsight.core.explainer import Explainer, Response, as_points
 from nullsight.core.models.model import Model
 from nullsight.core.models.task import Output
 from nullsight.errors import InputError
-from nullsight.explainers.base import Affine, Explainer, as_points
+from nullsight.explainers.base import Affine
 from nullsight.explainers.calculus import along, as_directions, batches, components, gauss_legendre
 from nullsight.explainers.integrated_gradients import sketch_size
 from nullsight.families.networks.passes.layers import Layer, find_layer, tapped
-from nullsight.families.networks.symmetry.edits import Response
 
 
 def layer_slopes(
@@ -30,18 +30,18 @@ def layer_slopes(
     with torch.enable_grad():
         with tapped(find_layer(network.module, layer), keep):
             score = network.score(x, target, output)
-        if len(seen) != (len(x) if network.per_graph else 1):
+        if len(seen) != (1 if network.batched else len(x)):
             raise InputError(
-                f"The layer {layer!r} runs {len(seen) // (len(x) if network.per_graph else 1)} times in one pass, so "
+                f"The layer {layer!r} runs {len(seen) // (1 if network.batched else len(x))} times in one pass, so "
                 "it has no single output to explain. Choose a layer that runs once."
             )
-        if not network.per_graph and seen[0].shape[:1] != x.shape[:1]:
+        if network.batched and seen[0].shape[:1] != x.shape[:1]:
             raise InputError(
                 f"The layer {layer!r} puts out shape {tuple(seen[0].shape)} for {len(x)} inputs; expected one row an "
                 "input. Choose a layer whose output has the batch first, or the recurrent or attention layer itself."
             )
         slope = [derivative(score, activation, graph=graph) for activation in seen]
-        return (torch.stack(seen), torch.stack(slope)) if network.per_graph else (seen[0], slope[0])
+        return (seen[0], slope[0]) if network.batched else (torch.stack(seen), torch.stack(slope))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +63,10 @@ class LayerConductance(Explainer):
     def response(self) -> Response:
         return "invariant"
 
-    def _chunked(self, network: Model, x: Tensor, target: Tensor, compute: Any) -> Tensor:
+    def _in_batches(self, network: Model, x: Tensor, target: Tensor, compute: Any, **options: bool) -> Tensor:
         if network.encoder is not None:
             raise InputError("Layer conductance needs a path between inputs, which a column of categories lacks.")
-        return super()._chunked(network, x, target, compute)
+        return super()._in_batches(network, x, target, compute, **options)
 
     def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
         baseline = as_points(self.baseline, x, network)

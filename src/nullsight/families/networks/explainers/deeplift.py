@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nullsight.core.derivatives import derivative
+from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.models.links import log_weights
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
-from nullsight.explainers.base import Affine, Explainer, as_points
+from nullsight.explainers.base import Affine
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.families.networks.explainers.rescale import Rescale, Unpaired
 
@@ -36,13 +37,12 @@ class DeepLIFT(Affine):
     baseline: Any = 0.0
 
     name = "deeplift"
-    local = True
     differentiable = False
 
     def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         baseline = as_points(self.baseline, x, network)
         # One baseline row serves all inputs, unless the model folds its rows into another axis.
-        for start in [baseline] * (len(baseline) < len(x) and not network.per_graph) + [baseline.expand_as(x)]:
+        for start in [baseline] * (len(baseline) < len(x) and network.batched) + [baseline.expand_as(x)]:
             try:
                 multipliers = self._multipliers(network, x.detach(), start.detach(), target, _NODES)
             except Unpaired:

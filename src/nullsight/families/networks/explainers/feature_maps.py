@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nullsight.core.models.adapted import named_layers
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.families.networks.passes.dispatch import Watch, tree_leaves, unwatched
 from nullsight.families.networks.passes.functions import call_name
-from nullsight.families.networks.passes.layers import Layer, find_layer, named_layers, refuse_scripted
+from nullsight.families.networks.passes.layers import Layer, find_layer, refuse_scripted
 
 _CHANNEL_AXES = {"convolution": 1, "native_batch_norm": 1, "cudnn_batch_norm": 1, "native_group_norm": 1}
 _CHANNEL_AXES |= {"addmm": -1, "mm": -1, "native_layer_norm": -1, "mkldnn_rnn_layer": -1, "_cudnn_rnn": -1}
@@ -42,7 +43,7 @@ class Layout(NamedTuple):
 
 def find_map(network: Model, x: Tensor, layer: Layer | None) -> tuple[Layer, Layout]:
     """The layer, or else the one that Grad-CAM is usually shown for, and its layout on inputs like `x`."""
-    if x.dim() not in (3, 4) or network.per_graph:
+    if x.dim() not in (3, 4) or not network.batched:
         raise InputError(
             "Grad-CAM needs a convolutional layer or patches, over images or signals, but the inputs have shape "
             f"{tuple(x.shape[1:])}. Use another explainer."

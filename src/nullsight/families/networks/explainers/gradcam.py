@@ -5,12 +5,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 from torch import Tensor
 from torch.nn import functional
 
+from nullsight.core.explainer import Explainer, Response
 from nullsight.core.models.model import Model
-from nullsight.explainers.base import Explainer
 from nullsight.families.networks.explainers.conductance import layer_slopes
 from nullsight.families.networks.explainers.feature_maps import Layout, find_map
 from nullsight.families.networks.passes.layers import Layer
-from nullsight.families.networks.symmetry.edits import Response
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from nullsight.core.models.model import MODEL_ERRORS
+from nullsight.core.models.readout import unwrap
 from nullsight.errors import InputError
-from nullsight.families.networks.passes.readouts import unwrap
 
 
 class Chunked(nn.Module):

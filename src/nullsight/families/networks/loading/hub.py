@@ -2,8 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from PIL import Image
@@ -13,11 +12,17 @@ from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.task import Kind
 from nullsight.errors import InputError, require, suggest
 from nullsight.families.networks.loading.pixels import Normalised, Preprocess, split_preprocessing
-from nullsight.families.text.transformer import PROBLEMS, describe_classifier
+from nullsight.families.networks.outputs import PROBLEMS
+from nullsight.files.models import local_path
 
 
-def load_folder(folder: Path, *, trust: bool) -> Adapted:
-    """A folder written by timm's `save_for_hf` or by transformers' `save_pretrained`."""
+def locate(spec: str, *, trust: bool) -> tuple[Literal["timm", "transformers"], str] | None:
+    """The library of a named model or a saved folder, and its name there; None for a file."""
+    if (folder := local_path(spec)) is None:
+        scheme, _, name = spec.partition(":")
+        return "timm" if scheme == "timm" or name.startswith("timm/") else "transformers", name
+    if not folder.is_dir():
+        return None
     if not (folder / "config.json").is_file():
         raise InputError(
             f"The folder {folder} has no config.json; expected a saved timm or Hugging Face model. For a model in one "
@@ -29,8 +34,8 @@ def load_folder(folder: Path, *, trust: bool) -> Adapted:
             "code. Save the weights as safetensors or, if you trust the folder, pass --trust (trust=True)."
         )
     if "architecture" in json.loads((folder / "config.json").read_bytes()):
-        return load_timm(f"local-dir:{folder.resolve()}")
-    return load_transformers(str(folder), trust=trust)
+        return "timm", f"local-dir:{folder.resolve()}"
+    return "transformers", str(folder)
 
 
 def load_timm(name: str) -> Adapted:
@@ -74,25 +79,16 @@ class _Processor:
 
 
 def load_transformers(name: str, *, trust: bool) -> Adapted:
-    """A classifier of texts or images. A backbone without a head gives its pooled features."""
+    """A classifier of images. A backbone without a head gives its pooled features."""
     library = require("transformers")
-    if name.startswith("timm/"):
-        return load_timm(name)
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=trust)
     kind = (config.architectures or [type(config).__name__])[0]
-    if hasattr(config, "vocab_size") and not hasattr(config, "vision_config"):
-        if "ForSequenceClassification" not in kind:
-            raise InputError(
-                f"{name} is a {kind}; expected a sequence classifier, which gives logits for a whole text."
-            )
-        body = _weighted(library.AutoModelForSequenceClassification, name, trust=trust)
-        return describe_classifier(body, _tokeniser(library, name, trust=trust))
     classifier = "ForImageClassification" in kind
     if not classifier and not (kind.endswith("Model") and hasattr(config, "num_channels")):
         raise InputError(f"{name} is a {kind}; expected an image classifier. Wrap it in a module that returns logits.")
     # Fused attention has no second derivative.
     maker = library.AutoModelForImageClassification if classifier else library.AutoModel
-    body = _weighted(maker, name, trust=trust, attn_implementation="eager")
+    body = load_weighted(maker, name, trust=trust, attn_implementation="eager")
     return _assemble(
         body,
         _Processor(library.AutoImageProcessor.from_pretrained(name, trust_remote_code=trust)),
@@ -103,20 +99,12 @@ def load_transformers(name: str, *, trust: bool) -> Adapted:
     )
 
 
-def _weighted(maker: Any, name: str, *, trust: bool, **options: Any) -> nn.Module:
+def load_weighted(maker: Any, name: str, *, trust: bool, **options: Any) -> nn.Module:
     safe = {"trust_remote_code": trust, "use_safetensors": None if trust else True}
     body, loading = maker.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **safe, **options)
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"{name} has no weights for {', '.join(missing[:4])}, which would be random. Save it whole.")
     return body
-
-
-def _tokeniser(library: Any, name: str, *, trust: bool) -> Any:
-    found = library.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
-    # Without its files, transformers makes one that knows only the special tokens.
-    if len(found) <= len(found.all_special_tokens):
-        raise InputError(f"{name} has no tokeniser. Save it beside the model with tokenizer.save_pretrained.")
-    return found
 
 
 def _assemble(

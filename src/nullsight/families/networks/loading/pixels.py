@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from PIL import Image
 from torch import Tensor, nn
 
+from nullsight.core.models.readout import unwrap
 from nullsight.errors import InputError
-from nullsight.families.networks.passes.readouts import unwrap
 
 Preprocess = Callable[[Image.Image], Tensor]
 

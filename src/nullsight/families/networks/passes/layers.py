@@ -8,17 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from nullsight.core.models.adapted import named_layers
+from nullsight.core.models.model import Model
 from nullsight.errors import InputError, suggest
 from nullsight.families.networks.passes.dispatch import tree_flatten, tree_unflatten
 
 Layer = str | nn.Module
-
-
-def named_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The model's layers, under the names that they had before nullsight wrapped the model (in `.body`)."""
-    while type(model).__module__.startswith("nullsight.") and isinstance(getattr(model, "body", None), nn.Module):
-        model = model.get_submodule("body")
-    return {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
 
 
 def find_layer(model: nn.Module, layer: Layer) -> nn.Module:
@@ -137,3 +132,10 @@ def activation(model: Callable[[Tensor], Any], layer: nn.Module, x: Tensor) -> T
     if not seen:
         raise InputError(f"The layer ({type(layer).__name__}) is never run by the model. Choose another.")
     return seen[0]
+
+
+def layer_output(network: Model, layer: nn.Module, x: Tensor) -> Tensor:
+    """The layer's first output for each input of the batch."""
+    if not network.batched:
+        return torch.stack([activation(network.logits, layer, graph[None]) for graph in x])
+    return activation(network.logits, layer, x)

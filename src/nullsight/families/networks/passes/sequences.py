@@ -1,12 +1,8 @@
 """Reading a model that only calls its layers one after another, without running it."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from torch import nn
 
 from nullsight.core.models.adapted import Adapted
-from nullsight.families.networks.twins.blocks import Branches, Select, Standardise
 
 
 def sequence(model: nn.Module) -> list[nn.Module]:
@@ -16,25 +12,6 @@ def sequence(model: nn.Module) -> list[nn.Module]:
     if type(model) is Adapted and as_built(model) and model.body is not None:
         return [*([] if model.encoder is None else [model.encoder]), *sequence(model.body)]
     return [model]
-
-
-def run_all(layers: Iterable[nn.Module], x: Any) -> Any:
-    for layer in layers:
-        x = layer(x)
-    return x
-
-
-def is_affine(layer: nn.Module) -> bool:
-    """Whether the layer, in evaluation mode, is known to map each row affinely and to leave its input alone."""
-    if type(layer) is nn.Flatten:
-        known = (layer.start_dim, layer.end_dim) == (1, -1)
-    elif type(layer) is nn.BatchNorm1d:
-        known = layer.running_mean is not None
-    elif type(layer) is Branches:
-        known = all(is_affine(each) for branch in layer for each in sequence(branch))
-    else:
-        known = type(layer) in (nn.Linear, nn.Identity, nn.Dropout, nn.ZeroPad1d, Standardise, Select)
-    return known and as_built(layer)
 
 
 def as_built(module: nn.Module) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nullsight.core.models.memo import remembered
 from nullsight.core.models.model import Model, is_large
 
 
@@ -25,10 +24,9 @@ class Shortcuts:
 
 def shortcuts(network: Model, x: Tensor) -> Shortcuts:
     """For smaller inputs, converting layouts and dtypes costs more than it saves."""
-    return _tolerated(network, x) if x.dim() == 4 and is_large(x) else Shortcuts()
+    return network.cache("shortcuts", lambda: _tolerated(network, x)) if x.dim() == 4 and is_large(x) else Shortcuts()
 
 
-@remembered(lambda network, x: network)
 def _tolerated(network: Model, x: Tensor) -> Shortcuts:
     # `view` fails on some layouts and some operations lack bfloat16, so each is tried first.
     last = _runs(network, x, Shortcuts(True, False))

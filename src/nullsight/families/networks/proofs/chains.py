@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.core.models.memo import remembered
 from nullsight.core.models.model import Model, is_large
+from nullsight.core.models.readout import plain
 from nullsight.explainers.calculus import gradient
 from nullsight.families.networks.passes.dispatch import Watch, tree_leaves
 from nullsight.families.networks.passes.functions import ESCAPES, Calls, has_backward_hooks
-from nullsight.families.networks.passes.readouts import plain
 from nullsight.families.networks.proofs.activations import IDENTITY, LOGISTIC, TANH, Activation, Rectifier
+from nullsight.families.networks.shared_input import SharedInput
 from nullsight.families.networks.symmetry.operations import name_of
 from nullsight.families.networks.symmetry.operator import Operator
 from nullsight.families.networks.symmetry.tracing import Tracer
@@ -41,10 +41,13 @@ class AffineLayer:
     steepest: float
 
 
-@remembered(lambda network, x: network)
 def read_chain(network: Model, x: Tensor) -> list[AffineLayer] | None:
     """None for a model with skip connections, branches, altered gradients or any other operation, or a huge layer."""
-    if not network.gradients or network.nodes or network.per_graph or is_large(x) or has_backward_hooks(network.module):
+    return network.cache("chain", lambda: _read(network, x))
+
+
+def _read(network: Model, x: Tensor) -> list[AffineLayer] | None:
+    if not network.gradients or isinstance(network, SharedInput) or is_large(x) or has_backward_hooks(network.module):
         return None
     reader = _Reader(x[:1].clone().requires_grad_())
     with torch.enable_grad(), Calls(ESCAPES | {"detach"}, reader.escape), Watch(reader.handle):

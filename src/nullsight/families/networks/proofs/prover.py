@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from nullsight.core.case import Case
+from nullsight.core.edits import Box
+from nullsight.core.explainer import as_points
 from nullsight.core.goals.base import GoalState, Objective, direction
 from nullsight.core.ledger import FULL_PROOF, Effort, Ledger
-from nullsight.core.steps import Prover
-from nullsight.explainers.base import as_points
+from nullsight.core.steps import Prover, Stage
 from nullsight.explainers.gradient import Gradient, InputXGradient
 from nullsight.explainers.integrated_gradients import IntegratedGradients
+from nullsight.explainers.prefix import Cut
 from nullsight.explainers.smoothgrad import SmoothGrad
-from nullsight.families.networks.prefix import Cut
 from nullsight.families.networks.proofs.activations import IDENTITY
 from nullsight.families.networks.proofs.branching import best_degree, excludes, least_effort
 from nullsight.families.networks.proofs.chains import AffineLayer, read_chain
@@ -37,6 +38,7 @@ class Propagation(IntervalProver):
     """Ranges over the whole box, whether or not the output is held. They cost about three explanations."""
 
     method = "bounds on the gradient were propagated through every move in the budget"
+    spaces = (Box, TableEdits)
 
     def applies(self, case: Case) -> bool:
         explainer, space, encoder = case.explainer, case.space, case.model.encoder
@@ -66,15 +68,15 @@ class DualBounds(Prover):
     """The goal's own objectives, bounded over the moves that hold the output, within `effort.proof` a row."""
 
     method = "the goal itself was bounded, by linear and semidefinite relaxations of the model and its gradient"
-    dear = True
+    spaces = (Box, TableEdits)
+    stage = Stage.BUDGETED_PROOF
 
     def applies(self, case: Case) -> bool:
         return Propagation().applies(case)
 
-    def run(self, ledger: Ledger) -> None:
+    def prove(self, ledger: Ledger, rows: Tensor) -> Tensor:
         # It is worth its cost only for a certificate.
-        if ledger.case.goal.strict() is ledger.case.goal:
-            super().run(ledger)
+        return super().prove(ledger, rows) if ledger.case.goal.strict() is ledger.case.goal else rows[:0]
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         proved = torch.zeros_like(case.erratic)

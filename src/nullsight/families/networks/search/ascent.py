@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.derivatives import derivative
+from nullsight.core.explainer import Explainer, innermost
 from nullsight.core.goals.base import Objective, Rows
-from nullsight.explainers.base import Explainer
 from nullsight.families.networks.passes.speed import shortcuts
 from nullsight.families.networks.search.smoothing import curved
 from nullsight.families.networks.symmetry.response import Linear
@@ -59,7 +59,7 @@ class Ascent(Rows):
         quick = shortcuts(self.case.model, self.case.x)
         with torch.enable_grad(), quick.precision(x):
             x = quick.arranged(x.detach().to(self.case.x.dtype)).requires_grad_()
-            with curved(width) if self.guide.second_order else nullcontext():
+            with curved(width) if innermost(self.guide).uses_gradients else nullcontext():
                 found = self.estimate(x, draw)
             value = (objective or self.case.goal.follow(self.case.state, found.detach())).value(found)
             try:

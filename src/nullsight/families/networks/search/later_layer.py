@@ -17,8 +17,7 @@ from nullsight.core.models.model import Model
 from nullsight.core.models.task import Task
 from nullsight.core.steps import Search, in_runs
 from nullsight.families.networks.explainers.conductance import LayerConductance
-from nullsight.families.networks.passes.layers import find_layer
-from nullsight.families.networks.prefix import layer_output
+from nullsight.families.networks.passes.layers import find_layer, layer_output
 from nullsight.families.networks.search.level_set import climb
 from nullsight.families.networks.search.projector import Walker
 from nullsight.families.networks.search.schedules import RACE, walks

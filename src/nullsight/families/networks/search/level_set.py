@@ -84,13 +84,15 @@ def climb(
     run: Climb,
     walker_for: Callable[[Case], Walker] = Walker.of,
     source: str = "level-set",
-) -> None:
+) -> Tensor:
+    """Returns, for each of `rows`, whether the explanation had no slope to follow."""
+    zero_gradient = torch.zeros_like(rows, dtype=torch.bool)
     case = ledger.case[rows]
     ascent = Ascent.of(case, exact=run.exact and case.explainer.sketch() is not case.explainer)
     if ascent is None:
-        return
+        return zero_gradient
     runners, racing = _line_up(ledger, rows, ascent, walker_for(case), run), len(run.starts)
-    sighted, bars = torch.zeros_like(ledger.blind), torch.full_like(ledger.score, run.enough or torch.inf)
+    sighted, bars = torch.zeros_like(ledger.forged), torch.full_like(ledger.score, run.enough or torch.inf)
     for step in range(run.steps):
         sloped, estimate = runners.step(run, step)
         owners, theirs, late = runners.rows, runners.ascent.case, ledger.out_of_time()
@@ -115,8 +117,8 @@ def climb(
             break
         runners = runners if going.all() else runners[going]
     if (unsighted := ~sighted[rows]).any():
-        ledger.blind[rows[unsighted]] = _has_no_slope(case[unsighted])
-    ledger.blind &= ~sighted
+        zero_gradient[unsighted] = _has_no_slope(case[unsighted])
+    return zero_gradient
 
 
 def _line_up(ledger: Ledger, rows: Tensor, ascent: Ascent, walker: Walker, run: Climb) -> _Runners:

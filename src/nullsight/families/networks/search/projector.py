@@ -1,5 +1,6 @@
 """Moving along a level set of the model: steps that keep the output, and Gauss–Newton steps that restore it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from nullsight.core.case import Case
-from nullsight.core.derivatives import gradient
+from nullsight.core.derivatives import derivative, gradient
 from nullsight.core.goals.base import Rows
 from nullsight.families.networks.passes.speed import shortcuts
-from nullsight.families.networks.prefix import Pull, linearise
+from nullsight.families.networks.shared_input import SharedInput
 from nullsight.families.tables.conditions import (
     Conditions,
     held_values,
@@ -19,6 +20,9 @@ from nullsight.families.tables.conditions import (
     on_the_worst,
     project,
 )
+
+# A vector–Jacobian product: from seeds, [seeds, rows, outputs], to the gradients of Σ seed·logits, [seeds, rows, ...].
+Pull = Callable[[Tensor], Tensor]
 
 _REMEMBERED = 18
 # The share of the tolerance that a restored output may use.
@@ -48,7 +52,7 @@ class Walker(Rows):
     @classmethod
     def of(cls, case: Case) -> Walker:
         low, high = case.box.ends(case.x)
-        movable = case.box.movable & case.model.reach(case.x)
+        movable = case.box.movable & (case.model.reach(case.x) if isinstance(case.model, SharedInput) else True)
         columns = [] if movable.all() else [movable.nonzero()[:, 0]]
         dtype = torch.promote_types(case.x.dtype, torch.float32)
         parts = (part[:, columns[0]] if columns else part for part in (case.x.flatten(1), low, high))
@@ -151,7 +155,14 @@ class Walker(Rows):
 
     def _run(self, place: Tensor) -> tuple[Tensor, Pull]:
         model, x = self.case.model, self.inputs(place)
-        return linearise(model, shortcuts(model, x).arranged(x))
+        with torch.enable_grad():
+            logits = model.logits(at := shortcuts(model, x).arranged(x).detach().requires_grad_())
+
+        @torch.enable_grad()
+        def pull(seeds: Tensor) -> Tensor:
+            return torch.stack([derivative(logits * seed, at, graph=False) for seed in seeds])
+
+        return logits.detach(), pull
 
     @cached_property
     def _conditions(self) -> Conditions:
@@ -222,13 +233,13 @@ class Walker(Rows):
         return moves[torch.arange(len(moves)), misses.argmin(1)]
 
 
-def restored(case: Case, candidates: Tensor, free: Tensor | None = None) -> Tensor:
+def restore_by_gradients(case: Case, candidates: Tensor, free: Tensor | None = None) -> Tensor | None:
     """Allowed inputs near the candidates that have the clean output, if gradients can find any.
 
     Only the features in the flat mask `free` move for that, and switches stay as they are.
     """
     if case.space.invisible or case.space.box is None or not case.model.gradients or not case.box.movable.any():
-        return candidates
+        return None
     candidates = candidates.view_as(case.x)
     switched = ~case.box.movable.view(case.x.shape[1:]) | case.x.isnan() | candidates.isnan()
     walker = Walker.of(replace(case, x=candidates.where(switched, case.x)))

@@ -1,4 +1,4 @@
-"""Searches that follow no gradient of the explainer: the two random controls, and random queries."""
+"""Searches that follow no gradient of the explainer, and use the model's only to restore its output."""
 
 from functools import partial
 
@@ -6,39 +6,49 @@ import torch
 from torch import Tensor
 
 from nullsight.core.case import Case
+from nullsight.core.contract import built_in
+from nullsight.core.explainer import Explainer, innermost
 from nullsight.core.ledger import Ledger
-from nullsight.core.steps import Search, far_off, in_runs, submit_best
-from nullsight.families.networks.search.projector import restored
+from nullsight.core.steps import Search, SearchResult, Stage, far_off, in_runs, restored, submit_best
+from nullsight.explainers.adopted.blackbox import BlackBox
+from nullsight.explainers.kernel_shap import KernelSHAP
+from nullsight.explainers.lime import LIME
 from nullsight.families.networks.search.schedules import walks
 from nullsight.families.networks.symmetry.edits import KernelMoves
 
+# An explainer that gets more queries than this has no close surrogate, and so nothing but queries.
+FEW_QUERIES = 16
+# For each row: where a surrogate is close but not exact, and where the user's own class has none.
+_QUERIES_IF_CLOSE, _QUERIES_IF_UNGUIDED = 8, 64
+# LIME's surrogate only blurs its quartiles, and KernelSHAP's follows it closely.
+_QUERIES = ((LIME, 16), (KernelSHAP, 2))
 
-class RandomEdit(Search):
-    """The control `fragile`: one random edit, with no search."""
 
-    def applies(self, case: Case) -> bool:
-        return True
-
-    def run(self, ledger: Ledger) -> None:
-        rows = (~ledger.closed & ~ledger.excluded).nonzero()[:, 0]
-        if len(rows) and not (ledger.effort.brief or ledger.thorough):
-            case = ledger.case[rows]
-            scores = ledger.submit(rows, case.space.sample(case.x, case.draws(3)), "noise")
-            ledger.controls["fragile"] = rows[(scores - case.noise > 1) & ledger.forged[rows]]
+def query_budget(explainer: Explainer, x: Tensor) -> int:
+    """How many explanations of each row a search without gradients may ask for."""
+    explainer = innermost(explainer)
+    if isinstance(explainer, BlackBox):
+        if (likeness := explainer.behaviour.likeness) is None or not likeness.close:
+            return explainer.budget
+        return min(explainer.budget, query_budget(likeness.explainer, x) if likeness.exact else _QUERIES_IF_CLOSE)
+    unguided = not built_in(explainer) and not explainer.guide(x).differentiable
+    return next((count for kind, count in _QUERIES if isinstance(explainer, kind)), _QUERIES_IF_UNGUIDED * unguided)
 
 
 class RestoredEdit(Search):
     """The control `weak`: a random corner of the box, moved back to the clean output, where the searches failed."""
 
+    stage = Stage.LAST_RESORT
+
     def applies(self, case: Case) -> bool:
         return walks(case)
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult | None:
         if ledger.effort.brief or (ledger.case.large and ledger.thorough):
-            return
+            return None
         searched = ledger.forged.clone()
         in_runs(ledger, ledger.survivors(), partial(self._try, ledger))
-        ledger.controls["weak"] = (ledger.forged & ~searched).nonzero()[:, 0]
+        return SearchResult(controls={"weak": (ledger.forged & ~searched).nonzero()[:, 0]})
 
     def _try(self, ledger: Ledger, rows: Tensor) -> None:
         case = ledger.case[rows]
@@ -48,17 +58,21 @@ class RestoredEdit(Search):
 class RandomQueries(Search):
     """Send some features of the best input so far to an end of their range, and keep what helps."""
 
+    stage = Stage.LAST_RESORT
+
     def applies(self, case: Case) -> bool:
         moves = isinstance(case.space, KernelMoves) and case.space.response == "other"
-        return case.explainer.queries > 0 and (moves or walks(case))
+        return query_budget(case.explainer, case.x) > 0 and (moves or walks(case))
 
     def run(self, ledger: Ledger) -> None:
         case, rows = ledger.case, ledger.open_rows()
         # An explainer without a close guide has nothing but queries. The others get a few on rows that came near.
-        if case.explainer.queries <= 16:
+        if query_budget(case.explainer, case.x) <= FEW_QUERIES:
             rows = ledger.survivors()
             rows = rows[~far_off(ledger, 0.75)[rows] | ~ledger.moved[rows]]
-        in_runs(ledger, rows, partial(self._ask, ledger, case.explainer.queries // (8 if case.large else 1)))
+        in_runs(
+            ledger, rows, partial(self._ask, ledger, query_budget(case.explainer, case.x) // (8 if case.large else 1))
+        )
 
     def _ask(self, ledger: Ledger, budget: int, rows: Tensor) -> None:
         for count in range(budget):

@@ -7,6 +7,7 @@ from nullsight.core.case import Case
 from nullsight.core.ledger import Ledger
 from nullsight.core.steps import Search, submit_best
 from nullsight.families.networks.search.projector import Walker
+from nullsight.families.networks.search.random import FEW_QUERIES, query_budget
 from nullsight.families.networks.search.schedules import walks
 from nullsight.families.tables.search import QuerySearch
 
@@ -24,7 +25,7 @@ class Scatter(Search):
     """
 
     def applies(self, case: Case) -> bool:
-        searched = (walks(case) and case.explainer.queries <= 16) or QuerySearch().applies(case)
+        searched = (walks(case) and query_budget(case.explainer, case.x) <= FEW_QUERIES) or QuerySearch().applies(case)
         return searched and 0 < int(case.box.movable.sum()) <= _MOST_FEATURES
 
     def run(self, ledger: Ledger) -> None:

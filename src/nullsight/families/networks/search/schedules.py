@@ -1,13 +1,14 @@
 """The level-set search's climbs: cheap ones first, and dearer ones only on the rows that survive."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
+from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.ledger import Ledger
-from nullsight.core.steps import Search, far_off, in_runs
+from nullsight.core.steps import Search, SearchResult, far_off, in_runs
 from nullsight.families.networks.search.level_set import Climb, climb
 from nullsight.families.networks.search.projector import Walker
 from nullsight.families.tables.conditions import holds_all
@@ -47,20 +48,35 @@ def walks(case: Case) -> bool:
     )
 
 
+class _Climber:
+    """Runs climbs on a ledger, and remembers the rows whose latest climb had no slope to follow."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.zero_gradient = ledger, torch.zeros_like(ledger.forged)
+
+    def run(self, rows: Tensor, run: Climb, walker_for: Callable[[Case], Walker] = Walker.of) -> None:
+        def stage(batch: Tensor) -> None:
+            self.zero_gradient[batch] = climb(self.ledger, batch, run, walker_for)
+
+        in_runs(self.ledger, rows, stage)
+
+
 class LevelSet(Search):
     def applies(self, case: Case) -> bool:
         return walks(case) and not case.large
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult:
+        climber = _Climber(ledger)
         hopeful = torch.ones_like(ledger.closed)
         if not ledger.thorough:
-            in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_SCOUT))
+            climber.run(ledger.open_rows(), _SCOUT)
             hopeful &= ~far_off(ledger, _AFTER_SCOUT)
         for run in _climbs(ledger):
             rows = ledger.open_rows()
-            in_runs(ledger, rows[hopeful[rows]], partial(climb, ledger, run=run))
+            climber.run(rows[hopeful[rows]], run)
             if not ledger.thorough:
                 hopeful &= ~far_off(ledger, _AFTER_CLIMB)
+        return SearchResult(zero_gradient=climber.zero_gradient)
 
 
 def _climbs(ledger: Ledger) -> tuple[Climb, ...]:
@@ -79,18 +95,19 @@ class LargeLevelSet(Search):
     def applies(self, case: Case) -> bool:
         return walks(case) and case.large
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult:
+        climber = _Climber(ledger)
         case, headline = ledger.case, not (ledger.thorough or ledger.effort.brief)
         if headline and case.model.schema.things == "images" and walks(_halved(case)):
-            dash = partial(climb, ledger, run=_DASH, walker_for=lambda some: Walker.of(_halved(some)))
-            in_runs(ledger, ledger.open_rows(), dash)
-        in_runs(ledger, ledger.open_rows(), partial(climb, ledger, run=_LARGE[0]))
+            climber.run(ledger.open_rows(), _DASH, lambda subset: Walker.of(_halved(subset)))
+        climber.run(ledger.open_rows(), _LARGE[0])
         for run in _LARGE[1 : 2 if ledger.effort.brief else None]:
             rows = ledger.survivors()
             if holds_all(case) and not ledger.thorough and not case.box.gridded.any():
                 # So few outputs are restored at no loss, and gentle climbs only polish.
                 rows = rows[~far_off(ledger, _AFTER_CLIMB)[rows]]
-            in_runs(ledger, rows, partial(climb, ledger, run=run))
+            climber.run(rows, run)
+        return SearchResult(zero_gradient=climber.zero_gradient)
 
 
 def _halved(case: Case) -> Case:

@@ -53,12 +53,6 @@ class _Kinks(Rewriting):
         name = call_name(func)
         # A bump matters only to a gradient, but a softplus changes the values too.
         bent = self.softplus or any(getattr(each, "requires_grad", False) for each in args[:2])
-        if name == "threshold_backward" and bent:
-            # A perceptron's own backward pass, in which each last axis is a layer.
-            slope, z = torch.broadcast_tensors(*args[:2])
-            if self.softplus:
-                return slope * (z / self.width).sigmoid()
-            return _Gate.apply(slope, z, _RELU, self.width, (-1,))
         if name == "hardsigmoid":
             # torch has no second derivative for it, but it is a ramp.
             result = _Ramp.apply(args[0] / 6 + 0.5, (0.0, 1.0, 0.0), self.width)

@@ -5,28 +5,24 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from nullsight.core.models.memo import remembered
-from nullsight.core.models.model import Model, rows_per_pass
-from nullsight.families.networks.passes.layers import tapped
-from nullsight.families.networks.prefix import layer_output
+from nullsight.core.models.model import Model, examples_of
+from nullsight.families.networks.passes.layers import layer_output, tapped
+from nullsight.families.networks.shared_input import SharedInput
 from nullsight.families.networks.symmetry.kernels import Kernel
 from nullsight.families.networks.symmetry.operator import Operator
 from nullsight.families.networks.symmetry.structure import find_kernel, no_kernel
 from nullsight.families.networks.symmetry.tracing import Tracer
 
 _MOST_BRANCHES = 8
-_MOST_CONFIRMED = 256
 
 
-def examples_of(x: Tensor) -> Tensor:
-    """The rows that a kernel is confirmed on."""
-    return x[: min(_MOST_CONFIRMED, rows_per_pass(x))]
-
-
-@remembered(lambda network, x, layer=None: (network.module, x, layer))
 def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
     """The kernel of the model, or of what follows `layer`, and the shape of one point that it moves."""
-    network = network.unpicked
+    whole, excerpt = (network.unpicked, network.excerpt) if isinstance(network, SharedInput) else (network, False)
+    return whole.cache(("kernel", x, layer), lambda: _trace(whole, x, layer, excerpt))
+
+
+def _trace(network: Model, x: Tensor, layer: nn.Module | None, excerpt: bool) -> tuple[Kernel, torch.Size]:
     # A kernel of complete rows is one of rows with blanks too, which stay as they are.
     x = examples_of(x).nan_to_num(0)
     with torch.no_grad():
@@ -35,7 +31,7 @@ def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple
     def run(rows: slice, values: Tensor) -> Tensor:
         if layer is None:
             return network.logits(values)
-        pending = list(values) if network.per_graph else [values]
+        pending = [values] if network.batched else list(values)
         with tapped(layer, lambda _: pending.pop(0) if pending else None):
             return network.logits(x[rows])
 
@@ -47,7 +43,7 @@ def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple
         with torch.enable_grad(), tracer.watch():
             tracer.pin(run(slice(row, row + 1), source))
         tracers.append(tracer)
-        kernel = find_kernel(Operator.from_tracers(tracers, source), points.dtype, by_row=network.schema.excerpt)
+        kernel = find_kernel(Operator.from_tracers(tracers, source), points.dtype, by_row=excerpt)
         # Inputs that were not traced may take branches that read the input in other ways.
         kernel.branched = any(tracer.branched for tracer in tracers)
         row = _first_exception(kernel, run, points, one_by_one=tracer.branched) if kernel.dim else None

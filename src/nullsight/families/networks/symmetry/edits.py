@@ -1,18 +1,14 @@
 """The moves in a box that lie in a network's kernel, and so leave its every activation as it is."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
-from nullsight.core.edits import Narrowed
+from nullsight.core.edits import Box, Narrowed
+from nullsight.core.explainer import Response
 from nullsight.families.networks.symmetry.kernels import Kernel
 from nullsight.families.networks.symmetry.programmes.polytope import nearest
-
-# How attributions respond to a move δ in the kernel: not at all, by δ ⊙ multipliers, or in some other way.
-Response = Literal["invariant", "affine", "other"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
 from nullsight.core.case import Case
+from nullsight.core.edits import Box
 from nullsight.core.goals.base import Objective
-from nullsight.core.ledger import Effort, Ledger
+from nullsight.core.ledger import Effort
+from nullsight.core.steps import Stage
 from nullsight.families.networks.proofs.intervals import Interval, IntervalProver, out_of_reach, rounding
 from nullsight.families.networks.symmetry.edits import KernelMoves
 from nullsight.families.networks.symmetry.kernels import Kernel
@@ -24,6 +25,7 @@ class Invariance(IntervalProver):
     method = "this explainer depends only on values that such edits leave identical"
     spaces: tuple[type, ...] = (KernelMoves, Box)
     bounds_the_goal = False
+    any_budget = True
 
     def applies(self, case: Case) -> bool:
         return isinstance(case.space, KernelMoves) and case.space.response == "invariant"
@@ -34,17 +36,12 @@ class Invariance(IntervalProver):
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         return torch.ones_like(case.erratic)
 
-    def run(self, ledger: Ledger) -> None:
-        super().run(ledger)
-        ledger.closed |= ledger.excluded
-
 
 @dataclass(frozen=True)
 class AffineBounds(IntervalProver):
-    """The cheap form ignores how the kernel ties features together; the `dear` one solves programmes for that."""
+    """The cheap form ignores how the kernel ties features together; the expensive one solves programmes for that."""
 
-    dear: bool = False
-
+    stage: Stage = Stage.QUICK_PROOF
     method = "each attribution is an affine function of such an edit, bounded by linear programming"
     spaces = (KernelMoves, Box)
 
@@ -57,7 +54,7 @@ class AffineBounds(IntervalProver):
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         lower, upper = self.ranges(case, False)
-        if not self.dear:
+        if not self.expensive:
             return out_of_reach(case, lower, upper)
         if case.goal.exhaustive:
             return _objectives_fail(case, lower, upper)

@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nullsight.core.box import Box
 from nullsight.core.case import Case
 from nullsight.core.contract import built_in, is_exactly
+from nullsight.core.edits import Box
+from nullsight.core.explainer import Response
 from nullsight.core.goals.base import GoalState, Objective, Rows
+from nullsight.explainers.base import Affine
+from nullsight.families.networks.defences.canonical import Canonical
 from nullsight.families.networks.passes.functions import Calls, has_backward_hooks, has_custom_backward
 from nullsight.families.networks.symmetry.discovery import discover
-from nullsight.families.networks.symmetry.edits import KernelMoves, Response
+from nullsight.families.networks.symmetry.edits import KernelMoves
 from nullsight.families.networks.symmetry.kernels import Kernel
 from nullsight.families.networks.symmetry.programmes.polytope import Programme, nearest
 from nullsight.families.tables.edits import TableEdits
@@ -43,9 +46,13 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     few rows prove what a class of the user's says of itself.
     """
     stated = case.explainer.response if built_in(case.explainer) else "other"
-    if stated == "other" or kernel.branched or not case.explainer.covers(kernel.complete, case.box.epsilon == 0):
+    if stated == "other" or kernel.branched:
         return "other"
-    if case.explainer.trusts_gradients and _alters_gradients(case):
+    if isinstance(case.explainer, Canonical):
+        # It maps a whole orbit to one point, whatever the backward pass does, unless it keeps a feature that may move.
+        if not (kernel.complete and case.explainer.keeps_only(case.box.epsilon == 0)):
+            return "other"
+    elif _alters_gradients(case):
         return "other"
     case = case[: 1 if case.large else 16]
     typical = case.state.clean.norm(dim=1).mean()
@@ -102,7 +109,7 @@ class Linear(Rows):
 
         def multipliers(some: Case) -> Tensor:
             explainer = some.explainer.linearised()
-            assert explainer is not None
+            assert isinstance(explainer, Affine)
             return explainer.multipliers(some.model, some.x, some.target)
 
         slope = case.once("multipliers", multipliers).flatten(1).double().nan_to_num(0)

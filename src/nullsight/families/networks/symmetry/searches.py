@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from nullsight.core.case import Case
+from nullsight.core.explainer import innermost
 from nullsight.core.ledger import Ledger
-from nullsight.core.steps import Search, far_off, in_runs, submit_best
+from nullsight.core.steps import Search, SearchResult, far_off, in_runs, submit_best
 from nullsight.families.networks.search.ascent import Ascent
 from nullsight.families.networks.symmetry.edits import KernelMoves
 from nullsight.families.networks.symmetry.programmes.polytope import Programme, is_dear, maximise
@@ -21,12 +22,12 @@ class KernelProgrammes(Search):
     def applies(self, case: Case) -> bool:
         return isinstance(case.space, KernelMoves) and case.space.response != "invariant" and Linear.applies(case)
 
-    def run(self, ledger: Ledger) -> None:
+    def run(self, ledger: Ledger) -> SearchResult:
         space = ledger.case.space
         assert isinstance(space, KernelMoves)
         in_runs(ledger, ledger.open_rows(), partial(programme, ledger, space))
         # Where the search is exact, finding nothing is an answer and not a failure.
-        ledger.exhausted |= space.response == "affine" and not ledger.case.large
+        return SearchResult(exhausted=space.response == "affine" and not ledger.case.large)
 
 
 class KernelClimb(Search):
@@ -90,7 +91,7 @@ def programme(ledger: Ledger, space: KernelMoves, rows: Tensor) -> None:
 def climb_kernel(ledger: Ledger, space: KernelMoves, rows: Tensor, steps: int) -> None:
     """Frank–Wolfe steps from the best input so far, for an explainer that is not affine in the move."""
     case = ledger.case[rows]
-    ascent = Ascent.of(case, exact=not case.large and not case.explainer.second_order)
+    ascent = Ascent.of(case, exact=not case.large and not innermost(case.explainer).uses_gradients)
     if ascent is None:
         return
     lo, hi = case.box.moves(case.x)

@@ -15,6 +15,7 @@ from nullsight.core.schema import ImageSchema
 from nullsight.errors import InputError
 from nullsight.families.networks.adapter import flattening
 from nullsight.families.tables.adapter import original_of
+from nullsight.families.tables.opening import schema_of
 
 
 class Twins(Adapter):
@@ -37,7 +38,7 @@ class Twins(Adapter):
         from nullsight.families.networks.twins.twin import with_twin
         from nullsight.families.tables.agreement import find_mismatch
 
-        schema = data.schema(described.expected(every_column=data.every_column))
+        schema = schema_of(data, described.expected(every_column=data.every_column))
         levels = {str(schema.label(column)): list(each) for column, each in schema.levels.items()}
         if schema.infinite:
             return None

@@ -8,11 +8,6 @@ import torch
 from torch import Tensor, nn
 
 
-def placeholder_names(count: int) -> tuple[str, ...]:
-    """What the columns of a model with categories are called if it was fitted without names."""
-    return tuple(f"x{column}" for column in range(count))
-
-
 def dense(values: Any) -> np.ndarray:
     """A float64 copy of an array, a DataFrame or a sparse matrix."""
     return np.array(values.toarray() if hasattr(values, "toarray") else values, dtype=np.float64, order="C")

@@ -4,19 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nullsight.core.models.links import SCORES_ONLY
+from nullsight.core.contract import built_in
+from nullsight.core.explainer import Explainer
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.explainers.adopted.blackbox import BlackBox
-from nullsight.explainers.adopted.libraries import _Lime, _Shap
-from nullsight.explainers.base import Explainer
+from nullsight.explainers.adopted.libraries import AdoptedLime, AdoptedShap
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.explainers.lime import LIME
 from nullsight.explainers.occlusion import Occlusion
+from nullsight.explainers.registry import Reference
 from nullsight.explainers.wrapper import Wrapper
 from nullsight.families.text.explainers.libraries import TextFunction, TextLime, TextShap, WordLIME
 from nullsight.families.text.explainers.words import WordExplainer, WordIG, WordOcclusion
-from nullsight.families.text.readers import reader_of
+from nullsight.families.text.readers import TextModel, reader_of
 from nullsight.families.text.transformer import Tokeniser
 
 _CHOICES = "Use 'occlusion', 'ig' or 'lime', a text explainer from lime or shap, or ns.BlackBox(function)."
@@ -25,12 +26,12 @@ _FORMS: dict[type, Callable[[Any], Explainer]] = {
     Occlusion: lambda given: WordOcclusion(output=given.output),
     LIME: lambda given: WordLIME(given.samples, given.features, seed=given.seed),
     BlackBox: lambda given: TextFunction(**vars(given)),
-    _Lime: lambda given: TextLime(**vars(given)),
-    _Shap: lambda given: TextShap(**vars(given)),
+    AdoptedLime: lambda given: TextLime(**vars(given)),
+    AdoptedShap: lambda given: TextShap(**vars(given)),
 }
 
 
-def for_text(explainer: Explainer) -> Explainer:
+def _for_text(explainer: Explainer) -> Explainer:
     """A class of the user's own is left as it is, and gets the schema's codes."""
     baseline = getattr(explainer, "baseline", 0)
     if type(explainer) in _FORMS:
@@ -38,17 +39,27 @@ def for_text(explainer: Explainer) -> Explainer:
             raise InputError(f"For text, {explainer.name} takes no baseline or window: it leaves out single words.")
         return _FORMS[type(explainer)](explainer)
     if isinstance(explainer, Wrapper) and explainer.takes_text:
-        return replace(explainer, inner=for_text(explainer.inner))
-    if isinstance(explainer, WordExplainer | TextFunction) or not type(explainer).__module__.startswith("nullsight."):
+        return replace(explainer, inner=_for_text(explainer.inner))
+    if isinstance(explainer, WordExplainer | TextFunction) or not built_in(explainer):
         return explainer
     raise InputError(f"{explainer.name} does not explain text. {_CHOICES}")
 
 
-def named_for_text(name: str, model: Model, seed: int) -> Explainer:
-    # People explain what they can ask for: a network's logits, and any other classifier's probabilities.
-    probable = model.task.kind in ("classification", "multi-label") and model.task.link not in SCORES_ONLY
-    asked = probable and not isinstance(reader_of(model), Tokeniser)
-    occlusion = WordOcclusion(output="probability" if asked else "logit")
-    if name not in (known := {"ig": WordIG(), "occlusion": occlusion, "lime": WordLIME(seed=seed)}):
-        raise InputError(f"There is no explainer of text called {name!r}. {_CHOICES}")
-    return known[name]
+def suit(explainer: Explainer, model: Model) -> Explainer | None:
+    return _for_text(explainer) if isinstance(model, TextModel) else None
+
+
+def _occlusion(data: Reference) -> Explainer:
+    # People explain what they can ask for: a transformer's logits, and any other classifier's probabilities.
+    return WordOcclusion(output="logit" if isinstance(reader_of(data.model), Tokeniser) else data.output)
+
+
+def _of_text(build: Callable[[Reference], Explainer]) -> Callable[[Reference], Explainer | None]:
+    return lambda data: build(data) if isinstance(data.model, TextModel) else None
+
+
+WORD_EXPLAINERS = {
+    "ig": _of_text(lambda data: WordIG()),
+    "occlusion": _of_text(_occlusion),
+    "lime": _of_text(lambda data: WordLIME(seed=data.seed)),
+}

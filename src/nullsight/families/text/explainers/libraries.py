@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import as_tensor
 from nullsight.core.models.model import MODEL_ERRORS, Model
 from nullsight.core.models.task import Output
 from nullsight.errors import InputError, require
 from nullsight.explainers.adopted.blackbox import Behaviour, BlackBox
-from nullsight.explainers.adopted.libraries import Foreign, class_probabilities, seeded_lime
-from nullsight.explainers.base import Explainer
+from nullsight.explainers.adopted.libraries import Adopted, class_probabilities, seeded_lime
 from nullsight.families.text.explainers.words import WordExplainer
 from nullsight.families.text.readers import reader_of
 from nullsight.families.text.schema import to_texts
@@ -67,7 +67,7 @@ class TextFunction(BlackBox):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TextLime(TextFunction, Foreign):
+class TextLime(TextFunction, Adopted):
     def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         """Its ways are known, and trying it would take thousands of passes."""
         return replace(self, behaviour=Behaviour(random=True, repeatable=True))
@@ -81,7 +81,7 @@ class TextLime(TextFunction, Foreign):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TextShap(TextFunction, Foreign):
+class TextShap(TextFunction, Adopted):
     """Shapley values add up, so a word has the sum of its pieces'."""
 
     def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any]:

@@ -12,13 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nullsight.core.models.memo import remembered
+from nullsight.core.explainer import Explainer, Response
 from nullsight.core.models.model import Model
 from nullsight.core.models.task import Output, Task
 from nullsight.errors import InputError
-from nullsight.explainers.base import Explainer
 from nullsight.explainers.calculus import gauss_legendre
-from nullsight.families.networks.symmetry.edits import Response
 from nullsight.families.text.readers import NormalForm, reader_of
 from nullsight.families.text.schema import to_texts
 from nullsight.families.text.transformer import TextClassifier, Tokeniser, Tokens
@@ -108,7 +106,8 @@ class WordIG(WordExplainer):
             tokens, spans = encoding = classifier.encode([text])[0]
             ids = tuple(classifier.filler if at in spans else token for at, token in enumerate(tokens.ids))
             baseline = tokens._replace(ids=ids)
-            shares = _integrate(classifier, model.task, baseline, tokens, target, self.steps, self.output)
+            arguments = classifier, model.task, baseline, tokens, target, self.steps, self.output
+            shares = reader.cache(arguments, lambda: _integrate(*arguments))
             words = torch.tensor(encoding.words(text), dtype=torch.long)
             return torch.zeros(len(text.split())).index_add(0, words, shares[list(spans)].float().cpu())
 
@@ -142,7 +141,6 @@ def _embeddings(classifier: TextClassifier, tokens: Tokens) -> list[Tensor]:
     return outputs
 
 
-@remembered(lambda *arguments: arguments)
 @torch.enable_grad()
 def _integrate(
     classifier: TextClassifier, task: Task, baseline: Tokens, tokens: Tokens, target: int, steps: int, output: Output

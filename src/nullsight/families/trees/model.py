@@ -1,0 +1,62 @@
+"""A tree ensemble as a model."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nullsight.core.models.cache import Cache
+from nullsight.core.models.model import Model
+from nullsight.core.summary import TrainingStatistics
+from nullsight.errors import InputError
+from nullsight.families.tables.pipelines import transform
+from nullsight.families.trees.ensemble import Ensemble
+from nullsight.families.trees.players import Players
+
+
+@dataclass(frozen=True, eq=False)
+class TreeModel(Model):
+    """It has `trees` if they could be read exactly, and `players` if each of their features comes from one column.
+
+    If it is `batch_dependent`, its library's SHAP values of a row depend on the rows that are explained with it.
+    `tree_cache` holds what depends on the trees alone, and so is shared with copies that have another task.
+    """
+
+    trees: Ensemble | None = None
+    players: Players | None = None
+    batch_dependent: bool = False
+    tree_cache: Cache = field(default_factory=Cache, repr=False)
+
+    def library_values(self, rows: Any) -> Tensor:
+        """The tree library's SHAP values of rows in the user's own form, summed by column: [rows, outputs, columns]."""
+        if (players := self.players) is None or players.contributions is None:
+            raise InputError("The model's library has no SHAP values of its own.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                values = players.contributions(transform(players.steps, rows))
+        except Exception as error:
+            # Each library has its own exceptions.
+            raise InputError(f"The model's library gives no SHAP values for the rows ({str(error)[:300]}).") from error
+        return torch.stack([players.gather(values, torch.tensor(output)) for output in range(values.shape[1])], 1)
+
+
+def trees_of(model: Model | None) -> Ensemble | None:
+    return model.trees if isinstance(model, TreeModel) else None
+
+
+def fingerprint(described: nn.Module, model: Model | None) -> list[Any] | None:
+    return None if (trees := trees_of(model)) is None else [trees.digest()]
+
+
+def threshold_statistics(model: Model, x: Tensor) -> Iterator[TrainingStatistics]:
+    """Trees split where the training data lay."""
+    if (trees := trees_of(model)) is not None:
+        splits = [edges[np.abs(edges) < 1e30] for edges in trees.edges]
+        quartiles = [np.percentile(edges, [25, 50, 75]) if len(edges) >= 8 else np.zeros(3) for edges in splits]
+        low, centre, high = torch.from_numpy(np.stack(quartiles)).T
+        spread = (high - low).index_fill(0, torch.tensor(list(model.schema.levels)).long(), 0)
+        yield TrainingStatistics("the data that the trees were grown on", x, centre, spread)
