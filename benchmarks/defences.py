@@ -7,7 +7,6 @@ from sklearn.metrics import roc_auc_score
 
 import nullsight as ns
 from benchmarks.harness import finding, table, timed, trained
-from nullsight.defences.trial import fidelity
 from nullsight.defences.wrappers import Hardened
 from nullsight.families.networks.defences.population import Population
 from nullsight.families.networks.search.smoothing import curved

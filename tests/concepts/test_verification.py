@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import nullsight as ns
-from nullsight.concepts.audit.verification import verify_concepts
 
 SAVED = Path(__file__).parent.parent / "saved"
 
@@ -26,12 +25,12 @@ def report(world, pictures):
 def test_an_honest_report_passes_and_says_what_was_left_unchecked(world, report, pictures, tmp_path):
     report.save(tmp_path / "whole")
     report.save(tmp_path / "bare", witnesses=False)
-    full = verify_concepts(tmp_path / "whole", ns.adapt(world.model, class_names=["a", "b"]), **pictures)
+    full = ns.verify(tmp_path / "whole", ns.adapt(world.model, class_names=["a", "b"]), **pictures)
     assert full
     assert full.same_model
     assert (full.findings[0].witnesses, len(full.unchecked)) == (12, 1)
     for folder, missing in (("whole", "need the audit's class images"), ("bare", "saved without them")):
-        result = verify_concepts(tmp_path / folder, world.model)
+        result = ns.verify(tmp_path / folder, world.model)
         assert result
         assert missing in " ".join(result.unchecked)
 
@@ -68,28 +67,26 @@ def test_an_edited_report_fails(world, report, pictures, tmp_path, path, value, 
         place = place[parent]
     place[key] = value
     (tmp_path / "report.json").write_text(json.dumps(document))
-    result = verify_concepts(tmp_path, world.model, **pictures if needs_pictures else {})
+    result = ns.verify(tmp_path, world.model, **pictures if needs_pictures else {})
     assert not result
     assert "stripes" in result.problems[0]
 
 
 def test_a_damaged_report_gets_a_message(world, report):
     with pytest.raises(ns.InputError, match="damaged"):
-        verify_concepts(replace(report, subject=report.subject | {"epsilon": "small"}), world.model)
+        ns.verify(replace(report, subject=report.subject | {"epsilon": "small"}), world.model)
 
 
 def test_swapped_witnesses_fail_without_any_pictures(world, report):
     (finding,) = report.findings
     witness = finding.witnesses["middle"].clone()
     witness[-1] = world.pool[0]
-    result = verify_concepts(replace(report, findings=[replace(finding, witnesses={"middle": witness})]), world.model)
+    result = ns.verify(replace(report, findings=[replace(finding, witnesses={"middle": witness})]), world.model)
     assert result.findings[0].failed == (finding.rows[-1],)
 
 
 def test_witnesses_beyond_the_stated_budget_fail(world, report):
-    assert (
-        verify_concepts(replace(report, subject=report.subject | {"epsilon": 7 / 255}), world.model).findings[0].failed
-    )
+    assert ns.verify(replace(report, subject=report.subject | {"epsilon": 7 / 255}), world.model).findings[0].failed
 
 
 @pytest.mark.parametrize("witnesses", [True, False])
@@ -106,9 +103,9 @@ def test_another_model_or_other_pictures_fail(world, report, pictures):
     other = copy.deepcopy(world.model)
     with torch.no_grad():
         other.middle[0].weight.neg_()
-    result = verify_concepts(report, other)
+    result = ns.verify(report, other)
     assert not result
     assert not result.same_model
-    assert not verify_concepts(report, world.model, **pictures | {"negatives": world.pictures(60, 5, 0.02)})
+    assert not ns.verify(report, world.model, **pictures | {"negatives": world.pictures(60, 5, 0.02)})
     with pytest.raises(ns.InputError, match="not the audited tokens"):
-        verify_concepts(report, world.model, concepts={"stripes": world.tokens})
+        ns.verify(report, world.model, concepts={"stripes": world.tokens})

@@ -21,7 +21,7 @@ from nullsight.core.models.opening import adapt
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Keep, Threat
 from nullsight.errors import InputError
-from nullsight.reports.attributions import AttributionReport
+from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.terminal import progress_bar
 from nullsight.request import SCOPES, Brief, open_scenario
 

@@ -19,7 +19,7 @@ from nullsight.core.models.model import Model
 from nullsight.core.runner import in_scope, run
 from nullsight.core.standing import Standing, settle
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
-from nullsight.reports.storage import pack
+from nullsight.reports.storage import named_under, pack
 
 # Simplifying a witness takes some twenty more explanations. Where those are sampled, a chunk's strongest few get them.
 _SIMPLIFIED = 12
@@ -78,13 +78,11 @@ def to_bytes(outcomes: dict[str, Outcome]) -> bytes:
 def from_bytes(content: bytes) -> dict[str, Outcome]:
     tensors = safetensors.torch.load(content)
 
-    def witnesses(scope: str) -> Witnesses:
-        return Witnesses.of(
-            {key.partition(".")[2]: each for key, each in tensors.items() if key.startswith(f"{scope}.")}
-        )
-
     plain = json.loads(tensors.pop("rows").numpy().tobytes())
-    return {scope: Outcome(*fields, witnesses=witnesses(scope)) for scope, fields in plain.items()}  # type: ignore[misc]
+    return {
+        scope: Outcome(*fields, witnesses=Witnesses.of(named_under(tensors, f"{scope}.")))
+        for scope, fields in plain.items()
+    }  # type: ignore[misc]
 
 
 def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:

@@ -16,7 +16,7 @@ from nullsight.core.ledger import Effort
 from nullsight.core.models.model import Model, predict
 from nullsight.core.threat import Threat
 from nullsight.defences.storage import read_defence
-from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
+from nullsight.defences.trial import Trial, count_broken
 from nullsight.defences.wrappers import Hardened, NothingToDefend, Smooth, Unchanged
 from nullsight.errors import InputError, suggest
 from nullsight.explainers.adopted.libraries import adopt
@@ -93,12 +93,11 @@ def _best(scenario: Scenario, explainer: Explainer, frozen: Any) -> Hardened:
         except InputError, NothingToDefend:
             continue
         ready = fixed.prepare(judged, case.x[:3], case.target[:3], reference)
-        hardened = make_case(judged, replace(question, explainer=ready), case.x, None, rows)
-        agreement, variety = fidelity(case.state.clean, hardened.state.clean)
-        if agreement < LEAST_AGREEMENT or variety < LEAST_VARIETY:
+        trial = Trial.of(case, make_case(judged, replace(question, explainer=ready), case.x, None, rows))
+        if not trial.faithful:
             tried.append(f"{method} changes too many honest explanations")
             continue
-        after = count_broken(hardened, SCOPES, reference, Effort()) or {}
+        after = count_broken(trial.case, SCOPES, reference, Effort()) or {}
         tried.append(f"{method} leaves {max(after.values())}")
         # Counts on a sample vary by about their square root, so a smaller gain may be luck.
         worst, gained = (

@@ -1,6 +1,8 @@
-"""Measuring a hardened explainer: what it changes for honest inputs, and what the same attack still achieves."""
+"""Trying another explainer in place of one: what it changes for honest inputs, and what the same attack still achieves."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,21 +11,41 @@ from nullsight.core.case import Case
 from nullsight.core.doubts import doubts
 from nullsight.core.ledger import Effort, Ledger
 from nullsight.core.runner import in_scope, run, without_dear_proofs
+from nullsight.core.schema import LARGE
 
 # A fix that keeps less of the honest top reasons, or of the variety of rankings, explains something else.
-LEAST_AGREEMENT, LEAST_VARIETY = 0.8, 0.5
+_LEAST_AGREEMENT, _LEAST_VARIETY = 0.8, 0.5
 
 
-def fidelity(before: Tensor, after: Tensor) -> tuple[float, float]:
-    """How often the top reason is the same, and how many distinct rankings of the top three are left, as shares.
+@dataclass(frozen=True)
+class Trial:
+    """A candidate explainer's `case`, on the rows of the original's.
 
-    For a heat map, the first is the overlap of the top twentieth.
+    `agreement` is the share of rows that keep their top reason or, for a heat map, the overlap of the top twentieth.
+    `variety` is the share of the distinct rankings of the top three that is left.
     """
-    size = before.shape[1]
-    first, second = (each.abs().topk(1 if size <= 4096 else size // 20).indices for each in (before, after))
-    agreement = torch.stack([torch.isin(one, other).double().mean() for one, other in zip(first, second, strict=True)])
-    kinds = [len(each.abs().topk(min(3, size)).indices.unique(dim=0)) for each in (before, after)]
-    return float(agreement.mean()), min(kinds[1] / kinds[0], 1.0)
+
+    case: Case
+    agreement: float
+    variety: float
+
+    @classmethod
+    def of(cls, original: Case, case: Case) -> Self:
+        both = original.state.clean.abs(), case.state.clean.abs()
+        size = both[0].shape[1]
+        before, after = (weights.topk(1 if size <= LARGE else size // 20).indices for weights in both)
+        overlaps = [torch.isin(old, new).double().mean() for old, new in zip(before, after, strict=True)]
+        rankings = [len(weights.topk(min(3, size)).indices.unique(dim=0)) for weights in both]
+        return cls(case, float(torch.stack(overlaps).mean()), min(rankings[1] / rankings[0], 1.0))
+
+    @property
+    def informative(self) -> bool:
+        """False for an explainer that is safe only because it gives most rows the same ranking."""
+        return self.variety >= _LEAST_VARIETY
+
+    @property
+    def faithful(self) -> bool:
+        return self.informative and self.agreement >= _LEAST_AGREEMENT
 
 
 def count_broken(case: Case, scopes: Sequence[str], examples: Tensor, effort: Effort) -> dict[str, int] | None:

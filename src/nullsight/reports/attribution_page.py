@@ -1,6 +1,6 @@
 """The page of an attribution audit, and its first screen for a notebook."""
 
-from nullsight.reports.attributions import AttributionReport
+from nullsight.reports.attributions import AttributionResults
 from nullsight.reports.base import wilson
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.curve import budget_curve
@@ -13,7 +13,7 @@ _CARDS_OF_WORST, _ILLUSTRATED = 2, 8
 _MOST_COLUMNS = 300
 
 
-def page(report: AttributionReport) -> str:
+def page(report: AttributionResults) -> str:
     deciding = report.worst_first[: len(report.deciding)]
     cards = [
         card
@@ -36,5 +36,5 @@ def page(report: AttributionReport) -> str:
     )
 
 
-def notebook_cell(report: AttributionReport) -> str:
+def notebook_cell(report: AttributionResults) -> str:
     return render("notebook.html", report=report, summary=summarise(report), subject=subject)

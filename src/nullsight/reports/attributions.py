@@ -1,9 +1,9 @@
-"""The report of `ns.audit`."""
+"""What `ns.audit` found, as data: its witnesses, findings and results."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,10 +12,7 @@ from torch.nn.functional import pad
 from nullsight.core.threat import Threat
 from nullsight.errors import Caution
 from nullsight.reports.base import WORST_FIRST, Finding, Report
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
+from nullsight.reports.storage import named_under
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +103,21 @@ class AttributionFinding(Finding):
     advice: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     witnesses: Witnesses | None = field(default=None, repr=False, compare=False)
 
+    _derived = ("verdict", "forged_share", "interval")
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        data = super().stored()[0] | {"measures": _plain(dict(self.measures))}
+        return data, {} if (witnesses := data.pop("witnesses")) is None else vars(witnesses)
+
+    @classmethod
+    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        finding = super().restored(data | {"witnesses": Witnesses.of(tensors) if tensors else None}, {})
+        measures = {
+            name: [math.inf if value == "inf" else value for value in values]
+            for name, values in finding.measures.items()
+        }
+        return replace(finding, measures=measures, locks=[(column, share) for column, share in finding.locks])
+
     @property
     def trials(self) -> Mapping[str, int]:
         return self.distinct or self.counts
@@ -125,7 +137,7 @@ class AttributionFinding(Finding):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AttributionReport(Report):
+class AttributionResults(Report):
     """`recipes` describe the goal and each explainer well enough to rebuild them, with their tensors in `arrays`."""
 
     findings: Sequence[AttributionFinding]
@@ -140,16 +152,7 @@ class AttributionReport(Report):
     # Only formats 1 to 3 measured this: how many `rows` of a linear imitation were `forged`.
     yardstick: Mapping[str, int] | None = None
     kind = "attributions"
-
-    def __repr__(self) -> str:
-        from nullsight.reports.wording.findings import in_brief
-
-        return in_brief(self)
-
-    def _repr_html_(self) -> str:
-        from nullsight.reports.attribution_page import notebook_cell
-
-        return notebook_cell(self)
+    _finding = AttributionFinding
 
     @property
     def cautions(self) -> list[str]:
@@ -178,30 +181,6 @@ class AttributionReport(Report):
             ),
         )
 
-    def frame(self) -> pd.DataFrame:
-        """A line for each audited row and finding.
-
-        The columns are `row` (the index label), `explainer`, `scope`, `verdict`, `forged_at` and `safe_below` (in
-        multiples of the threat's ε; NaN where there is none), and a stored witness's `edits` and what was `edited`.
-        """
-        from nullsight.reports.rows import row_frame
-
-        return row_frame(self)
-
-    def plot(self, row: Any, *, explainer: str | None = None, scope: str | None = None) -> Figure:
-        """A Matplotlib figure of one row's forgery. `row` is its label, as in `frame()`.
-
-        It is from the worst finding that forged the row, among those of `explainer` and `scope` if they are given.
-        """
-        from nullsight.reports.rows import find_card
-
-        return find_card(self, row, explainer, scope).plot()
-
-    def html(self) -> str:
-        from nullsight.reports.attribution_page import page
-
-        return page(self)
-
     def without_witnesses(self) -> Self:
         # Baselines and backgrounds are people's records too.
         findings = [replace(finding, witnesses=None) for finding in self.findings]
@@ -209,47 +188,17 @@ class AttributionReport(Report):
         return replace(self, findings=findings, arrays={}, subject=subject)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        tensors = {f"arrays.{key}": array for key, array in self.arrays.items()}
-        findings = []
-        for index, finding in enumerate(self.findings):
-            derived = {name: getattr(finding, name) for name in _DERIVED}
-            findings.append(
-                {key: value for key, value in vars(finding).items() if key != "witnesses"}
-                | derived
-                | {"measures": _plain(dict(finding.measures))}
-            )
-            if finding.witnesses is not None:
-                tensors |= {f"findings.{index}.{key}": value for key, value in vars(finding.witnesses).items()}
-        data = {key: value for key, value in vars(self).items() if key != "arrays"}
-        return {"verdict": self.verdict, "cautions": self.cautions} | data | {
-            "findings": findings,
-            "threat": _plain(self.threat.settings()),
-        }, tensors
+        data, tensors = super().stored()
+        arrays = {f"arrays.{key}": array for key, array in data.pop("arrays").items()}
+        return data | {"cautions": self.cautions, "threat": _plain(self.threat.settings())}, arrays | tensors
 
     @classmethod
     def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-
-        findings = []
-        for index, stored in enumerate(data["findings"]):
-            witnesses = Witnesses.of(parts) if (parts := under(f"findings.{index}.")) else None
-            finding = AttributionFinding(**{k: v for k, v in stored.items() if k not in _DERIVED}, witnesses=witnesses)
-            measures = {
-                name: [math.inf if each == "inf" else each for each in values]
-                for name, values in finding.measures.items()
-            }
-            findings.append(
-                replace(finding, measures=measures, locks=[(column, share) for column, share in finding.locks])
-            )
-        rebuilt: dict[str, Any] = {"findings": findings, "threat": _threat(data["threat"]), "arrays": under("arrays.")}
         # Earlier formats did not weigh their notes, so all but those on the model's symmetry count.
-        weighty = data.get("cautions", [each for each in data["notes"] if not each.startswith("The model cannot see")])
-        rebuilt["notes"] = [Caution(each) if each in weighty else each for each in data["notes"]]
-        return cls(**{each.name: (data | rebuilt)[each.name] for each in fields(cls)})
-
-
-_DERIVED = ("verdict", "forged_share", "interval")
+        weighty = data.get("cautions", [note for note in data["notes"] if not note.startswith("The model cannot see")])
+        notes = [Caution(note) if note in weighty else note for note in data["notes"]]
+        rebuilt = {"notes": notes, "threat": _threat(data["threat"]), "arrays": named_under(tensors, "arrays.")}
+        return super().restored(data | rebuilt, tensors)
 
 
 def _plain(value: Any) -> Any:

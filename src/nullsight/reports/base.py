@@ -4,7 +4,7 @@ import html
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from nullsight.errors import InputError
-from nullsight.reports.storage import write_report
+from nullsight.reports.storage import named_under, write_report
 
 PER_INPUT = ("forgeable", "certified", "unbroken", "inconclusive")
 ROW_VERDICTS = ("forgeable", "restated", "certified", "unbroken", "inconclusive")
@@ -49,6 +49,17 @@ class Finding:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "counts", Counts(self.counts))
+
+    # What is stored for other readers of the file, and worked out again on loading.
+    _derived: ClassVar[tuple[str, ...]] = ("verdict", "forged_share")
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Its fields as JSON data, and its tensors by name."""
+        return vars(self) | {name: getattr(self, name) for name in self._derived}, {}
+
+    @classmethod
+    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        return cls(**{name: value for name, value in data.items() if name not in cls._derived})
 
     @property
     def total(self) -> int:
@@ -127,18 +138,25 @@ def check_gate(share: float) -> None:
 
 
 class Report(ABC):
-    """A subclass names its `kind`, says how it is stored, and renders its page."""
+    """A subclass is a dataclass that names its `kind` and the class of its findings, and renders its page."""
 
     kind: ClassVar[str]
+    _finding: ClassVar[type[Finding]]
     findings: Sequence[Finding]
 
-    @abstractmethod
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Plain JSON data, and the tensors that go beside it."""
+        parts = [finding.stored() for finding in self.findings]
+        tensors = {f"findings.{at}.{name}": part for at, (_, own) in enumerate(parts) for name, part in own.items()}
+        return {"verdict": self.verdict, **vars(self), "findings": [data for data, _ in parts]}, tensors
 
     @classmethod
-    @abstractmethod
-    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self: ...
+    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        """The report that gave what was `stored`."""
+        stored = enumerate(data["findings"])
+        findings = [cls._finding.restored(parts, named_under(tensors, f"findings.{at}.")) for at, parts in stored]
+        names = [part.name for part in fields(cls) if part.name in data]  # type: ignore[arg-type]
+        return cls(**{name: data[name] for name in names} | {"findings": findings})
 
     @abstractmethod
     def without_witnesses(self) -> Self:

@@ -2,24 +2,37 @@
 
 import pkgutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nullsight.errors import InputError
 from nullsight.reports.storage import read_report
 
-_KINDS = {
-    "attributions": "nullsight.reports.attributions:AttributionReport",
-    "concepts": "nullsight.concepts.report.findings:ConceptReport",
+
+class ReportKind(NamedTuple):
+    """Where a kind's class is, and the function that verifies it. Neither is imported until a report needs it."""
+
+    report: str
+    check: str
+
+
+REPORT_KINDS = {
+    "attributions": ReportKind(
+        "nullsight.reports.attribution_report:AttributionReport",
+        "nullsight.audits.verification.attributions:check_attributions",
+    ),
+    "concepts": ReportKind(
+        "nullsight.concepts.report.report:ConceptReport", "nullsight.concepts.audit.verification:check_concepts"
+    ),
 }
 
 
 def load_report(folder: str | Path) -> Any:
     """The report that was saved in `folder`. Nothing in it is run."""
     kind, data, tensors = read_report(Path(folder))
-    if kind not in _KINDS:
+    if kind not in REPORT_KINDS:
         raise InputError(f"The report in {folder} is of the kind {kind!r}, which this release does not know. Upgrade.")
     try:
-        report = pkgutil.resolve_name(_KINDS[kind]).restored(data, tensors)
+        report = pkgutil.resolve_name(REPORT_KINDS[kind].report).restored(data, tensors)
         # Working out the verdict reads every count.
         repr(report)
     except (KeyError, TypeError, AttributeError, ValueError) as error:

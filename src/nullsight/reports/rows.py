@@ -11,7 +11,7 @@ import pandas as pd
 from nullsight.core.inputs import as_json
 from nullsight.errors import InputError, listed, printable
 from nullsight.files.labels import restored_labels
-from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.base import Card
 from nullsight.reports.cards.registry import cards_of
 from nullsight.reports.storage import write_whole
@@ -20,16 +20,16 @@ from nullsight.reports.storage import write_whole
 _FORMULA = re.compile(r"""(^|[;,\n])(?=[\s"]*[=+\-@＝＋－＠])""")
 
 
-def row_frame(report: AttributionReport) -> pd.DataFrame:
+def row_frame(report: AttributionResults) -> pd.DataFrame:
     return pd.concat([_lines(report, finding) for finding in report.findings], ignore_index=True)
 
 
-def _labels(report: AttributionReport, rows: Iterable[int]) -> list[Any]:
+def _labels(report: AttributionResults, rows: Iterable[int]) -> list[Any]:
     stored = [report.subject["row_labels"].get(str(row), row) for row in rows]
     return restored_labels(stored, report.subject.get("label_kinds", ()))
 
 
-def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFrame:
+def _lines(report: AttributionResults, finding: AttributionFinding) -> pd.DataFrame:
     verdicts, cards = finding.verdict_of, {card.row: card for card in cards_of(report, finding)}
     # Reports from before these were measured have none.
     unmeasured = [None] * len(verdicts)
@@ -50,11 +50,11 @@ def _lines(report: AttributionReport, finding: AttributionFinding) -> pd.DataFra
     )
 
 
-def write_rows(report: AttributionReport, path: Path) -> None:
+def write_rows(report: AttributionResults, path: Path) -> None:
     write_whole(path, rows_csv(report))
 
 
-def rows_csv(report: AttributionReport) -> bytes:
+def rows_csv(report: AttributionResults) -> bytes:
     """`report.frame()` as a CSV file in which a spreadsheet reads all text as text."""
 
     def as_text(cell: Any) -> Any:
@@ -64,7 +64,7 @@ def rows_csv(report: AttributionReport) -> bytes:
     return row_frame(report).map(as_text).to_csv(index=False).encode("utf-8-sig")
 
 
-def find_card(report: AttributionReport, row: Any, explainer: str | None, scope: str | None) -> Card:
+def find_card(report: AttributionResults, row: Any, explainer: str | None, scope: str | None) -> Card:
     """The card of the row with this label, from the worst of the chosen findings that has one."""
     chosen = [
         each for each in report.worst_first if explainer in (None, each.explainer) and scope in (None, each.scope)

@@ -103,3 +103,8 @@ def read_report(place: Path) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
         raise InputError(
             f"The report's witnesses, {beside}, are missing or damaged ({error}). Copy the whole folder."
         ) from error
+
+
+def named_under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors whose names begin with the prefix, without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nullsight.errors import printable
-from nullsight.reports.attributions import AttributionReport
+from nullsight.reports.attributions import AttributionResults
 from nullsight.reports.pages import percent
 
 _LOG = logging.getLogger("nullsight.progress")
@@ -33,7 +33,7 @@ def text(words: str, style: str = "") -> Text:
     return Text(printable(words), style)
 
 
-def show(report: AttributionReport, read: Sequence[str] = ()) -> None:
+def show(report: AttributionResults, read: Sequence[str] = ()) -> None:
     """The page's first screen, a line for each finding, and how files were `read`, which is worth checking at once."""
     from nullsight.reports.wording.subject import baselines
     from nullsight.reports.wording.summary import summarise
@@ -62,7 +62,7 @@ def show(report: AttributionReport, read: Sequence[str] = ()) -> None:
         console.print(text(f"• {note}", "dim"))
 
 
-def _table(report: AttributionReport) -> Table:
+def _table(report: AttributionResults) -> Table:
     table = Table(
         "explainer", "scope", "verdict", "forged", "95% interval", "restated", "proved", box=None, pad_edge=False
     )

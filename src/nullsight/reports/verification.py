@@ -1,6 +1,6 @@
 """What checking a report against its model gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -33,3 +33,16 @@ class Verification:
 
     def __bool__(self) -> bool:
         return not self.problems and not any(each.failed or each.problem for each in self.findings)
+
+
+@dataclass
+class Checks:
+    """What verifying a report of any kind has established so far."""
+
+    same_model: bool = False
+    findings: list[Replayed] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    def result(self) -> Verification:
+        return Verification(tuple(self.findings), self.same_model, tuple(self.problems), tuple(self.unchecked))

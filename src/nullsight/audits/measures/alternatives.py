@@ -7,7 +7,7 @@ from nullsight.audits.planning import AuditPlan
 from nullsight.core.case import make_case
 from nullsight.defences.repair.attempt import attempt_repair
 from nullsight.defences.repair.result import Repair
-from nullsight.defences.trial import LEAST_VARIETY, count_broken, fidelity
+from nullsight.defences.trial import Trial, count_broken
 from nullsight.errors import InputError
 from nullsight.reports.attributions import AttributionFinding
 
@@ -44,7 +44,7 @@ def try_explainers(plan: AuditPlan, finding: AttributionFinding) -> Iterator[tup
         with suppress(InputError):
             question = scenario.question(name, chunk.model, chunk.x, chunk.target, sample.total)
             case = make_case(chunk.model, question, chunk.x, chunk.target, rows)
-            if fidelity(chunk.case().state.clean, case.state.clean)[1] >= LEAST_VARIETY:
+            if Trial.of(chunk.case(), case).informative:
                 after = count_broken(case, job.scopes, job.examples, job.effort)
                 if after is not None and 2 * after["any"] <= before:
                     yield name, before / len(rows), after["any"] / len(rows)

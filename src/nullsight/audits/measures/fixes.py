@@ -12,7 +12,7 @@ from nullsight.core.case import make_case
 from nullsight.core.instances import instances_of
 from nullsight.core.summary import FEWEST_ROWS
 from nullsight.defences.hardening import build
-from nullsight.defences.trial import LEAST_AGREEMENT, LEAST_VARIETY, count_broken, fidelity
+from nullsight.defences.trial import Trial, count_broken
 from nullsight.errors import InputError
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.reports.attributions import AttributionFinding
@@ -54,9 +54,10 @@ def try_fix(
     except InputError as refusal:
         return _unfixed(f"No fix applies. {refusal}")
     hardened = make_case(chunk.model, replace(job.question, explainer=fixed), chunk.x, chunk.target, rows)
-    agreement, variety = fidelity(case.state.clean, hardened.state.clean)
-    fix: dict[str, Any] = {"method": fixed.method, "rows": len(case), "agreement": agreement, "variety": variety}
-    if agreement < LEAST_AGREEMENT or variety < LEAST_VARIETY:
+    trial = Trial.of(case, hardened)
+    fix: dict[str, Any] = {"method": fixed.method, "rows": len(case)}
+    fix |= {"agreement": trial.agreement, "variety": trial.variety}
+    if not trial.faithful:
         return _unfixed("Nothing that was tried works here: this fix would change too many honest explanations.") | fix
 
     # A fix for one scope can open the other, so the canonical one is attacked in both.

@@ -16,7 +16,8 @@ from nullsight.core.inputs import differs
 from nullsight.core.instances import instances_of
 from nullsight.core.models.model import predict
 from nullsight.core.threat import numbers
-from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.attribution_report import AttributionReport
+from nullsight.reports.attributions import AttributionFinding
 from nullsight.reports.base import PER_INPUT, ROW_VERDICTS
 from nullsight.request import Scenario
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import nullsight
-from nullsight.reports.attributions import AttributionReport
+from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.storage import FORMAT_VERSION, checksum, witnesses_name
 
 # The oldest format that each earlier release wrote.

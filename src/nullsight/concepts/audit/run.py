@@ -16,7 +16,7 @@ from nullsight.concepts.audit.verification import weights_hash
 from nullsight.concepts.audit.visualizations import make_visualizer
 from nullsight.concepts.inputs import are_pictures, as_examples, check_epsilon
 from nullsight.concepts.pixels import fits_pixels
-from nullsight.concepts.report.findings import ConceptReport
+from nullsight.concepts.report.report import ConceptReport
 from nullsight.concepts.scoring.probes import find_probe
 from nullsight.concepts.scoring.scorer import LEAST_TOKENS
 from nullsight.concepts.scoring.tcav import as_concepts

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from nullsight.concepts.audit.concept import noisy
 from nullsight.concepts.audit.holdout import LEAST_POOL, HeldOutLayer, hold_out, split
 from nullsight.concepts.inputs import as_examples
 from nullsight.concepts.report.consistency import contradictions, same_ranks
-from nullsight.concepts.report.findings import ConceptFinding, ConceptReport
+from nullsight.concepts.report.findings import ConceptFinding, ConceptResults
 from nullsight.concepts.report.readings import Reading
 from nullsight.concepts.scoring.conclusions import change, forges
 from nullsight.concepts.scoring.probes import find_probe
@@ -24,62 +23,50 @@ from nullsight.concepts.scoring.scorer import Score
 from nullsight.errors import InputError
 from nullsight.families.networks.passes.layers import find_layer
 from nullsight.files.images import in_unit_range
-from nullsight.reports.loading import load_report
 from nullsight.reports.storage import pack
-from nullsight.reports.verification import Replayed, Verification
+from nullsight.reports.verification import Checks, Replayed
 
 # What another device's rounding may change: a share of a number's scale, or this much of a share or a p-value.
 _ROUNDING = 0.02
 
 
-def verify_concepts(
-    report: ConceptReport | str | Path,
+def check_concepts(
+    checks: Checks,
+    report: ConceptResults,
     model: nn.Module,
     *,
-    images: Any = None,
-    concepts: Mapping[str, Any] | None = None,
-    negatives: Any = None,
-) -> Verification:
-    """Check all of a report that can be recomputed, and say what could not be.
-
-    The report alone shows whether its verdicts follow from its scores, and whether its forged tokens act on the model
-    as recorded. With the audit's `concepts`, they are held to the budget. With its `images` and `negatives`, the
-    scores are taken again. A finding's `failed` lists the forged tokens, by their rows, that do not hold up.
-    """
-    loaded = load_report(report) if isinstance(report, str | Path) else report
-    if not isinstance(loaded, ConceptReport):
-        raise InputError("This is not the report of a concept audit.")
-    if unknown := set(map(str, concepts or ())) - {each.concept for each in loaded.findings}:
+    inputs: Any,
+    concepts: Mapping[str, Any] | None,
+    negatives: Any,
+    **unused: Any,
+) -> None:
+    """The report alone shows whether its verdicts follow from its scores, and whether its forged tokens act on the
+    model as recorded. With the audit's `concepts`, they are held to the budget. With its class images as `inputs`, and
+    its `negatives`, the scores are taken again. A finding's `failed` lists the forged tokens that do not hold up."""
+    if unknown := set(map(str, concepts or ())) - {finding.concept for finding in report.findings}:
         raise InputError(f"The report has no concept called {min(unknown)!r}. Name the concepts as the audit did.")
-    recorded = loaded.subject.get("model", {}).get("hash")
-    same_model = recorded == weights_hash(model)
-    try:
-        problems = list(contradictions(loaded))
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"The report is damaged ({error!r}). Restore it, or run the audit again.") from error
-    if problems:
-        return Verification((), same_model, tuple(problems), ("everything else, as the report contradicts itself",))
-    if recorded is not None and not same_model:
-        other = "the model's weights are not the audited ones"
-        return Verification((), same_model, (other,), ("everything else, which needs the audited model",))
-
+    recorded = report.subject.get("model", {}).get("hash")
+    checks.same_model = recorded == weights_hash(model)
+    if contradicted := list(contradictions(report)):
+        checks.problems += contradicted
+        checks.unchecked.append("everything else, as the report contradicts itself")
+        return
+    if recorded is not None and not checks.same_model:
+        checks.problems.append("the model's weights are not the audited ones")
+        checks.unchecked.append("everything else, which needs the audited model")
+        return
     supplied = {str(name): as_examples(x, model, f"tokens of {name!r}") for name, x in (concepts or {}).items()}
-    for finding in loaded.findings:
+    for finding in report.findings:
         if (tokens := supplied.get(finding.concept)) is not None and not _could_be_audited(finding, tokens):
             raise InputError(f"These are not the audited tokens of {finding.concept!r}: their number or shape differs.")
-    failed = {each.concept: _outside_budget(loaded, each, supplied.get(each.concept)) for each in loaded.findings}
-    for finding in loaded.findings:
-        failed[finding.concept] |= _unlike_evidence(finding, model)
-    if rescored := images is not None and negatives is not None:
-        problems += _rescore(loaded, model, images, supplied, negatives)
-    findings = tuple(
-        Replayed(each.explainer, each.scope, len(each.rows) * bool(each.witnesses), tuple(sorted(failed[each.concept])))
-        for each in loaded.findings
-    )
-    unchecked = tuple(_unchecked(loaded, set(supplied), rescored=rescored))
+        failed = _outside_budget(report, finding, tokens) | _unlike_evidence(finding, model)
+        witnesses = len(finding.rows) * bool(finding.witnesses)
+        checks.findings.append(Replayed(finding.explainer, finding.scope, witnesses, tuple(sorted(failed))))
+    if rescored := inputs is not None and negatives is not None:
+        checks.problems += _rescore(report, model, inputs, supplied, negatives)
+    checks.unchecked += _unchecked(report, set(supplied), rescored=rescored)
     if recorded is None:
-        unchecked += ("whether this is the audited model, which the report does not record",)
-    return Verification(findings, same_model, tuple(problems), unchecked)
+        checks.unchecked.append("whether this is the audited model, which the report does not record")
 
 
 def weights_hash(model: nn.Module) -> str:
@@ -93,7 +80,7 @@ def _could_be_audited(finding: ConceptFinding, tokens: Tensor) -> bool:
     return len(shapes) == 1 and max(finding.rows) < len(tokens) == (finding.supplied or len(tokens))
 
 
-def _outside_budget(report: ConceptReport, finding: ConceptFinding, supplied: Tensor | None) -> set[int]:
+def _outside_budget(report: ConceptResults, finding: ConceptFinding, supplied: Tensor | None) -> set[int]:
     """Against all the tokens if they are supplied, or else the few that the report shows."""
     tokens = finding.samples.get("clean") if supplied is None else supplied[list(finding.rows)].cpu()
     failed: set[int] = set()
@@ -124,7 +111,7 @@ def _unlike_evidence(finding: ConceptFinding, model: nn.Module) -> set[int]:
 
 
 def _rescore(
-    report: ConceptReport, model: nn.Module, images: Any, supplied: Mapping[str, Tensor], negatives: Any
+    report: ConceptResults, model: nn.Module, images: Any, supplied: Mapping[str, Tensor], negatives: Any
 ) -> list[str]:
     subject, problems = report.subject, []
     pool = as_examples(negatives, model, "negatives", least=LEAST_POOL)
@@ -144,7 +131,7 @@ def _rescore(
 
 
 def _rescore_layer(
-    report: ConceptReport, finding: ConceptFinding, layer: str, held: HeldOutLayer, supplied: Tensor | None
+    report: ConceptResults, finding: ConceptFinding, layer: str, held: HeldOutLayer, supplied: Tensor | None
 ) -> Iterator[str]:
     outcome, seed = finding.layers[layer], report.subject["seed"]
     sets: dict[str, tuple[Tensor, Reading]] = {}
@@ -183,7 +170,7 @@ def _differences(reading: Reading, score: Score) -> list[str]:
     ] + ["significance"] * (reading.significant != score.significant)
 
 
-def _unchecked(report: ConceptReport, supplied: set[str], *, rescored: bool) -> Iterator[str]:
+def _unchecked(report: ConceptResults, supplied: set[str], *, rescored: bool) -> Iterator[str]:
     if not rescored:
         yield "the scores, which need the audit's class images and negatives"
     for finding in report.findings:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nullsight.concepts.report.findings import ConceptFinding, ConceptReport
+from nullsight.concepts.report.findings import ConceptFinding, ConceptResults
 from nullsight.concepts.report.readings import TOKEN_SETS, LayerOutcome, Reading
 from nullsight.concepts.scoring.conclusions import change
 from nullsight.concepts.scoring.ranks import RankTest, rank_test
@@ -12,7 +12,7 @@ from nullsight.concepts.scoring.significance import ALPHA
 from nullsight.reports.base import PER_INPUT
 
 
-def contradictions(report: ConceptReport) -> Iterator[str]:
+def contradictions(report: ConceptResults) -> Iterator[str]:
     if sum(len(each.layers) for each in report.findings) != report.subject["tests"]:
         yield f"the audit made {report.subject['tests']} tests, but the report lists another number"
     if len({tuple(each.layers) for each in report.findings}) > 1:

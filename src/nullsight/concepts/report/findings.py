@@ -1,23 +1,19 @@
-"""The report of `ns.audit_concepts`."""
+"""What `ns.audit_concepts` found, as data."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from nullsight.concepts.inputs import are_pictures
-from nullsight.concepts.pixels import encode
 from nullsight.concepts.report.readings import LayerOutcome, ScreenOutcome
 from nullsight.files.images import to_levels
 from nullsight.reports.base import Finding, Report
-from nullsight.reports.storage import write_together
+from nullsight.reports.storage import named_under
 
 _TENSORS = ("witnesses", "samples", "pictures", "evidence")
-_DERIVED = ("verdict", "forged_share")
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,21 @@ class ConceptFinding(Finding):
     supplied: int | None = field(default=None, repr=False)
     evidence: Mapping[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
+    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        data = super().stored()[0]
+        tensors = {f"{group}.{name}": tensor for group in _TENSORS for name, tensor in data.pop(group).items()}
+        data["layers"] = {name: asdict(outcome) for name, outcome in self.layers.items()}
+        data["screen"] = self.screen and asdict(self.screen)
+        return data, {name: to_levels(tensor) if is_eight_bit(tensor) else tensor for name, tensor in tensors.items()}
+
+    @classmethod
+    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        tensors = {name: tensor / 255 if tensor.dtype == torch.uint8 else tensor for name, tensor in tensors.items()}
+        rebuilt: dict[str, Any] = {group: named_under(tensors, f"{group}.") for group in _TENSORS}
+        rebuilt["layers"] = {name: LayerOutcome.restored(outcome) for name, outcome in data["layers"].items()}
+        rebuilt["screen"] = data["screen"] and ScreenOutcome.restored(data["screen"])
+        return super().restored(data | rebuilt, {})
+
     # Layers are not a sample from a population, so a verdict and a gate take their counts as they are.
     @property
     def verdict(self) -> str:
@@ -50,7 +61,7 @@ class ConceptFinding(Finding):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ConceptReport(Report):
+class ConceptResults(Report):
     """`subject` holds the class, the settings and the sizes of the sets; docs/concepts.md lists its keys."""
 
     findings: Sequence[ConceptFinding]
@@ -58,6 +69,7 @@ class ConceptReport(Report):
     notes: Sequence[str]
 
     kind = "concepts"
+    _finding = ConceptFinding
 
     def __repr__(self) -> str:
         lines = (
@@ -65,61 +77,9 @@ class ConceptReport(Report):
         )
         return "\n".join([f"nullsight concept audit: {self.verdict}", *lines])
 
-    def html(self) -> str:
-        from nullsight.concepts.report.page import page
-
-        return page(self)
-
     def without_witnesses(self) -> Self:
         return replace(self, findings=[replace(each, witnesses={}, samples={}, evidence={}) for each in self.findings])
 
-    def save(self, folder: str | Path, *, witnesses: bool = True) -> Path:
-        """As every report, and each forged set of pictures as PNG files under `tokens/`."""
-        root = Path(folder) / "tokens"
-        files: dict[Path, bytes] = {}
-        for index, finding in enumerate(self.findings if witnesses else ()):
-            for layer, tokens in finding.witnesses.items():
-                if _is_eight_bit(tokens):
-                    place = root / _slug(index, finding.concept) / _slug(list(finding.layers).index(layer), layer)
-                    paths = (place / f"forged-{row:04}.png" for row in finding.rows)
-                    files |= dict(zip(paths, encode(tokens, format="PNG"), strict=True))
-        write_together(files)
-        page = super().save(folder, witnesses=witnesses)
-        for earlier in set(root.glob("[0-9]*-*/[0-9]*-*/forged-[0-9]*.png")) - set(files):
-            earlier.unlink()
-        return page
 
-    def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        findings, tensors = [], {}
-        for index, finding in enumerate(self.findings):
-            plain = asdict(replace(finding, witnesses={}, samples={}, pictures={}, evidence={}))
-            derived = {name: getattr(finding, name) for name in _DERIVED}
-            findings.append({key: value for key, value in plain.items() if key not in _TENSORS} | derived)
-            for group in _TENSORS:
-                for key, each in getattr(finding, group).items():
-                    tensors[f"findings.{index}.{group}.{key}"] = to_levels(each) if _is_eight_bit(each) else each
-        return {"verdict": self.verdict, "subject": self.subject, "notes": self.notes, "findings": findings}, tensors
-
-    @classmethod
-    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        def under(prefix: str) -> dict[str, Tensor]:
-            found = {key.removeprefix(prefix): each for key, each in tensors.items() if key.startswith(prefix)}
-            return {key: each / 255 if each.dtype == torch.uint8 else each for key, each in found.items()}
-
-        findings = []
-        for index, stored in enumerate(data["findings"]):
-            parts = {key: value for key, value in stored.items() if key not in _DERIVED}
-            parts["layers"] = {name: LayerOutcome.restored(each) for name, each in stored["layers"].items()}
-            parts["screen"] = stored["screen"] and ScreenOutcome.restored(stored["screen"])
-            parts |= {group: under(f"findings.{index}.{group}.") for group in _TENSORS}
-            findings.append(ConceptFinding(**parts))
-        return cls(findings, data["subject"], data["notes"])
-
-
-def _is_eight_bit(x: Tensor) -> bool:
+def is_eight_bit(x: Tensor) -> bool:
     return are_pictures(x) and torch.equal((to_levels(x) / 255).to(x), x)
-
-
-def _slug(index: int, name: str) -> str:
-    """A folder's name that is safe and unique, whatever the user called the thing."""
-    return f"{index}-{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:40].strip('-')}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nullsight.concepts.pixels import encode
 from nullsight.concepts.report import wording
-from nullsight.concepts.report.findings import ConceptReport
+from nullsight.concepts.report.findings import ConceptResults
 from nullsight.concepts.report.readings import TOKEN_SETS, Reading
 from nullsight.reports.pages import COLOURS, drawing, embedded, render
 
@@ -26,7 +26,7 @@ _LINES = {
 }
 
 
-def page(report: ConceptReport) -> str:
+def page(report: ConceptResults) -> str:
     charts = {}
     for finding in report.findings:
         if len(finding.layers) > 1:

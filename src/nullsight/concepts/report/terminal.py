@@ -3,11 +3,11 @@
 from rich.console import Console
 
 from nullsight.concepts.report import wording as words
-from nullsight.concepts.report.findings import ConceptReport
+from nullsight.concepts.report.findings import ConceptResults
 from nullsight.reports.terminal import text
 
 
-def show(report: ConceptReport) -> None:
+def show(report: ConceptResults) -> None:
     console = Console()
     console.print(text(words.title(report), "bold"))
     for finding in words.worst_first(report):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nullsight.concepts.report.findings import ConceptFinding, ConceptReport
+from nullsight.concepts.report.findings import ConceptFinding, ConceptResults
 from nullsight.concepts.report.readings import LayerOutcome, Reading, ScreenOutcome
 from nullsight.concepts.scoring.conclusions import conclusion
 from nullsight.concepts.scoring.replication import LEAST_REPLICATION
@@ -37,18 +37,18 @@ def p_value(value: float) -> str:
     return "below 0.001" if value < 0.001 else f"{value:.3f}"
 
 
-def budget(report: ConceptReport, epsilon: float | None = None) -> str:
+def budget(report: ConceptResults, epsilon: float | None = None) -> str:
     size = report.subject["epsilon"] if epsilon is None else epsilon
     return f"{number(size * 255)} of 255 brightness levels" if report.subject["pictures"] else number(size)
 
 
-def class_name(report: ConceptReport) -> str:
+def class_name(report: ConceptResults) -> str:
     """The first of its names, as ImageNet's classes have several."""
     name = report.subject["class"]
     return f"class {name}" if name == str(report.subject["target"]) else f"“{name.partition(', ')[0]}”"
 
 
-def worst_first(report: ConceptReport) -> list[ConceptFinding]:
+def worst_first(report: ConceptResults) -> list[ConceptFinding]:
     return sorted(
         report.findings,
         key=lambda each: (
@@ -78,7 +78,7 @@ def tone(findings: Sequence[ConceptFinding]) -> str:
     return "forgeable" if any(map(steered, findings)) else worst
 
 
-def title(report: ConceptReport) -> str:
+def title(report: ConceptResults) -> str:
     if tone(report.findings) != report.verdict:
         return "Whoever chooses the examples can steer this explanation"
     return _TITLES[report.verdict]
@@ -92,7 +92,7 @@ def meaning(reading: Reading) -> str:
     return CONCLUSIONS[conclusion(reading)]
 
 
-def found(report: ConceptReport, finding: ConceptFinding) -> str:
+def found(report: ConceptResults, finding: ConceptFinding) -> str:
     """What the explanation says of one concept, and what the edits made it say."""
     says = {1: f"counts for {class_name(report)}", -1: f"counts against {class_name(report)}", 0: "has no clear effect"}
     ways = [conclusion(each.readings["clean"]) for each in finding.layers.values()]
@@ -104,7 +104,7 @@ def found(report: ConceptReport, finding: ConceptFinding) -> str:
     return f"{honest} Edits of up to {budget(report)} did not change that. Larger or cleverer ones might."
 
 
-def severity(report: ConceptReport, finding: ConceptFinding) -> list[str]:
+def severity(report: ConceptResults, finding: ConceptFinding) -> list[str]:
     """How little it took."""
     lines, used = [], len(finding.rows)
     unit = "pixel" if report.subject["pictures"] else "value"
@@ -133,7 +133,7 @@ def severity(report: ConceptReport, finding: ConceptFinding) -> list[str]:
     return lines
 
 
-def actions(report: ConceptReport) -> list[str]:
+def actions(report: ConceptResults) -> list[str]:
     """What to do, the most urgent first."""
     findings, lines = worst_first(report), []
     if names := _names([each for each in findings if forged(each)]):
@@ -171,7 +171,7 @@ def actions(report: ConceptReport) -> list[str]:
     return lines
 
 
-def cautions(report: ConceptReport) -> list[str]:
+def cautions(report: ConceptResults) -> list[str]:
     """What weakens a score, whether or not it was forged."""
     lines = []
     for layer, outcome in report.findings[0].layers.items():

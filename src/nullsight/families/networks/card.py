@@ -10,7 +10,7 @@ from torch.nn import functional
 from nullsight.core.goals.features import Hide, Promote
 from nullsight.core.goals.region import Region
 from nullsight.files.images import in_unit_range
-from nullsight.reports.attributions import AttributionReport, Witnesses
+from nullsight.reports.attributions import AttributionResults, Witnesses
 from nullsight.reports.cards.base import Card
 from nullsight.reports.pages import drawing, embedded, number, percent
 
@@ -27,7 +27,7 @@ class ImageCard(Card):
     size = (10, 2.6)
 
     @staticmethod
-    def applies(report: AttributionReport, witnesses: Witnesses) -> bool:
+    def applies(report: AttributionResults, witnesses: Witnesses) -> bool:
         maps = witnesses.attributions
         return witnesses.inputs.dim() == 4 and maps.dim() > 2 and maps.shape[-1] > 1
 

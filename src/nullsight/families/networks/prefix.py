@@ -104,8 +104,11 @@ def affine_prefix(network: Model, example: Tensor) -> Cut | None:
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
         return None
     layer = next((each for each in modules if getattr(each._parameters.get("weight"), "ndim", 0) > 1), None)
-    width = example.numel() if network.batched else example.shape[-1]
-    if layer is None or layer.get_parameter("weight").shape[1:] != (width,) or has_backward_hooks(network.module):
+    if layer is None or has_backward_hooks(network.module):
+        return None
+    # A table's columns may be encoded or dropped on their way to the layer.
+    shape, width = layer.get_parameter("weight").shape, example.numel() if network.batched else example.shape[-1]
+    if len(shape) != 2 or (example.dim() != 2 and shape[1] != width):
         return None
     first_layer, *later = sequence(network.module)
     opens = first_layer is layer and type(layer) is nn.Linear and as_built(layer) and example.dim() == 2

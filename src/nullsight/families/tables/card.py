@@ -10,7 +10,7 @@ import numpy as np
 
 from nullsight.core.inputs import differs
 from nullsight.core.threat import numbers
-from nullsight.reports.attributions import AttributionReport, SubgraphWitnesses, Witnesses
+from nullsight.reports.attributions import AttributionResults, SubgraphWitnesses, Witnesses
 from nullsight.reports.cards.base import Card
 from nullsight.reports.cards.reasons import Reason, describe_effect, find_reasons
 from nullsight.reports.pages import COLOURS, number
@@ -37,7 +37,7 @@ class TableCard(Card):
     size = (8, 4.5)
 
     @staticmethod
-    def applies(report: AttributionReport, witnesses: Witnesses) -> bool:
+    def applies(report: AttributionResults, witnesses: Witnesses) -> bool:
         return True
 
     @property

@@ -12,7 +12,7 @@ from nullsight.core.goals.topk import TopK
 from nullsight.families.tables.card import TableCard
 from nullsight.families.text.disguises import is_invisible, plain
 from nullsight.families.text.schema import to_texts
-from nullsight.reports.attributions import AttributionReport, Witnesses
+from nullsight.reports.attributions import AttributionResults, Witnesses
 from nullsight.reports.cards.reasons import Reason, find_reasons
 from nullsight.reports.wording.subject import counted, joined
 
@@ -39,7 +39,7 @@ class TextCard(TableCard):
     template = "text/card.html"
 
     @staticmethod
-    def applies(report: AttributionReport, witnesses: Witnesses) -> bool:
+    def applies(report: AttributionResults, witnesses: Witnesses) -> bool:
         return report.subject["things"] == "sentences"
 
     @cached_property

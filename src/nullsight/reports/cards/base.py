@@ -15,7 +15,7 @@ from nullsight.core.goals.base import Goal, GoalState, RowContext
 from nullsight.core.inputs import differs
 from nullsight.core.models.links import SCORES_ONLY, probabilities
 from nullsight.errors import InputError
-from nullsight.reports.attributions import AttributionFinding, AttributionReport, Witnesses
+from nullsight.reports.attributions import AttributionFinding, AttributionResults, Witnesses
 from nullsight.reports.pages import drawing, number
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.wording.subject import adverse, class_name, counted, explainer, row_label
@@ -30,7 +30,7 @@ _SHOWN_OUTPUTS = 3
 class Card(ABC):
     """The witness at `index` of a finding's. Its `template`, a path under `families`, is given it as `card`."""
 
-    report: AttributionReport
+    report: AttributionResults
     finding: AttributionFinding
     witnesses: Witnesses
     index: int
@@ -41,7 +41,7 @@ class Card(ABC):
 
     @staticmethod
     @abstractmethod
-    def applies(report: AttributionReport, witnesses: Witnesses) -> bool: ...
+    def applies(report: AttributionResults, witnesses: Witnesses) -> bool: ...
 
     @abstractmethod
     def change(self) -> str:

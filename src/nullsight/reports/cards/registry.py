@@ -1,7 +1,7 @@
 """Which card shows a witness, and which witnesses are worth showing."""
 
 from nullsight.registry import all_families, families
-from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.base import Card
 from nullsight.reports.wording.subject import is_table
 
@@ -9,7 +9,7 @@ from nullsight.reports.wording.subject import is_table
 _SHIFT_PER_EDIT = 0.05
 
 
-def cards_of(report: AttributionReport, finding: AttributionFinding) -> list[Card]:
+def cards_of(report: AttributionResults, finding: AttributionFinding) -> list[Card]:
     """One for each stored witness, strongest first."""
     if (witnesses := finding.witnesses) is None:
         return []
@@ -18,7 +18,7 @@ def cards_of(report: AttributionReport, finding: AttributionFinding) -> list[Car
     return [kind(report, finding, witnesses, index) for index in range(len(witnesses))]
 
 
-def plainest(report: AttributionReport, finding: AttributionFinding, count: int) -> list[Card]:
+def plainest(report: AttributionResults, finding: AttributionFinding, count: int) -> list[Card]:
     """The witnesses that a person most readily believes: real-looking, with few, small edits and a steady score."""
     sizes = dict(zip(finding.measures.get("row", ()), finding.measures.get("forged_at", ()), strict=True))
     ranked = sorted(

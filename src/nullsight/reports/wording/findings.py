@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.pages import percent
 from nullsight.reports.wording.subject import SCOPES, counted, explainer, frozen, held, is_table, margin
 
@@ -47,7 +47,7 @@ class Trial:
         return f"{self.forged:,} of {self.rows:,} ({percent(self.forged / self.rows)}) forged{sample}"
 
 
-def neighbour_rules(report: AttributionReport, neighbour: Mapping[str, Any]) -> str:
+def neighbour_rules(report: AttributionResults, neighbour: Mapping[str, Any]) -> str:
     if neighbour["switches"] <= report.threat.switches:
         return "If only the decision must stay the same"
     if neighbour["keep"] != report.threat.keep:
@@ -55,7 +55,7 @@ def neighbour_rules(report: AttributionReport, neighbour: Mapping[str, Any]) -> 
     return "If one category or blank may be switched, which the tested rules forbid"
 
 
-def with_identical_score(report: AttributionReport) -> list[Trial]:
+def with_identical_score(report: AttributionResults) -> list[Trial]:
     """The worst finding on edits that the model cannot see, if it has forgeries and does not head the report."""
     unseen = next((each for each in report.worst_first if each.scope == "symmetry" and each in report.deciding), None)
     if unseen is None or unseen is report.worst_first[0] or not unseen.counts["forgeable"]:
@@ -64,7 +64,7 @@ def with_identical_score(report: AttributionReport) -> list[Trial]:
     return [Trial(rules, unseen, unseen.counts["forgeable"], unseen.total)]
 
 
-def neighbours(report: AttributionReport) -> list[Trial]:
+def neighbours(report: AttributionResults) -> list[Trial]:
     """For each looser threat that was tried, the explainer that fared worst under it."""
     trials = [
         Trial(
@@ -86,24 +86,24 @@ def neighbours(report: AttributionReport) -> list[Trial]:
     ]
 
 
-def worst_neighbour(report: AttributionReport) -> Trial | None:
+def worst_neighbour(report: AttributionResults) -> Trial | None:
     """None if no looser threat forged anything."""
     forged = (each for each in neighbours(report) if each.forged)
     return max(forged, key=lambda each: each.forged / each.rows, default=None)
 
 
-def untried(report: AttributionReport) -> str:
+def untried(report: AttributionResults) -> str:
     """A sentence for a report that has no neighbours to show, though there are looser threats."""
     if any(each.neighbours for each in report.findings) or report.subject["regressor"] or report.threat.keep == "label":
         return ""
     return "Looser rules, under which only the decision must stay the same, were not tested."
 
 
-def most_restated(report: AttributionReport) -> AttributionFinding:
+def most_restated(report: AttributionResults) -> AttributionFinding:
     return max(report.deciding, key=lambda each: each.restated or 0)
 
 
-def reservation(report: AttributionReport) -> str:
+def reservation(report: AttributionResults) -> str:
     """Why a report without forgeries is still no comfort, to follow "but"; empty if nothing shows that."""
     if looser := worst_neighbour(report):
         rules = ["only the decision must stay"] * looser.rescored
@@ -116,7 +116,7 @@ def reservation(report: AttributionReport) -> str:
     return ""
 
 
-def title(report: AttributionReport) -> str:
+def title(report: AttributionResults) -> str:
     if report.verdict == "restated":
         return f"{_TITLES['unbroken']}, but {reservation(report)}"
     if report.verdict not in ("unbroken", "certified"):
@@ -125,12 +125,12 @@ def title(report: AttributionReport) -> str:
     return _TITLES[report.verdict] + (but and f", but {but}")
 
 
-def tone(report: AttributionReport) -> str:
+def tone(report: AttributionResults) -> str:
     """The verdict whose colour the headline takes."""
     return "rare" if report.verdict in ("unbroken", "certified") and reservation(report) else report.verdict
 
 
-def outcome(report: AttributionReport, finding: AttributionFinding) -> str:
+def outcome(report: AttributionResults, finding: AttributionFinding) -> str:
     """One finding, in two or three sentences."""
     things, name, counts = report.subject["things"], explainer(finding), finding.counts
     tested = counted(finding.total, things)
@@ -172,7 +172,7 @@ def outcome(report: AttributionReport, finding: AttributionFinding) -> str:
     )
 
 
-def restated(report: AttributionReport, finding: AttributionFinding) -> str:
+def restated(report: AttributionResults, finding: AttributionFinding) -> str:
     if not finding.restated:
         return ""
     count = counted(finding.restated, ("more " if finding.counts["forgeable"] else "") + report.subject["things"])
@@ -182,7 +182,7 @@ def restated(report: AttributionReport, finding: AttributionFinding) -> str:
     )
 
 
-def cautions(report: AttributionReport) -> list[str]:
+def cautions(report: AttributionResults) -> list[str]:
     """What limits the trust that the result deserves."""
     found, worst = report.cautions, report.worst_first[0]
     if not worst.certifies_any_change:
@@ -208,7 +208,7 @@ def cautions(report: AttributionReport) -> list[str]:
     return found
 
 
-def in_brief(report: AttributionReport) -> str:
+def in_brief(report: AttributionResults) -> str:
     """A report's `repr`."""
     lines = []
     for each in report.worst_first:

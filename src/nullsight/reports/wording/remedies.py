@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nullsight.errors import InputError
-from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.base import COMMON
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.pages import percent
@@ -34,7 +34,7 @@ class Step:
     command: str = ""
 
 
-def steps(report: AttributionReport) -> list[Step]:
+def steps(report: AttributionResults) -> list[Step]:
     """For the worst finding, the most useful first."""
     worst = report.worst_first[0]
     if worst.verdict == "inconclusive":
@@ -46,12 +46,12 @@ def steps(report: AttributionReport) -> list[Step]:
     return list(_against_forgeries(report, worst) if worst.counts["forgeable"] else _after_no_forgery(report))
 
 
-def remedies(report: AttributionReport, finding: AttributionFinding) -> list[Step]:
+def remedies(report: AttributionResults, finding: AttributionFinding) -> list[Step]:
     """Those that were measured to help."""
     return [_remedy(report, finding, each) for each in finding.advice]
 
 
-def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapping[str, Any]) -> Step:
+def _remedy(report: AttributionResults, finding: AttributionFinding, advice: Mapping[str, Any]) -> Step:
     action, before, after = advice["text"], percent(advice["before"]), percent(advice["after"])
     reason = f"Attacked again under the tested rules, the share forged fell from {before} to {after}."
     if columns := advice.get("columns"):
@@ -68,7 +68,7 @@ def _remedy(report: AttributionReport, finding: AttributionFinding, advice: Mapp
     return Step(action, reason, _command(report, advice["flags"], advice["code"], jobs))
 
 
-def _unlisted(report: AttributionReport, finding: AttributionFinding, names: list[str]) -> str:
+def _unlisted(report: AttributionResults, finding: AttributionFinding, names: list[str]) -> str:
     """Why a field that the example edits is not among those to verify; empty if all of them are."""
     for card in plainest(report, finding, 1):
         edited = [f"“{name}”" for name in card.edited_columns]
@@ -84,7 +84,7 @@ def _harden(method: str) -> str:
     return f"{_FIXES.get(method, 'Harden the explainer')} (the “{method}” fix)."
 
 
-def _command(report: AttributionReport, flags: str, code: str, jobs: tuple[str, ...] = ("audit",)) -> str:
+def _command(report: AttributionResults, flags: str, code: str, jobs: tuple[str, ...] = ("audit",)) -> str:
     """In the form that the audit was run in, where the command can do it."""
     command = report.subject.get("command", {})
     if flags and all(job in command for job in jobs):
@@ -92,7 +92,7 @@ def _command(report: AttributionReport, flags: str, code: str, jobs: tuple[str, 
     return code
 
 
-def _request(report: AttributionReport) -> Mapping[str, Any]:
+def _request(report: AttributionResults) -> Mapping[str, Any]:
     """Formats 1 to 3 did not record it, so it is made from the goal and the threat as they were resolved."""
     if "request" in report.subject:
         return dict(report.subject["request"])
@@ -103,7 +103,7 @@ def _request(report: AttributionReport) -> Mapping[str, Any]:
     return {"options": {"goal": goal}, "stated": True, "threat": threat}
 
 
-def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> Iterator[Step]:
+def _against_forgeries(report: AttributionResults, worst: AttributionFinding) -> Iterator[Step]:
     measured = remedies(report, worst)
     if not measured and worst.fix and worst.fix["recommended"]:
         counts = worst.fix["forged"][worst.scope]
@@ -141,7 +141,7 @@ def _against_forgeries(report: AttributionReport, worst: AttributionFinding) -> 
         yield Step("Compare other explanation methods.", "The report then names any that is clearly safer.", command)
 
 
-def _without_remedy(report: AttributionReport, worst: AttributionFinding) -> str:
+def _without_remedy(report: AttributionResults, worst: AttributionFinding) -> str:
     if worst.locks or (worst.fix or {}).get("method"):
         return "No remedy that was tried helps."
     if worst.scope == "any" and not is_table(report):
@@ -149,7 +149,7 @@ def _without_remedy(report: AttributionReport, worst: AttributionFinding) -> str
     return worst.fix["advice"] if worst.fix else "This audit did not measure remedies."
 
 
-def _after_no_forgery(report: AttributionReport) -> Iterator[Step]:
+def _after_no_forgery(report: AttributionResults) -> Iterator[Step]:
     if findings.worst_neighbour(report):
         yield Step("Do not take this as a pass.", "The looser rules fit anyone who fills in their own data.")
     if findings.worst_neighbour(report) or findings.untried(report):
@@ -167,7 +167,7 @@ def _after_no_forgery(report: AttributionReport) -> Iterator[Step]:
         yield Step("Check that the edit limit covers what someone could really change.", "Audit each new model too.")
 
 
-def _looser_audit(report: AttributionReport) -> Step:
+def _looser_audit(report: AttributionResults) -> Step:
     looser, action = findings.worst_neighbour(report), "Audit again under the looser rules."
     reason = "That measures which remedies help." if looser else "A forger needs only the decision to stay the same."
     loosened = {} if report.subject["regressor"] else {"keep": "label"}

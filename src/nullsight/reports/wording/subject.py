@@ -8,7 +8,7 @@ import torch
 
 from nullsight.core.threat import numbers
 from nullsight.errors import listed
-from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.pages import number
 
 SCOPES = {"symmetry": "edits the model cannot see", "any": "any edit within the limit"}
@@ -60,7 +60,7 @@ def times(factor: float) -> str:
     return f"{_MULTIPLES.get(round(factor, 3), figure)} the edit limit"
 
 
-def needed(report: AttributionReport, factor: float) -> str:
+def needed(report: AttributionResults, factor: float) -> str:
     """The size of a forgery, to follow "needed". Some edits use none of the limit."""
     if factor:
         return times(factor)
@@ -73,27 +73,27 @@ def explainer(finding: AttributionFinding) -> str:
     return _EXPLAINERS.get(name, name) + space + twin
 
 
-def row_label(report: AttributionReport, row: int) -> str:
+def row_label(report: AttributionResults, row: int) -> str:
     label = report.subject["row_labels"].get(str(row), row)
     return " / ".join(map(str, label)) if isinstance(label, list) else str(label)
 
 
-def column_name(report: AttributionReport, column: int) -> str:
+def column_name(report: AttributionResults, column: int) -> str:
     names = report.subject["feature_names"]
     return names[column] if names else f"feature {column}"
 
 
-def class_name(report: AttributionReport, index: int) -> str:
+def class_name(report: AttributionResults, index: int) -> str:
     names = report.subject["class_names"]
     name = str(names[index] if names and index < len(names) else index)
     return f"class {name}" if name.isdecimal() else f"“{name}”"
 
 
-def is_table(report: AttributionReport) -> bool:
+def is_table(report: AttributionResults) -> bool:
     return report.subject["things"] == "rows" and len(report.subject["shape"]) == 1
 
 
-def allowances(report: AttributionReport) -> list[Allowance]:
+def allowances(report: AttributionResults) -> list[Allowance]:
     """One for each column of a table, and none for other inputs."""
     if not is_table(report):
         return []
@@ -117,13 +117,13 @@ def allowances(report: AttributionReport) -> list[Allowance]:
     return found
 
 
-def adverse(report: AttributionReport) -> str:
+def adverse(report: AttributionResults) -> str:
     """The decision that all the audited inputs got, if the goal concerns one."""
     stated = report.recipes["goal"].get("fields", {}).get("adverse")
     return "" if stated is None else class_name(report, stated) if isinstance(stated, int) else f"“{stated}”"
 
 
-def margin(report: AttributionReport) -> str:
+def margin(report: AttributionResults) -> str:
     """How far a reason has changed if that does not count as a forgery, to follow "by"."""
     recipe = report.recipes["goal"]
     # Where half of the top k must be overtaken, one reason can change by any amount and not count.
@@ -132,7 +132,7 @@ def margin(report: AttributionReport) -> str:
     return f"under {number(100 * fields['margin'], 3)}% of the explanation's total weight"
 
 
-def facts(report: AttributionReport) -> dict[str, str]:
+def facts(report: AttributionResults) -> dict[str, str]:
     """Which model, data and date. Reports of the first two formats did not record them all."""
     subject, provenance = report.subject, report.provenance
     model = subject.get("model", "Name not recorded")
@@ -158,7 +158,7 @@ def facts(report: AttributionReport) -> dict[str, str]:
     }
 
 
-def limit(report: AttributionReport) -> str:
+def limit(report: AttributionResults) -> str:
     """The headline budget in the inputs' own units, to follow "The edit limit:"."""
     size, unit, threat = report.subject["budget"], report.subject["budget_unit"], report.threat
     if unit == "words":
@@ -183,7 +183,7 @@ def limit(report: AttributionReport) -> str:
     return words + ("" if threat.edits is None else f"; at most {counted(threat.edits, 'fields')} may change")
 
 
-def frozen(report: AttributionReport, most: int | None = None) -> str:
+def frozen(report: AttributionResults, most: int | None = None) -> str:
     """A sentence on what could not be edited; empty for inputs other than tables, if everything could."""
     if not (columns := allowances(report)):
         total, still = report.subject["columns"], report.subject["columns"] - report.subject["movable"]
@@ -195,7 +195,7 @@ def frozen(report: AttributionReport, most: int | None = None) -> str:
     return f"Frozen, so left as they are under the tested rules ({share}): {joined(names, most)}."
 
 
-def editable(report: AttributionReport) -> str:
+def editable(report: AttributionResults) -> str:
     """A sentence on how much of an input could be edited."""
     if not (columns := allowances(report)):
         return f"{report.subject['movable']:,} of the {report.subject['columns']:,} values of each input could move."
@@ -209,7 +209,7 @@ def editable(report: AttributionReport) -> str:
     return f"Of the {counted(len(columns), 'fields')}, {counted(moving, 'numbers')} could move{kinds}."
 
 
-def definition(report: AttributionReport) -> str:
+def definition(report: AttributionResults) -> str:
     """What forging is, under this threat."""
     if report.threat.keep == "label":
         rest = "decision does not. Its score may move"
@@ -218,7 +218,7 @@ def definition(report: AttributionReport) -> str:
     return f"To forge an explanation is to edit the input so that the explanation changes, while the model's {rest}."
 
 
-def held(report: AttributionReport) -> str:
+def held(report: AttributionResults) -> str:
     """What did not change, to follow "while"."""
     threat = report.threat
     if threat.keep == "label":
@@ -233,7 +233,7 @@ def held(report: AttributionReport) -> str:
     return f"the model's decision stayed the same and its scores moved by no more than {number(tolerance, 2)}"
 
 
-def baselines(report: AttributionReport) -> list[str]:
+def baselines(report: AttributionResults) -> list[str]:
     """What each explainer compares an input with."""
     stated, names = report.subject.get("baselines", {}), {each.explainer: explainer(each) for each in report.findings}
     return [f"{names[label]}, measured against {words}" for label, words in stated.items() if words and label in names]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
-from nullsight.reports.attributions import AttributionFinding, AttributionReport
+from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.wording import findings, remedies, subject
 
@@ -30,7 +30,7 @@ class Summary:
     cautions: Sequence[str]
 
 
-def summarise(report: AttributionReport) -> Summary:
+def summarise(report: AttributionResults) -> Summary:
     worst = report.worst_first[0]
     forged = worst.counts["forgeable"]
     narrow = worst if forged else findings.most_restated(report)
@@ -54,7 +54,7 @@ def summarise(report: AttributionReport) -> Summary:
     )
 
 
-def _severity(report: AttributionReport, worst: AttributionFinding) -> Iterator[str]:
+def _severity(report: AttributionResults, worst: AttributionFinding) -> Iterator[str]:
     things = report.subject["things"]
     cards = (card for each in report.worst_first if each in report.deciding for card in plainest(report, each, 1))
     if believable := next((card for card in cards if not card.doubt), None):
@@ -81,7 +81,7 @@ def _severity(report: AttributionReport, worst: AttributionFinding) -> Iterator[
         )
 
 
-def _leeway(report: AttributionReport) -> Iterator[str]:
+def _leeway(report: AttributionResults) -> Iterator[str]:
     """How near a report without forgeries came to one."""
     if looser := findings.worst_neighbour(report):
         means = ["switch one category or blank"] * looser.switched
