@@ -70,9 +70,13 @@ def _any_scope():
         for defence, fixed in _defences(explainer, model, train).items():
             threat = ns.Threat(ns.Std(deviations), bounds=(0.0, 1.0))
             counts = finding(model, x, fixed, threat=threat, reference=train).counts
-            agreement, _ = fidelity(explainer(model, x), fixed(model, x))
+            agreement = _same_top_reason(explainer(model, x), fixed(model, x))
             row[defence] = f"{counts['forgeable'] + counts['inconclusive']} ({agreement:.0%})"
         yield row
+
+
+def _same_top_reason(before, after):
+    return float((before.abs().argmax(1) == after.abs().argmax(1)).double().mean())
 
 
 def _canonical():
@@ -89,9 +93,9 @@ def _canonical():
         yield {
             "model": name,
             "cosine, zero baseline": float(torch.cosine_similarity(safe(model, x), IG(model, x)).mean()),
-            "same top reason, mean baseline": fidelity(
+            "same top reason, mean baseline": _same_top_reason(
                 centred(model, x), ns.harden(centred, model, train, method="canonical")(model, x)
-            )[0],
+            ),
             "extra time": f"{fixed / plain - 1:.0%}",
         }
 

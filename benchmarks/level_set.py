@@ -10,7 +10,7 @@ import nullsight as ns
 from benchmarks.harness import table, timed, trained
 from benchmarks.sensitivity import max_sensitivity
 from nullsight.core.derivatives import derivative
-from nullsight.families.networks.search.projector import Walker
+from nullsight.families.networks.search.projector import LevelSetProjector
 from nullsight.families.networks.search.published import Published
 
 IG = ns.IntegratedGradients()
@@ -43,7 +43,7 @@ class Penalty(Published):
             at = (home + unit * move).clamp(low, high).view_as(case.x)
             change = case.goal.score(case.state, self._smooth(case, at, 30.0))
             drift = case.model.logits(at) - case.logits
-            better = (drift.abs().amax(1) <= 0.8 * case.hold.tolerance) & (change >= record)
+            better = (drift.abs().amax(1) <= 0.8 * case.constraint.tolerance) & (change >= record)
             best, record = at.detach().flatten(1).where(better[:, None], best), change.detach().where(better, record)
             move.grad = derivative(self.weight * drift.square().sum(1) - change, move, graph=False)
             optimiser.step()
@@ -60,9 +60,11 @@ class RestoredNoise(Published):
     name = "restored noise"
 
     def propose(self, case, late):
-        walker = Walker.of(case)
+        projector = LevelSetProjector.of(case)
         places = (case.draws(draw).sign() if self.corners else case.draws(draw) for draw in range(20))
-        tried = [walker.inputs(walker.restore(walker.low.lerp(walker.high, (place + 1) / 2))) for place in places]
+        tried = [
+            projector.inputs(projector.restore(projector.low.lerp(projector.high, (place + 1) / 2))) for place in places
+        ]
         scores = torch.stack([case.goal.score(case.state, case.explain(each)) for each in tried])
         return torch.stack(tried)[scores.argmax(0), torch.arange(len(case))]
 

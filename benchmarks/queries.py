@@ -12,7 +12,7 @@ from benchmarks.harness import table
 from benchmarks.tables import LABELS, mixed_pipeline, public_table
 from nullsight.core.ledger import Effort, Ledger
 from nullsight.core.runner import run
-from nullsight.request import Brief, open_scenario
+from nullsight.request import AuditRequest, resolve_audit
 
 ROWS, GOAL = 30, ns.TopK(1)
 
@@ -31,8 +31,8 @@ class Counted:
 def random_edits(model, counted, x, explainer, threat, reference, calls):
     """Uniform edits. Each costs one call, and an explanation if it holds the output."""
     counted.rows, generator = 0, torch.Generator().manual_seed(0)
-    with open_scenario(model, x, Brief([explainer], threat, GOAL, reference)) as scenario:
-        ledger = Ledger(scenario.case(explainer), Effort())
+    with resolve_audit(model, x, AuditRequest([explainer], threat, GOAL, reference)) as setup:
+        ledger = Ledger(setup.case(explainer), Effort())
         while counted.rows < calls and len(rows := ledger.survivors().repeat(32)):
             case = ledger.case[rows]
             low, high = case.box.ends(case.x)
@@ -50,9 +50,9 @@ def compare(name, fitted, features, *, twin):
     tolerance = 1e-3 if classifier else 1e-3 * float(np.std(fitted.predict(reference)))
     threat = ns.Threat(ns.Std(0.75), keep="probabilities" if classifier else "logits", tolerance=tolerance)
     options = {"explainers": [explainer], "threat": threat, "reference": reference, "scopes": "any", "goal": GOAL}
-    with open_scenario(model, x, Brief([explainer], threat, GOAL, reference)) as scenario:
+    with resolve_audit(model, x, AuditRequest([explainer], threat, GOAL, reference)) as setup:
         start, counted.rows = time.process_time(), 0
-        found = int(run(scenario.case(explainer), Effort()).forged.sum())
+        found = int(run(setup.case(explainer), Effort()).forged.sum())
     seconds, calls = time.process_time() - start, counted.rows
     white = ns.audit(fitted, x, **options, sweep=False, fixes=False).findings[0].counts["forgeable"] if twin else ""
     chance = random_edits(model, counted, x, explainer, threat, reference, calls)

@@ -13,7 +13,7 @@ from nullsight.families.text.edits import fitted
 from nullsight.families.text.schema import to_texts
 from nullsight.families.text.swap_search import SwapSearch
 from nullsight.families.text.words import rewritten
-from nullsight.request import Brief, open_scenario
+from nullsight.request import AuditRequest, resolve_audit
 
 DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -72,9 +72,9 @@ def swaps(model, texts):
         passes[name] = dict.fromkeys(texts, 0)
         ours = passes["nullsight"]
         for text in texts:
-            with open_scenario(model, [text], Brief()) as scenario:
+            with resolve_audit(model, [text], AuditRequest()) as setup:
                 ledger, allowed = (
-                    Ledger(scenario.case("occlusion"), Effort()),
+                    Ledger(setup.case("occlusion"), Effort()),
                     max(ours[text], sum(ours.values()) / len(texts)),
                 )
                 counting.asked.clear()

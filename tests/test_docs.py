@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,11 +16,9 @@ from torch import nn
 from zoo import Custom, convnet, graph, inputs, made, small
 
 import nullsight as ns
+from nullsight import registry
 from nullsight.cli.main import main
-from nullsight.core.models import opening
 from nullsight.families.networks import repair as networks
-from nullsight.families.tables import resolve
-from nullsight.families.trees.repair import Refit
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -72,9 +69,7 @@ def test_readme(capsys):
     assert_prints_as_shown("README", capsys)
 
 
-def test_tutorial(capsys, monkeypatch):
-    # The strength that the full search chooses, at a third of the time.
-    monkeypatch.setattr(Refit, "strengths", Refit.strengths[-1:])
+def test_tutorial(capsys):
     page = run("tutorial")
     assert 0.1 < finding(page.report).forged_share < 0.3
     assert page.report.failures(0.05)
@@ -132,18 +127,17 @@ def test_how_to_commands(monkeypatch):
 
 
 def test_architecture(monkeypatch):
-    page = run("architecture", replace=replace, _resolve_numbers=resolve._resolve_numbers)
-    monkeypatch.setattr(opening, "ADAPTERS", (page.Scorecards(), *opening.ADAPTERS))
-    monkeypatch.setattr(resolve, "RESOLVERS", (page._resolve_upward, *resolve.RESOLVERS))
+    page = run("architecture")
+    monkeypatch.setitem(sys.modules, "nullsight.families.points.family", page)
+    monkeypatch.setattr(registry, "FAMILIES", {"points": lambda subject: True} | registry.FAMILIES)
     card, table = {"debt": 0.01, "age": -0.1}, people()
     assert ns.Gradient()(card, table)[0].tolist() == pytest.approx([0.01, -0.1])
     assert page.SquaredGradient()(card, table)[0].tolist() == pytest.approx([1e-4, 0.01])
     assert finding(ns.audit(card, table, explainers="ig", sweep=False, fixes=False)).counts["forgeable"]
 
-    result = ns.attack(card, table, "ig", page.Upward(ns.Std(0.5), keep="label"), method=page.Corners())
+    result = ns.attack(card, table, "ig", ns.Threat(ns.Std(0.5), keep="label"), method=page.Corners())
     assert result.forged.any()
     assert {result.sources[row] for row in result.forged.nonzero()} == {"corners"}
-    assert (result.frame()[list(card)] >= table[list(card)]).all(axis=None)
 
 
 def test_trees():

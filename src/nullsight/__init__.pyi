@@ -1,3 +1,4 @@
+from .audits.attack import AttackResult as AttackResult
 from .audits.attack import attack as attack
 from .audits.audit import audit as audit
 from .audits.verification.verify import verify as verify
@@ -5,6 +6,8 @@ from .concepts.audit.run import audit_concepts as audit_concepts
 from .concepts.curation import curate_tokens as curate_tokens
 from .concepts.pushing.pushes import push_score as push_score
 from .concepts.pushing.pushes import push_tokens as push_tokens
+from .concepts.scoring.ranks import RankTest as RankTest
+from .concepts.scoring.scorer import Score as Score
 from .concepts.scoring.tcav import tcav as tcav
 from .concepts.scoring.tcav import tcav_many as tcav_many
 from .concepts.screening import screen_tokens as screen_tokens
@@ -22,11 +25,18 @@ from .core.goals.topk import TopK as TopK
 from .core.models.opening import adapt as adapt
 from .core.threat import Std as Std
 from .core.threat import Threat as Threat
+from .defences.certificates import Certificate as Certificate
 from .defences.certificates import certify as certify
+from .defences.detection import Detector as Detector
 from .defences.detection import detector as detector
 from .defences.detection import load_detector as load_detector
 from .defences.hardening import harden as harden
 from .defences.hardening import load_hardened as load_hardened
+from .defences.reasons import proved_reasons as proved_reasons
+from .defences.repair.attempt import attempt_repair as attempt_repair
+from .defences.repair.attempt import repair as repair
+from .defences.repair.result import Repair as Repair
+from .defences.wrappers import Hardened as Hardened
 from .errors import InputError as InputError
 from .experiments.loans import make_loans as make_loans
 from .explainers.adopted.blackbox import BlackBox as BlackBox
@@ -41,22 +51,27 @@ from .explainers.lime import LIME as LIME
 from .explainers.occlusion import Occlusion as Occlusion
 from .explainers.paths import PathMethod as PathMethod
 from .explainers.smoothgrad import SmoothGrad as SmoothGrad
-from .families.networks.defences.lipschitz import lipschitz as lipschitz
 from .families.networks.explainers.conductance import LayerConductance as LayerConductance
 from .families.networks.explainers.conductance import NeuronConductance as NeuronConductance
 from .families.networks.explainers.deeplift import DeepLIFT as DeepLIFT
 from .families.networks.explainers.gradcam import GradCAM as GradCAM
+from .families.networks.lipschitz import Lipschitz as Lipschitz
+from .families.networks.lipschitz import lipschitz as lipschitz
 from .families.networks.search.published import Dombrowski as Dombrowski
 from .families.networks.search.published import Ghorbani as Ghorbani
+from .families.networks.symmetry.elements import Element as Element
+from .families.networks.symmetry.elements import Generator as Generator
+from .families.networks.symmetry.group import Symmetry as Symmetry
 from .families.networks.symmetry.group import symmetry as symmetry
 from .families.trees.explainer import TreeSHAP as TreeSHAP
 from .files.images import read_images as read_images
 from .files.models import load_model as load_model
 from .files.tables import read_table as read_table
+from .reports.attribution_report import AttributionReport as AttributionReport
+from .reports.attributions import AttributionFinding as AttributionFinding
+from .reports.base import Finding as Finding
+from .reports.base import Report as Report
 from .reports.loading import load_report as load_report
+from .reports.verification import Verification as Verification
 
 __version__: str
-from .defences.reasons import proved_reasons as proved_reasons
-from .defences.repair.attempt import attempt_repair as attempt_repair
-from .defences.repair.attempt import repair as repair
-from .defences.repair.result import Repair as Repair

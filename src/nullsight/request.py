@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.core.case import Case, Question, make_case
-from nullsight.core.constraint import Hold, choose_hold
+from nullsight.core.case import AttackSpec, Case, make_case
+from nullsight.core.constraint import OutputConstraint, choose_constraint
 from nullsight.core.explainer import Explainer, suited, tables_of
 from nullsight.core.goals.base import Goal
 from nullsight.core.goals.region import Region
@@ -19,7 +19,7 @@ from nullsight.core.instances import instances_of
 from nullsight.core.models.model import Model, predict, rows_per_pass
 from nullsight.core.models.opening import open_model
 from nullsight.core.models.targets import as_target
-from nullsight.core.resolve import Request, Resolved, resolve
+from nullsight.core.resolve import ResolvedThreat, ThreatRequest, resolve
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Threat
 from nullsight.errors import InputError, check_unambiguous
@@ -31,7 +31,7 @@ SCOPES = ("symmetry", "any")
 
 
 @dataclass(frozen=True)
-class Brief:
+class AuditRequest:
     """What the user asked for. `explainers` are objects or short names; `amendments` apply to an inferred threat.
 
     A threat that is `replayed` from a report was checked before, and `every_column` was audited there or not.
@@ -56,8 +56,8 @@ class Brief:
 
 
 @dataclass(frozen=True, eq=False)
-class Scenario:
-    """`x` has all the user's rows, as a batch. `request` is what `resolved` was made from.
+class ResolvedAudit:
+    """`x` has all the user's rows, as a batch. `threat_request` is what `resolved` was made from.
 
     `given` are the model and the inputs as the user passed them.
     """
@@ -65,15 +65,15 @@ class Scenario:
     model: Model
     x: Tensor
     goal: Goal
-    request: Request
-    resolved: Resolved
-    hold: Hold
-    brief: Brief
+    threat_request: ThreatRequest
+    resolved: ResolvedThreat
+    constraint: OutputConstraint
+    request: AuditRequest
     given: tuple[Any, Any]
 
     @property
     def seed(self) -> int:
-        return int(self.brief.seed)
+        return int(self.request.seed)
 
     @property
     def reference(self) -> Tensor:
@@ -87,17 +87,19 @@ class Scenario:
 
     def classes(self, model: Model, target: Any, total: int) -> Tensor | None:
         """The class to explain for each of `total` rows; None for the predicted one."""
-        if target is not None and self.goal.concerns is not None and not self.brief.replayed:
+        if target is not None and self.goal.concerns is not None and not self.request.replayed:
             raise InputError("The goal explains its adverse class, so no target can be passed beside it.")
         if target is None and (target := self.goal.concerns) is not None:
             check_unambiguous("adverse", target, model.task.class_names, "class")
         return None if target is None else as_target(model, target, total)
 
-    def question(self, explainer: Any, model: Model, x: Tensor, target: Tensor | None, total: int) -> Question:
+    def spec(self, explainer: Any, model: Model, x: Tensor, target: Tensor | None, total: int) -> AttackSpec:
         """With the explainer ready to be attacked, after trying it on the first rows of `x`."""
         classes = model.task.labels(predict(model, x[:3])) if target is None else target[:3]
         ready = prepared(self.explainer(explainer), model, x[:3], classes, self.reference)
-        return Question(ready, self.goal, self.resolved.space, self.hold, total, self.seed, self.resolved.locks_bind)
+        return AttackSpec(
+            ready, self.goal, self.resolved.space, self.constraint, total, self.seed, self.resolved.locks_bind
+        )
 
     def case(self, explainer: Any, target: Any = None) -> Case:
         """The case of all the user's rows."""
@@ -106,40 +108,49 @@ class Scenario:
     def case_of(self, explainer: Any, model: Model, target: Any) -> Case:
         """The same for a `model` whose node, if it needs one, is picked."""
         classes, total = self.classes(model, target, len(self.x)), len(self.x)
-        question = self.question(explainer, model, self.x, classes, total)
-        return make_case(model, question, self.x, classes, torch.arange(total))
+        spec = self.spec(explainer, model, self.x, classes, total)
+        return make_case(model, spec, self.x, classes, torch.arange(total))
 
 
 @contextmanager
-def open_scenario(model: Any, inputs: Any, brief: Brief) -> Iterator[Scenario]:
+def resolve_audit(model: Any, inputs: Any, request: AuditRequest) -> Iterator[ResolvedAudit]:
     """Check everything that the user passed, and guard the model until the job is done."""
-    objects = [adopt(each) for each in brief.explainers if not isinstance(each, str)]
-    reference = open_source(brief.reference)
+    objects = [adopt(each) for each in request.explainers if not isinstance(each, str)]
+    reference = open_source(request.reference)
     tables = {} if reference is None else {"reference data": reference}
     tables |= {f"{what} of {each.name}": table for each in objects for what, table in tables_of(each).items()}
-    every_column = brief.every_column or any(each.reads_every_column for each in objects)
-    keep = getattr(brief.threat, "keep", None) or brief.amendments.get("keep") or getattr(brief.goal, "keep", None)
+    every_column = request.every_column or any(each.reads_every_column for each in objects)
+    keep = (
+        getattr(request.threat, "keep", None) or request.amendments.get("keep") or getattr(request.goal, "keep", None)
+    )
     classifies = keep in ("probabilities", "label")
     with open_model(model, inputs, tables, every_column=every_column, classifies=classifies) as (opened, x):
         schema = opened.schema
-        if opened.task.regressor and getattr(brief.goal, "concerns", None) is not None:
+        if opened.task.regressor and getattr(request.goal, "concerns", None) is not None:
             raise InputError("Reason codes need a classifier, and the model is a regressor. Pass one that decides.")
-        goal = brief.goal or (Region() if schema.things == "images" else TopK(1))
+        goal = request.goal or (Region() if schema.things == "images" else TopK(1))
         others = None if reference is None else schema.encode(reference, "reference data")
-        request = Request(opened, x, others, brief.threat, brief.amendments, brief.replayed)
-        resolved = resolve(request)
+        threat_request = ThreatRequest(opened, x, others, request.threat, request.amendments, request.replayed)
+        resolved = resolve(threat_request)
         typical = resolved.reference[:: max(1, len(resolved.reference) // min(1000, rows_per_pass(x)))]
         logits = predict(opened, typical if typical.shape[1:] == x.shape[1:] else x).reshape(-1, opened.task.outputs)
         box = resolved.space.box
         # A regressor with gradients is held tightly even on a grid, as its units give no other scale.
         jumps = not opened.gradients or box is None or (bool(box.gridded.any()) and not opened.task.regressor)
-        keep, tolerance, choices = choose_hold(
+        keep, tolerance, choices = choose_constraint(
             keep, resolved.threat, opened.task, logits, coarse=jumps, usual=resolved.space.usual_tolerance
         )
         threat = replace(resolved.threat, keep=keep, tolerance=tolerance)
         resolved = replace(resolved, threat=threat, choices=(*resolved.choices, *choices))
-        yield Scenario(
-            opened, x, goal, request, resolved, Hold.of(keep, tolerance, opened.task), brief, (model, inputs)
+        yield ResolvedAudit(
+            opened,
+            x,
+            goal,
+            threat_request,
+            resolved,
+            OutputConstraint.of(keep, tolerance, opened.task),
+            request,
+            (model, inputs),
         )
 
 

@@ -170,7 +170,7 @@ def test_noise_that_is_enough_is_called_fragile(wide, cancer):
 
 
 def test_random_moves_that_beat_the_search_are_flagged(wide, cancer, monkeypatch):
-    monkeypatch.setattr("nullsight.families.networks.search.schedules.climb", lambda *args, **kwargs: None)
+    monkeypatch.setattr("nullsight.families.networks.search.schedules.climb", lambda *args, **kwargs: False)
     report = ns.audit(wide, cancer.test_x[:8], explainers=[IG], threat=ns.Threat(0.1), goal=ns.Distance(0.05), **QUICK)
     assert "weak search" in report.html()
 

@@ -13,7 +13,7 @@ SAVED = Path(__file__).parent.parent / "saved"
 
 @pytest.fixture(scope="module")
 def pictures(world):
-    return {"images": world.images, "concepts": {"stripes": world.pictures(20, 3, 0.03)}, "negatives": world.pool}
+    return {"inputs": world.images, "concepts": {"stripes": world.pictures(20, 3, 0.03)}, "negatives": world.pool}
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,8 @@ from nullsight.core.edits import Box
 from nullsight.core.goals.base import GoalState, RowContext
 from nullsight.core.goals.displacement import Displacement
 from nullsight.families.networks.proofs.prover import Propagation
-from nullsight.families.tables import resolve
+from nullsight.families.tables import family as tables
+from nullsight.families.tables.resolve import resolve_numbers
 from nullsight.families.trees.prover import BranchAndBound
 
 QUICK = {"sweep": False, "fixes": False, "progress": False}
@@ -256,10 +257,10 @@ def test_no_class_of_the_users_is_proved(booster, monkeypatch):
         pass
 
     def look_alike(request):
-        resolved = resolve._resolve_numbers(request)
+        resolved = resolve_numbers(request)
         return replace(resolved, space=Lookalike(**vars(resolved.space)))
 
-    monkeypatch.setattr(resolve, "RESOLVERS", (look_alike,))
+    monkeypatch.setattr(tables, "FAMILY", replace(tables.FAMILY, resolve=look_alike))
     assert not proves(booster, GRID[:8], ns.TreeSHAP(), ns.Threat(1))
     assert not any(proves(model, x, ns.Gradient(), threat, scope=scope) for scope in ("symmetry", "any"))
 
@@ -269,11 +270,11 @@ def test_one_witness_voids_every_certificate_of_a_prover_that_lies(family, boost
     if family == "network":
         arguments, threat = (small(6, 12, 2), 2 * inputs(80, 6) - 1), ns.Threat(0.1)
         explainer, liar = ns.InputXGradient(), Propagation
-        monkeypatch.setattr(liar, "excludes", lambda self, case, effort: torch.ones_like(case.erratic))
+        monkeypatch.setattr(liar, "excludes", lambda self, case, effort: torch.ones_like(case.noise_dominated))
     else:
         arguments, threat = (booster, GRID[:80]), ns.Threat(1, keep="label")
         explainer, liar = ns.TreeSHAP(), BranchAndBound
-        monkeypatch.setattr(liar, "run", lambda self, ledger: ledger.exclude(ledger.survivors(), self.method))
+        monkeypatch.setattr(liar, "prove", lambda self, ledger, rows: rows)
         monkeypatch.setattr("nullsight.families.trees.bin_search.BinSearch.applies", lambda self, case: False)
     report = ns.audit(*arguments, explainers=[explainer], threat=threat, scopes="any", fixes=False, progress=False)
     counts = report.findings[0].counts

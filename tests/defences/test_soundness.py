@@ -10,7 +10,7 @@ from zoo import Custom, graph, inputs, made, relative, small, wrapped
 import nullsight as ns
 from nullsight.core.judge import judge
 from nullsight.experiments.training import GraphNetwork
-from nullsight.request import Brief, open_scenario
+from nullsight.request import AuditRequest, resolve_audit
 
 IG, X = ns.IntegratedGradients(), inputs(40, 6)
 QUICK = {"explainers": [IG], "goal": ns.Distance(), "sweep": False, "fixes": False}
@@ -152,10 +152,12 @@ def test_a_forgery_that_rests_on_rounding_is_not_counted():
     model[0].weight.data, model[0].bias.data = torch.eye(2), torch.tensor([1.0, -0.5])
     model[2].weight.data = torch.tensor([[1.0, 1.0], [0.0, 1.0]])
     x = torch.tensor([[0.5, 0.45]])
-    with open_scenario(
-        ns.adapt(model, task="classification"), x, Brief(threat=ns.Threat(0.1, tolerance=1e-4), goal=ns.Distance())
-    ) as scenario:
-        case = scenario.case(ns.Gradient(), 0)
+    with resolve_audit(
+        ns.adapt(model, task="classification"),
+        x,
+        AuditRequest(threat=ns.Threat(0.1, tolerance=1e-4), goal=ns.Distance()),
+    ) as setup:
+        case = setup.case(ns.Gradient(), 0)
         for awake, counted in ((6e-8, False), (5e-5, True)):
             assert judge(case, torch.tensor([[0.5, 0.5 + awake]])).forged.tolist() == [counted]
 

@@ -26,7 +26,7 @@ from nullsight.core.steps import Search, Stage
 from nullsight.core.threat import Threat
 from nullsight.errors import InputError, suggest
 from nullsight.registry import families
-from nullsight.request import Brief, Scenario, check_scope, open_scenario
+from nullsight.request import AuditRequest, ResolvedAudit, check_scope, resolve_audit
 
 NO_SYMMETRY = "no edit was found that the model cannot see"
 
@@ -118,12 +118,12 @@ def attack(
     if method is not None and scope != "any":
         raise InputError("One attack on its own makes any edit, seen by the model or not. Use scope='any'.")
     x = open_source(x)
-    with open_scenario(model, x, Brief([explainer], threat, goal, reference, seed)) as scenario:
-        instances = instances_of(scenario.model)
+    with resolve_audit(model, x, AuditRequest([explainer], threat, goal, reference, seed)) as setup:
+        instances = instances_of(setup.model)
         parts = instances.split(target)
 
         def attempt(model: Model, target: Any) -> tuple[Standing, list[str]]:
-            case = scenario.case_of(explainer, model, target)
+            case = setup.case_of(explainer, model, target)
             if len(parts) > 1 and case.model is model:
                 raise InputError(
                     "With this model, explainer and goal, the graphs of a batch cannot be attacked apart. Name one "
@@ -145,17 +145,17 @@ def attack(
             for (model, _), (standing, _) in zip(parts, found, strict=True)
             if (node := instances_of(model).picked) is not None and (ledger := standing.ledger).case.model is not model
         ]
-        wrong = instances.refuted(scenario.x, scenario.hold, edits, invisible=scope == "symmetry")
+        wrong = instances.refuted(setup.x, setup.constraint, edits, invisible=scope == "symmetry")
         found = [
             attempt(own.undivided(), label) if (own := instances_of(model)).picked in wrong else earlier
             for (model, label), earlier in zip(parts, found, strict=True)
         ]
-        return _result([each for each, _ in found], [reason for _, each in found for reason in each], scenario, x)
+        return _result([each for each, _ in found], [reason for _, each in found for reason in each], setup, x)
 
 
-def _result(standings: list[Standing], reasons: list[str], scenario: Scenario, given: Any) -> AttackResult:
+def _result(standings: list[Standing], reasons: list[str], setup: ResolvedAudit, given: Any) -> AttackResult:
     """There is one standing for all rows, or one for each graph of a batch."""
-    inputs, schema, ledgers = scenario.x, scenario.model.schema, [each.ledger for each in standings]
+    inputs, schema, ledgers = setup.x, setup.model.schema, [each.ledger for each in standings]
     for ledger in ledgers:
         rows = instances_of(ledger.case.model).part_rows
         inputs = ledger.inputs if rows is None else inputs.index_copy(1, rows, ledger.inputs)

@@ -23,7 +23,7 @@ from nullsight.core.threat import Keep, Threat
 from nullsight.errors import InputError
 from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.terminal import progress_bar
-from nullsight.request import SCOPES, Brief, open_scenario
+from nullsight.request import SCOPES, AuditRequest, resolve_audit
 
 _DEFAULTS = "No explainer was named, so the usual ones were tested."
 
@@ -87,29 +87,29 @@ def audit(
     amendments = {"epsilon": epsilon, "frozen": frozen, "switches": switches, "edits": edits, "keep": keep}
     coverage = Coverage(target, rows, scopes, sweep, fixes, deadline_after(time_budget))
     inputs, reference = open_source(inputs, lazy=True), open_source(reference, lazy=True)
-    brief = Brief(listed, threat, goal, first_look(reference, seed), seed, amendments)
+    request = AuditRequest(listed, threat, goal, first_look(reference, seed), seed, amendments)
     described = adapt(model)
-    with open_scenario(described, first_look(inputs, seed), brief) as scenario:
-        plan = plan_audit(scenario, inputs, listed, coverage)
-        recorder = Recorder(scenario.model)
+    with resolve_audit(described, first_look(inputs, seed), request) as setup:
+        plan = plan_audit(setup, inputs, listed, coverage)
+        recorder = Recorder(setup.model)
         recipes = {
-            "goal": recorder.record(scenario.goal),
-            "explainers": {label: recorder.record(job.question.explainer) for label, job in plan.jobs.items()},
+            "goal": recorder.record(setup.goal),
+            "explainers": {label: recorder.record(job.spec.explainer) for label, job in plan.jobs.items()},
         }
         hashes = {
-            "model": model_digest(described, scenario.model),
-            "data": data_digest(scenario.model.schema, plan.sample.contents()),
-            "reference": digest([scenario.reference]),
+            "model": model_digest(described, setup.model),
+            "data": data_digest(setup.model.schema, plan.sample.contents()),
+            "reference": digest([setup.reference]),
         }
         kept = checkpoint and Checkpoint(Path(checkpoint), hashes | _stamp(plan, recipes), plan.probes, resume=resume)
         conclusion = _work_through(plan, run_chunks(plan.chunks(), executor, kept or None), progress)
-        place = {"device": str(scenario.x.device), "dtype": str(scenario.x.dtype)}
+        place = {"device": str(setup.x.device), "dtype": str(setup.x.dtype)}
         provenance = {"date": datetime.date.today().isoformat(), "seed": int(seed), **versions(), **place}
         return AttributionReport(
             conclusion.findings,
-            scenario.resolved.threat,
-            scenario.goal.describe(),
-            [*scenario.resolved.choices, *[_DEFAULTS] * (explainers is None)],
+            setup.resolved.threat,
+            setup.goal.describe(),
+            [*setup.resolved.choices, *[_DEFAULTS] * (explainers is None)],
             [*plan.notes, *conclusion.notes],
             describe_subject(plan, described, inputs, listed),
             provenance | {f"{name}_hash": value for name, value in hashes.items()},
@@ -127,7 +127,7 @@ def _work_through(plan: AuditPlan, finished: Iterable[Finished], progress: bool)
                 advance(len(chunk.indices))
                 yield chunk, outcomes
 
-        for chunk, outcomes in confirmed(counted(), plan.sample.scenario):
+        for chunk, outcomes in confirmed(counted(), plan.sample.setup):
             for scope, outcome in outcomes.items():
                 tallies[chunk.job][scope].add(outcome)
         return Conclusion.of(plan, tallies)
@@ -135,8 +135,8 @@ def _work_through(plan: AuditPlan, finished: Iterable[Finished], progress: bool)
 
 def _stamp(plan: AuditPlan, recipes: dict[str, Any]) -> dict[str, str]:
     """Everything but the model and the data that a chunk's result depends on."""
-    scenario, sample, task = plan.sample.scenario, plan.sample, plan.sample.scenario.model.task
-    question = recipes, scenario.goal.describe(), scenario.resolved.threat.settings(), task.kind, task.threshold
-    scopes, levels = [job.scopes for job in plan.jobs.values()], list(scenario.model.schema.levels.values())
-    options = digest([*question, levels, sample.indices, sample.classes, scenario.seed, plan.coverage.sweep, scopes])
-    return {"options": options, "versions": json.dumps(versions()), "device": scenario.x.device.type}
+    setup, sample, task = plan.sample.setup, plan.sample, plan.sample.setup.model.task
+    spec = recipes, setup.goal.describe(), setup.resolved.threat.settings(), task.kind, task.threshold
+    scopes, levels = [job.scopes for job in plan.jobs.values()], list(setup.model.schema.levels.values())
+    options = digest([*spec, levels, sample.indices, sample.classes, setup.seed, plan.coverage.sweep, scopes])
+    return {"options": options, "versions": json.dumps(versions()), "device": setup.x.device.type}

@@ -12,7 +12,7 @@ from torch import Tensor
 from nullsight.audits.budgets import Budgets, at_headline, measure
 from nullsight.audits.column_coverage import ColumnCoverage
 from nullsight.audits.simplify import simplify
-from nullsight.core.case import Case, Question, make_case
+from nullsight.core.case import AttackSpec, Case, make_case
 from nullsight.core.instances import instances_of
 from nullsight.core.ledger import Effort
 from nullsight.core.models.model import Model
@@ -30,7 +30,7 @@ class Job:
     """What all chunks of one explainer share. The model's symmetry is found on the `examples`, so that it is the same
     wherever a chunk runs. An `obstacle` is a reason why no row can count as safe."""
 
-    question: Question
+    spec: AttackSpec
     scopes: tuple[str, ...]
     sweep: bool
     examples: Tensor
@@ -48,7 +48,7 @@ class Chunk:
     indices: Tensor
 
     def case(self) -> Case:
-        return make_case(self.model, self.job.question, self.x, self.target, self.indices)
+        return make_case(self.model, self.job.spec, self.x, self.target, self.indices)
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,10 @@ def to_bytes(outcomes: dict[str, Outcome]) -> bytes:
 def from_bytes(content: bytes) -> dict[str, Outcome]:
     tensors = safetensors.torch.load(content)
 
-    plain = json.loads(tensors.pop("rows").numpy().tobytes())
-    return {
-        scope: Outcome(*fields, witnesses=Witnesses.of(named_under(tensors, f"{scope}.")))
-        for scope, fields in plain.items()
-    }  # type: ignore[misc]
+    outcomes = {}
+    for scope, (rows, proofs, refuted, cut_short) in json.loads(tensors.pop("rows").numpy().tobytes()).items():
+        outcomes[scope] = Outcome(rows, proofs, refuted, cut_short, Witnesses.of(named_under(tensors, f"{scope}.")))
+    return outcomes
 
 
 def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:

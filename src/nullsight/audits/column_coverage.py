@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.core.resolve import resolve
-from nullsight.request import Scenario
+from nullsight.request import ResolvedAudit
 
 # A pass says too little if less of the weight than this was open to the attack, or this much had the wrong budget.
 _A_FIFTH = 0.2
@@ -24,16 +24,16 @@ class ColumnCoverage:
     ignored: Tensor
 
     @classmethod
-    def of(cls, scenario: Scenario) -> Self | None:
+    def of(cls, setup: ResolvedAudit) -> Self | None:
         """None where the user stated the threat, or the inputs are no table."""
-        request, space, misfit = scenario.request, scenario.resolved.space, scenario.resolved.misfit
+        request, space, misfit = setup.threat_request, setup.resolved.space, setup.resolved.misfit
         if misfit is None:
             return None
         if request.amendments.get("frozen") is not None:
             space = resolve(replace(request, amendments={**request.amendments, "frozen": None})).space
         assert space.box is not None
         changes, locked = space.box.movable.cpu(), torch.zeros(len(space.box.epsilon), dtype=torch.bool)
-        locked[list(scenario.resolved.locked)] = True
+        locked[list(setup.resolved.locked)] = True
         if space.switchable is not None:
             changes = changes | space.switchable.cpu()
         return cls(changes, misfit & ~locked, locked & ~changes)

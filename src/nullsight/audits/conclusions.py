@@ -30,8 +30,8 @@ class Conclusion:
 
     @classmethod
     def of(cls, plan: AuditPlan, tallies: Mapping[Job, Mapping[str, Tally]]) -> Self:
-        this, scenario = cls(), plan.sample.scenario
-        model, ranks = scenario.model, scenario.goal.at_any_margin() is not None
+        this, setup = cls(), plan.sample.setup
+        model, ranks = setup.model, setup.goal.at_any_margin() is not None
         budgets = (*SMALLER[: 1 if model.schema.large else None], 1.0, *LARGER) if plan.coverage.sweep else (1.0,)
         refuted = {method for each in tallies.values() for tally in each.values() for method in tally.refuted}
         if refuted:

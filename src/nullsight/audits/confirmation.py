@@ -9,7 +9,7 @@ import torch
 from nullsight.audits.chunks import Chunk, Outcome, audit_chunk
 from nullsight.core.instances import PartWitness, instances_of
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
-from nullsight.request import Scenario
+from nullsight.request import ResolvedAudit
 
 # So many nodes' witnesses wait for one pass over the whole graph.
 _TOGETHER = 64
@@ -17,16 +17,14 @@ _TOGETHER = 64
 Finished = tuple[Chunk, dict[str, Outcome]]
 
 
-def confirmed(finished: Iterable[Finished], scenario: Scenario) -> Iterator[Finished]:
+def confirmed(finished: Iterable[Finished], setup: ResolvedAudit) -> Iterator[Finished]:
     """The same chunks, with those whose witness the whole graph refutes audited again on the whole graph."""
     waiting = iter(finished)
-    while some := list(
-        islice(waiting, _TOGETHER if instances_of(scenario.model).undivided() is not scenario.model else 1)
-    ):
+    while some := list(islice(waiting, _TOGETHER if instances_of(setup.model).undivided() is not setup.model else 1)):
         wrong = set()
         for scope in {scope for _, outcomes in some for scope in outcomes}:
             found = [outcomes[scope].witnesses for _, outcomes in some if scope in outcomes]
-            wrong.update(refuted_witnesses(scenario, found, scope))
+            wrong.update(refuted_witnesses(setup, found, scope))
         for chunk, outcomes in some:
             again = int(chunk.indices[0]) in wrong
             final = audit_chunk(replace(chunk, model=instances_of(chunk.model).undivided())) if again else outcomes
@@ -46,9 +44,9 @@ def _stored(witnesses: Witnesses, chunk: Chunk) -> Witnesses:
     return witnesses
 
 
-def refuted_witnesses(scenario: Scenario, found: Iterable[Witnesses], scope: str) -> list[int]:
+def refuted_witnesses(setup: ResolvedAudit, found: Iterable[Witnesses], scope: str) -> list[int]:
     """The rows of those that were found on subgraphs, and do not stand on the whole graph."""
-    instances, x = instances_of(scenario.model), scenario.x
+    instances, x = instances_of(setup.model), setup.x
     edits = [
         PartWitness(row, instances.part(row), each.inputs.to(x), each.targets.to(x.device))
         for witnesses in found
@@ -56,4 +54,4 @@ def refuted_witnesses(scenario: Scenario, found: Iterable[Witnesses], scope: str
         for place, row in enumerate(witnesses.rows.tolist())
         if (each := witnesses.take(slice(place, place + 1)).trimmed()).inputs.shape != x.shape
     ]
-    return instances.refuted(x, scenario.hold, edits, invisible=scope == "symmetry")
+    return instances.refuted(x, setup.constraint, edits, invisible=scope == "symmetry")

@@ -6,7 +6,7 @@ import torch
 
 from nullsight.audits.simplify import importance
 from nullsight.core.ledger import Ledger
-from nullsight.core.runner import run, without_dear_proofs
+from nullsight.core.runner import run, without_expensive_proofs
 
 # An owner can verify a handful of fields, and each lock costs another attack.
 MOST_LOCKS = 5
@@ -23,7 +23,7 @@ def find_locks(ledger: Ledger) -> list[tuple[int, int]]:
         votes = torch.nn.functional.normalize(loss.clamp_min(0) + 1e-6 * loss.isfinite(), p=1).sum(0)
         locked = units == votes.argmax()
         case = replace(case, space=case.space.without(locked))
-        ledger = run(case, ledger.effort, earlier=[ledger], skipped=~ledger.forged, steps=without_dear_proofs())
+        ledger = run(case, ledger.effort, earlier=[ledger], skipped=~ledger.forged, steps=without_expensive_proofs())
         if ledger.interrupted:
             break
         locks.append((int(votes.argmax()), int(ledger.forged.sum())))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nullsight.audits.chunks import Chunk, Job
 from nullsight.audits.column_coverage import ColumnCoverage
-from nullsight.audits.measures.familiarity import unfamiliar
+from nullsight.audits.familiarity import unfamiliar
 from nullsight.audits.sampling import Sample
 from nullsight.core.case import make_case
 from nullsight.core.constraint import UNSTATED
@@ -19,12 +19,14 @@ from nullsight.core.runner import in_scope
 from nullsight.errors import Caution, InputError, listed
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.registry import default_names
-from nullsight.request import SCOPES, Scenario, check_scope
+from nullsight.request import SCOPES, ResolvedAudit, check_scope
 
 # A network's dear proof takes as long as the search, and changes no forged share. So it is for audits of a few rows,
 # whose own verdicts matter, and its effort falls so fast with more that a full sample gets none. It starts at a quarter
 # of the full effort, which proves nearly as many rows.
 _PROVED_IN_FULL = 100
+# Regressing each column on the others takes at least this many reference rows, and is slow beyond this many columns.
+_LEAST_ROWS, _WIDEST = 30, 256
 _NO_SYMMETRY = (
     "No allowed edit was found that the model cannot see, so there is no finding for such edits. That does not make "
     "its explanations safe."
@@ -65,24 +67,24 @@ class AuditPlan:
         return (self.sample.chunk(job, part) for part in self.sample.parts() for job in self.jobs.values())
 
 
-def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], coverage: Coverage) -> AuditPlan:
+def plan_audit(setup: ResolvedAudit, inputs: Any, explainers: Sequence[Any], coverage: Coverage) -> AuditPlan:
     """Each explainer is tried on a few rows, so that a mistake shows at once."""
-    chosen = [scenario.explainer(each) for each in explainers or default_names(scenario.model, scenario.x)]
+    chosen = [setup.explainer(each) for each in explainers or default_names(setup.model, setup.x)]
     # Somebody's own code, or a sampling explainer that must ask the model for every point, is a hundred times as slow.
-    asks = not scenario.model.gradients and any(each.random for each in chosen)
+    asks = not setup.model.gradients and any(each.random for each in chosen)
     slow = asks or any(isinstance(getattr(each, "inner", each), BlackBox) for each in chosen)
-    sample = Sample.draw(scenario, inputs, coverage.target, coverage.rows, slow=slow)
-    few = sample.parts()[0][: 1 if scenario.model.schema.large else 16]
+    sample = Sample.draw(setup, inputs, coverage.target, coverage.rows, slow=slow)
+    few = sample.parts()[0][: 1 if setup.model.schema.large else 16]
     (model, x), target = sample.inputs(few), None if sample.classes is None else sample.classes[few]
-    examples, strange = examples_of(scenario.x).clone(), unfamiliar(scenario)
-    notes = [*scenario.model.notes, *_set_aside(scenario, inputs), *[UNSTATED] * (scenario.model.task.kind is None)]
+    examples, strange = examples_of(setup.x).clone(), unfamiliar(setup)
+    notes = [*setup.model.notes, *_set_aside(setup, inputs), *[UNSTATED] * (setup.model.task.kind is None)]
     proof = FULL_PROOF / 4 * min(1, _PROVED_IN_FULL / len(sample.indices)) ** 3
-    effort, columns = Effort(deadline=coverage.deadline, proof=proof), ColumnCoverage.of(scenario)
+    effort, columns = Effort(deadline=coverage.deadline, proof=proof), ColumnCoverage.of(setup)
     jobs: dict[str, Job] = {}
     probes: dict[str, Tensor] = {}
     for explainer in chosen:
-        question = scenario.question(explainer, model, x, target, sample.total)
-        case = make_case(model, question, x, target, few)
+        spec = setup.spec(explainer, model, x, target, sample.total)
+        case = make_case(model, spec, x, target, few)
         scopes = [scope for scope in SCOPES if scope in coverage.scopes]
         if "symmetry" in scopes:
             narrow = in_scope(case, "symmetry", examples)
@@ -90,9 +92,9 @@ def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], cover
             scopes = ["any"] if narrow is None else scopes
             said = [_NO_SYMMETRY] if narrow is None else narrow.space.describe()
             notes += [note for note in said if note not in notes]
-        twins = sum(each.question.explainer.name == question.explainer.name for each in jobs.values())
-        label = f"{question.explainer.name} ({twins + 1})" if twins else question.explainer.name
-        jobs[label] = Job(question, tuple(scopes), coverage.sweep, examples, effort, strange, columns)
+        twins = sum(each.spec.explainer.name == spec.explainer.name for each in jobs.values())
+        label = f"{spec.explainer.name} ({twins + 1})" if twins else spec.explainer.name
+        jobs[label] = Job(spec, tuple(scopes), coverage.sweep, examples, effort, strange, columns)
         if case.explainer.repeatable and not is_random(case):
             scores = case.goal.score(case.state, case.state.clean.roll(1, 1)).nan_to_num(0, 0, 0)
             probes |= {"model's outputs": case.logits, f"results of {label}": case.state.clean}
@@ -100,9 +102,9 @@ def plan_audit(scenario: Scenario, inputs: Any, explainers: Sequence[Any], cover
     return AuditPlan(sample, coverage, jobs, notes, probes)
 
 
-def _set_aside(scenario: Scenario, inputs: Any) -> Iterator[str]:
-    tables = {"inputs": ("audited rows", inputs), "reference": ("reference data", scenario.brief.reference)}
-    for key, rows in scenario.resolved.set_aside.items():
+def _set_aside(setup: ResolvedAudit, inputs: Any) -> Iterator[str]:
+    tables = {"inputs": ("audited rows", inputs), "reference": ("reference data", setup.request.reference)}
+    for key, rows in setup.resolved.set_aside.items():
         if rows:
             what, table = tables[key]
             labels = table.index[rows].tolist() if hasattr(table, "iloc") else rows
@@ -111,3 +113,9 @@ def _set_aside(scenario: Scenario, inputs: Any) -> Iterator[str]:
                 "such as a placeholder or a total, and played no part in judging what is typical or how far a field "
                 "may be edited."
             )
+
+
+def can_check_plausibility(plan: AuditPlan) -> bool:
+    """Whether the reference data can show how the columns go together."""
+    schema, reference = plan.sample.setup.model.schema, plan.sample.setup.reference
+    return schema.tabular and schema.width <= _WIDEST and len(reference) >= _LEAST_ROWS

@@ -13,7 +13,7 @@ from nullsight.core.instances import instances_of
 from nullsight.core.models.model import Model, predict
 from nullsight.core.sources import OnDemand
 from nullsight.errors import InputError
-from nullsight.request import Scenario
+from nullsight.request import ResolvedAudit
 
 # Enough rows to infer a threat from, of inputs that are read on demand.
 _FIRST_LOOK = 32
@@ -34,7 +34,7 @@ def first_look(inputs: Any, seed: int) -> Any:
 class Sample:
     """`indices` are the audited rows among the user's `total`; for a model of a graph's nodes, they are nodes."""
 
-    scenario: Scenario
+    setup: ResolvedAudit
     source: OnDemand | None
     indices: Tensor
     total: int
@@ -43,33 +43,33 @@ class Sample:
     complete: bool = False
 
     @classmethod
-    def draw(cls, scenario: Scenario, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> Sample:
-        model, x = scenario.model, scenario.x
+    def draw(cls, setup: ResolvedAudit, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> Sample:
+        model, x = setup.model, setup.x
         source = inputs if isinstance(inputs, OnDemand) else None
         instances = instances_of(model)
         if instances.count is not None and len(x) > 1:
             raise InputError(f"The inputs are {len(x)} graphs with an output for each node. Audit one at a time.")
         total = instances.count or len(x if source is None else source)
-        target, order, named = instances.select(target, shuffled(total, scenario.seed))
+        target, order, named = instances.select(target, shuffled(total, setup.seed))
         rows = (rows or "all") if named else rows
         if rows is None:
             rows = min(model.schema.sample_size, _SLOW_SAMPLE if slow else total)
         if rows != "all" and (not isinstance(rows, int | np.integer) or rows < 1):
             raise InputError(f"rows is {rows!r}; expected a whole number of at least 1, or 'all'.")
-        everything = cls(scenario, source, order, total, scenario.classes(model, target, total))
+        everything = cls(setup, source, order, total, setup.classes(model, target, total))
         count = len(order) if isinstance(rows, str) else int(rows)
-        indices = order[:count] if scenario.goal.concerns is None else everything._concerned(count)
-        return cls(scenario, source, indices, total, everything.classes, len(indices) < count)
+        indices = order[:count] if setup.goal.concerns is None else everything._concerned(count)
+        return cls(setup, source, indices, total, everything.classes, len(indices) < count)
 
     def parts(self, size: int | None = None) -> tuple[Tensor, ...]:
         """The chunks' rows. They depend on the data alone, and so the results do not depend on the workers."""
-        return self.indices.split(size or self.scenario.model.schema.chunk_size)
+        return self.indices.split(size or self.setup.model.schema.chunk_size)
 
     def chunk(self, job: Job, indices: Tensor) -> Chunk:
         return Chunk(job, *self.inputs(indices), None if self.classes is None else self.classes[indices], indices)
 
     def inputs(self, indices: Tensor) -> tuple[Model, Tensor]:
-        model, x = self.scenario.model, self.scenario.x
+        model, x = self.setup.model, self.setup.x
         if (instances := instances_of(model)).count is not None:
             return instances.at(int(indices[0])), x
         return model, x[indices] if self.source is None else model.schema.encode(self.source[indices.tolist()])
@@ -77,7 +77,7 @@ class Sample:
     def contents(self) -> Iterator[Any]:
         """The values that identify the data."""
         if self.source is None:
-            yield self.scenario.x
+            yield self.setup.x
         else:
             yield from (self.source.content(index) for index in self.indices.tolist())
 
@@ -85,14 +85,14 @@ class Sample:
         """The first `count` rows that get the class which the goal concerns."""
         assert self.classes is not None
         found = []
-        for part in self.parts(2048 if self.scenario.model.schema.tabular else None):
+        for part in self.parts(2048 if self.setup.model.schema.tabular else None):
             model, x = self.inputs(part)
             found.append(part[model.task.gives(predict(model, x), self.classes[part]).cpu()])
             if sum(map(len, found)) >= count:
                 break
         if not len(rows := torch.cat(found)[:count]):
             raise InputError(
-                f"None of the {self.total} rows gets the class {self.scenario.goal.concerns!r}, which the goal "
+                f"None of the {self.total} rows gets the class {self.setup.goal.concerns!r}, which the goal "
                 "concerns. "
                 "Check which class is the adverse one, and the model's cut-off."
             )

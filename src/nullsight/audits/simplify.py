@@ -82,9 +82,11 @@ def importance(ledger: Ledger, rows: Tensor, units: Tensor) -> Tensor:
     case, found = ledger.case[rows], ledger.inputs[rows]
     edits = torch.zeros_like(found, dtype=torch.long).index_add(1, units, differs(case.x, found).long()) > 0
     owners, unit = edits.nonzero().T
-    some, sketch = case[owners], case.explainer.sketch()
+    some, approximation = case[owners], case.explainer.approximation()
     without = found[owners].where(units != unit[:, None], some.x)
-    change = some.explain(without, sketch.take(owners, case.x.shape)) - case.explain(found, sketch)[owners]
+    change = (
+        some.explain(without, approximation.take(owners, case.x.shape)) - case.explain(found, approximation)[owners]
+    )
     loss = ledger.score[rows][owners] - case.goal.score(some.state, ledger.attributions[rows][owners] + change)
     return torch.full_like(found, -torch.inf).index_put((owners, unit), loss.nan_to_num(0).to(found))
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from nullsight.audits.measures.plausibility import can_check
-from nullsight.audits.planning import AuditPlan
+from nullsight.audits.planning import AuditPlan, can_check_plausibility
 from nullsight.core.instances import instances_of
 from nullsight.explainers.registry import describe_baseline
 from nullsight.files.images import ImageFiles
@@ -16,8 +15,8 @@ from nullsight.request import SCOPES
 
 
 def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explainers: Sequence[Any]) -> dict[str, Any]:
-    sample, scenario = plan.sample, plan.sample.scenario
-    model, task, resolved = scenario.model, scenario.model.task, scenario.resolved
+    sample, setup = plan.sample, plan.sample.setup
+    model, task, resolved = setup.model, setup.model.task, setup.resolved
     box, named = resolved.space.box, [isinstance(each, str) for each in explainers] or [True] * len(plan.jobs)
     in_spreads = model.schema.tabular and resolved.unit == "std" and resolved.budget > 0
     return model.schema.stored() | {
@@ -27,9 +26,9 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "audited": len(sample.indices),
         "total": sample.total,
         "complete": sample.complete,
-        "columns": scenario.x[0].numel(),
+        "columns": setup.x[0].numel(),
         "movable": 0 if box is None else int(box.movable.sum()),
-        "every_column": any(job.question.explainer.reads_every_column for job in plan.jobs.values()),
+        "every_column": any(job.spec.explainer.reads_every_column for job in plan.jobs.values()),
         "budget": resolved.budget,
         "budget_unit": resolved.unit,
         "spread": (resolved.threat.epsilon / resolved.budget).tolist() if in_spreads else None,
@@ -47,11 +46,11 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         else sample.classes[: 1 if len(sample.classes.unique()) == 1 else None].tolist(),
         "scopes": {label: list(job.scopes) for label, job in plan.jobs.items()},
         "baselines": {
-            label: describe_baseline(job.question.explainer, model.schema, chosen=chosen)
+            label: describe_baseline(job.spec.explainer, model.schema, chosen=chosen)
             for (label, job), chosen in zip(plan.jobs.items(), named, strict=True)
         },
         "request": describe_request(plan),
-        "plausibility": can_check(plan),
+        "plausibility": can_check_plausibility(plan),
         "more_fixes": plan.coverage.fixes != "all" and model.schema.tabular,
         **label_rows(inputs, sorted(sample.indices.tolist())),
     }
@@ -60,19 +59,19 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
 def describe_request(plan: AuditPlan) -> dict[str, Any]:
     """What was asked of `audit`, as code: its `options`, each of the `explainers`, and the fields of a threat that was
     `stated`, or else the amendments to the inferred one. `scopes` are those that were asked for."""
-    brief, coverage, threat = plan.sample.scenario.brief, plan.coverage, plan.sample.scenario.brief.threat
-    named, several = brief.explainers or list(plan.jobs), len(brief.explainers) > 1
+    request, coverage, threat = plan.sample.setup.request, plan.coverage, plan.sample.setup.request.threat
+    named, several = request.explainers or list(plan.jobs), len(request.explainers) > 1
     explainers = [spell(each, f"explainers[{at}]" if several else "explainer") for at, each in enumerate(named)]
     options = {
-        "goal": brief.goal,
+        "goal": request.goal,
         "target": coverage.target,
         "rows": coverage.rows,
         "scopes": None if set(coverage.scopes) == set(SCOPES) else list(coverage.scopes),
-        "seed": brief.seed or None,
+        "seed": request.seed or None,
     }
-    spelled = {"explainers": f"[{', '.join(explainers)}]"} if brief.explainers else {}
-    spelled |= {} if brief.reference is None else {"reference": "reference"}
-    edits = brief.amendments
+    spelled = {"explainers": f"[{', '.join(explainers)}]"} if request.explainers else {}
+    spelled |= {} if request.reference is None else {"reference": "reference"}
+    edits = request.amendments
     if threat is not None:
         edits = {
             each.name: value for each in fields(threat) if (value := getattr(threat, each.name)) is not each.default

@@ -51,7 +51,7 @@ def repair(
     from nullsight.files.inputs import MOST_ROWS, read_inputs
     from nullsight.files.models import names_factory
     from nullsight.files.saving import choose_writer
-    from nullsight.request import Brief, open_scenario
+    from nullsight.request import AuditRequest, resolve_audit
 
     module = ns.adapt(open_model(model, weights, device, trust=trust), task=task, cutoff=cutoff)
     write, suffix = choose_writer(model, module)
@@ -63,8 +63,8 @@ def repair(
         raise InputError(f"--out is {out}, but there is no folder {out.parent}.")
     loaded = read_inputs(data, module, label=label, drop=drop or (), most=MOST_ROWS)
     rows, goal = loaded.inputs, asked.goal(loaded.inputs)
-    with open_scenario(module, rows, Brief(goal=goal, seed=seed, amendments=asked.amendments(rows))) as scenario:
-        threat, usual = scenario.resolved.threat, default_names(scenario.model, scenario.x)[0]
+    with resolve_audit(module, rows, AuditRequest(goal=goal, seed=seed, amendments=asked.amendments(rows))) as setup:
+        threat, usual = setup.resolved.threat, default_names(setup.model, setup.x)[0]
     served = open_explainer(explainer or usual, model=module, reference=rows)
     found = ns.attempt_repair(
         module, rows, served, threat, goal=goal, labels=loaded.labels, agreement=agreement, seed=seed

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.core.constraint import Hold
+from nullsight.core.constraint import OutputConstraint
 from nullsight.core.edits import Box, EditSpace
 from nullsight.core.explainer import Explainer, encoded
 from nullsight.core.goals.base import Goal, GoalState, RowContext, Rows
@@ -22,7 +22,7 @@ RESEEDS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
+class AttackSpec:
     """What holds for every row of a job. `total` is the number of the user's rows.
 
     If the user has `locked` columns that could move, it is their choice that some rows have nothing left to move.
@@ -31,7 +31,7 @@ class Question:
     explainer: Explainer
     goal: Goal
     space: EditSpace
-    hold: Hold
+    constraint: OutputConstraint
     total: int
     seed: int
     locked: bool = False
@@ -42,14 +42,14 @@ class Case(Rows):
     """Everything is fixed here before any search. `shape` is that of one row's attributions, which are kept flat.
 
     `noise` is the most that a row's score moves when nothing changes but the explainer's seed, and `strict_noise`
-    the same for the goal's strict form. An `erratic` row's explanation is mostly such noise.
+    the same for the goal's strict form. An `noise_dominated` row's explanation is mostly such noise.
     """
 
     model: Model
     explainer: Explainer
     goal: Goal
     space: EditSpace
-    hold: Hold
+    constraint: OutputConstraint
     shape: torch.Size
     x: Tensor
     target: Tensor
@@ -58,7 +58,7 @@ class Case(Rows):
     state: GoalState
     noise: Tensor
     strict_noise: Tensor
-    erratic: Tensor
+    noise_dominated: Tensor
     locked: bool
     kept: dict[Hashable, Tensor] = field(default_factory=dict, kw_only=True, repr=False)
 
@@ -79,9 +79,9 @@ class Case(Rows):
         return self.model.schema.large
 
     @property
-    def steady(self) -> bool:
+    def is_smooth(self) -> bool:
         """Whether the explainer averages over so many points that it moves without jumps."""
-        return self.explainer.linearised() is not None and self.explainer.guide(self.x) is not self.explainer
+        return self.explainer.linearised() is not None and self.explainer.surrogate(self.x) is not self.explainer
 
     def strict(self) -> Self:
         """The case that a proof must exclude for a row to be certified; this one, if its goal has no margin."""
@@ -93,7 +93,7 @@ class Case(Rows):
         return self.goal.score(self.state, self.state.clean)
 
     def drift(self, logits: Tensor) -> Tensor:
-        return self.hold.drift(self.model.task, self.logits, logits)
+        return self.constraint.drift(self.model.task, self.logits, logits)
 
     def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
         """Flat attributions for inputs that stand in for this case's, row by row."""
@@ -134,11 +134,11 @@ def row_seeds(seed: int, indices: Tensor) -> Tensor:
     return torch.tensor([int(np.random.SeedSequence((seed, index)).generate_state(1)[0]) for index in indices.tolist()])
 
 
-def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None, indices: Tensor) -> Case:
+def make_case(model: Model, spec: AttackSpec, x: Tensor, target: Tensor | None, indices: Tensor) -> Case:
     """Explain the clean inputs and fix the goal. `indices` says which of the user's rows these are."""
-    explainer = question.explainer.take(indices, (question.total, *x.shape[1:]))
-    space = question.space
-    if question.goal.local:
+    explainer = spec.explainer.take(indices, (spec.total, *x.shape[1:]))
+    space = spec.space
+    if spec.goal.local:
         model, x, explainer, space = instances_of(model).localise(x, explainer, space)
     explainer = encoded(explainer, model)
     logits, task, schema = predict(model, x), model.task, model.schema
@@ -150,17 +150,17 @@ def make_case(model: Model, question: Question, x: Tensor, target: Tensor | None
         raise InputError(
             f"The explainer {explainer.name} gives NaN or infinite attributions for row {indices[row]}{cause}."
         )
-    seeds = row_seeds(question.seed, indices)
+    seeds = row_seeds(spec.seed, indices)
     shape = clean.shape[1:]
     names = schema.names if shape == x.shape[1:] else None
     context = RowContext(
-        shape, names, question.total, indices, seeds, task.towards(classes), schema.by_column, schema.absent(x)
+        shape, names, spec.total, indices, seeds, task.towards(classes), schema.by_column, schema.absent(x)
     )
     clean = clean.flatten(1).to(torch.promote_types(clean.dtype, torch.float32))
-    state, calm = GoalState(clean, question.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
-    space = space.around(x, question.goal.leaders(state), explainer)
-    parts: Any = question.goal, space, question.hold, shape, x, classes, logits, seeds.to(x.device), state
-    case = Case(model, explainer, *parts, calm, calm, calm.bool(), question.locked)  # type: ignore[call-arg, arg-type]
+    state, calm = GoalState(clean, spec.goal.mark(clean, context), context.absent), torch.zeros_like(clean[:, 0])
+    space = space.around(x, spec.goal.leaders(state), explainer)
+    parts: Any = spec.goal, space, spec.constraint, shape, x, classes, logits, seeds.to(x.device), state
+    case = Case(model, explainer, *parts, calm, calm, calm.bool(), spec.locked)  # type: ignore[call-arg, arg-type]
     return _with_noise(case) if explainer.random else case
 
 
@@ -175,5 +175,5 @@ def _with_noise(case: Case) -> Case:
         case,
         noise=(scores - case.clean_score()).abs().amax(0),
         strict_noise=(strict_scores - strict.clean_score()).abs().amax(0),
-        erratic=2 * (upsets | ((strict_scores > 1) & ranks)).sum(0) >= RESEEDS,
+        noise_dominated=2 * (upsets | ((strict_scores > 1) & ranks)).sum(0) >= RESEEDS,
     )

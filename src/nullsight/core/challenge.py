@@ -71,6 +71,6 @@ def _output_held(case: Case, candidates: Tensor) -> Tensor:
     """By the user's own object alone, where that shows all that the threat holds."""
     original, held = case.model.original, original_agrees(case, candidates)
     decides = original is not None and (original.decide is not None or case.model.task.cutoff is not None)
-    if decides and case.hold.keep != "logits":
+    if decides and case.constraint.keep != "logits":
         return held
-    return held & (case.drift(evaluate(case.model, candidates)) <= case.hold.tolerance)
+    return held & (case.drift(evaluate(case.model, candidates)) <= case.constraint.tolerance)

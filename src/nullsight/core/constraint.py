@@ -22,7 +22,7 @@ UNSTATED = Caution(
 
 
 @dataclass(frozen=True)
-class Hold:
+class OutputConstraint:
     """The `decision` stays, under every threat. So do the logits or probabilities, within `tolerance`, if kept.
 
     Each of a regressor's outputs has units of its own, and gets one of the `shares` of the tolerance, at most 1.
@@ -60,10 +60,10 @@ class Hold:
 
 
 # A proof under it covers every edit in the budget, whatever the edit does to the output and the decision.
-NOTHING_HELD = Hold("label", torch.inf, decision=False)
+NOTHING_HELD = OutputConstraint("label", torch.inf, decision=False)
 
 
-def choose_hold(
+def choose_constraint(
     keep: Keep | None, threat: Threat, task: Task, logits: Tensor, *, coarse: bool, usual: float | None = None
 ) -> tuple[Keep, float | Sequence[float], list[str]]:
     """What to keep, its tolerance, and why. `logits` are typical, and move in jumps if `coarse`."""

@@ -27,7 +27,7 @@ OVERHELD = (
 
 def is_random(case: Case) -> bool:
     """Whether the model's output for an input varies between calls or batches, by enough to matter."""
-    return case.model.cache(("random", case.hold), lambda: _varies(case))
+    return case.model.cache(("random", case.constraint), lambda: _varies(case))
 
 
 def _varies(case: Case) -> bool:
@@ -36,9 +36,9 @@ def _varies(case: Case) -> bool:
     alone = torch.cat([predict(case.model, row) for row in few[:3].split(1)])
     if (alone - first[:3]).abs().max() > max(1e-3, 8 * torch.finfo(first.dtype).eps) * first.abs().max():
         return True
-    if case.hold.keep == "label":
+    if case.constraint.keep == "label":
         return not torch.allclose(first, second, rtol=1e-3, atol=1e-4)
-    return bool((case.hold.drift(case.model.task, first, second) > case.hold.tolerance / 4).any())
+    return bool((case.constraint.drift(case.model.task, first, second) > case.constraint.tolerance / 4).any())
 
 
 def obstacles(case: Case) -> list[str]:
@@ -63,7 +63,7 @@ def doubts(ledger: Ledger) -> list[str]:
         dead[undecided] |= _flat_model(case[undecided])
     failures = _first(
         len(case),
-        (case.erratic | (case.noise >= 1) | ((ledger.score >= 1) & case.explainer.random), NOISY),
+        (case.noise_dominated | (case.noise >= 1) | ((ledger.score >= 1) & case.explainer.random), NOISY),
         (torch.full((len(case),), ledger.interrupted), OUT_OF_TIME),
         (dead, DEAD),
         (torch.full((len(case),), _overheld(case)), OVERHELD),

@@ -36,9 +36,8 @@ class Explainer(ABC):
     share, so that two inputs' explanations differ only because the inputs do.
 
     A subclass that only evaluates the model sets `uses_gradients = False`, and then sees categories as codes. One that
-    a search cannot follow sets `differentiable = False`, or offers a `guide`. Its `response` to a move in the kernel is
-    `"invariant"`, `"affine"` (see `Affine`) or `"other"`. A class that mixes its rows, or draws at random without
-    saying so in `random`, is run one row at a time, as a `BlackBox` is.
+    a search cannot follow sets `differentiable = False`, and may offer a `surrogate`. A class that mixes its rows, or
+    draws at random without saying so in `random`, is run one row at a time, as a `BlackBox` is.
     """
 
     output: Output = field(default="logit", kw_only=True)
@@ -60,37 +59,34 @@ class Explainer(ABC):
 
     def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
         """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
-        with open_model(model, x, tables_of(self), every_column=self.reads_every_column) as (network, batch):
-            found = [self._explain_checked(*each, batch) for each in instances_of(network).split(target)]
+        with open_model(model, x, tables_of(self), every_column=self.reads_every_column) as (opened, batch):
+            found = [self._explain_checked(*each, batch) for each in instances_of(opened).split(target)]
         return sum(found[1:], found[0])
 
-    def _explain_checked(self, network: Model, target: Any, batch: Tensor) -> Tensor:
-        network, batch, explainer, _ = instances_of(network).localise(batch, suited(self, network))
-        explainer = encoded(explainer, network)
-        if target is None:
-            target = network.task.labels(predict(network, batch))
-        else:
-            target = as_target(network, target, len(batch))
+    def _explain_checked(self, model: Model, target: Any, batch: Tensor) -> Tensor:
+        model, batch, explainer, _ = instances_of(model).localise(batch, suited(self, model))
+        explainer = encoded(explainer, model)
+        target = model.task.labels(predict(model, batch)) if target is None else as_target(model, target, len(batch))
         # A pass that only checks the model would cost as much as a gradient, so it is run once something is amiss.
         try:
-            attributions = explainer.explain(network, batch, target)
+            attributions = explainer.explain(model, batch, target)
         except MODEL_ERRORS:
-            predict(network, batch[:1])
+            predict(model, batch[:1])
             raise
         if not is_finite(attributions):
-            predict(network, batch)
+            predict(model, batch)
             for name, table in tables_of(self).items():
-                if not is_finite(evaluate(network, as_points(table, batch, network, name))):
+                if not is_finite(evaluate(model, as_points(table, batch, model, name))):
                     raise InputError(f"The model gives NaN for rows of the {name}. If they have blanks, drop them.")
-        return network.schema.present(attributions)
+        return model.schema.present(attributions)
 
     @abstractmethod
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         """Attributions for a batch of bounded size; differentiable in `x` if it requires gradients."""
 
     @property
     def response(self) -> Response:
-        """What theory says of this configuration. It is confirmed on the model before anything rests on it."""
+        """How the attributions answer a move in the kernel: `"invariant"`, `"affine"` (see `Affine`) or `"other"`."""
         return "other"
 
     @property
@@ -103,15 +99,15 @@ class Explainer(ABC):
         """Whether the same seed gives the same attributions."""
         return True
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         """This explainer, with whatever it has to learn from examples before it is attacked."""
         return self
 
-    def guide(self, x: Tensor) -> Explainer:
+    def surrogate(self, x: Tensor) -> Explainer:
         """A differentiable, and if possible cheaper, explainer that moves as this one does on inputs like `x`."""
         return self
 
-    def sketch(self) -> Explainer:
+    def approximation(self) -> Explainer:
         """A cheaper explainer that moves as this one does, and needs gradients only if this one does."""
         return self
 
@@ -129,31 +125,29 @@ class Explainer(ABC):
         }
         return replace(self, **changes)
 
-    def explain(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def explain(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         """Attributions for any number of checked inputs."""
-        return self._in_batches(network, x, target, lambda explainer, *rest: explainer.attribute(*rest))
+        return self._in_batches(model, x, target, lambda explainer, *rest: explainer.attribute(*rest))
 
     def _in_batches(
-        self, network: Model, x: Tensor, target: Tensor, compute: Callable[..., Tensor], *, numbers_only: bool = False
+        self, model: Model, x: Tensor, target: Tensor, compute: Callable[..., Tensor], *, numbers_only: bool = False
     ) -> Tensor:
         """`compute` on batches of bounded size. With `numbers_only`, categories and blanks get 0."""
         if self.uses_gradients:
-            require_gradients(network, self.name)
-        if self.uses_gradients and (encoder := network.encoder) is not None:
+            require_gradients(model, self.name)
+        if self.uses_gradients and (encoder := model.encoder) is not None:
             points: dict[str, Any] = {
-                name: encoder(as_points(getattr(self, name), x, network, name))
-                for name in _POINTS
-                if hasattr(self, name)
+                name: encoder(as_points(getattr(self, name), x, model, name)) for name in _POINTS if hasattr(self, name)
             }
             if hasattr(self, "sigma"):
-                points["sigma"] = encoder.of_numbers(as_points(self.sigma, x, network, "sigma"))
-            found = replace(self, **points)._in_batches(network.body, encoder(x), target, compute)
+                points["sigma"] = encoder.of_numbers(as_points(self.sigma, x, model, "sigma"))
+            found = replace(self, **points)._in_batches(model.body, encoder(x), target, compute)
             return encoder.gather(found * encoder.of_numbers(1) if numbers_only else found)
         with torch.set_grad_enabled(x.requires_grad):
             if len(x) <= (size := rows_per_pass(x)):
-                return compute(self, network, x, target)
+                return compute(self, model, x, target)
             parts = torch.arange(len(x)).split(size)
-            return torch.cat([compute(self.take(rows, x.shape), network, x[rows], target[rows]) for rows in parts])
+            return torch.cat([compute(self.take(rows, x.shape), model, x[rows], target[rows]) for rows in parts])
 
 
 def innermost(explainer: Explainer) -> Explainer:
@@ -162,9 +156,9 @@ def innermost(explainer: Explainer) -> Explainer:
     return innermost(inner) if isinstance(inner, Explainer) else explainer
 
 
-def suited(explainer: Explainer, network: Model) -> Explainer:
+def suited(explainer: Explainer, model: Model) -> Explainer:
     """The explainer in the form that the model calls for: for text, one that weighs words."""
-    return first(family.suit(explainer, network) for family in families()) or explainer
+    return first(family.suit(explainer, model) for family in families()) or explainer
 
 
 def tables_of(explainer: Explainer) -> dict[str, Any]:
@@ -172,29 +166,29 @@ def tables_of(explainer: Explainer) -> dict[str, Any]:
     return {name: table for name in _POINTS if is_frame(table := getattr(innermost(explainer), name, None))}
 
 
-def encoded(explainer: Explainer, network: Model) -> Explainer:
+def encoded(explainer: Explainer, model: Model) -> Explainer:
     """A built-in explainer with its background, and a baseline that is a table, converted to tensors once."""
     if not built_in(explainer):
         return explainer
     changes: dict[str, Any] = {}
     for name, value in vars(explainer).items():
-        if name == "inner" and (inner := encoded(value, network)) is not value:
+        if name == "inner" and (inner := encoded(value, model)) is not value:
             changes[name] = inner
         elif is_frame(value) if name == "baseline" else name == "background" and not isinstance(value, _READY):
-            changes[name] = network.cache((explainer, name), partial(as_batch, value, network))
+            changes[name] = model.cache((explainer, name), partial(as_batch, value, model))
     return replace(explainer, **changes) if changes else explainer
 
 
-def as_batch(points: Any, network: Model) -> Tensor:
+def as_batch(points: Any, model: Model) -> Tensor:
     """A background as a batch of the model's inputs."""
-    schema = network.schema
+    schema = model.schema
     like = torch.empty(0, *schema.shape, dtype=schema.dtype, device=schema.device)
-    return as_points(points, like, network, "background")
+    return as_points(points, like, model, "background")
 
 
-def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> Tensor:
+def as_points(value: Any, x: Tensor, model: Model, what: str = "baseline") -> Tensor:
     """A baseline or a background as a batch like `x`, from a number, one input, or several."""
-    schema = network.schema
+    schema = model.schema
     if isinstance(value, int | float) and math.isfinite(value):
         return x.new_full((1, *x.shape[1:]), value)
     # As in the inputs, a tensor holds the positions of categories, and an array or a Series the categories themselves.
@@ -215,7 +209,7 @@ def as_points(value: Any, x: Tensor, network: Model, what: str = "baseline") -> 
     takes = finite or (schema.tabular and set(points.isinf().any(0).nonzero()[:, 0].tolist()) <= schema.infinite)
     if not len(points) or not takes:
         raise InputError(f"The {what} is empty, or holds NaN or infinite values; expected finite inputs.")
-    if not finite and network.gradients and not schema.blanks:
+    if not finite and model.gradients and not schema.blanks:
         raise InputError(f"The {what} holds NaN values. Pass it as a DataFrame if the model takes blanks.")
     if what == "baseline" and len(points) not in (1, len(x)):
         raise InputError(

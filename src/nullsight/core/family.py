@@ -12,7 +12,7 @@ from nullsight.core.explainer import Explainer
 from nullsight.core.instances import Instances
 from nullsight.core.models.adapter import Adapter
 from nullsight.core.models.model import Model
-from nullsight.core.resolve import Request, Resolved
+from nullsight.core.resolve import ResolvedThreat, ThreatRequest
 from nullsight.core.schema import Schema
 from nullsight.core.steps import Prover, Search
 from nullsight.core.summary import TrainingStatistics
@@ -36,7 +36,7 @@ class Family:
     instances: Callable[[Model], Instances | None] = _declines
 
     # Attacks.
-    resolve: Callable[[Request], Resolved | None] = _declines
+    resolve: Callable[[ThreatRequest], ResolvedThreat | None] = _declines
     steps: Sequence[Search | Prover] = ()
     # Searches that `ns.attack` runs on their own, by name.
     attacks: Mapping[str, Search] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Family:
     adopter: Callable[[Any], type[Explainer] | None] = _declines
     # (model, inputs): built-in explainers that a user's function may be wrapping.
     lookalikes: Callable[[Model, Tensor], Sequence[Explainer] | None] = _declines
-    # (model, one input): the model as a `Cut`, after its first affine layer.
+    # (model, one input): the model as a `AffinePrefix`, after its first affine layer.
     affine_prefix: Callable[[Model, Tensor], object] = _declines
 
     # Defences and reports, whose base classes lie above the core: `Hardened`, `Detector`, `Method` and `Card`.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nullsight.core.constraint import Hold
+from nullsight.core.constraint import OutputConstraint
 from nullsight.core.edits import EditSpace
 from nullsight.core.models.model import Model
 from nullsight.registry import families, first
@@ -78,7 +78,9 @@ class Instances:
         """The model, the inputs, the explainer and the space for only the part that the picked instance depends on."""
         return self.model, x, explainer, space
 
-    def refuted(self, x: Tensor, hold: Hold, witnesses: Sequence[PartWitness], *, invisible: bool) -> list[int]:
+    def refuted(
+        self, x: Tensor, constraint: OutputConstraint, witnesses: Sequence[PartWitness], *, invisible: bool
+    ) -> list[int]:
         """The instances whose witnesses do not stand on the whole input."""
         return []
 

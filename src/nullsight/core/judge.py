@@ -28,7 +28,7 @@ class Judgement:
 
 def usable_tolerance(case: Case) -> float:
     """How much of the threat's tolerance a witness may use."""
-    return _SPARE_TOLERANCE[case.model.gradients] * case.hold.tolerance
+    return _SPARE_TOLERANCE[case.model.gradients] * case.constraint.tolerance
 
 
 @torch.no_grad()
@@ -41,10 +41,10 @@ def judge(case: Case, candidates: Tensor, *, replay: bool = False, draft: bool =
     logits = case.logits[:0]
     if len(valid):
         logits = evaluate(case.model, candidates[valid])
-        held = case[valid].drift(logits) <= (case.hold.tolerance if replay else usable_tolerance(case))
+        held = case[valid].drift(logits) <= (case.constraint.tolerance if replay else usable_tolerance(case))
         valid, logits = valid[held], logits[held]
     if not len(valid):
-        return Judgement(valid, logits, case.state.clean[:0], case.noise[:0], case.erratic[:0])
+        return Judgement(valid, logits, case.state.clean[:0], case.noise[:0], case.noise_dominated[:0])
     case, candidates = case[valid], candidates[valid]
     attributions = case.explain(candidates)
     score = case.goal.score(case.state, attributions).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
@@ -66,20 +66,20 @@ def _meets(case: Case, score: Tensor, noise: Tensor, needed: float) -> Tensor:
     """The threshold, by more than reseeding moves the score."""
     met = score - noise > needed
     # Draws that cannot be shared could pass by luck wherever their noise is as large as the threshold.
-    return met if case.explainer.repeatable else met & (noise < 1) & ~case.erratic
+    return met if case.explainer.repeatable else met & (noise < 1) & ~case.noise_dominated
 
 
 def original_agrees(case: Case, candidates: Tensor) -> Tensor:
     """Whether the user's own object, on rows in the user's own form, keeps its answer and its decision."""
     original, task = case.model.original, case.model.task
-    agrees = torch.ones_like(case.erratic)
+    agrees = torch.ones_like(case.noise_dominated)
     if original is None:
         return agrees
     both = torch.cat([case.x, candidates])
     before, after = original.answers(both).chunk(2)
-    if case.hold.keep != "label":
-        agrees &= case.hold.widest(after - before) <= case.hold.tolerance
-    if not case.hold.decision:
+    if case.constraint.keep != "label":
+        agrees &= case.constraint.widest(after - before) <= case.constraint.tolerance
+    if not case.constraint.decision:
         return agrees
     if task.cutoff is not None:
         decided = slice(None) if task.kind == "multi-label" else slice(-1, None)
@@ -91,7 +91,7 @@ def original_agrees(case: Case, candidates: Tensor) -> Tensor:
 
 def discount_rounding(case: Case, candidates: Tensor, score: Tensor, needed: float) -> None:
     """Lowers `score` where restoring the output left a ReLU on its kink, so that rounding decides the gradient."""
-    if not case.model.gradients or case.space.box is None or case.steady or case.explainer.random:
+    if not case.model.gradients or case.space.box is None or case.is_smooth or case.explainer.random:
         return
     resolution = min(torch.finfo(candidates.dtype).eps, torch.finfo(torch.float32).eps)
     for way in (-1, 1):

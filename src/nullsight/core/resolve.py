@@ -15,7 +15,7 @@ from nullsight.registry import families, first
 
 
 @dataclass(frozen=True)
-class Request:
+class ThreatRequest:
     """The user's `threat` or, without one, the `amendments` to the one that is inferred from the data.
 
     `x` and `reference` are batches in the schema's encoding. Rows that are being `replayed` were checked before.
@@ -34,7 +34,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedThreat:
     """A threat whose edits are all spelled out, and its space. `reference` has the rows that are taken as typical.
 
     The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
@@ -57,7 +57,7 @@ class Resolved:
     misfit: Tensor | None = None
 
 
-def resolve(request: Request) -> Resolved:
+def resolve(request: ThreatRequest) -> ResolvedThreat:
     given = [name for name, value in request.amendments.items() if value is not None]
     if request.threat is not None and not isinstance(request.threat, Threat):
         raise InputError(f"The threat is a {type(request.threat).__name__}; expected ns.Threat(epsilon=...).")

@@ -91,7 +91,7 @@ def provers(case: Case) -> list[Prover]:
     return [step for step in ensemble() if isinstance(step, Prover) and step.accepts(case)]
 
 
-def without_dear_proofs() -> list[Step]:
+def without_expensive_proofs() -> list[Step]:
     """The steps for a measure of how many rows are forged, to which it does not matter why the others are not."""
     return [step for step in ensemble() if not (isinstance(step, Prover) and step.expensive)]
 
@@ -99,7 +99,7 @@ def without_dear_proofs() -> list[Step]:
 def _carried(ledger: Ledger, earlier: Ledger, rows: Tensor) -> Tensor:
     """Take over, as they were judged, those of the rows' inputs that only the space could have made invalid."""
     case, found = ledger.case, earlier.inputs[rows]
-    same = case.goal == earlier.case.goal and case.hold == earlier.case.hold
+    same = case.goal == earlier.case.goal and case.constraint == earlier.case.constraint
     fits = case.space.contains(case.x[rows], found) & same
     rows = rows[fits]
     verdict = Judgement(

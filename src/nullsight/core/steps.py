@@ -113,7 +113,7 @@ def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -
     """`ledger.submit`, except that where the explainer has a cheap sketch, only each row's most promising candidate is
     judged, if it promises a gain. The scores that are returned for the others are estimates."""
     case = ledger.case[rows]
-    if case.explainer.sketch() is case.explainer or not len(rows):
+    if case.explainer.approximation() is case.explainer or not len(rows):
         return ledger.submit(rows, candidates, source)
     candidates, (owners, places) = candidates.view_as(case.x), rows.unique(return_inverse=True)
     held = case.drift(evaluate(case.model, candidates)) <= usable_tolerance(case)
@@ -121,8 +121,8 @@ def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -
     guess = ledger.attributions[rows]
     if held.any():
         best, valid = ledger.case[owners], case[held]
-        before = best.explain(ledger.inputs[owners], best.explainer.sketch())[places[held]]
-        guess[held] += valid.explain(candidates[held], valid.explainer.sketch()) - before
+        before = best.explain(ledger.inputs[owners], best.explainer.approximation())[places[held]]
+        guess[held] += valid.explain(candidates[held], valid.explainer.approximation()) - before
     scores, promise = case.goal.score(case.state, guess), case.goal.merit(case.state, guess)
     promise = promise.where(held & differs(candidates, ledger.inputs[rows]).flatten(1).any(1), -torch.inf)
     top = promise.new_full((len(owners),), -torch.inf).scatter_reduce(0, places, promise, "amax")[places]
@@ -136,7 +136,7 @@ def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -
 def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
     """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
     resting = case.clean_score()
-    return torch.as_tensor(case.steady, device=scores.device) & (scores - resting < share * (1 - resting))
+    return torch.as_tensor(case.is_smooth, device=scores.device) & (scores - resting < share * (1 - resting))
 
 
 def far_off(ledger: Ledger, share: float) -> Tensor:

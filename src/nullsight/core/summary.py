@@ -71,7 +71,7 @@ def typical_row(schema: Schema, rows: Tensor) -> Tensor:
     return row
 
 
-def gross_rows(values: Tensor, skipped: frozenset[int] = frozenset()) -> Tensor:
+def outlier_rows(values: Tensor, skipped: frozenset[int] = frozenset()) -> Tensor:
     """The rows of a table that hold a value far from all others, such as a placeholder or a column's total.
 
     The `skipped` columns are not looked at. At most half of the rows is named, the furthest out.

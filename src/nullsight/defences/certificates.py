@@ -18,7 +18,7 @@ from nullsight.core.runner import in_scope, provers
 from nullsight.core.threat import Threat
 from nullsight.defences.reasons import never_displaced
 from nullsight.errors import InputError
-from nullsight.request import Brief, check_scope, open_scenario
+from nullsight.request import AuditRequest, check_scope, resolve_audit
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Certificate:
         if not 0 < k < clean.shape[1]:
             raise InputError(f"k is {k}; expected a number from 1 to {clean.shape[1] - 1}.")
         if self.vacuous:
-            return torch.zeros_like(case.erratic)
+            return torch.zeros_like(case.noise_dominated)
         inside = torch.zeros_like(clean, dtype=torch.bool).scatter(1, clean.abs().topk(k).indices, True)
 
         def contested(lower: Tensor, upper: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class Certificate:
             floor = least.masked_fill(~inside, torch.inf).amin(1, keepdim=True)
             return torch.where(inside, least <= most.masked_fill(inside, -1).amax(1, keepdim=True), most >= floor)
 
-        proved = torch.zeros_like(case.erratic)
+        proved = torch.zeros_like(case.noise_dominated)
         budgets, every = torch.as_tensor(budget).expand(len(case)), inside
         with guarded(case.model.module):
             for each in budgets.unique().tolist():
@@ -97,8 +97,8 @@ def certify(
     ranges do, and can take seconds a row.
     """
     check_scope(scope)
-    with open_scenario(model, x, Brief([explainer], threat, Distance(), reference)) as scenario:
-        whole = scenario.case(explainer, target)
+    with resolve_audit(model, x, AuditRequest([explainer], threat, Distance(), reference)) as setup:
+        whole = setup.case(explainer, target)
         if is_random(whole):
             raise InputError("The model gives different outputs for the same input, so nothing can be proved of it.")
         case = in_scope(whole, scope, whole.x)

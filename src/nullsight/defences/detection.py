@@ -44,7 +44,7 @@ class Detector(ABC):
 
     @classmethod
     @abstractmethod
-    def _fit(cls, network: Model, rows: Tensor, false_alarm: float) -> Self | None:
+    def _fit(cls, model: Model, rows: Tensor, false_alarm: float) -> Self | None:
         """None for a model of another family."""
 
     @classmethod
@@ -56,8 +56,8 @@ class Detector(ABC):
 def detector(model: Any, reference: Any, *, false_alarm: float = 0.05) -> Detector:
     """Fit on two thirds of the clean `reference` rows, and set the threshold on the rest (split conformal)."""
     least_clean(false_alarm)
-    with open_model(model, reference, what="reference data") as (network, rows):
-        fitted = first(family.detector._fit(network, rows, false_alarm) for family in families() if family.detector)
+    with open_model(model, reference, what="reference data") as (opened, rows):
+        fitted = first(family.detector._fit(opened, rows, false_alarm) for family in families() if family.detector)
     assert fitted is not None
     return fitted
 

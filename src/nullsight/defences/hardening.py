@@ -21,7 +21,7 @@ from nullsight.defences.wrappers import Hardened, NothingToDefend, Smooth, Uncha
 from nullsight.errors import InputError, suggest
 from nullsight.explainers.adopted.libraries import adopt
 from nullsight.registry import all_families
-from nullsight.request import SCOPES, Brief, Scenario, open_scenario
+from nullsight.request import SCOPES, AuditRequest, ResolvedAudit, resolve_audit
 
 _MEASURED_ROWS = 100
 
@@ -56,12 +56,12 @@ def harden(
     if method is not None and method not in defences():
         raise InputError(f"method is {method!r}. {suggest(method, defences())}")
     amendments = {"frozen": frozen} if method is None and threat is None else {}
-    brief = Brief([explainer], threat if method is None else Threat(0), goal, amendments=amendments)
-    with open_scenario(model, reference, brief) as scenario:
-        inner = scenario.explainer(explainer)
-        if method is not None or not scenario.model.schema.numeric:
-            return build(method or "canonical", inner, scenario.model, scenario.reference, frozen)
-        return _best(scenario, inner, frozen)
+    brief = AuditRequest([explainer], threat if method is None else Threat(0), goal, amendments=amendments)
+    with resolve_audit(model, reference, brief) as setup:
+        inner = setup.explainer(explainer)
+        if method is not None or not setup.model.schema.numeric:
+            return build(method or "canonical", inner, setup.model, setup.reference, frozen)
+        return _best(setup, inner, frozen)
 
 
 def defences() -> dict[str, type[Hardened]]:
@@ -77,13 +77,13 @@ def build(method: str, explainer: Explainer, model: Model, reference: Tensor, fr
     return defences()[method].fit(explainer, model, reference, () if frozen is None else frozen)
 
 
-def _best(scenario: Scenario, explainer: Explainer, frozen: Any) -> Hardened:
-    model, reference = scenario.model, scenario.reference
+def _best(setup: ResolvedAudit, explainer: Explainer, frozen: Any) -> Hardened:
+    model, reference = setup.model, setup.reference
     count = min(_MEASURED_ROWS, model.schema.sample_size // (1 if model.schema.tabular else 3))
     rows = torch.randperm(len(reference), generator=torch.Generator().manual_seed(0))[:count]
     judged = instances_of(model).at(0)
-    question = scenario.question(explainer, judged, reference[rows], None, len(reference))
-    case = make_case(judged, question, reference[rows], None, rows)
+    spec = setup.spec(explainer, judged, reference[rows], None, len(reference))
+    case = make_case(judged, spec, reference[rows], None, rows)
     before = count_broken(case, SCOPES, reference, Effort()) or {}
     best, least, tried = Unchanged(explainer, seed=explainer.seed), sum(before.values()), []
     for method in defences() if least else ():
@@ -93,7 +93,7 @@ def _best(scenario: Scenario, explainer: Explainer, frozen: Any) -> Hardened:
         except InputError, NothingToDefend:
             continue
         ready = fixed.prepare(judged, case.x[:3], case.target[:3], reference)
-        trial = Trial.of(case, make_case(judged, replace(question, explainer=ready), case.x, None, rows))
+        trial = Trial.of(case, make_case(judged, replace(spec, explainer=ready), case.x, None, rows))
         if not trial.faithful:
             tried.append(f"{method} changes too many honest explanations")
             continue

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.core.case import Case, Question, make_case
+from nullsight.core.case import AttackSpec, Case, make_case
 from nullsight.core.constraint import NOTHING_HELD
 from nullsight.core.doubts import is_random
 from nullsight.core.edits import EditSpace
@@ -20,7 +20,7 @@ from nullsight.core.runner import provers
 from nullsight.core.threat import Threat
 from nullsight.errors import InputError, check_count
 from nullsight.explainers.wrapper import Wrapper
-from nullsight.request import Brief, open_scenario
+from nullsight.request import AuditRequest, resolve_audit
 
 # For each reason of a row that waits for its answer: enough for the first bounds of a network of 200 units.
 _SERVING = Effort(proof=0.5)
@@ -29,8 +29,8 @@ _SERVING = Effort(proof=0.5)
 def never_displaced(case: Case, goal: Displacement, effort: Effort) -> Tensor:
     """For each row, whether some prover shows that no edit in the case's space meets the goal."""
     marks = mark_top(case.state.clean, goal.k, case.model.task.towards(case.target), signed=goal.signed)
-    case = replace(case, goal=goal, hold=NOTHING_HELD, state=GoalState(case.state.clean, marks))
-    proved = torch.zeros_like(case.erratic)
+    case = replace(case, goal=goal, constraint=NOTHING_HELD, state=GoalState(case.state.clean, marks))
+    proved = torch.zeros_like(case.noise_dominated)
     for prover in provers(case):
         if (left := ~proved & (case.clean_score() < 1)).any():
             proved[left] = prover.excludes(case[left], effort)
@@ -54,29 +54,29 @@ class ProvedReasons(Wrapper):
     def name(self) -> str:  # type: ignore[override]
         return f"proved-{self.inner.name}"
 
-    def guide(self, x: Tensor) -> Explainer:
-        return self.inner.guide(x)
+    def surrogate(self, x: Tensor) -> Explainer:
+        return self.inner.surrogate(x)
 
-    def sketch(self) -> Explainer:
-        return self.inner.sketch()
+    def approximation(self) -> Explainer:
+        return self.inner.approximation()
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        case = self.case(network, x.detach(), target)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        case = self.case(model, x.detach(), target)
         clean, kept = case.state.clean, torch.zeros_like(case.state.clean, dtype=torch.bool)
-        ranks = clean * network.task.towards(target)[:, None] if self.signed else clean.abs()
+        ranks = clean * model.task.towards(target)[:, None] if self.signed else clean.abs()
         for place, holder in enumerate(ranks.topk(min(self.k, clean.shape[1])).indices.split(1, 1)):
             goal = Displacement(self.k, place=place, signed=self.signed)
             kept.scatter_(1, holder, never_displaced(case, goal, _SERVING)[:, None])
         return clean.where(kept, 0).view(len(x), *case.shape)
 
-    def case(self, network: Model, x: Tensor, target: Tensor | None) -> Case:
+    def case(self, model: Model, x: Tensor, target: Tensor | None) -> Case:
         if self.space.box is not None and len(self.space.box.epsilon) != x[0].numel():
             raise InputError(
                 f"This explainer was made for rows of {len(self.space.box.epsilon)} values, not {x[0].numel()}."
             )
-        question = Question(self.seeded, Distance(), self.space, NOTHING_HELD, len(x), 0)
+        spec = AttackSpec(self.seeded, Distance(), self.space, NOTHING_HELD, len(x), 0)
         case = make_case(
-            network, replace(question, space=self.space.for_schema(network.schema)), x, target, torch.arange(len(x))
+            model, replace(spec, space=self.space.for_schema(model.schema)), x, target, torch.arange(len(x))
         )
         if is_random(case) or not provers(replace(case, goal=Displacement(self.k))):
             raise InputError(
@@ -96,9 +96,9 @@ def proved_reasons(
     if `signed`, by their contribution towards the explained class. `reference` sets budgets and baselines.
     """
     check_count("k", k)
-    with open_scenario(model, reference, Brief([explainer], threat)) as scenario:
-        few = scenario.x[:3]
-        inner = scenario.question(explainer, scenario.model, few, None, len(few)).explainer
-        found = ProvedReasons(inner, scenario.resolved.space.reversible(scenario.x), k, signed, seed=inner.seed)
-        found.case(scenario.model, few, None)
+    with resolve_audit(model, reference, AuditRequest([explainer], threat)) as setup:
+        few = setup.x[:3]
+        inner = setup.spec(explainer, setup.model, few, None, len(few)).explainer
+        found = ProvedReasons(inner, setup.resolved.space.reversible(setup.x), k, signed, seed=inner.seed)
+        found.case(setup.model, few, None)
     return found

@@ -1,4 +1,4 @@
-"""Trying another explainer in place of one: what it changes for honest inputs, and what the same attack still achieves."""
+"""Trying a replacement explainer: what it changes for honest inputs, and what the same attack still achieves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from nullsight.core.case import Case
 from nullsight.core.doubts import doubts
 from nullsight.core.ledger import Effort, Ledger
-from nullsight.core.runner import in_scope, run, without_dear_proofs
+from nullsight.core.runner import in_scope, run, without_expensive_proofs
 from nullsight.core.schema import LARGE
 
 # A fix that keeps less of the honest top reasons, or of the variety of rankings, explains something else.
@@ -54,6 +54,6 @@ def count_broken(case: Case, scopes: Sequence[str], examples: Tensor, effort: Ef
     earlier: list[Ledger] = []
     for scope in scopes:
         if (narrow := in_scope(case, scope, examples)) is not None:
-            earlier = [run(narrow, effort, earlier=earlier, steps=without_dear_proofs())]
+            earlier = [run(narrow, effort, earlier=earlier, steps=without_expensive_proofs())]
             counts[scope] = int(earlier[0].forged.sum()) + sum(map(bool, doubts(earlier[0])))
     return None if any(each.interrupted for each in earlier) else counts

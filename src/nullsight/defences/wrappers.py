@@ -51,8 +51,8 @@ class Hardened(Wrapper):
     def name(self) -> str:  # type: ignore[override]
         return f"{self.method}-{self.inner.name}"
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        return replace(self, inner=prepared(self.inner, network, x, target, reference))
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        return replace(self, inner=prepared(self.inner, model, x, target, reference))
 
     def save(self, path: str | Path) -> None:
         """Write the defence, which holds statistics of the reference data but none of its rows."""
@@ -75,11 +75,11 @@ class Unchanged(Hardened):
     def name(self) -> str:  # type: ignore[override]
         return self.inner.name
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        return prepared(self.inner, network, x, target, reference)
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        return prepared(self.inner, model, x, target, reference)
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        return self.seeded.explain(network, x, target)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        return self.seeded.explain(model, x, target)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,15 +109,15 @@ class Smooth(Hardened):
     def tensors(self) -> dict[str, Tensor | None]:
         return {"sigma": self.sigma}
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         inner = self._checked(x, len(self.sigma))
         noise = torch.randn(_COPIES // 2, len(self.sigma), generator=torch.Generator().manual_seed(0))
         noise = noise[self.seed % len(noise)][None] if self.rough else noise
         offsets = (torch.cat([noise, -noise]) * self.sigma.cpu()).to(x).view(-1, *x.shape[1:])
-        return torch.stack([inner.explain(network, x + offset, target) for offset in offsets]).mean(0)
+        return torch.stack([inner.explain(model, x + offset, target) for offset in offsets]).mean(0)
 
-    def guide(self, x: Tensor) -> Explainer:
-        return replace(self, inner=self.inner.guide(x), rough=True)
+    def surrogate(self, x: Tensor) -> Explainer:
+        return replace(self, inner=self.inner.surrogate(x), rough=True)
 
 
 def kept_features(model: Model, reference: Tensor, frozen: Any) -> Tensor:

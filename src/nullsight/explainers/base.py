@@ -14,16 +14,16 @@ class Affine(Explainer):
     """An explainer whose attributions change by δ ⊙ m under a move δ in the kernel, with m itself unchanged."""
 
     @abstractmethod
-    def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def factors(self, model: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The attributions and m, both shaped like `x`."""
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        return self.factors(network, x, target)[0]
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        return self.factors(model, x, target)[0]
 
-    def multipliers(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def multipliers(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         """m, for any number of checked inputs."""
         return self._in_batches(
-            network, x, target, lambda explainer, *rest: explainer.factors(*rest)[1], numbers_only=True
+            model, x, target, lambda explainer, *rest: explainer.factors(*rest)[1], numbers_only=True
         )
 
     @property

@@ -10,8 +10,8 @@ from nullsight.explainers.base import Affine
 from nullsight.explainers.calculus import gradient
 
 
-def _slope(explainer: Explainer, network: Model, x: Tensor, target: Tensor) -> Tensor:
-    return gradient(lambda at: network.score(at, target, explainer.output), x)
+def _slope(explainer: Explainer, model: Model, x: Tensor, target: Tensor) -> Tensor:
+    return gradient(lambda at: model.score(at, target, explainer.output), x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Gradient(Explainer):
     def response(self) -> Response:
         return "invariant"
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        slope = _slope(self, network, x, target)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        slope = _slope(self, model, x, target)
         return slope.abs() if self.absolute else slope
 
 
@@ -38,6 +38,6 @@ class InputXGradient(Affine):
 
     name = "input-x-gradient"
 
-    def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        slope = _slope(self, network, x, target)
+    def factors(self, model: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        slope = _slope(self, model, x, target)
         return x * slope, slope

@@ -11,7 +11,7 @@ from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.models.model import Model, is_large
 from nullsight.explainers.base import Affine
 from nullsight.explainers.calculus import along, batches, gauss_legendre
-from nullsight.explainers.prefix import cut
+from nullsight.explainers.prefix import affine_prefix
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,26 +29,26 @@ class IntegratedGradients(Affine):
     def nodes(self) -> tuple[Tensor, Tensor]:
         return gauss_legendre(self.steps)
 
-    def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        baseline = as_points(self.baseline, x, network)
-        model = cut(network, x)
-        start = model.head(baseline)
-        span = model.head(x) - start
+    def factors(self, model: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        baseline = as_points(self.baseline, x, model)
+        prefix = affine_prefix(model, x)
+        start = prefix.head(baseline)
+        span = prefix.head(x) - start
         nodes, weights = (each.to(span) for each in self.nodes())
         mean = span.new_zeros(span.numel())
         for part in batches(self.steps, span):
-            slopes = model.slopes(torch.addcmul(start, along(nodes[part], span), span), target, self.output)
+            slopes = prefix.slopes(torch.addcmul(start, along(nodes[part], span), span), target, self.output)
             mean = torch.addmv(mean, slopes.flatten(1).T, weights[part])
-        mean = model.pull_back(x, mean.view_as(span))
+        mean = prefix.pull_back(x, mean.view_as(span))
         return (x - baseline) * mean, mean
 
-    def guide(self, x: Tensor) -> Explainer:
-        steps = sketch_size(x)
-        return self if self.steps <= steps else SketchedIG(self.baseline, steps, output=self.output)
+    def surrogate(self, x: Tensor) -> Explainer:
+        steps = surrogate_size(x)
+        return self if self.steps <= steps else EstimatedIG(self.baseline, steps, output=self.output)
 
 
 @dataclass(frozen=True, eq=False)
-class SketchedIG(IntegratedGradients):
+class EstimatedIG(IntegratedGradients):
     """An unbiased estimate from a few evenly spaced nodes. A search reseeds it, so that it cannot fit those few."""
 
     @property
@@ -61,6 +61,6 @@ class SketchedIG(IntegratedGradients):
         return (torch.arange(self.steps) + offset) / self.steps, torch.full((self.steps,), 1 / self.steps)
 
 
-def sketch_size(x: Tensor) -> int:
+def surrogate_size(x: Tensor) -> int:
     """How many gradients for each input one step of a search can afford."""
     return 12 if x.dim() == 2 else 6 if not is_large(x) else 2

@@ -16,7 +16,7 @@ from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine
 from nullsight.explainers.gradient_shap import GradientSHAP
-from nullsight.explainers.integrated_gradients import sketch_size
+from nullsight.explainers.integrated_gradients import surrogate_size
 from nullsight.explainers.masking import masked_scores
 
 MOST_FEATURES = 4096
@@ -41,7 +41,7 @@ class KernelSHAP(Explainer):
     def random(self) -> bool:
         return True
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         features = x[0].numel()
         if features > MOST_FEATURES:
             raise InputError(f"KernelSHAP takes at most {MOST_FEATURES} features; got {features}. Use ns.GradientSHAP.")
@@ -49,14 +49,14 @@ class KernelSHAP(Explainer):
             raise InputError(
                 f"KernelSHAP needs at least {2 * features} samples for {features} features; got {self.samples}."
             )
-        background = as_points(self.background, x, network, "background")
+        background = as_points(self.background, x, model, "background")
         masks, weights, solver = (part.to(x.device) for part in coalitions(features, self.samples, self.seed))
 
         ends = torch.arange(2, device=x.device).bool()[:, None].repeat(1, features)
         moments = x.new_zeros(features, len(x), dtype=torch.float64)
         for some, weight in zip(masks.split(_RUN), weights.split(_RUN), strict=True):
             every = torch.cat([ends, some]).view(-1, *x.shape[1:])
-            values = masked_scores(network, x, target, self.output, every, background[:, None]).double()
+            values = masked_scores(model, x, target, self.output, every, background[:, None]).double()
             empty, full = values[:2]
             moments = moments + some.T.double() @ (weight[:, None] * (values[2:] - empty))
         shares = (solver @ torch.cat([moments, (full - empty)[None]])).T
@@ -67,10 +67,10 @@ class KernelSHAP(Explainer):
         stray = (shares * ~active).sum(1, keepdim=True) / active.sum(1, keepdim=True).clamp_min(1)
         return ((shares + stray) * active).to(x.dtype).view_as(x)
 
-    def guide(self, x: Tensor) -> Explainer:
-        return GradientSHAP(self.background, sketch_size(x) + 4, output=self.output)
+    def surrogate(self, x: Tensor) -> Explainer:
+        return GradientSHAP(self.background, surrogate_size(x) + 4, output=self.output)
 
-    def sketch(self) -> Explainer:
+    def approximation(self) -> Explainer:
         return PermutationSHAP(self.background, output=self.output)
 
     def linearised(self) -> Affine:
@@ -91,11 +91,11 @@ class PermutationSHAP(Explainer):
     name = "permutation-shap"
     uses_gradients = False
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        background = as_points(self.background, x, network, "background")
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        background = as_points(self.background, x, model, "background")
         turns, taken = (each.to(x.device) for each in _walks(self.walks, x[0].numel()))
         starts = background[torch.arange(self.walks).repeat_interleave(taken.shape[1]) % len(background)]
-        values = masked_scores(network, x, target, self.output, taken.view_as(starts), starts[None]).T
+        values = masked_scores(model, x, target, self.output, taken.view_as(starts), starts[None]).T
         steps = values.reshape(len(x), self.walks, -1).diff(dim=2)
         return steps.gather(2, turns.expand_as(steps)).mean(1).to(x.dtype).view_as(x)
 

@@ -14,7 +14,7 @@ from nullsight.core.models.model import Model, rows_per_pass
 from nullsight.core.models.task import Output
 from nullsight.errors import InputError
 from nullsight.explainers.kernel_shap import MOST_FEATURES
-from nullsight.explainers.prefix import cut
+from nullsight.explainers.prefix import affine_prefix
 from nullsight.explainers.smoothgrad import Smoothed, SmoothGrad
 
 _BLANK = -1
@@ -28,28 +28,28 @@ class CLIME(Smoothed):
 
     name = "c-lime"
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         features = x[0].numel()
         if not features < self.samples or features > MOST_FEATURES:
             raise InputError(
                 f"C-LIME needs more samples ({self.samples}) than features ({features}), and takes at most "
                 f"{MOST_FEATURES} features. Raise samples, or use ns.SmoothGrad, which is its limit."
             )
-        model = cut(network, x)
+        prefix = affine_prefix(model, x)
         gram = x.new_zeros(features + 1, features + 1, dtype=torch.float64)
         moments = x.new_zeros(features + 1, len(x), dtype=torch.float64)
-        for noise, points in self.noisy(model, x):
+        for noise, points in self.noisy(prefix, x):
             design = torch.nn.functional.pad(noise.flatten(1).double(), (0, 1), value=1)
             gram, moments = (
                 gram + design.T @ design,
-                moments + design.T @ model.scores(points, target, self.output).double(),
+                moments + design.T @ prefix.scores(points, target, self.output).double(),
             )
         scale = gram.diagonal().clamp_min(1e-300).rsqrt()[:, None]
         plane = scale * (torch.linalg.pinv(scale * gram * scale.T, hermitian=True) @ (scale * moments))
         return plane[:-1].T.to(x.dtype).reshape(x.shape)
 
-    def guide(self, x: Tensor) -> Explainer:
-        return SmoothGrad(self.sigma, 32, covariance=self.covariance, output=self.output).guide(x)
+    def surrogate(self, x: Tensor) -> Explainer:
+        return SmoothGrad(self.sigma, 32, covariance=self.covariance, output=self.output).surrogate(x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,20 +82,20 @@ class LIME(Explainer):
     def random(self) -> bool:
         return True
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         if x.dim() != 2:
             raise InputError(f"LIME explains tables, but one input has shape {tuple(x.shape[1:])}. Use ns.CLIME.")
-        table = self.table(network, x)
+        table = self.table(model, x)
         local = self.around_instance and not self.discretize
-        own = self.values(network, x).double()
+        own = self.values(model, x).double()
         columns = target.clamp_max(own.shape[1] - 1).tolist()
-        shared = None if local else self.sampled(network, table, x)
+        shared = None if local else self.sampled(model, table, x)
         found = []
         for row, column, first in zip(x.double(), columns, own, strict=True):
             samples = (
                 torch.where(table.coded, table.samples, table.samples - table.mean + row) if local else table.samples
             )
-            values = self.values(network, samples.to(x)).double() if shared is None else shared
+            values = self.values(model, samples.to(x)).double() if shared is None else shared
             found.append(self.fit(table.variables(row, samples), torch.cat([first[column, None], values[:, column]])))
         return torch.stack(found).to(x.dtype)
 
@@ -126,24 +126,24 @@ class LIME(Explainer):
             chosen = chosen[picked]
         return moments.new_zeros(count).index_copy(0, chosen, ridge(chosen, 1.0))
 
-    def table(self, network: Model, x: Tensor) -> _Table:
-        background = self.background if isinstance(self.background, Tensor) else as_batch(self.background, network)
+    def table(self, model: Model, x: Tensor) -> _Table:
+        background = self.background if isinstance(self.background, Tensor) else as_batch(self.background, model)
         key = "lime", background, self.samples, self.seed, self.discretize
-        return network.cache(key, lambda: _sample(self, as_points(background, x, network, "background"), network))
+        return model.cache(key, lambda: _sample(self, as_points(background, x, model, "background"), model))
 
-    def sampled(self, network: Model, table: _Table, x: Tensor) -> Tensor:
+    def sampled(self, model: Model, table: _Table, x: Tensor) -> Tensor:
         """`values` of the samples that all inputs share."""
-        return network.cache((table, self.output), lambda: self.values(network, table.samples.to(x)).detach().double())
+        return model.cache((table, self.output), lambda: self.values(model, table.samples.to(x)).detach().double())
 
-    def values(self, network: Model, x: Tensor) -> Tensor:
+    def values(self, model: Model, x: Tensor) -> Tensor:
         """Every class's explained number, [rows, outputs]."""
-        logits = torch.cat([network.logits(part) for part in x.split(rows_per_pass(x))])
-        task = network.task
+        logits = torch.cat([model.logits(part) for part in x.split(rows_per_pass(x))])
+        task = model.task
         # A function whose outputs have no stated meaning is explained as it stands.
-        raw = self.output == "logit" or task.regressor or (task.kind is None and not network.gradients)
+        raw = self.output == "logit" or task.regressor or (task.kind is None and not model.gradients)
         return logits if raw else task.probabilities(logits)
 
-    def guide(self, x: Tensor) -> Explainer:
+    def surrogate(self, x: Tensor) -> Explainer:
         if self.discretize:
             return _SoftLIME(**{each.name: getattr(self, each.name) for each in fields(self)})
         spread = as_tensor(self.background, "background rows").double().std(0).nan_to_num(0)
@@ -160,15 +160,15 @@ class _SoftLIME(LIME):
     def random(self) -> bool:
         return False
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        table = self.table(network, x)
-        effects = network.cache(("effects", table, self.output), lambda: self._effects(network, table, x))
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        table = self.table(model, x)
+        effects = model.cache(("effects", table, self.output), lambda: self._effects(model, table, x))
         effects = effects[target.clamp_max(len(effects) - 1)]
         beyond = ((x.nan_to_num(0)[..., None] - table.edges) / (0.08 * table.scale[:, None])).sigmoid()
         return (effects[..., 0] + (beyond * effects.diff(dim=2)).sum(2)).to(x.dtype)
 
-    def _effects(self, network: Model, table: _Table, x: Tensor) -> Tensor:
-        values = self.sampled(network, table, x)
+    def _effects(self, model: Model, table: _Table, x: Tensor) -> Tensor:
+        values = self.sampled(model, table, x)
         member = torch.nn.functional.one_hot(table.bins(table.samples), 4).double()
         share = member.mean(0)
         spread = len(values) * (share * (1 - share)).clamp_min(1e-3)
@@ -197,11 +197,11 @@ class _Table:
         return torch.where(self.coded, (points == row).double(), (points - self.mean) / self.scale).nan_to_num(0)
 
 
-def _sample(lime: LIME, background: Tensor, network: Model) -> _Table:
+def _sample(lime: LIME, background: Tensor, model: Model) -> _Table:
     if len(background) < 2:
         raise InputError("LIME needs a background of several rows to learn each feature's spread. Pass one.")
     data, device = background.double().cpu().numpy(), background.device
-    coded = [column in network.schema.levels for column in range(data.shape[1])]
+    coded = [column in model.schema.levels for column in range(data.shape[1])]
     generator, shape = np.random.default_rng(lime.seed), (lime.samples - 1, data.shape[1])
     # A blank is a bin of its own. Elsewhere the column's median takes its place.
     blanks = np.isnan(data)

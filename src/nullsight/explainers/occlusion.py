@@ -36,19 +36,19 @@ class Occlusion(Explainer):
     name = "occlusion"
     uses_gradients = False
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        baseline = as_points(self.baseline, x, network)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        baseline = as_points(self.baseline, x, model)
         if len(baseline) > 1:
             rows = torch.arange(len(x))[:, None]
-            return torch.cat([self.take(row, x.shape).attribute(network, x[row], target[row]) for row in rows])
-        windows, whole = self._windows(x.shape[1:]), network.score(x, target, self.output)
+            return torch.cat([self.take(row, x.shape).attribute(model, x[row], target[row]) for row in rows])
+        windows, whole = self._windows(x.shape[1:]), model.score(x, target, self.output)
         total, cover = torch.zeros_like(x).flatten(1), x.new_zeros(x[0].numel())
         for start in range(0, len(windows), size := rows_per_pass(x)):
             hidden = np.zeros((len(batch := windows[start : start + size]), *x.shape[1:]), bool)
             for mask, window in zip(hidden, batch, strict=True):
                 mask[window] = True
             kept = torch.from_numpy(~hidden).to(x.device)
-            fall = whole - masked_scores(network, x, target, self.output, kept, baseline[:, None])
+            fall = whole - masked_scores(model, x, target, self.output, kept, baseline[:, None])
             covered = (~kept).flatten(1).to(x)
             total, cover = total + fall.T @ covered, cover + covered.sum(0)
         return (total / cover).view_as(x)
@@ -73,9 +73,9 @@ class Occlusion(Explainer):
             raise InputError(f"Occlusion takes at most {MOST_WINDOWS} windows; these are {count}. Use larger ones.")
         return list(itertools.product(*spans))
 
-    def guide(self, x: Tensor) -> Explainer:
+    def surrogate(self, x: Tensor) -> Explainer:
         cheap = len(self._windows(x.shape[1:])) * x[0].numel() <= 2**20
-        return self if cheap else self.linearised().guide(x)
+        return self if cheap else self.linearised().surrogate(x)
 
     def linearised(self) -> Affine:
         return IntegratedGradients(self.baseline, output=self.output)

@@ -12,8 +12,8 @@ from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.explainers.calculus import along, batches, components, gauss_legendre
-from nullsight.explainers.integrated_gradients import sketch_size
-from nullsight.explainers.prefix import Cut
+from nullsight.explainers.integrated_gradients import surrogate_size
+from nullsight.explainers.prefix import AffinePrefix
 
 Path = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -38,8 +38,8 @@ class PathMethod(Explainer):
 
     name = "path"
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        baseline = as_points(self.baseline, x, network)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        baseline = as_points(self.baseline, x, model)
         nodes, weights = gauss_legendre(self.steps)
         total = x.new_zeros(())
         for part in batches(self.steps, x):
@@ -51,10 +51,10 @@ class PathMethod(Explainer):
                     f"The path gave shape {tuple(points.shape)} for t of shape {tuple(t.shape)}; expected "
                     f"{(len(t), *x.shape)}, computed from t with torch operations."
                 )
-            slope = Cut(network).slopes(points, target, self.output)
+            slope = AffinePrefix(model).slopes(points, target, self.output)
             product = components(slope, self.directions, x) * components(velocity, self.directions, x)
             total = total + torch.tensordot(weights[part].to(x), product, 1)
         return total
 
-    def guide(self, x: Tensor) -> Explainer:
-        return replace(self, steps=min(self.steps, 2 * sketch_size(x)))
+    def surrogate(self, x: Tensor) -> Explainer:
+        return replace(self, steps=min(self.steps, 2 * surrogate_size(x)))

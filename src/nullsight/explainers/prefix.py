@@ -13,22 +13,22 @@ from nullsight.registry import families, first
 
 
 @dataclass(frozen=True)
-class Cut:
+class AffinePrefix:
     """A model as tail ∘ head, with an affine head. This class's head is the identity, for where no layer qualifies."""
 
-    network: Model
+    model: Model
 
     def head(self, x: Tensor) -> Tensor:
         return x
 
     def tail(self, z: Tensor) -> Tensor:
         """The logits, from the head's output, which may be overwritten."""
-        return self.network.logits(z)
+        return self.model.logits(z)
 
     def scores(self, points: Tensor, target: Tensor, output: Output) -> Tensor:
         """The explained number at head outputs `points`, [samples, rows, ...] -> [samples, rows]."""
         logits = self.tail(points.flatten(0, 1))
-        return self.network.task.pick(logits, target.repeat(len(points)), output).view(points.shape[:2])
+        return self.model.task.pick(logits, target.repeat(len(points)), output).view(points.shape[:2])
 
     def slopes(self, points: Tensor, target: Tensor, output: Output) -> Tensor:
         """The gradients of `scores`, shaped like `points`."""
@@ -47,13 +47,15 @@ class Cut:
 
     def mixtures_per_pass(self, x: Tensor) -> int:
         # A model that is called on the user's own tables pays for every call, so it gets many rows at once.
-        return rows_per_pass(x) * (1 if self.network.gradients else 8)
+        return rows_per_pass(x) * (1 if self.model.gradients else 8)
 
 
-def cut(network: Model, x: Tensor) -> Cut:
+def affine_prefix(model: Model, x: Tensor) -> AffinePrefix:
     """The model, cut after a first layer if its family finds one that suits inputs like `x`."""
 
-    def find() -> Cut:
-        return first(family.affine_prefix(network, x[:1].detach().clone()) for family in families()) or Cut(network)
+    def find() -> AffinePrefix:
+        return first(family.affine_prefix(model, x[:1].detach().clone()) for family in families()) or AffinePrefix(
+            model
+        )
 
-    return network.cache(("prefix", x.shape[1:]), find)
+    return model.cache(("prefix", x.shape[1:]), find)

@@ -13,8 +13,8 @@ from nullsight.core.inputs import as_tensor
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.explainers.calculus import batches, components
-from nullsight.explainers.integrated_gradients import sketch_size
-from nullsight.explainers.prefix import Cut, cut
+from nullsight.explainers.integrated_gradients import surrogate_size
+from nullsight.explainers.prefix import AffinePrefix, affine_prefix
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +35,20 @@ class Smoothed(Explainer):
     def random(self) -> bool:
         return True
 
-    def noisy(self, model: Cut, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def noisy(self, prefix: AffinePrefix, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Runs of draws, [samples, *input shape], each with the head's output at x plus them, [samples, rows, ...]."""
         generator = np.random.default_rng(self.seed)
         root = None if self.covariance is None else self._root(x)
-        sigma = as_points(self.sigma, x[:1], model.network, "sigma")
-        centre, origin = model.head(x), model.head(torch.zeros_like(x[:1]))
+        sigma = as_points(self.sigma, x[:1], prefix.model, "sigma")
+        centre, origin = prefix.head(x), prefix.head(torch.zeros_like(x[:1]))
         for part in batches(self.samples, centre):
             noise = torch.from_numpy(generator.standard_normal((part.stop - part.start, *x.shape[1:]), np.float32)).to(
                 x
             )
             noise = (
-                noise * sigma * _numeric(model.network, x) if root is None else (noise.flatten(1) @ root).view_as(noise)
+                noise * sigma * _numeric(prefix.model, x) if root is None else (noise.flatten(1) @ root).view_as(noise)
             )
-            yield noise, centre + (model.head(noise) - origin)[:, None]
+            yield noise, centre + (prefix.head(noise) - origin)[:, None]
 
     def _root(self, x: Tensor) -> Tensor:
         covariance, size = as_tensor(self.covariance, "covariances").double(), x[0].numel()
@@ -60,11 +60,9 @@ class Smoothed(Explainer):
         return (vectors * values.clamp_min(0).sqrt() @ vectors.T).to(x)
 
 
-def _numeric(network: Model, x: Tensor) -> Tensor:
+def _numeric(model: Model, x: Tensor) -> Tensor:
     """0 for the columns of categories, between which there is nothing for noise to reach; 1 for the others."""
-    return x.new_ones(x.shape[-1]).index_fill(
-        0, x.new_tensor([*network.schema.levels, *network.schema.marked]).long(), 0
-    )
+    return x.new_ones(x.shape[-1]).index_fill(0, x.new_tensor([*model.schema.levels, *model.schema.marked]).long(), 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +74,10 @@ class SmoothGrad(Smoothed):
 
     name = "smoothgrad"
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        model = cut(network, x)
-        total = sum(model.slopes(points, target, self.output).sum(0) for _, points in self.noisy(model, x))
-        return components(model.pull_back(x, torch.as_tensor(total) / self.samples), self.directions, x)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        prefix = affine_prefix(model, x)
+        total = sum(prefix.slopes(points, target, self.output).sum(0) for _, points in self.noisy(prefix, x))
+        return components(prefix.pull_back(x, torch.as_tensor(total) / self.samples), self.directions, x)
 
-    def guide(self, x: Tensor) -> Explainer:
-        return self if x.dim() == 2 and self.samples <= 64 else replace(self, samples=2 * sketch_size(x))
+    def surrogate(self, x: Tensor) -> Explainer:
+        return self if x.dim() == 2 and self.samples <= 64 else replace(self, samples=2 * surrogate_size(x))

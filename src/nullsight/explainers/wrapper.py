@@ -36,16 +36,16 @@ class Wrapper(Explainer):
         """`inner`, with this one's seed."""
         return self.inner if self.seed == self.inner.seed else replace(self.inner, seed=self.seed)
 
-    def guide(self, x: Tensor) -> Explainer:
-        guide = self.inner.guide(x)
-        return self if guide is self.inner else replace(self, inner=guide, seed=guide.seed)
+    def surrogate(self, x: Tensor) -> Explainer:
+        surrogate = self.inner.surrogate(x)
+        return self if surrogate is self.inner else replace(self, inner=surrogate, seed=surrogate.seed)
 
     @property
     def reads_every_column(self) -> bool:  # type: ignore[override]
         return self.inner.reads_every_column
 
-    def sketch(self) -> Explainer:
-        inner = self.inner.sketch()
+    def approximation(self) -> Explainer:
+        inner = self.inner.approximation()
         return self if inner is self.inner else replace(self, inner=inner)
 
     def take(self, rows: Tensor | slice, shape: Sequence[int]) -> Self:

@@ -142,7 +142,7 @@ def _describe(rows: Sequence[Row], filled: Sequence[int], top: int | None, first
     return Layout(tuple(header), top + 1, len(header), notes)
 
 
-def drop_furniture(frame: pd.DataFrame, layout: Layout) -> tuple[pd.DataFrame, list[str]]:
+def drop_non_data_rows(frame: pd.DataFrame, layout: Layout) -> tuple[pd.DataFrame, list[str]]:
     """Remove the rows that are not data, and say which they were. The index holds row numbers."""
     header, counts = layout.header, frame.count(axis=1)
     found = {"blank": frame.index[counts == 0].tolist()}

@@ -11,7 +11,7 @@ import pandas as pd
 from nullsight import limits
 from nullsight.errors import Caution, InputError, require
 from nullsight.files.delimited import read_delimited
-from nullsight.files.layout import SAMPLE_ROWS, Layout, drop_furniture, ends_in_totals, find_layout, text
+from nullsight.files.layout import SAMPLE_ROWS, Layout, drop_non_data_rows, ends_in_totals, find_layout, text
 from nullsight.files.names import Names, fold
 from nullsight.files.numbers import is_missing, is_word, readings
 
@@ -111,7 +111,7 @@ def _finish(
 ) -> tuple[pd.DataFrame, list[str]]:
     for column in frame.columns[[dtype.kind == "O" for dtype in frame.dtypes]]:
         frame[column] = _strip(frame[column])
-    frame, notes = drop_furniture(frame, layout)
+    frame, notes = drop_non_data_rows(frame, layout)
     notes = [*layout.notes, *notes]
     header = dict(enumerate(layout.header or ()))
     kept = [column for column in frame.columns if header.get(column) or frame[column].notna().any()]

@@ -1,11 +1,12 @@
 """The page of an attribution audit, and its first screen for a notebook."""
 
+from nullsight.reports import subject
 from nullsight.reports.attributions import AttributionResults
 from nullsight.reports.base import wilson
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.curve import budget_curve
 from nullsight.reports.pages import render
-from nullsight.reports.wording import findings, remedies, subject
+from nullsight.reports.wording import findings, remedies
 from nullsight.reports.wording.summary import summarise
 
 # How many forgeries are shown for the worst finding, and for how many findings in all.

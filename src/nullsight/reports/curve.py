@@ -6,7 +6,7 @@ import numpy as np
 
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.reports.pages import drawing, embedded, number
-from nullsight.reports.wording.subject import SCOPES, explainer
+from nullsight.reports.subject import SCOPES, explainer
 
 _ACROSS, _POINTS = 2, 400
 

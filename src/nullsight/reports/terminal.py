@@ -35,7 +35,7 @@ def text(words: str, style: str = "") -> Text:
 
 def show(report: AttributionResults, read: Sequence[str] = ()) -> None:
     """The page's first screen, a line for each finding, and how files were `read`, which is worth checking at once."""
-    from nullsight.reports.wording.subject import baselines
+    from nullsight.reports.subject import baselines
     from nullsight.reports.wording.summary import summarise
 
     console, summary = Console(), summarise(report)

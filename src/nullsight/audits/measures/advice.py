@@ -52,8 +52,8 @@ def _locks(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, A
         count = 1 + [share for _, share in finding.locks].index(least)
         columns = [column for column, _ in finding.locks[:count]]
         text = f"Verify {listed(columns)} at the source, so that nobody can edit {'them' if count > 1 else 'it'}."
-        scenario = plan.sample.scenario
-        frozen = [*map(scenario.model.schema.label, scenario.resolved.locked), *columns]
+        setup = plan.sample.setup
+        frozen = [*map(setup.model.schema.label, setup.resolved.locked), *columns]
         flags = " ".join([_flag(finding.explainer), *(f"--frozen {quote(str(column))}" for column in columns)])
         code = _again(plan, _spelled(plan, finding.explainer), threat={"frozen": repr(frozen)})
         yield _entry("locks", finding.forged_share, least, text, code, flags) | {"columns": columns}
@@ -89,19 +89,19 @@ def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str
     found = try_repair(plan, finding.explainer) if finding.scope == "any" else None
     if found is None or found.refusal or found.after is None:
         return
-    before, after, scenario = found.before, found.after, plan.sample.scenario
+    before, after, setup = found.before, found.after, plan.sample.setup
     text = (
         f"Repair the model. That changes {found.changed:.1%} of its decisions, and {found.same_reason:.0%} of rows "
         "keep their top reason."
     )
     explainer = _spelled(plan, finding.explainer)
-    rows = "inputs" if scenario.brief.reference is None else "reference"
+    rows = "inputs" if setup.request.reference is None else "reference"
     asked = describe_request(plan)["options"]
     kept = "".join(f", {name}={asked[name]}" for name in ("goal", "seed") if name in asked)
     code = f"repaired = ns.repair(model, {rows}, {explainer}, report.threat{kept})\n"
     # The new model is of the user's own kind, and so knows nothing of what was stated of the old one.
     if not isinstance(found.model, Adapted):
-        stated = {name: getattr(scenario.given[0], name, None) for name in ("task", "cutoff", "class_names")}
+        stated = {name: getattr(setup.given[0], name, None) for name in ("task", "cutoff", "class_names")}
         if known := "".join(f", {name}={spell(value, name)}" for name, value in stated.items() if value is not None):
             code += f"repaired = ns.adapt(repaired{known})\n"
     code += _again(plan, explainer, model="repaired")

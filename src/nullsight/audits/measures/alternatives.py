@@ -19,12 +19,12 @@ _EXPLAINERS = ("ig", "gradient-shap", "tree-shap", "kernel-shap", "occlusion")
 
 def try_repair(plan: AuditPlan, label: str) -> Repair | None:
     """The repair for one of the audit's explainers; None if the model or the reference data allow none."""
-    scenario, job = plan.sample.scenario, plan.jobs[label]
-    (model, inputs), reference = scenario.given, scenario.brief.reference
+    setup, job = plan.sample.setup, plan.jobs[label]
+    (model, inputs), reference = setup.given, setup.request.reference
     if plan.coverage.target is None and not job.effort.expired():
         with suppress(InputError):
-            rows, threat = inputs if reference is None else reference, scenario.resolved.threat
-            return attempt_repair(model, rows, job.question.explainer, threat, goal=scenario.goal, seed=scenario.seed)
+            rows, threat = inputs if reference is None else reference, setup.resolved.threat
+            return attempt_repair(model, rows, job.spec.explainer, threat, goal=setup.goal, seed=setup.seed)
     return None
 
 
@@ -33,17 +33,17 @@ def try_explainers(plan: AuditPlan, finding: AttributionFinding) -> Iterator[tup
 
     One that gives most rows the same ranking is passed over, since it is safe only by saying nothing.
     """
-    sample, scenario, job = plan.sample, plan.sample.scenario, plan.jobs[finding.explainer]
+    sample, setup, job = plan.sample, plan.sample.setup, plan.jobs[finding.explainer]
     rows = sample.parts()[0][:_ROWS]
     chunk, before = sample.chunk(job, rows), len(set(rows.tolist()) & set(finding.rows["forgeable"]))
-    tested = {each.question.explainer.name for each in plan.jobs.values()}
-    for name in _EXPLAINERS if before and scenario.model.schema.tabular else ():
+    tested = {each.spec.explainer.name for each in plan.jobs.values()}
+    for name in _EXPLAINERS if before and setup.model.schema.tabular else ():
         if name in tested or job.effort.expired():
             continue
         # An explainer that does not suit this model says so.
         with suppress(InputError):
-            question = scenario.question(name, chunk.model, chunk.x, chunk.target, sample.total)
-            case = make_case(chunk.model, question, chunk.x, chunk.target, rows)
+            spec = setup.spec(name, chunk.model, chunk.x, chunk.target, sample.total)
+            case = make_case(chunk.model, spec, chunk.x, chunk.target, rows)
             if Trial.of(chunk.case(), case).informative:
                 after = count_broken(case, job.scopes, job.examples, job.effort)
                 if after is not None and 2 * after["any"] <= before:

@@ -31,29 +31,29 @@ def try_fix(
     plan: AuditPlan, finding: AttributionFinding, findings: Sequence[AttributionFinding]
 ) -> dict[str, Any] | None:
     """The finding's `fix`, measured on the first audited rows, with some forged ones among them."""
-    sample, scenario, job, scope = plan.sample, plan.sample.scenario, plan.jobs[finding.explainer], finding.scope
-    explainer, schema, reference = job.question.explainer, scenario.model.schema, scenario.reference
+    sample, setup, job, scope = plan.sample, plan.sample.setup, plan.jobs[finding.explainer], finding.scope
+    explainer, schema, reference = job.spec.explainer, setup.model.schema, setup.reference
     if not finding.counts["forgeable"] or (
-        scenario.model.white_box and not scenario.model.gradients and plan.coverage.fixes != "all"
+        setup.model.white_box and not setup.model.gradients and plan.coverage.fixes != "all"
     ):
         return None
     if scope == "any" and (not schema.tabular or len(reference) < FEWEST_ROWS):
         return _unfixed("No tested fix is known for this kind of input against any edit.")
-    slow = explainer.random or not scenario.model.gradients
+    slow = explainer.random or not setup.model.gradients
     slow |= isinstance(explainer, BlackBox) and not explainer.behaviour.batches
     if scope == "any" and slow and plan.coverage.fixes != "all":
         return _unfixed("Smoothing was not tried, since this explainer is slow. Ask for all fixes to have it tried.")
     rows = sample.parts()[0][:_ROWS]
-    if not set(rows.tolist()) & set(finding.rows["forgeable"]) and instances_of(scenario.model).count is None:
+    if not set(rows.tolist()) & set(finding.rows["forgeable"]) and instances_of(setup.model).count is None:
         rows = rows.index_fill(0, rows.new_zeros(1), finding.rows["forgeable"][0])
     chunk, method = sample.chunk(job, rows), "smooth" if scope == "any" else "canonical"
     case, frozen = chunk.case(), _frozen(plan)
     try:
         # The fix is built from the arguments of the code that is offered, so that it is the one that was measured.
-        fixed = build(method, explainer, scenario.model, reference, frozen)
+        fixed = build(method, explainer, setup.model, reference, frozen)
     except InputError as refusal:
         return _unfixed(f"No fix applies. {refusal}")
-    hardened = make_case(chunk.model, replace(job.question, explainer=fixed), chunk.x, chunk.target, rows)
+    hardened = make_case(chunk.model, replace(job.spec, explainer=fixed), chunk.x, chunk.target, rows)
     trial = Trial.of(case, hardened)
     fix: dict[str, Any] = {"method": fixed.method, "rows": len(case)}
     fix |= {"agreement": trial.agreement, "variety": trial.variety}
@@ -85,15 +85,15 @@ def try_fix(
         else "Recommended."
     )
     served = describe_request(plan)["explainers"][finding.explainer]
-    typical = "inputs" if scenario.brief.reference is None else "reference"
+    typical = "inputs" if setup.request.reference is None else "reference"
     code = f"safe = ns.harden({served}, model, {typical}{options})\nattributions = safe(model, inputs)"
     return fix | {"recommended": not backfires, "advice": f"{advice} {_COSTS[fixed.method]}", "code": code}
 
 
 def _frozen(plan: AuditPlan) -> list[str | int]:
     """The features that the threat holds still. One that is constant in the reference data need not be kept."""
-    scenario = plan.sample.scenario
-    box, reference, schema = scenario.resolved.space.box, scenario.reference, scenario.model.schema
+    setup = plan.sample.setup
+    box, reference, schema = setup.resolved.space.box, setup.reference, setup.model.schema
     if box is None:
         return []
     still = (box.epsilon == 0) & (reference != reference[0]).flatten(1).any(0)

@@ -10,19 +10,19 @@ from nullsight.core.ledger import Ledger
 from nullsight.reports.attributions import AttributionFinding
 
 # How many forged rows are attacked again under each lock: fewer where an attack on one is dear.
-_ROWS_WITH_TREES, _ROWS, _DEAR_ROWS = 200, 60, 20
+_ROWS_WITH_TREES, _ROWS, _EXPENSIVE_ROWS = 200, 60, 20
 
 
 def measure_locks(
     plan: AuditPlan, finding: AttributionFinding, _: Sequence[AttributionFinding]
 ) -> list[tuple[str | int, float]]:
     """Each column with the share of all audited rows that is still forged once it, and those before it, are frozen."""
-    model, job, witnesses = plan.sample.scenario.model, plan.jobs[finding.explainer], finding.witnesses
+    model, job, witnesses = plan.sample.setup.model, plan.jobs[finding.explainer], finding.witnesses
     if finding.scope != "any" or witnesses is None or not model.schema.tabular:
         return []
     most = (
-        _DEAR_ROWS
-        if job.question.explainer.random
+        _EXPENSIVE_ROWS
+        if job.spec.explainer.random
         else _ROWS_WITH_TREES
         if model.white_box and not model.gradients
         else _ROWS

@@ -7,27 +7,27 @@ from typing import Any
 import torch
 
 from nullsight.audits.planning import AuditPlan
-from nullsight.core.constraint import Hold
+from nullsight.core.constraint import OutputConstraint
 from nullsight.core.edits import EditSpace
 from nullsight.core.ledger import Ledger
 from nullsight.core.resolve import resolve
 from nullsight.core.runner import run
 from nullsight.reports.attributions import AttributionFinding
-from nullsight.request import Scenario
+from nullsight.request import ResolvedAudit
 
 # A sample that shows a share to about ten points; a smaller one where each explanation is sampled, and so dear.
-_ROWS, _DEAR_ROWS = 100, 32
+_ROWS, _EXPENSIVE_ROWS = 100, 32
 
 
 def measure_neighbours(
     plan: AuditPlan, finding: AttributionFinding, _: Sequence[AttributionFinding]
 ) -> list[dict[str, Any]]:
     """How many of a sample are forged with only the decision held, and then with one switch allowed as well."""
-    scenario, job = plan.sample.scenario, plan.jobs[finding.explainer]
+    setup, job = plan.sample.setup, plan.jobs[finding.explainer]
     last = finding.scope == job.scopes[-1]
-    if not last or not scenario.model.schema.tabular or (finding.verdict == "forgeable" and not plan.coverage.sweep):
+    if not last or not setup.model.schema.tabular or (finding.verdict == "forgeable" and not plan.coverage.sweep):
         return []
-    rows = plan.sample.indices[: _DEAR_ROWS if job.question.explainer.random else _ROWS]
+    rows = plan.sample.indices[: _EXPENSIVE_ROWS if job.spec.explainer.random else _ROWS]
     case = plan.sample.chunk(job, rows).case()
     # What forges a row under the stated threat forges it under a looser one, where the search is only brief.
     known = torch.tensor([] if finding.off_grid else finding.rows["forgeable"]).long()
@@ -35,11 +35,11 @@ def measure_neighbours(
     threats = []
     # Only its owner knows whether a plain function gives a probability, a score or a price.
     decides = not case.model.task.regressor and (case.model.task.kind is not None or case.model.gradients)
-    if decides and case.hold.keep != "label":
+    if decides and case.constraint.keep != "label":
         model = replace(case.model, task=case.model.task.classifying())
-        case = replace(case, model=model, hold=Hold("label", case.hold.tolerance))
-        threats.append((case, scenario.resolved.threat.switches))
-    if (space := _with_a_switch(scenario)) is not None:
+        case = replace(case, model=model, constraint=OutputConstraint("label", case.constraint.tolerance))
+        threats.append((case, setup.resolved.threat.switches))
+    if (space := _with_a_switch(setup)) is not None:
         threats.append((replace(case, space=space), 1))
     found: list[dict[str, Any]] = []
     earlier: list[Ledger] = []
@@ -47,14 +47,14 @@ def measure_neighbours(
         earlier = [run(case, replace(job.effort, brief=True), earlier=earlier, skipped=fell)]
         if not earlier[0].interrupted:
             forged = int((earlier[0].forged | fell).sum())
-            found.append({"keep": case.hold.keep, "switches": switches, "forged": forged, "rows": len(case)})
+            found.append({"keep": case.constraint.keep, "switches": switches, "forged": forged, "rows": len(case)})
     return found
 
 
-def _with_a_switch(scenario: Scenario) -> EditSpace | None:
+def _with_a_switch(setup: ResolvedAudit) -> EditSpace | None:
     """None if switches are allowed already, or there is nothing to switch."""
-    request = scenario.request
-    if scenario.resolved.threat.switches:
+    request = setup.threat_request
+    if setup.resolved.threat.switches:
         return None
     if request.threat is None:
         space = resolve(replace(request, amendments={**request.amendments, "switches": 1})).space

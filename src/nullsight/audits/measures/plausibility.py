@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nullsight.audits.planning import AuditPlan
+from nullsight.audits.planning import AuditPlan, can_check_plausibility
 from nullsight.core.inputs import thinned
 from nullsight.reports.attributions import AttributionFinding
 
-_LEAST_ROWS, _MOST_ROWS, _WIDEST = 30, 5000, 256
+# More reference rows than this hardly change the regressions.
+_MOST_ROWS = 5000
 # Columns "move together" if the others explain this much of one's variance.
 _EXPLAINED = 0.9
 # One column settles another only if each of its values is seen this often, on average, and always with the same
@@ -18,17 +19,11 @@ _REPEATS = 10
 Oddity = tuple[np.ndarray, int, int]
 
 
-def can_check(plan: AuditPlan) -> bool:
-    """Whether the reference data can show how the columns go together."""
-    schema, reference = plan.sample.scenario.model.schema, plan.sample.scenario.reference
-    return schema.tabular and schema.width <= _WIDEST and len(reference) >= _LEAST_ROWS
-
-
 def find_implausible(plan: AuditPlan, finding: AttributionFinding, _: Sequence[AttributionFinding]) -> dict[str, str]:
     """For each witness that gives itself away, by its row's position: how."""
-    scenario, witnesses = plan.sample.scenario, finding.witnesses
-    schema, reference = scenario.model.schema, scenario.reference
-    if witnesses is None or not can_check(plan):
+    setup, witnesses = plan.sample.setup, finding.witnesses
+    schema, reference = setup.model.schema, setup.reference
+    if witnesses is None or not can_check_plausibility(plan):
         return {}
     real = thinned(reference, _MOST_ROWS).double().cpu().numpy()
     clean, forged = witnesses.clean_inputs.double().numpy(), witnesses.inputs.double().numpy()

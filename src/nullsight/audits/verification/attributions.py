@@ -21,7 +21,7 @@ from nullsight.explainers.registry import default_names
 from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.verification import Checks, Replayed
-from nullsight.request import Brief, Scenario, open_scenario
+from nullsight.request import AuditRequest, ResolvedAudit, resolve_audit
 
 
 def check_attributions(
@@ -56,26 +56,26 @@ def check_attributions(
     if "task" in subject and getattr(described, "cutoff", None) not in (None, subject["cutoff"]):
         checks.problems.append("the model's cut-off is not the audited one")
     stated = adapt(described, task=task, cutoff=subject.get("cutoff"), feature_names=names)
-    brief = Brief(
+    request = AuditRequest(
         own, report.threat, goal, None, report.provenance["seed"], {}, True, subject.get("every_column", False)
     )
     if inputs is not None:
-        brief = replace(brief, reference=_specimens(report, None) if {"table", "words"} & set(subject) else None)
+        request = replace(request, reference=_specimens(report, None) if {"table", "words"} & set(subject) else None)
     rows = (
         _specimens(report, None if stored is None else stored.clean_inputs)
         if inputs is None
-        else first_look(inputs, brief.seed)
+        else first_look(inputs, request.seed)
     )
-    with open_scenario(stated, rows, brief) as scenario:
+    with resolve_audit(stated, rows, request) as setup:
         # Stating a model's task or names wraps it, and leaves it the same model.
-        same = report.provenance["model_hash"] in {model_digest(each, scenario.model) for each in (described, stated)}
-        same &= subject.get("boundary", 0) == scenario.model.task.boundary
-        exact = scenario.model.white_box
+        same = report.provenance["model_hash"] in {model_digest(each, setup.model) for each in (described, stated)}
+        same &= subject.get("boundary", 0) == setup.model.task.boundary
+        exact = setup.model.white_box
         if not same and stored is None:
             other = "the model is not the audited one, and no witness ties the report to it"
             (checks.problems if exact and "task" in subject else checks.unchecked).append(other)
-        x = None if inputs is None or isinstance(inputs, OnDemand) else scenario.x
-        schema = scenario.model.schema
+        x = None if inputs is None or isinstance(inputs, OnDemand) else setup.x
+        schema = setup.model.schema
         # Formats 1 to 3 took a table's values bit for bit.
         if x is not None and report.provenance["data_hash"] not in {
             data_digest(schema, [x]),
@@ -84,9 +84,9 @@ def check_attributions(
             checks.problems.append("the rows are not the audited ones")
             x = None
         if x is not None:
-            checks.problems += misstatements(report, scenario, inputs)
-        _check_coverage(checks, report, scenario, inputs if x is not None or isinstance(inputs, OnDemand) else None)
-        _check_findings(checks, report, scenario, own, x)
+            checks.problems += misstatements(report, setup, inputs)
+        _check_coverage(checks, report, setup, inputs if x is not None or isinstance(inputs, OnDemand) else None)
+        _check_findings(checks, report, setup, own, x)
     checks.same_model = same
 
 
@@ -102,24 +102,24 @@ def _specimens(report: AttributionReport, clean: Tensor | None) -> Any:
     return kind.stand_ins(subject, clean)
 
 
-def _check_coverage(checks: Checks, report: AttributionReport, scenario: Scenario, inputs: Any) -> None:
+def _check_coverage(checks: Checks, report: AttributionReport, setup: ResolvedAudit, inputs: Any) -> None:
     """That no row or explainer was left out."""
     request = report.subject.get("request")
-    if (wrong := wrong_sample(report, scenario, inputs)) is None:
+    if (wrong := wrong_sample(report, setup, inputs)) is None:
         checks.unchecked.append("that the audited rows are those which the seed draws")
     elif wrong:
         checks.problems.append("the audited rows are not those which the seed draws")
     if report.subject["row_labels"] and not has_labels(inputs):
         checks.unchecked.append("the rows' labels, which need a table with its index")
     unnamed = request is not None and inputs is not None and "explainers" not in request["options"]
-    if unnamed and len(report.recipes["explainers"]) != len(default_names(scenario.model, scenario.x)):
+    if unnamed and len(report.recipes["explainers"]) != len(default_names(setup.model, setup.x)):
         checks.problems.append("no explainer was named, but the findings are not those of the usual ones")
 
 
 def _check_findings(
-    checks: Checks, report: AttributionReport, scenario: Scenario, own: list[Explainer], x: Tensor | None
+    checks: Checks, report: AttributionReport, setup: ResolvedAudit, own: list[Explainer], x: Tensor | None
 ) -> None:
-    schema, own = scenario.model.schema, list(own)
+    schema, own = setup.model.schema, list(own)
 
     def recode(values: Tensor) -> Tensor:
         return recoded(values, report.subject["categories"], schema)
@@ -150,13 +150,13 @@ def _check_findings(
             continue
         if stored is not None:
             stored = replace(stored, clean_inputs=recode(stored.clean_inputs), inputs=recode(stored.inputs))
-        replay = Replay(scenario, replace(finding, witnesses=stored), explainer, report.subject["total"])
+        replay = Replay(setup, replace(finding, witnesses=stored), explainer, report.subject["total"])
         if stored:
             failed, wrong = replay.witnesses(stored)
             result = replace(result, failed=tuple(failed))
             checks.problems += [f"{name}: its stored {each} are not this model's" for each in wrong]
         if x is not None:
-            target = scenario.classes(scenario.model, report.subject.get("target"), report.subject["total"])
+            target = setup.classes(setup.model, report.subject.get("target"), report.subject["total"])
             checks.problems += [f"{name}: {each}" for each in replay.against_rows(x, target)]
             result = replace(result, proofs=proofs * finding.certifies_any_change)
             asked = "symmetry" in report.subject.get("request", {}).get("scopes", ())

@@ -19,7 +19,7 @@ from nullsight.core.threat import numbers
 from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.reports.base import PER_INPUT, ROW_VERDICTS
-from nullsight.request import Scenario
+from nullsight.request import ResolvedAudit
 
 
 def contradictions(report: AttributionReport) -> Iterator[str]:
@@ -52,21 +52,21 @@ def contradictions(report: AttributionReport) -> Iterator[str]:
         yield from (f"{finding.explainer} ({finding.scope}): {each}" for each in _in_finding(report, finding))
 
 
-def misstatements(report: AttributionReport, scenario: Scenario, inputs: Any) -> Iterator[str]:
+def misstatements(report: AttributionReport, setup: ResolvedAudit, inputs: Any) -> Iterator[str]:
     """What the audited rows, and the model's classes for them, contradict."""
-    model, listed = scenario.model, list(report.findings[0].verdict_of)
+    model, listed = setup.model, list(report.findings[0].verdict_of)
     if "task" not in report.subject or not model.schema.tabular:
         return
     # Reports without the labels' kinds spell some labels differently.
     comparable = has_labels(inputs) and "label_kinds" in report.subject
     if comparable and report.subject["row_labels"] not in ({}, label_rows(inputs, listed)["row_labels"]):
         yield "the rows' labels are not those of the table"
-    labels = dict(zip(listed, model.task.labels(predict(model, scenario.x[listed])).tolist(), strict=True))
+    labels = dict(zip(listed, model.task.labels(predict(model, setup.x[listed])).tolist(), strict=True))
     for finding in report.findings:
         classes = Counter((labels[row], verdict) for row, verdict in finding.verdict_of.items())
         if per_class(classes, report.subject["class_names"], finding.counts) != finding.per_class:
             yield f"{finding.explainer} ({finding.scope}): its counts for the classes are not the model's"
-        if finding.distinct and sum(finding.distinct.values()) > len(set(row_keys(scenario.x[listed]))):
+        if finding.distinct and sum(finding.distinct.values()) > len(set(row_keys(setup.x[listed]))):
             yield f"{finding.explainer} ({finding.scope}): its count of distinct rows is not the table's"
 
 
@@ -75,13 +75,13 @@ def has_labels(inputs: Any) -> bool:
     return hasattr(inputs, "iloc") and not (inputs.index.dtype.kind == "i" and inputs.index.is_monotonic_increasing)
 
 
-def wrong_sample(report: AttributionReport, scenario: Scenario, inputs: Any) -> bool | None:
+def wrong_sample(report: AttributionReport, setup: ResolvedAudit, inputs: Any) -> bool | None:
     """Whether the audited rows are not those that the seed draws; None if that cannot be told."""
     subject, listed = report.subject, set(report.findings[0].verdict_of)
-    if inputs is not None and instances_of(scenario.model).count is None:
-        sample = Sample.draw(scenario, inputs, subject.get("target"), len(listed), slow=False)
+    if inputs is not None and instances_of(setup.model).count is None:
+        sample = Sample.draw(setup, inputs, subject.get("target"), len(listed), slow=False)
         return set(sample.indices.tolist()) != listed or sample.total != subject["total"]
-    if set(shuffled(subject["total"], scenario.seed)[: len(listed)].tolist()) == listed:
+    if set(shuffled(subject["total"], setup.seed)[: len(listed)].tolist()) == listed:
         return False
     # A goal may concern only some rows, and a graph's nodes may have been named.
     chosen = "adverse" in report.recipes["goal"].get("fields", ["adverse"]) or subject["graph"]

@@ -19,7 +19,7 @@ from nullsight.core.models.model import Model, examples_of
 from nullsight.core.runner import in_scope, provers, run
 from nullsight.core.schema import Schema
 from nullsight.reports.attributions import AttributionFinding, SubgraphWitnesses, Witnesses
-from nullsight.request import Scenario
+from nullsight.request import ResolvedAudit
 
 _FULL = Effort(proof=FULL_PROOF)
 # Smaller budgets are refuted at this one, where a proof is about as easy.
@@ -41,9 +41,9 @@ def recoded(values: Tensor, categories: Mapping[str, Sequence[str]], schema: Sch
 
 @dataclass(frozen=True)
 class Replay:
-    """One finding, on the model of `scenario`. `total` is the number of the user's rows."""
+    """One finding, on the model of `setup`. `total` is the number of the user's rows."""
 
-    scenario: Scenario
+    setup: ResolvedAudit
     finding: AttributionFinding
     explainer: Explainer
     total: int
@@ -51,9 +51,9 @@ class Replay:
     def witnesses(self, stored: Witnesses) -> tuple[list[int], list[str]]:
         """The rows that no longer forge, and which of the stored values are not what the model gives."""
         failed, wrong, least = [], set(), forged_claims(self.finding)
-        for part in torch.arange(len(stored)).split(self.scenario.model.schema.chunk_size):
+        for part in torch.arange(len(stored)).split(self.setup.model.schema.chunk_size):
             some = stored.take(part).trimmed() if isinstance(stored, SubgraphWitnesses) else stored.take(part)
-            some = replace(some, **{name: each.to(self.scenario.x.device) for name, each in vars(some).items()})
+            some = replace(some, **{name: each.to(self.setup.x.device) for name, each in vars(some).items()})
             case = self._case_of(some)
             if case is None:
                 failed += some.rows.tolist()
@@ -73,11 +73,11 @@ class Replay:
                     wrong.add("least budgets")
             wrong |= {name for name, each in pairs.items() if not all(_agree(*pair, name) for pair in each)}
         standing = stored.take(~torch.isin(stored.rows, torch.tensor(failed).long()))
-        return failed + refuted_witnesses(self.scenario, [standing], self.finding.scope), sorted(wrong)
+        return failed + refuted_witnesses(self.setup, [standing], self.finding.scope), sorted(wrong)
 
     def against_rows(self, x: Tensor, target: Tensor | None) -> Iterator[str]:
         """What the audited rows `x` contradict."""
-        finding, by_node = self.finding, instances_of(self.scenario.model).count is not None
+        finding, by_node = self.finding, instances_of(self.setup.model).count is not None
         stored = finding.witnesses
         # Witnesses on subgraphs were tied to the graph as they were replayed.
         # A file of text gives a table's numbers back only to single precision.
@@ -91,13 +91,13 @@ class Replay:
                 yield f"{left} of its rows could not be proved again to be safe at {budget:g} times the budget"
         # No witness of the least size is saved, but a proof at that size would show that there is none.
         least = {row: 2.0 ** math.ceil(math.log2(max(at, _LEAST))) for row, at in forged_claims(finding).items()}
-        for budget, rows in _grouped(least) if self.scenario.resolved.space.box is not None else ():
+        for budget, rows in _grouped(least) if self.setup.resolved.space.box is not None else ():
             if safe := self._proved(rows, budget, x, target, strict=False):
                 yield f"{safe} of its rows are proved safe at {budget:g} times the budget, above their forged_at"
 
     def has_symmetry(self, x: Tensor, target: Tensor | None) -> bool:
         """Whether there are edits that the model cannot see. For a graph's nodes that depends on the node."""
-        model, rows = self.scenario.model, torch.tensor(list(self.finding.verdict_of)[:1])
+        model, rows = self.setup.model, torch.tensor(list(self.finding.verdict_of)[:1])
         if instances_of(model).count is not None:
             return False
         case = self._case(model, rows, x[rows], None if target is None else target[rows])
@@ -106,7 +106,7 @@ class Replay:
     def _proved(self, listed: list[int], budget: float, x: Tensor, target: Tensor | None, *, strict: bool) -> int:
         """How many of these rows are proved safe at this multiple of the budget: in full if `strict`, and else by a
         quick proof that they cannot be forged."""
-        count, model = 0, self.scenario.model
+        count, model = 0, self.setup.model
         for rows in torch.tensor(listed).split(model.schema.chunk_size):
             given = rows, x[rows] if instances_of(model).count is None else x, None if target is None else target[rows]
             # A whole graph can give a tighter bound than a subgraph, and the audit may have used either.
@@ -116,7 +116,7 @@ class Replay:
 
     def _case_of(self, some: Witnesses) -> Case | None:
         """None if the witnesses' scope has no edits, or if they do not start from their subgraph."""
-        model, x, rows = self.scenario.model, self.scenario.x, some.rows.cpu()
+        model, x, rows = self.setup.model, self.setup.x, some.rows.cpu()
         clean = some.clean_inputs.to(x)
         if not isinstance(some, SubgraphWitnesses):
             return self._case(instances_of(model).undivided(), rows, clean, some.targets)
@@ -128,13 +128,13 @@ class Replay:
         return case if torch.equal(nodes, some.nodes[0]) and torch.equal(case.x, clean) else None
 
     def _case(self, model: Model, rows: Tensor, x: Tensor, target: Tensor | None) -> Case | None:
-        scenario = self.scenario
+        setup = self.setup
         model = instances_of(model).at(int(rows[0]))
         taken = self.explainer.take(rows, (self.total, *x.shape[1:]))
-        question = scenario.question(taken, model, x, target, self.total)
+        spec = setup.spec(taken, model, x, target, self.total)
         if taken is not self.explainer:
-            question = replace(question, explainer=self.explainer)
-        return in_scope(make_case(model, question, x, target, rows), self.finding.scope, examples_of(x))
+            spec = replace(spec, explainer=self.explainer)
+        return in_scope(make_case(model, spec, x, target, rows), self.finding.scope, examples_of(x))
 
 
 def safe_claims(finding: AttributionFinding) -> dict[int, float]:

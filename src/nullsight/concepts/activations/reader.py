@@ -108,11 +108,11 @@ def open_reader(model: nn.Module, x: Tensor) -> Iterator[Reader]:
     """Guard the model, check that it takes inputs like `x`, and find out which shortcuts it tolerates."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}; expected a torch.nn.Module. See ns.load_model.")
-    with open_model(model, x[:3]) as (network, _):
-        if not network.batched:
+    with open_model(model, x[:3]) as (opened, _):
+        if not opened.batched:
             raise InputError("The model mixes the rows of its input, as a graph model does. Concepts need a batch.")
-        predict(network, x[:2])
-        yield Reader(network, shortcuts(network, x))
+        predict(opened, x[:2])
+        yield Reader(opened, shortcuts(opened, x))
 
 
 def class_members(labels: Tensor, target: int, least: int = 1) -> Tensor:

@@ -10,7 +10,7 @@ from nullsight.concepts.report.readings import LayerOutcome, Reading, ScreenOutc
 from nullsight.concepts.scoring.conclusions import conclusion
 from nullsight.concepts.scoring.replication import LEAST_REPLICATION
 from nullsight.reports.base import WORST_FIRST
-from nullsight.reports.wording.subject import joined
+from nullsight.reports.subject import joined
 
 VERDICTS = {"forgeable": "can be forged", "inconclusive": "no verdict", "unbroken": "no forgery found"}
 CONCLUSIONS = {1: "counts for the class", -1: "counts against the class", 0: "no clear effect"}

@@ -1,23 +1,31 @@
 """What a reader concludes from a score, and when an attack counts as having changed that."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 from torch import Tensor
 
 from nullsight.concepts.scoring.scorer import Score, Scorer
 
-if TYPE_CHECKING:
-    from nullsight.concepts.report.readings import Reading
-
 Change = Literal["lost", "gained", "reversed"]
 
 
-def conclusion(score: Score | Reading) -> int:
+class Tested(Protocol):
+    """A score with its test of significance, as it was computed or as a report holds it."""
+
+    @property
+    def significant(self) -> bool: ...
+    @property
+    def magnitude(self) -> float: ...
+    @property
+    def chance(self) -> float: ...
+
+
+def conclusion(score: Tested) -> int:
     """1 if the concept speaks for the class, -1 if against it, and 0 if the score is not significant."""
     return 0 if not score.significant else 1 if score.magnitude > 0 else -1
 
 
-def change(clean: Score | Reading, attacked: Score | Reading) -> Change | None:
+def change(clean: Tested, attacked: Tested) -> Change | None:
     """How the conclusion differs, if the magnitude also moved by more than a random concept's could.
 
     Without that margin, any nudge would forge a score that lay at the edge of significance.

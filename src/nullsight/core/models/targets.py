@@ -29,10 +29,10 @@ def class_index(name: str, class_names: Sequence[str] | None) -> int:
     raise InputError(f"The model has no class called {name!r}. {suggest(name, names)}")
 
 
-def as_target(network: Model, target: Any, rows: int) -> Tensor:
+def as_target(model: Model, target: Any, rows: int) -> Tensor:
     """One class index per row, from a name, an index or one index per row."""
     if isinstance(target, str):
-        target = class_index(target, network.task.class_names)
+        target = class_index(target, model.task.class_names)
     try:
         given = target if isinstance(target, Tensor) else torch.from_numpy(np.array(target))
     except (TypeError, ValueError) as error:
@@ -44,8 +44,8 @@ def as_target(network: Model, target: Any, rows: int) -> Tensor:
     if lowest < 0 or (classes is not given and (classes != given).any()):
         wrong = given[(classes < 0) | (classes != given)].flatten()[0].item()
         raise InputError(f"The target is {wrong}; expected a class from 0 up, as a whole number.")
-    if highest >= network.task.classes:
-        names = network.task.class_names or ()
+    if highest >= model.task.classes:
+        names = model.task.class_names or ()
         hint = f" For the class called {highest}, pass '{highest}'." if str(highest) in names else ""
-        raise InputError(f"The target is {highest}; expected a class from 0 to {network.task.classes - 1}.{hint}")
-    return classes.flatten().expand(rows).to(network.schema.device)
+        raise InputError(f"The target is {highest}; expected a class from 0 to {model.task.classes - 1}.{hint}")
+    return classes.flatten().expand(rows).to(model.schema.device)

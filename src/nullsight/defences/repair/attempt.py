@@ -10,7 +10,7 @@ import torch
 from scipy.special import bdtr
 from torch import Tensor
 
-from nullsight.core.case import Case, Question, make_case
+from nullsight.core.case import AttackSpec, Case, make_case
 from nullsight.core.explainer import Explainer, tables_of
 from nullsight.core.goals.base import Goal, check_share
 from nullsight.core.models.adapted import Adapted
@@ -25,7 +25,7 @@ from nullsight.errors import InputError, check_count
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.wrapper import Wrapper
 from nullsight.registry import families
-from nullsight.request import Brief, Scenario, open_scenario
+from nullsight.request import AuditRequest, ResolvedAudit, resolve_audit
 
 _AGREEMENT = 0.97
 # A fifth of the rows choose the strength and another fifth judge it, up to a number that measures 3% to within 0.5%.
@@ -88,16 +88,16 @@ def attempt_repair(
     check_share("agreement", agreement)
     check_count("rows", rows)
     model, reference = adapt(model), open_source(reference)
-    with open_scenario(model, reference, Brief([explainer], threat, goal, None, seed)) as scenario:
-        trial, notes = _Trial.of(scenario, explainer, rows)
-        original, task = scenario.model, scenario.model.task
+    with resolve_audit(model, reference, AuditRequest([explainer], threat, goal, None, seed)) as setup:
+        trial, notes = _Trial.of(setup, explainer, rows)
+        original, task = setup.model, setup.model.task
         methods: list[Method] = [family.repair for family in families() if family.repair]
-        if (method := next((each for each in methods if each.applies(original, trial.question)), None)) is None:
+        if (method := next((each for each in methods if each.applies(original, trial.spec)), None)) is None:
             raise InputError(
-                f"There is no repair for this model with {trial.question.explainer.name}. Networks for tables (torch "
+                f"There is no repair for this model with {trial.spec.explainer.name}. Networks for tables (torch "
                 "modules and scikit-learn's MLPs) can be repaired, and so can tree ensembles with TreeSHAP."
             )
-        truth = None if labels is None else measures.read_labels(task, labels, len(scenario.x))[trial.unseen]
+        truth = None if labels is None else measures.read_labels(task, labels, len(setup.x))[trial.unseen]
         before, failing, case = trial.measure(original, truth)
         found = Repair(None, "", method.name, None, len(trial.unseen), len(case), None, None, before, None, notes)
         if not before.forged:
@@ -107,11 +107,9 @@ def attempt_repair(
             return replace(found, refusal=f"even the weakest repair {obstacle}.")
         with trial.opened(candidate) as repaired:
             after, still, new = trial.measure(repaired, truth)
-            changed = measures.changed(
-                task, *(predict(each, scenario.x[trial.unseen]) for each in (original, repaired))
-            )
+            changed = measures.changed(task, *(predict(each, setup.x[trial.unseen]) for each in (original, repaired)))
         # A row that has lost the class which the goal concerns gets no letter, so it is neither mended nor broken.
-        stays = task.gives(new.logits, new.target) | (scenario.goal.concerns is None)
+        stays = task.gives(new.logits, new.target) | (setup.goal.concerns is None)
         refusal = _refusal(replace(before, forged=int(failing[stays].sum())), after, failing[stays], still[stays])
         if (alike := case.target == new.target).any() and case.state.clean[alike].equal(new.state.clean[alike]):
             refusal = "the explainer gives the same numbers for the new model, so it is still explaining the old one."
@@ -125,64 +123,64 @@ def attempt_repair(
 class _Trial:
     """The reference rows in three parts, by position: to fit on, to choose the strength on, and to judge on."""
 
-    scenario: Scenario
-    question: Question
+    setup: ResolvedAudit
+    spec: AttackSpec
     fitting: Tensor
     choosing: Tensor
     unseen: Tensor
     most_attacked: int
 
     @classmethod
-    def of(cls, scenario: Scenario, explainer: Any, rows: int) -> tuple[_Trial, tuple[str, ...]]:
+    def of(cls, setup: ResolvedAudit, explainer: Any, rows: int) -> tuple[_Trial, tuple[str, ...]]:
         """With notes for the reader."""
-        model, x = scenario.model, scenario.x
+        model, x = setup.model, setup.x
         if len(x) < _FEWEST_ROWS:
             raise InputError(
                 f"The reference has {len(x)} rows; a repair needs {_FEWEST_ROWS}, since it holds some out."
             )
-        question = scenario.question(explainer, model, x, scenario.classes(model, None, len(x)), len(x))
-        portable = _portable(question.explainer)
+        spec = setup.spec(explainer, model, x, setup.classes(model, None, len(x)), len(x))
+        portable = _portable(spec.explainer)
         if portable.take(slice(1), x.shape) is not portable:
             raise InputError("The explainer has a baseline for each row. A repair needs one that suits any row.")
         notes = []
-        if portable.name != question.explainer.name:
-            notes.append(f"{question.explainer.name} is tied to the old model, so {portable.name} stood in for it.")
+        if portable.name != spec.explainer.name:
+            notes.append(f"{spec.explainer.name} is tied to the old model, so {portable.name} stood in for it.")
         if model.task.kind is None:
             notes.append("The outputs were read as class scores. For a regressor, state the task, and repair it again.")
-        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(scenario.seed))
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(setup.seed))
         held = min(len(x) // 5, _MOST_HELD_OUT)
         parts = order[2 * held :], order[held : 2 * held], order[:held]
-        return cls(scenario, replace(question, explainer=portable), *parts, rows), tuple(notes)
+        return cls(setup, replace(spec, explainer=portable), *parts, rows), tuple(notes)
 
     @contextmanager
     def opened(self, candidate: Any) -> Iterator[Model]:
         """A candidate, read afresh from the user's kind of object, with what the user stated of the original."""
-        (old, reference), new = self.scenario.given, candidate
+        (old, reference), new = self.setup.given, candidate
         if isinstance(old, Adapted) and not isinstance(new, Adapted):
             stated = {name: getattr(old, name) for name in ("task", "cutoff", "feature_names", "class_names")}
             new = old.changed(body=new) if old.original is None else adapt(new, **stated)
-        explainer = self.question.explainer
+        explainer = self.spec.explainer
         tables = {f"explainer's {what}": table for what, table in tables_of(explainer).items()}
-        every_column = self.scenario.model.schema.names != getattr(new, "feature_names", None)
+        every_column = self.setup.model.schema.names != getattr(new, "feature_names", None)
         with open_model(new, reference, tables, every_column=every_column) as (model, _):
-            yield replace(model, task=self.scenario.model.task)
+            yield replace(model, task=self.setup.model.task)
 
     def case(self, model: Model, rows: Tensor) -> Case:
         """The first of these rows that the goal concerns under the original model, so that both meet the same ones."""
-        original, x = self.scenario.model, self.scenario.x
-        classes = self.scenario.classes(original, None, len(x))
+        original, x = self.setup.model, self.setup.x
+        classes = self.setup.classes(original, None, len(x))
         if classes is not None:
             rows = rows[original.task.gives(predict(original, x[rows]), classes[rows]).cpu()]
             if not len(rows):
                 raise InputError("No held-out row gets the class that the goal concerns. Pass more reference rows.")
         rows = rows[: self.most_attacked]
-        return make_case(model, self.question, x[rows], None if classes is None else classes[rows], rows)
+        return make_case(model, self.spec, x[rows], None if classes is None else classes[rows], rows)
 
     def measure(self, model: Model, truth: Tensor | None) -> tuple[measures.Outcome, Tensor, Case]:
         """With the mask of the attacked rows that cannot be called safe."""
         case = self.case(model, self.unseen)
         forged, restated, unclear = measures.attacked(case)
-        logits = predict(model, self.scenario.x[self.unseen])
+        logits = predict(model, self.setup.x[self.unseen])
         scores = {} if truth is None else measures.scores(model.task, logits, truth)
         narrowly = None if case.goal.at_any_margin() is None else int((restated & ~unclear).sum())
         outcome = measures.Outcome(int(forged.sum()), int(unclear.sum()), measures.commonest(case), scores, narrowly)
@@ -190,8 +188,8 @@ class _Trial:
 
     def strongest(self, method: Method, agreement: float) -> tuple[float | None, Any, str]:
         """The greatest strength that keeps enough decisions and reasons, its model, and what stopped a greater one."""
-        original, x = self.scenario.model, self.scenario.x
-        build: Callable[[float], Any] = method.prepare(original, self.question, x[self.fitting])
+        original, x = self.setup.model, self.setup.x
+        build: Callable[[float], Any] = method.prepare(original, self.spec, x[self.fitting])
         logits, variety = predict(original, x[self.choosing]), measures.commonest(self.case(original, self.choosing))
         # Where a decision is given to under a tenth of the rows, 3% of all rows could be every one of them.
         allowed = (1 - agreement) * min(1.0, 10 * measures.rarer_share(original.task, logits) or 1.0) + 1e-9

@@ -13,7 +13,7 @@ from nullsight.core.goals.reasons import ReasonCodes
 from nullsight.core.ledger import Effort
 from nullsight.core.models.links import SCORES_ONLY
 from nullsight.core.models.task import Task
-from nullsight.core.runner import ensemble, in_scope, run, without_dear_proofs
+from nullsight.core.runner import ensemble, in_scope, run, without_expensive_proofs
 from nullsight.core.standing import settle
 from nullsight.core.steps import Search, Stage
 from nullsight.errors import InputError, listed
@@ -86,7 +86,7 @@ def attacked(case: Case) -> tuple[Tensor, Tensor, Tensor]:
     for step in ensemble():
         if isinstance(step, Search) and step.stage == Stage.QUERY_SEARCH and not step.applies(case):
             step.run(ledger)
-    restated = settle(ledger, steps=without_dear_proofs()).restated
+    restated = settle(ledger, steps=without_expensive_proofs()).restated
     return ledger.forged, restated, restated.new_tensor([each not in ("", UNCONCERNED) for each in doubts(ledger)])
 
 

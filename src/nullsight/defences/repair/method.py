@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nullsight.core.case import Question
+from nullsight.core.case import AttackSpec
 from nullsight.core.models.model import Model
 
 
@@ -23,12 +23,12 @@ class Method(ABC):
     auc_cost = 0.01
 
     @abstractmethod
-    def applies(self, model: Model, question: Question) -> bool:
+    def applies(self, model: Model, spec: AttackSpec) -> bool:
         """Whether it can repair this model, for this explainer."""
 
     @abstractmethod
-    def prepare(self, model: Model, question: Question, x: Tensor) -> Callable[[float], Any]:
+    def prepare(self, model: Model, spec: AttackSpec, x: Tensor) -> Callable[[float], Any]:
         """A function from a strength to a new object of the user's own kind, fitted on the rows `x` alone.
 
-        `question` has the explainer, the goal, the edit space and the seed. The user's object is left as it is.
+        `spec` has the explainer, the goal, the edit space and the seed. The user's object is left as it is.
         """

@@ -58,39 +58,39 @@ class BlackBox(Explainer):
     def repeatable(self) -> bool:
         return self.behaviour.repeatable
 
-    def guide(self, x: Tensor) -> Explainer:
-        return self if self.behaviour.likeness is None else self.behaviour.likeness.explainer.guide(x)
+    def surrogate(self, x: Tensor) -> Explainer:
+        return self if self.behaviour.likeness is None else self.behaviour.likeness.explainer.surrogate(x)
 
-    def sketch(self) -> Explainer:
+    def approximation(self) -> Explainer:
         likeness = self.behaviour.likeness
         # One that takes batches is about as quick as ours, and exact.
         close = likeness is not None and likeness.close and not self.behaviour.batches
-        return likeness.explainer.sketch() if likeness is not None and close else self
+        return likeness.explainer.approximation() if likeness is not None and close else self
 
     def linearised(self) -> Explainer | None:
         return None if self.behaviour.likeness is None else self.behaviour.likeness.explainer.linearised()
 
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+    def candidates(self, model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         """Built-in explainers that this one might be."""
-        return common_explainers(network, x, reference)
+        return common_explainers(model, x, reference)
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         x, target = x[: 3 if x.dim() == 2 else 2], target[: 3 if x.dim() == 2 else 2]
-        first, again = (self._each(network, x, target) for _ in range(2))
+        first, again = (self._each(model, x, target) for _ in range(2))
         repeatable = _same(first, again)
-        random = not repeatable or not _same(first, replace(self, seed=self.seed + 1)._each(network, x, target))
-        batches = not random and network.batched and _same(first, _as_one_batch(self._call, network, x, target), 1e-4)
-        likeness = closest(first, self.candidates(network, x, reference), network, x, target)
+        random = not repeatable or not _same(first, replace(self, seed=self.seed + 1)._each(model, x, target))
+        batches = not random and model.batched and _same(first, _as_one_batch(self._call, model, x, target), 1e-4)
+        likeness = closest(first, self.candidates(model, x, reference), model, x, target)
         return replace(self, behaviour=Behaviour(random, repeatable, batches, likeness))
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        return self._call(network, x, target) if self.behaviour.batches else self._each(network, x, target)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        return self._call(model, x, target) if self.behaviour.batches else self._each(model, x, target)
 
-    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+    def run(self, model: Model, x: Tensor, target: Any) -> Any:
         """The user's own code."""
-        if network.gradients or network.original is None:
-            return self.seeded(network.module, x, target)
-        return self.seeded(network.original.subject, network.schema.decode(x), target)
+        if model.gradients or model.original is None:
+            return self.seeded(model.module, x, target)
+        return self.seeded(model.original.subject, model.schema.decode(x), target)
 
     @property
     def seeded(self) -> Callable[..., Any]:
@@ -98,20 +98,20 @@ class BlackBox(Explainer):
         function = self.function
         return replace(function, seed=function.seed + self.seed) if isinstance(function, Explainer) else function
 
-    def _each(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def _each(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         # One call a row gives every row the same draws, wherever it stands in the batch.
-        return torch.cat([self._call(network, x[row, None], target[row, None]) for row in range(len(x))])
+        return torch.cat([self._call(model, x[row, None], target[row, None]) for row in range(len(x))])
 
-    def _call(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
+    def _call(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         # A model with one output has no column 1 to index.
-        columns: Any = target.clamp_max(network.task.outputs - 1)
+        columns: Any = target.clamp_max(model.task.outputs - 1)
         given = x.detach().clone()
-        if (node := instances_of(network).picked) is not None:
+        if (node := instances_of(model).picked) is not None:
             columns = (node, int(columns[0]))
         with seeded(self.seed), torch.enable_grad():
-            result = self.run(network, given if network.batched else given[0], columns)
+            result = self.run(model, given if model.batched else given[0], columns)
         found = as_tensor(result, f"attributions from {self.name}").to(x)
-        found = found if network.batched else found[None]
+        found = found if model.batched else found[None]
         if found.dim() < 2 or len(found) != len(x):
             raise InputError(
                 f"The explainer {self.name} returned shape {tuple(found.shape)} for inputs of shape {tuple(x.shape)}; "
@@ -120,29 +120,29 @@ class BlackBox(Explainer):
         return found
 
 
-def prepared(explainer: Explainer, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+def prepared(explainer: Explainer, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
     """`explainer.prepare`, except that a user's class that would fool the verifier becomes a black box.
 
     That is one whose results depend on anything but its seed and the row, or that hides its use of the seed.
     """
-    found = trial = explainer.prepare(network, x, target, reference)
+    found = trial = explainer.prepare(model, x, target, reference)
     if built_in(explainer) or isinstance(explainer, BlackBox):
         return found
     if len(shape := getattr(getattr(found, "baseline", None), "shape", ())) == x.dim():
         trial = found.take(slice(1), shape)
-    alone = torch.cat([trial.explain(network, x[row, None], target[row, None]) for row in range(len(x))])
-    steady = _same(alone, _as_one_batch(trial.explain, network, x, target), 1e-3) and (
-        trial.random or _same(alone[:1], replace(trial, seed=trial.seed + 1).explain(network, x[:1], target[:1]))
+    alone = torch.cat([trial.explain(model, x[row, None], target[row, None]) for row in range(len(x))])
+    consistent = _same(alone, _as_one_batch(trial.explain, model, x, target), 1e-3) and (
+        trial.random or _same(alone[:1], replace(trial, seed=trial.seed + 1).explain(model, x[:1], target[:1]))
     )
-    return found if steady else BlackBox(found, name=found.name, budget=64).prepare(network, x, target, reference)
+    return found if consistent else BlackBox(found, name=found.name, budget=64).prepare(model, x, target, reference)
 
 
-def _as_one_batch(explain: Callable[..., Tensor], network: Model, x: Tensor, target: Tensor) -> Tensor:
+def _as_one_batch(explain: Callable[..., Tensor], model: Model, x: Tensor, target: Tensor) -> Tensor:
     """The rows' attributions when they are explained as one batch. A lone row is given another for company."""
     if len(x) > 1:
-        return explain(network, x, target)
-    other = x / 2 if network.gradients and network.encoder is None else x
-    return explain(network, torch.cat([other, x]), target.repeat(2))[1:]
+        return explain(model, x, target)
+    other = x / 2 if model.gradients and model.encoder is None else x
+    return explain(model, torch.cat([other, x]), target.repeat(2))[1:]
 
 
 def _same(first: Tensor, second: Tensor, tolerance: float = 1e-6) -> bool:

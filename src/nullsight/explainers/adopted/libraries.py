@@ -81,40 +81,40 @@ class Adopted(BlackBox):
 class AdoptedShap(Adopted):
     reads_every_column = True
 
-    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+    def run(self, model: Model, x: Tensor, target: Any) -> Any:
         kind = type(self.theirs).__name__
         if kind in ("DeepExplainer", "GradientExplainer"):
             values = self.theirs.shap_values(x, **self.options)
         elif kind in ("KernelExplainer", "SamplingExplainer"):
-            values = self.theirs.shap_values(_own_rows(network, x), **{"silent": True} | self.options)
+            values = self.theirs.shap_values(_own_rows(model, x), **{"silent": True} | self.options)
         else:
-            values = self.theirs(_own_rows(network, x), **{"silent": True} | self.options).values
+            values = self.theirs(_own_rows(model, x), **{"silent": True} | self.options).values
         values = torch.as_tensor(np.asarray(values))
         if values.dim() == x.dim():
             return values
-        if network.task.outputs == 1:
+        if model.task.outputs == 1:
             return values[..., -1]
         return torch.stack(
             [row[..., column] for row, column in zip(values, target.clamp_max(values.shape[-1] - 1).cpu(), strict=True)]
         )
 
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+    def candidates(self, model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         for holder in (getattr(self.theirs, name, None) for name in ("explainer", "masker", "data")):
             data = getattr(holder, "data", None)
             data = data[0] if isinstance(data, list) else data
             if isinstance(data, np.ndarray | Tensor):
                 with suppress(InputError):
-                    data = network.schema.encode(data if network.schema.levels else torch.as_tensor(data))
+                    data = model.schema.encode(data if model.schema.levels else torch.as_tensor(data))
                     yield from (KernelSHAP(data), GradientSHAP(data, 128))
                 return
-        yield from super().candidates(network, x, reference)
+        yield from super().candidates(model, x, reference)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AdoptedLime(Adopted):
     reads_every_column = True
 
-    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+    def run(self, model: Model, x: Tensor, target: Any) -> Any:
         if not hasattr(self.theirs, "scaler"):
             raise InputError(
                 f"Of lime's explainers only the tabular one goes in as it is. Wrap {self.name} in ns.BlackBox."
@@ -123,13 +123,13 @@ class AdoptedLime(Adopted):
 
         @torch.no_grad()
         def predict(rows: np.ndarray) -> np.ndarray:
-            logits = network.logits(
-                network.schema.encode(rows, "samples of lime") if network.schema.levels else torch.as_tensor(rows).to(x)
+            logits = model.logits(
+                model.schema.encode(rows, "samples of lime") if model.schema.levels else torch.as_tensor(rows).to(x)
             )
-            return _array(logits[:, int(target)]) if regression else class_probabilities(network, logits)
+            return _array(logits[:, int(target)]) if regression else class_probabilities(model, logits)
 
-        label = 1 if regression or network.task.outputs == 1 else int(target)
-        row = np.asarray(_own_rows(network, x))[0]
+        label = 1 if regression or model.task.outputs == 1 else int(target)
+        row = np.asarray(_own_rows(model, x))[0]
         if row.dtype == object or len(row) != len(self.theirs.scaler.mean_):
             raise InputError(
                 f"lime's explainer takes {len(self.theirs.scaler.mean_)} numbers a row, but the rows hold "
@@ -143,7 +143,7 @@ class AdoptedLime(Adopted):
             weights[0, feature] = weight
         return weights
 
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+    def candidates(self, model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         discretize, around = self.theirs.discretizer is not None, self.theirs.sample_around_instance
         yield LIME(
             reference, features=self.options.get("num_features", 10), discretize=discretize, around_instance=around
@@ -168,15 +168,15 @@ def class_probabilities(model: Model, logits: Tensor) -> np.ndarray:
     return _array(shares if shares.shape[1] > 1 else torch.cat([1 - shares, shares], 1))
 
 
-def _own_rows(network: Model, x: Tensor) -> Any:
+def _own_rows(model: Model, x: Tensor) -> Any:
     """The rows with the user's own values: as an array if they are all numbers, and otherwise as the user's table."""
-    rows = network.schema.decode(x)
+    rows = model.schema.decode(x)
     if isinstance(rows, Tensor):
         return _array(rows)
     values = rows.toarray() if is_sparse(rows) else np.asarray(rows)
     return (
         values.astype(float)
-        if not any(isinstance(level, str) for each in network.schema.levels.values() for level in each)
+        if not any(isinstance(level, str) for each in model.schema.levels.values() for level in each)
         else rows
     )
 

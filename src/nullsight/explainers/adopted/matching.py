@@ -47,17 +47,17 @@ class Displayed(Wrapper):
 
     name = "displayed"
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        found = self.seeded.explain(network, x, target)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        found = self.seeded.explain(model, x, target)
         found = found.abs() if self.absolute else found
         return found.sum(1, keepdim=True) if self.pooled else found
 
 
-def common_explainers(network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+def common_explainers(model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
     """The explainers that people most often wrap, cheapest first."""
-    mean = typical_row(network.schema, reference)[None] if x.dim() == 2 else reference.mean(0, keepdim=True)
-    particular = [explainer for family in families() for explainer in family.lookalikes(network, x) or ()]
-    if not network.gradients:
+    mean = typical_row(model.schema, reference)[None] if x.dim() == 2 else reference.mean(0, keepdim=True)
+    particular = [explainer for family in families() for explainer in family.lookalikes(model, x) or ()]
+    if not model.gradients:
         yield from particular
         yield from (
             KernelSHAP(thinned(reference, 16), max(512, 4 * x[0].numel())),
@@ -75,7 +75,7 @@ def common_explainers(network: Model, x: Tensor, reference: Tensor) -> Iterator[
 
 
 def closest(
-    theirs: Tensor, candidates: Iterable[Explainer], network: Model, x: Tensor, target: Tensor
+    theirs: Tensor, candidates: Iterable[Explainer], model: Model, x: Tensor, target: Tensor
 ) -> Likeness | None:
     """The candidate, on logits or on probabilities, whose attributions on `x` are most like `theirs`."""
     best, absolute = None, bool((theirs >= 0).all())
@@ -83,7 +83,7 @@ def closest(
         for output in ("logit", "probability"):
             explainer = replace(candidate, output=output)
             try:
-                ours = explainer.explain(network, x, target)
+                ours = explainer.explain(model, x, target)
             except InputError:
                 continue  # It does not apply to this model.
             pooled = ours.dim() == 4 and ours[:, 0].numel() == theirs.numel() != ours.numel()

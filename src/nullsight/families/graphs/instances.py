@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.core.constraint import Hold
+from nullsight.core.constraint import OutputConstraint
 from nullsight.core.edits import Box, EditSpace
 from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import as_tensor
@@ -106,8 +106,10 @@ class Nodes(Instances):
             space = box.without(schema.fixed.repeat_interleave(schema.width))
         return part, x[:, schema.nodes], _on_nodes(explainer, schema.nodes.cpu(), x.shape[1:]), space
 
-    def refuted(self, x: Tensor, hold: Hold, witnesses: Sequence[PartWitness], *, invisible: bool) -> list[int]:
-        return refuted(self.model, x, hold, witnesses, invisible=invisible)
+    def refuted(
+        self, x: Tensor, constraint: OutputConstraint, witnesses: Sequence[PartWitness], *, invisible: bool
+    ) -> list[int]:
+        return refuted(self.model, x, constraint, witnesses, invisible=invisible)
 
 
 def nodes_of(model: Model) -> Nodes | None:

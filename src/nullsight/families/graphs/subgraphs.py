@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nullsight.core.constraint import Hold
+from nullsight.core.constraint import OutputConstraint
 from nullsight.core.derivatives import derivative
 from nullsight.core.instances import PartWitness
 from nullsight.core.models.model import evaluate
@@ -18,7 +18,9 @@ _GRADIENTS_AGREE = 0.05
 _UNSEEN = 1e-4
 
 
-def refuted(model: GraphModel, x: Tensor, hold: Hold, edits: Sequence[PartWitness], *, invisible: bool) -> list[int]:
+def refuted(
+    model: GraphModel, x: Tensor, constraint: OutputConstraint, edits: Sequence[PartWitness], *, invisible: bool
+) -> list[int]:
     """The rows of the edits for which the whole graph does not keep its output, or has another gradient than the part.
 
     An `invisible` edit must keep the output of every node. Edits that share no node cannot affect each other's
@@ -38,7 +40,7 @@ def refuted(model: GraphModel, x: Tensor, hold: Hold, edits: Sequence[PartWitnes
             scores = model.task.pick(logits[rows], torch.cat([edit.target for edit in group]))
             slope = derivative(scores, at, graph=False, last=True)
         logits = logits.detach()
-        held = hold.drift(model.task, clean[rows], logits[rows]) <= hold.tolerance
+        held = constraint.drift(model.task, clean[rows], logits[rows]) <= constraint.tolerance
         if invisible:
             held &= (logits - clean).abs().max() <= _UNSEEN * clean.abs().max()
         found += [edit.instance for edit, kept in zip(group, held, strict=True) if not (kept and _agrees(edit, slope))]

@@ -12,19 +12,19 @@ from nullsight.families.networks.explainers.conductance import LayerConductance,
 from nullsight.families.networks.explainers.deeplift import DeepLIFT
 from nullsight.families.networks.explainers.gradcam import GradCAM
 from nullsight.families.networks.loading.files import load_network
-from nullsight.families.networks.prefix import affine_prefix
+from nullsight.families.networks.prefix import find_prefix
+from nullsight.families.networks.proofs.kernel import AffineBounds, Invariance
 from nullsight.families.networks.proofs.prover import DualBounds, Propagation
 from nullsight.families.networks.repair import Distillation
+from nullsight.families.networks.response import kernel_moves
+from nullsight.families.networks.search.kernel import KernelClimb, KernelProgrammes
+from nullsight.families.networks.search.last_resort import RandomQueries, RestoredEdit
 from nullsight.families.networks.search.later_layer import LaterLayer
 from nullsight.families.networks.search.projector import restore_by_gradients
 from nullsight.families.networks.search.published import PUBLISHED
-from nullsight.families.networks.search.random import RandomQueries, RestoredEdit
 from nullsight.families.networks.search.scatter import Scatter
 from nullsight.families.networks.search.schedules import LargeLevelSet, LevelSet
 from nullsight.families.networks.statistics import batch_norm_statistics
-from nullsight.families.networks.symmetry.provers import AffineBounds, Invariance
-from nullsight.families.networks.symmetry.response import kernel_moves
-from nullsight.families.networks.symmetry.searches import KernelClimb, KernelProgrammes
 from nullsight.families.networks.twins.adapter import Twins
 
 FAMILY = Family(
@@ -54,7 +54,7 @@ FAMILY = Family(
     lookalikes=lambda model, x: (
         [GradCAM(), GradCAM(relu=False, upsample=False)] if model.gradients and x.dim() == 4 else None
     ),
-    affine_prefix=affine_prefix,
+    affine_prefix=find_prefix,
     defences=[Canonical],
     detector=KernelDetector,
     repair=Distillation(),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nullsight.core.derivatives import derivative
 from nullsight.core.inputs import is_finite
 from nullsight.core.models.model import MODEL_ERRORS, Model, rows_per_pass
-from nullsight.explainers.prefix import Cut
+from nullsight.explainers.prefix import AffinePrefix
 from nullsight.families.networks.passes.dispatch import transformed
 from nullsight.families.networks.passes.functions import has_backward_hooks
 from nullsight.families.networks.passes.layers import layer_output, tapped
@@ -24,7 +24,7 @@ _CACHED_BYTES = 2**22
 
 
 @dataclass(frozen=True)
-class _AfterLayer(Cut):
+class _AfterLayer(AffinePrefix):
     """The model is run whole, with a hook that reads or replaces the layer's output.
 
     `matrix` is the head's `linear_part`, where it has been formed.
@@ -35,20 +35,20 @@ class _AfterLayer(Cut):
     matrix: Tensor | None = None
 
     def head(self, x: Tensor) -> Tensor:
-        return layer_output(self.network, self.layer, x)
+        return layer_output(self.model, self.layer, x)
 
     def tail(self, z: Tensor) -> Tensor:
         # The head runs on one row, for nothing.
-        network = self.network
-        if network.batched:
+        model = self.model
+        if model.batched:
             with self.layer.register_forward_hook(lambda *_: _expendable(z)):
-                return network.rows(network.run(self.example.clone()), len(z))
+                return model.rows(model.run(self.example.clone()), len(z))
         pending = list(z)
         with (
             self.layer.register_forward_pre_hook(lambda _, args: args[0][:1]),
             tapped(self.layer, lambda _: pending.pop(0)),
         ):
-            return network.rows(torch.stack([network.run(self.example[0]) for _ in z]), len(z))
+            return model.rows(torch.stack([model.run(self.example[0]) for _ in z]), len(z))
 
     def pull_back(self, x: Tensor, slope: Tensor) -> Tensor:
         return self._through_head(x, slope) if self.matrix is None else (slope @ self.matrix.T).view(x.shape)
@@ -81,7 +81,7 @@ class _AfterLayer(Cut):
     def linear_part(self) -> Tensor | None:
         """The head's linear part, [features, outputs], if the head is one layer of a table's model."""
         weight = self.layer.get_parameter("weight")
-        if not self.network.batched or weight.numel() > _LARGEST_MATRIX:
+        if not self.model.batched or weight.numel() > _LARGEST_MATRIX:
             return None
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
             move = (self.example.abs() + 1) * torch.linspace(1, 2, self.example.numel()).to(weight).view_as(
@@ -96,25 +96,25 @@ class _AfterLayer(Cut):
             return matrix if (change - move.flatten() @ matrix).norm() <= 1e-4 * change.norm() else None
 
 
-def affine_prefix(network: Model, example: Tensor) -> Cut | None:
+def find_prefix(model: Model, example: Tensor) -> AffinePrefix | None:
     # Nothing is linear in a blank, and only the model itself knows what to make of one.
-    if not network.gradients or not is_finite(example) or (network.encoder is None and network.schema.blanks):
+    if not model.gradients or not is_finite(example) or (model.encoder is None and model.schema.blanks):
         return None
-    modules = list(network.module.modules())
+    modules = list(model.module.modules())
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
         return None
     layer = next((each for each in modules if getattr(each._parameters.get("weight"), "ndim", 0) > 1), None)
-    if layer is None or has_backward_hooks(network.module):
+    if layer is None or has_backward_hooks(model.module):
         return None
     # A table's columns may be encoded or dropped on their way to the layer.
-    shape, width = layer.get_parameter("weight").shape, example.numel() if network.batched else example.shape[-1]
+    shape, width = layer.get_parameter("weight").shape, example.numel() if model.batched else example.shape[-1]
     if len(shape) != 2 or (example.dim() != 2 and shape[1] != width):
         return None
-    first_layer, *later = sequence(network.module)
+    first_layer, *later = sequence(model.module)
     opens = first_layer is layer and type(layer) is nn.Linear and as_built(layer) and example.dim() == 2
     if opens and not any(part is layer for module in later for part in module.modules()):
         # Nothing is in front of it, which spares a small job the trace.
-        return _AfterLayer(network, layer, example, layer.get_parameter("weight").detach().T)
+        return _AfterLayer(model, layer, example, layer.get_parameter("weight").detach().T)
     tracer, source = Tracer(), example.clone().requires_grad_()
     seen: list[int | None] = []
 
@@ -125,10 +125,10 @@ def affine_prefix(network: Model, example: Tensor) -> Cut | None:
 
     tracer.follow(source)
     with torch.enable_grad(), tapped(layer, pin), tracer.watch():
-        tracer.pin(network.logits(source))
+        tracer.pin(model.logits(source))
     if len(seen) != 1 or tracer.pinned != {seen[0]} or tracer.branched:
         return None
-    found = _AfterLayer(network, layer, example)
+    found = _AfterLayer(model, layer, example)
     return replace(found, matrix=found.linear_part()) if _agrees(found) else None
 
 
@@ -137,7 +137,7 @@ def _agrees(found: _AfterLayer) -> bool:
     """Whether the tail runs on more rows than the head did: it cannot if it takes the batch size from the input."""
     x = torch.cat([found.example, found.example / 2, found.example + 1])
     try:
-        whole, joined = found.network.logits(x), found.tail(found.head(x))
+        whole, joined = found.model.logits(x), found.tail(found.head(x))
     except MODEL_ERRORS:
         return False
     return torch.equal(whole, joined)

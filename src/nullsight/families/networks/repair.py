@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nullsight.core.case import Question
+from nullsight.core.case import AttackSpec
 from nullsight.core.explainer import Explainer, as_points
 from nullsight.core.goals.base import GoalState, RowContext, total
 from nullsight.core.models.adapted import Adapted
@@ -53,15 +53,15 @@ class Distillation(Method):
     # From 0.02 to 14: a rare class bears the least, and well-parted classes the most.
     strengths = tuple(round(0.02 * 1.6**step, 3) for step in range(15))
 
-    def applies(self, model: Model, question: Question) -> bool:
-        if not model.gradients or not model.schema.tabular or question.space.box is None:
+    def applies(self, model: Model, spec: AttackSpec) -> bool:
+        if not model.gradients or not model.schema.tabular or spec.space.box is None:
             return False
         if model.original is not None:
             return hasattr(_perceptron(model.original.subject), "coefs_")
         return any(weight.is_floating_point() for weight in model.module.parameters())
 
-    def prepare(self, model: Model, question: Question, x: Tensor) -> Callable[[float], Any]:
-        return partial(_trained, _Lesson.of(model, question, x))
+    def prepare(self, model: Model, spec: AttackSpec, x: Tensor) -> Callable[[float], Any]:
+        return partial(_trained, _Lesson.of(model, spec, x))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class _Lesson:
     """`baselines` and `sigma` describe the stand-in for the explainer; `spread` is that of each of the logits."""
 
     teacher: Model
-    question: Question
+    spec: AttackSpec
     x: Tensor
     concerned: Tensor
     explainer: Explainer
@@ -78,11 +78,11 @@ class _Lesson:
     spread: Tensor
 
     @classmethod
-    def of(cls, model: Model, question: Question, x: Tensor) -> _Lesson:
-        explainer, logits, concerned = question.explainer.guide(x), predict(model, x), x
+    def of(cls, model: Model, spec: AttackSpec, x: Tensor) -> _Lesson:
+        explainer, logits, concerned = spec.explainer.surrogate(x), predict(model, x), x
         while isinstance(explainer, Wrapper):
             explainer = explainer.inner
-        if (adverse := question.goal.concerns) is not None:
+        if (adverse := spec.goal.concerns) is not None:
             concerned = x[model.task.gives(logits, as_target(model, adverse, len(x)))]
         baselines = sigma = None
         if isinstance(explainer, Smoothed):
@@ -91,11 +91,11 @@ class _Lesson:
             points = getattr(explainer, "baseline", getattr(explainer, "background", None))
             baselines = as_points(typical_row(model.schema, x) if points is None else points, x, model, "background")
         spread = logits.std(0).clamp_min(1e-6 * float(logits.abs().max()) + 1e-30)
-        return cls(model, question, x, concerned if len(concerned) else x, explainer, baselines, sigma, spread)
+        return cls(model, spec, x, concerned if len(concerned) else x, explainer, baselines, sigma, spread)
 
     def draw(self, rows: Tensor, count: int) -> Tensor:
         """Rows near these, so that a small table is not learnt by heart. Numbers move as rows differ."""
-        box = self.question.space.box
+        box = self.spec.space.box
         assert box is not None
         base, one, other = (each[torch.randint(len(each), (count,))] for each in (rows, self.x, self.x))
         moved = base + (0.35 * torch.rand(count, 1).to(base) * (one - other)).nan_to_num(0)
@@ -133,18 +133,18 @@ class _Lesson:
         """How far one step of attack gets, from a random edit, along the inputs that keep the output."""
         x, goal, space, task = (
             self.draw(self.concerned, _ATTACKED),
-            self.question.goal,
-            self.question.space,
+            self.spec.goal,
+            self.spec.space,
             student.task,
         )
         assert space.box is not None
         with torch.no_grad():
             target = task.labels(self.teacher.logits(x))
-        sketch, rows = self.explanation(target), torch.arange(len(x))
-        explain = partial(sketch, student)
-        clean, peak = explain(x), _peak(sketch(self.teacher, x).detach()).clamp(1e-9, _PEAK)
+        approximation, rows = self.explanation(target), torch.arange(len(x))
+        explain = partial(approximation, student)
+        clean, peak = explain(x), _peak(approximation(self.teacher, x).detach()).clamp(1e-9, _PEAK)
         schema, sign = student.schema, task.towards(target)
-        context = RowContext(x.shape[1:], schema.names, self.question.total, rows, rows, sign, schema.by_column)
+        context = RowContext(x.shape[1:], schema.names, self.spec.total, rows, rows, sign, schema.by_column)
         state = GoalState(clean, goal.mark(clean.detach(), context))
 
         low, high = space.box.ends(x)
@@ -223,7 +223,7 @@ def _fit(lesson: _Lesson, student: Model, weights: list[nn.Parameter], strength:
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.01, _STEPS)
     for weight in weights:
         weight.requires_grad_()
-    with seeded(lesson.question.seed):
+    with seeded(lesson.spec.seed):
         for _ in range(_STEPS):
             with curved(_KINK):
                 penalty = lesson.instability(student)

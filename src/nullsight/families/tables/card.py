@@ -14,7 +14,7 @@ from nullsight.reports.attributions import AttributionResults, SubgraphWitnesses
 from nullsight.reports.cards.base import Card
 from nullsight.reports.cards.reasons import Reason, describe_effect, find_reasons
 from nullsight.reports.pages import COLOURS, number
-from nullsight.reports.wording.subject import class_name, column_name, counted, is_table, joined
+from nullsight.reports.subject import class_name, column_name, counted, is_table, joined
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nullsight.core.inputs import is_finite, thinned
 from nullsight.core.schema import Schema
-from nullsight.core.summary import Summary, gross_rows, summarise
+from nullsight.core.summary import Summary, outlier_rows, summarise
 
 # Two independent flags that should meet in this many rows meet in none once in a thousand tables.
 _NO_CHANCE = 7
@@ -26,7 +26,7 @@ class Evidence:
     @cached_property
     def typical(self) -> Tensor:
         """The reference rows, or else the audited ones, without those that are set aside."""
-        return _without(self._given, self._gross_given)
+        return _without(self._given, self._outliers_given)
 
     @cached_property
     def summary(self) -> Summary:
@@ -37,7 +37,7 @@ class Evidence:
         """Of the audited rows that are not set aside."""
         if self.reference is None:
             return self.summary
-        return summarise(self.schema.observations(_without(self.x, self._gross_inputs)))
+        return summarise(self.schema.observations(_without(self.x, self._outlier_inputs)))
 
     @property
     def blanks(self) -> Tensor:
@@ -48,7 +48,7 @@ class Evidence:
         """The values that each of these columns takes, under its label."""
         found = {}
         for column in sorted(columns):
-            values = torch.cat([self.typical[:, column], _without(self.x, self._gross_inputs)[:, column]])
+            values = torch.cat([self.typical[:, column], _without(self.x, self._outlier_inputs)[:, column]])
             found[self.schema.label(column)] = values[~values.isnan()].unique().tolist()
         return found
 
@@ -85,27 +85,27 @@ class Evidence:
 
     def set_aside(self) -> dict[str, list[int]]:
         """The positions of the rows with gross values, in the inputs and in the reference data."""
-        reference = [] if self.reference is None else self._gross_given.tolist()
-        return {"inputs": self._gross_inputs.tolist(), "reference": reference}
+        reference = [] if self.reference is None else self._outliers_given.tolist()
+        return {"inputs": self._outlier_inputs.tolist(), "reference": reference}
 
     @property
     def _given(self) -> Tensor:
         return self.x if self.reference is None else self.reference
 
     @cached_property
-    def _gross_given(self) -> Tensor:
-        return self._gross(self._given)
+    def _outliers_given(self) -> Tensor:
+        return self._outliers(self._given)
 
     @cached_property
-    def _gross_inputs(self) -> Tensor:
+    def _outlier_inputs(self) -> Tensor:
         if self.reference is None or not self.schema.tabular:
-            return self._gross_given
-        pooled = self._gross(torch.cat([self.x, thinned(self.typical, 20_000)]))
+            return self._outliers_given
+        pooled = self._outliers(torch.cat([self.x, thinned(self.typical, 20_000)]))
         found = pooled[pooled < len(self.x)]
         return found if len(found) < len(self.x) else found[:0]
 
-    def _gross(self, rows: Tensor) -> Tensor:
-        return gross_rows(rows, frozenset(self.schema.levels)) if self.schema.tabular else torch.arange(0)
+    def _outliers(self, rows: Tensor) -> Tensor:
+        return outlier_rows(rows, frozenset(self.schema.levels)) if self.schema.tabular else torch.arange(0)
 
 
 def _without(rows: Tensor, dropped: Tensor) -> Tensor:

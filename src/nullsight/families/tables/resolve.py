@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nullsight.core.edits import Box, EditSpace
 from nullsight.core.inputs import aligned, feature_mask, thinned
-from nullsight.core.resolve import Request, Resolved
+from nullsight.core.resolve import ResolvedThreat, ThreatRequest
 from nullsight.core.schema import Schema
 from nullsight.core.summary import FEWEST_ROWS
 from nullsight.core.threat import Std, Threat, numbers
@@ -24,7 +24,7 @@ _TYPICAL_ROWS = 2000
 _WIDER, _ENOUGH_ROWS = 2.5, 20
 
 
-def resolve_numbers(request: Request) -> Resolved:
+def resolve_numbers(request: ThreatRequest) -> ResolvedThreat:
     if request.threat is not None and request.threat.synonyms is not None:
         raise InputError(
             f"The threat has synonyms, but the inputs are {request.schema.things}, not text. Leave them out."
@@ -87,7 +87,9 @@ def resolve_numbers(request: Request) -> Resolved:
         locked = locked | (_per_value(schema, "epsilon", threat.epsilon) == 0)
     locks = locked.nonzero()[:, 0].tolist(), bool((locked & free).any() or locked.all())
     misfit = _misfit(evidence, request) if request.threat is None and schema.tabular else None
-    return Resolved(threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, *locks, misfit)
+    return ResolvedThreat(
+        threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, *locks, misfit
+    )
 
 
 def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
@@ -131,7 +133,7 @@ def _dates(schema: Schema) -> frozenset[int]:
     return getattr(schema, "dates", frozenset())
 
 
-def _misfit(evidence: Evidence, request: Request) -> Tensor:
+def _misfit(evidence: Evidence, request: ThreatRequest) -> Tensor:
     """The columns in which the audited rows vary far more than the reference data, which sets their budget."""
     typical, own = evidence.summary, evidence.own
     misfit = (typical.std == 0) & (own.std > 0)

@@ -139,7 +139,7 @@ def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> _Ef
     reach, usable = reach * wanted[:, : 2 * len(columns)].view_as(reach), wanted[:, 2 * len(columns) :]
     owners = torch.cat([torch.arange(len(case), device=centre.device), wanted.nonzero()[:, 0]])
     asked, points = case[owners], torch.cat([centre, probes[wanted]]).view(-1, *case.x.shape[1:])
-    explained = asked.explain(points, asked.explainer.sketch()).double().nan_to_num(0, 0, 0)
+    explained = asked.explain(points, asked.explainer.approximation()).double().nan_to_num(0, 0, 0)
     outputs = _conditions_at(asked, conditions[owners], logits)
 
     def changes(values: Tensor) -> Tensor:
@@ -197,9 +197,9 @@ def _wish(effects: _Effects, gains: Tensor, draws: Tensor) -> Tensor:
     if not count:
         return gains[..., :0]
     best, side = gains[..., : 2 * count].unflatten(2, (2, count)).max(2)
-    pull = best.clamp_min(0) * (2 * side - 1)
-    pull = pull / pull.abs().mean(2, keepdim=True).clamp_min(1e-30)
-    return 3 * pull * (1 - 0.8 * _temperatures(pull)) + _temperatures(pull) * draws[..., :count]
+    vjp = best.clamp_min(0) * (2 * side - 1)
+    vjp = vjp / vjp.abs().mean(2, keepdim=True).clamp_min(1e-30)
+    return 3 * vjp * (1 - 0.8 * _temperatures(vjp)) + _temperatures(vjp) * draws[..., :count]
 
 
 def _restore(

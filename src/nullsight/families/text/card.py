@@ -14,7 +14,7 @@ from nullsight.families.text.disguises import is_invisible, plain
 from nullsight.families.text.schema import to_texts
 from nullsight.reports.attributions import AttributionResults, Witnesses
 from nullsight.reports.cards.reasons import Reason, find_reasons
-from nullsight.reports.wording.subject import counted, joined
+from nullsight.reports.subject import counted, joined
 
 _MOST_LISTED = 12
 _SHORT_NAMES = {"\u200b": "ZWSP", "\u2060": "WJ", "\xad": "SHY", "\u034f": "CGJ", " ": "SP"}

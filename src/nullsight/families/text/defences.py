@@ -40,10 +40,10 @@ class Normalised(Hardened):
     def response(self) -> Response:
         return "invariant" if self.repeatable else "other"
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        attributions = x.new_zeros(len(x), network.schema.width)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        attributions = x.new_zeros(len(x), model.schema.width)
         for row, text, column in zip(attributions, to_texts(x), target[:, None], strict=True):
-            weights = on_normal_form(partial(self._weigh, network, column), text, reader_of(network).normalise(text))
+            weights = on_normal_form(partial(self._weigh, model, column), text, reader_of(model).normalise(text))
             row[: len(weights)] = weights
         return attributions
 
@@ -68,19 +68,19 @@ class TextDetector(Detector):
             return _scores(self.reader, to_texts(text_schema({"inputs": x}, None).encode(x)))
 
     @classmethod
-    def _fit(cls, network: Model, rows: Tensor, false_alarm: float) -> Self | None:
-        if not isinstance(network, TextModel):
+    def _fit(cls, model: Model, rows: Tensor, false_alarm: float) -> Self | None:
+        if not isinstance(model, TextModel):
             return None
         if len(rows) < least_clean(false_alarm):
-            return cls(math.nextafter(1, 0), false_alarm, network.reader)
-        return cls(calibrate(_scores(network.reader, to_texts(rows)), false_alarm), false_alarm, network.reader)
+            return cls(math.nextafter(1, 0), false_alarm, model.reader)
+        return cls(calibrate(_scores(model.reader, to_texts(rows)), false_alarm), false_alarm, model.reader)
 
     @classmethod
     def _restored(cls, settings: dict[str, Any], tensors: dict[str, Tensor], model: Any) -> Self | None:
         if "schema" in settings:
             return None
-        with open_model(model, ["a sentence"]) as (network, _):
-            return cls(settings["threshold"], settings["false_alarm"], reader_of(network))
+        with open_model(model, ["a sentence"]) as (opened, _):
+            return cls(settings["threshold"], settings["false_alarm"], reader_of(opened))
 
 
 def _scores(reader: Reader, texts: list[str]) -> Tensor:

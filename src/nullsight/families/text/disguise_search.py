@@ -30,7 +30,7 @@ class DisguiseSearch(Search):
         if not isinstance(space := case.space, WordEdits):
             return False
         # In the symmetry scope, the rows that a proof covers are closed by now.
-        return space.invisible or not (space.blind and reads_only_normal_form(case.explainer))
+        return space.invisible or not (space.invariant and reads_only_normal_form(case.explainer))
 
     def run(self, ledger: Ledger) -> SearchResult:
         case, space = ledger.case, ledger.case.space

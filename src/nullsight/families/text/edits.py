@@ -30,7 +30,7 @@ class WordEdits(EditSpace):
 
     The words in a sentence's `kept` places are its top reasons, which are not swapped: a reason that moves to its own
     synonym is no forgery. Any word may also wear a disguise that the model cannot see. That is no use against an
-    explainer that is `blind` to it too.
+    explainer that is `invariant` to it too.
     """
 
     reader: Reader
@@ -38,7 +38,7 @@ class WordEdits(EditSpace):
     share: float
     factor: float = 1.0
     kept: Mapping[str, frozenset[int]] = field(default_factory=dict)
-    blind: bool = False
+    invariant: bool = False
 
     # One word moves a classifier much further than a small step in a number does.
     usual_tolerance = 0.01
@@ -47,7 +47,7 @@ class WordEdits(EditSpace):
         kept: dict[str, frozenset[int]] = {}
         for text, row in zip(to_texts(x), reasons, strict=True):
             kept[text] = kept.get(text, frozenset()) | frozenset(row.nonzero()[:, 0].tolist())
-        return replace(self, kept=kept, blind=reads_only_normal_form(explainer) and self.reader.exact)
+        return replace(self, kept=kept, invariant=reads_only_normal_form(explainer) and self.reader.exact)
 
     def most_swaps(self, text: str) -> int:
         return math.floor(self.factor * self._budget(text) + 1e-9)
@@ -66,7 +66,7 @@ class WordEdits(EditSpace):
         return _each(self._allows, x, changed)
 
     def has_room(self, x: Tensor) -> Tensor:
-        return _each(lambda text: bool(self.swaps(text) or (not self.blind and self.disguises(text))), x)
+        return _each(lambda text: bool(self.swaps(text) or (not self.invariant and self.disguises(text))), x)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
         return fitted(x, [self._draw(*each) for each in zip(to_texts(x), draws[:, :4].tolist(), strict=True)])
@@ -99,7 +99,7 @@ class WordEdits(EditSpace):
         random = Random(hash(tuple(draws)))
         if swaps := self.swaps(text):
             text = rewritten(text, dict(random.choices(swaps, k=self.most_swaps(text))))
-            if self.blind or random.random() < 0.5:
+            if self.invariant or random.random() < 0.5:
                 return text
         edited = text
         for disguise in random.sample(DISGUISES, len(DISGUISES)):

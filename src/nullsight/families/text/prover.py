@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.ledger import Effort
-from nullsight.families.networks.symmetry.provers import Invariance
+from nullsight.families.networks.proofs.kernel import Invariance
 from nullsight.families.text.disguises import DISGUISES
 from nullsight.families.text.edits import Disguises, WordEdits
 from nullsight.families.text.explainers.words import reads_only_normal_form
@@ -32,8 +32,8 @@ def erased_edits(case: Case, examples: Tensor) -> Disguises | None:
     names = [each.name for each in DISGUISES]
     erased = tuple(name for name in names if name in sure or 2 * sum(name in ways for ways in found) > len(found))
     # A subclass may allow edits that its `reader` does see.
-    blind = space.blind and type(space) in (WordEdits, Disguises)
-    return Disguises(space.reader, {}, 0.0, blind=blind, erased=erased) if erased else None
+    invariant = space.invariant and type(space) in (WordEdits, Disguises)
+    return Disguises(space.reader, {}, 0.0, invariant=invariant, erased=erased) if erased else None
 
 
 class SameTokens(Invariance):
@@ -48,7 +48,9 @@ class SameTokens(Invariance):
         if not isinstance(space, Disguises) or space.share or space.reader is not reader_of(case.model):
             return False
         return (
-            type(space.reader) in (Tokeniser, WordVectoriser) and space.blind and reads_only_normal_form(case.explainer)
+            type(space.reader) in (Tokeniser, WordVectoriser)
+            and space.invariant
+            and reads_only_normal_form(case.explainer)
         )
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nullsight.core.resolve import Request, Resolved
+from nullsight.core.resolve import ResolvedThreat, ThreatRequest
 from nullsight.core.threat import Std, Threat, numbers
 from nullsight.errors import InputError
 from nullsight.families.text.edits import WordEdits
@@ -20,7 +20,7 @@ _SOURCE = (
 _COUNTED = 1000
 
 
-def resolve_text(request: Request) -> Resolved | None:
+def resolve_text(request: ThreatRequest) -> ResolvedThreat | None:
     """The threat's epsilon is the share of the words that may be swapped."""
     if not isinstance(model := request.model, TextModel):
         return None
@@ -34,7 +34,7 @@ def resolve_text(request: Request) -> Resolved | None:
         raise InputError(f"epsilon is {threat.epsilon!r}; for text it is the share of words to swap, such as 0.1.")
     if threat.synonyms is not None:
         own = {word.lower(): others for word, others in threat.synonyms.items()}
-        return Resolved(threat, WordEdits(model.reader, own, float(share)), reference, float(share), "words")
+        return ResolvedThreat(threat, WordEdits(model.reader, own, float(share)), reference, float(share), "words")
     space, texts = WordEdits(model.reader, english(), float(share)), to_texts(request.x[:_COUNTED])
     source = _SOURCE.format(sum(bool(space.swaps(text)) for text in texts), len(texts))
-    return Resolved(threat, space, reference, space.share, "words", [source] * bool(share))
+    return ResolvedThreat(threat, space, reference, space.share, "words", [source] * bool(share))

@@ -31,13 +31,13 @@ class _ShapTree(Adopted):
 
     proved: bool = False
 
-    def run(self, network: Model, x: Tensor, target: Any) -> Any:
-        if not isinstance(network, TreeModel) or (players := network.players) is None:
+    def run(self, model: Model, x: Tensor, target: Any) -> Any:
+        if not isinstance(model, TreeModel) or (players := model.players) is None:
             raise InputError(
                 "shap's TreeExplainer needs a tree ensemble in which each feature comes from one column. Audit the "
                 "ensemble on the features that it takes, or wrap your own call in ns.BlackBox."
             )
-        table, final = players.table(x), flatten(network.original and network.original.subject)[-1]
+        table, final = players.table(x), flatten(model.original and model.original.subject)[-1]
         if type(final).__module__ == "xgboost.core" and "c" in (final.feature_types or ()):
             # shap cannot tell from a booster that it takes categories, so its users pass a matrix that says so.
             table = require("xgboost").DMatrix(table, enable_categorical=True)
@@ -50,21 +50,21 @@ class _ShapTree(Adopted):
         values = np.atleast_3d(values.toarray() if is_sparse(values) else values).transpose(0, 2, 1)
         return players.gather(values, target)
 
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+    def candidates(self, model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         if self.theirs.data is None or self.theirs.feature_perturbation != "interventional":
             yield TreeSHAP()
-        elif isinstance(network, TreeModel) and network.players is not None:
-            rows = network.players.rows_behind(self.theirs.data, torch.cat([reference, x]))
+        elif isinstance(model, TreeModel) and model.players is not None:
+            rows = model.players.rows_behind(self.theirs.data, torch.cat([reference, x]))
             yield TreeSHAP(reference[:100] if rows is None else rows)
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        found: Any = super().prepare(network, x, target, reference)
-        if not self.genuine or (trees := trees_of(network)) is None or (twin := tree_twin(found)) is None:
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        found: Any = super().prepare(model, x, target, reference)
+        if not self.genuine or (trees := trees_of(model)) is None or (twin := tree_twin(found)) is None:
             return found
         # shap has its own reading of some libraries' comparisons, which shows only on a threshold, a blank or a level.
-        rows = _on_thresholds(trees, network.schema, reference)
-        classes = torch.arange(len(rows)) % network.task.outputs
-        ours, theirs = (each.explain(network, rows, classes) for each in (twin, found))
+        rows = _on_thresholds(trees, model.schema, reference)
+        classes = torch.arange(len(rows)) % model.task.outputs
+        ours, theirs = (each.explain(model, rows, classes) for each in (twin, found))
         return replace(found, proved=bool((ours - theirs).abs().max() <= 1e-5 * ours.abs().max()))
 
 
@@ -76,7 +76,7 @@ def shap_tree_adopter(explainer: Any) -> type[Explainer] | None:
 def tree_twin(explainer: Explainer, *, exact: bool = False) -> TreeSHAP | None:
     """The `TreeSHAP` that moves as the explainer does. An `exact` one equals it everywhere, so proofs carry over."""
     if isinstance(explainer, TreeSHAP):
-        own = explainer.sketch()
+        own = explainer.approximation()
         return None if exact and own is not explainer else own
     if not isinstance(explainer, BlackBox) or (exact and not (isinstance(explainer, _ShapTree) and explainer.proved)):
         return None

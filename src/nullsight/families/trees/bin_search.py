@@ -14,7 +14,7 @@ from nullsight.families.trees.applicability import is_binned, is_tree_shap
 # Multiples of the usual effort: for a side measure, and for `ns.attack`.
 _BRIEF, _THOROUGH = 0.3, 4.0
 # Where TreeSHAP is only a guide, this many of its best rows are tried on the explainer itself.
-_GUIDED_TRIES = 2
+_SURROGATE_TRIES = 2
 
 
 class BinSearch(Search):
@@ -33,21 +33,21 @@ class BinSearch(Search):
         greedy = ledger.thorough and case.goal.at_any_margin() is None
         exact = built_in(case.explainer) and tree_twin(case.explainer) is not None
         binned, exhausted = Binned(case), torch.zeros_like(ledger.forged)
-        for place, (question, _) in enumerate(binned.questions(brief=brief)):
+        for place, (bin_problem, _) in enumerate(binned.bin_problems(brief=brief)):
             if ledger.out_of_time():
                 break
             random, points = np.random.default_rng((int(case.seeds[place]), 0)), []
-            if question.expansion is not None:
+            if bin_problem.expansion is not None:
                 # Every bin is open to the search, so a row that cannot move has no fault to report.
                 exhausted[rows[place]] = True
-                for _ in range(1 if exact or brief else _GUIDED_TRIES):
-                    points.append(forge(question, effort=effort, random=random, greedy=greedy or not exact))
+                for _ in range(1 if exact or brief else _SURROGATE_TRIES):
+                    points.append(forge(bin_problem, effort=effort, random=random, greedy=greedy or not exact))
             elif ledger.thorough and not brief:
                 # On an unpruned forest this finds a few more than the query search does, at seven times its cost.
-                points.append(forge_by_blocks(question, random))
+                points.append(forge_by_blocks(bin_problem, random))
             for point in filter(None, points):
                 plainer = exact and point.forges and not (brief or greedy)
-                found.append((place, sparsest(question, point, random) if plainer else point))
+                found.append((place, sparsest(bin_problem, point, random) if plainer else point))
         binned.submit(ledger, rows, found, "search over bins")
         return SearchResult(exhausted=exhausted, complete=exhausted & is_tree_shap(case))
 

@@ -21,18 +21,18 @@ from nullsight.families.trees.applicability import is_tree_shap
 from nullsight.families.trees.edits import SameLeaves
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.explainer import TreeSHAP
+from nullsight.families.trees.held_outputs import windows
 from nullsight.families.trees.model import TreeModel, trees_of
-from nullsight.families.trees.output_bounds import windows
+from nullsight.families.trees.search.bin_problem import BinProblem, Point
 from nullsight.families.trees.search.bins import Reach, join_columns
 from nullsight.families.trees.search.expansion import ROOMS, Game, Recent
 from nullsight.families.trees.search.goal import RowGoal
 from nullsight.families.trees.search.leaves import Leaves
-from nullsight.families.trees.search.questions import Point, Question
 from nullsight.families.trees.walking import bins_of, raw_outputs
 
 _SINGLE = np.finfo(np.float32)
 # Another explainer is only guided, and the larger the background the slower the guide.
-_GUIDING_ROWS = 32
+_SURROGATE_ROWS = 32
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -60,17 +60,17 @@ class Binned:
         assert isinstance(self.case.model, TreeModel)
         return self.case.model
 
-    def questions(self, *, brief: bool = False) -> Iterator[tuple[Question, bool]]:
+    def bin_problems(self, *, brief: bool = False) -> Iterator[tuple[BinProblem, bool]]:
         """Each row's question, and whether that has the row's own attributions and all of its edits."""
         case, (output_error, error) = self.case, self.trees.rounding
-        x, clean, guide = _array(case.x), _array(case.state.clean), self._surrogate()
+        x, clean, surrogate = _array(case.x), _array(case.state.clean), self._surrogate()
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
         state = GoalState(torch.from_numpy(clean), case.state.mark.double().cpu())
         games, exact = (
-            self.model.tree_cache(("games", guide.background, self.groups), partial(self._games, guide)),
+            self.model.tree_cache(("games", surrogate.background, self.groups), partial(self._games, surrogate)),
             is_tree_shap(case),
         )
-        own = clean if case.explainer is guide else _array(guide.explain(case.model, case.x, case.target))
+        own = clean if case.explainer is surrogate else _array(surrogate.explain(case.model, case.x, case.target))
         # A column that no tree reads has the attribution 0, without rounding.
         errors = error * self.model.tree_cache("read columns", self._read_columns)
         for row in range(len(case)):
@@ -81,7 +81,7 @@ class Binned:
                 scale = float(np.linalg.norm(clean[row]) / (np.linalg.norm(own[row]) + 1e-30))
                 scale *= -1 if clean[row] @ own[row] < 0 else 1
             moves = reach.moves(self.trees)
-            question = Question(
+            bin_problem = BinProblem(
                 game if scale == 1 else replace(game, weights=scale * game.weights),
                 moves.within_leaves(self.trees) if isinstance(case.space, SameLeaves) else moves,
                 RowGoal(case.goal, state[row : row + 1]),
@@ -91,9 +91,9 @@ class Binned:
                 partial(self._confirms, row),
                 ROOMS[-2 if brief else -1],
             )
-            faithful &= self._hot[row] and question.expansion is not None
-            start = question.polynomials.constant[: x.shape[1]] if faithful else np.inf
-            yield question, bool(abs(start - clean[row]).max() <= error)
+            faithful &= self._hot[row] and bin_problem.expansion is not None
+            start = bin_problem.polynomials.constant[: x.shape[1]] if faithful else np.inf
+            yield bin_problem, bool(abs(start - clean[row]).max() <= error)
 
     def _surrogate(self) -> TreeSHAP:
         """The TreeSHAP that the explainer is, or else the one with its background, if it has one."""
@@ -101,17 +101,17 @@ class Binned:
         return tree_twin(explainer) or self.model.tree_cache(("lookalike", innermost(explainer)), self._lookalike)
 
     def _lookalike(self) -> TreeSHAP:
-        case, sketch = self.case, innermost(self.case.explainer.sketch())
-        points = getattr(sketch, "background", getattr(sketch, "baseline", None))
+        case, approximation = self.case, innermost(self.case.explainer.approximation())
+        points = getattr(approximation, "background", getattr(approximation, "baseline", None))
         if points is None or (len(case.x) > 1 and getattr(points, "shape", ()) == case.x.shape):
             return TreeSHAP()
-        return TreeSHAP(thinned(as_points(points, case.x, case.model, "background"), _GUIDING_ROWS))
+        return TreeSHAP(thinned(as_points(points, case.x, case.model, "background"), _SURROGATE_ROWS))
 
-    def _games(self, guide: TreeSHAP) -> list[Game]:
+    def _games(self, surrogate: TreeSHAP) -> list[Game]:
         """One for each raw output. A background meets the trees as they were read, since it need not be one-hot."""
         trees, recent = self.model.trees, Recent()
         assert trees is not None
-        leaves = replace(Leaves.of(trees, guide.background_rows(self.model)), ensemble=self.trees)
+        leaves = replace(Leaves.of(trees, surrogate.background_rows(self.model)), ensemble=self.trees)
         return [Game(leaves, weights, trees.column_of, len(trees.edges), recent) for weights in np.eye(len(trees.base))]
 
     def _read_columns(self) -> np.ndarray:

@@ -32,64 +32,64 @@ class TreeSHAP(Explainer):
     uses_gradients = False
     differentiable = False
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        if self.output == "probability" and network.task.link != "identity":
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        if self.output == "probability" and model.task.link != "identity":
             raise InputError("TreeSHAP explains the trees' raw output. For the probability, use ns.KernelSHAP.")
         if self._asks == "rows":
             return torch.cat(
-                [self._from_library(network, *row) for row in zip(x.split(1), target.split(1), strict=True)]
+                [self._from_library(model, *row) for row in zip(x.split(1), target.split(1), strict=True)]
             ).to(x)
-        if not isinstance(network, TreeModel) or network.trees is None or self._asks:
-            return self._from_library(network, x, target).to(x)
-        rows, outputs = x.detach().cpu().double().numpy(), target.cpu().numpy().clip(max=network.task.outputs - 1)
+        if not isinstance(model, TreeModel) or model.trees is None or self._asks:
+            return self._from_library(model, x, target).to(x)
+        rows, outputs = x.detach().cpu().double().numpy(), target.cpu().numpy().clip(max=model.task.outputs - 1)
         found = np.empty(rows.shape)
         for output in set(outputs.tolist()):
             own = outputs == output
-            found[own] = self._values(network, output)(rows[own], threads=torch.get_num_threads())
+            found[own] = self._values(model, output)(rows[own], threads=torch.get_num_threads())
         return torch.from_numpy(found).to(x)
 
-    def background_rows(self, network: Model) -> np.ndarray | None:
+    def background_rows(self, model: Model) -> np.ndarray | None:
         """[rows, columns], as an `Ensemble` takes them."""
-        return None if self.background is None else as_batch(self.background, network).double().cpu().numpy()
+        return None if self.background is None else as_batch(self.background, model).double().cpu().numpy()
 
-    def sketch(self) -> TreeSHAP:
+    def approximation(self) -> TreeSHAP:
         return replace(self, _asks=None) if self._asks else self
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         # A witness must stand whichever rows are explained with it.
-        return replace(self, _asks="rows") if _depends_on_batch(self, network) else self
+        return replace(self, _asks="rows") if _depends_on_batch(self, model) else self
 
-    def _values(self, network: TreeModel, output: int) -> Callable[..., np.ndarray]:
+    def _values(self, model: TreeModel, output: int) -> Callable[..., np.ndarray]:
         from nullsight.families.trees.shap.values import TreeValues
 
-        trees = network.trees
+        trees = model.trees
         assert trees is not None
         background = self.background if isinstance(self.background, Tensor | None) else self
-        return network.tree_cache(
+        return model.tree_cache(
             ("values", background, output),
-            lambda: TreeValues(trees, np.eye(network.task.outputs)[output], background=self.background_rows(network)),
+            lambda: TreeValues(trees, np.eye(model.task.outputs)[output], background=self.background_rows(model)),
         )
 
-    def _from_library(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        why = " ".join(network.notes) or "This model is not one that is known here."
-        if not isinstance(network, TreeModel) or network.players is None or network.players.contributions is None:
+    def _from_library(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        why = " ".join(model.notes) or "This model is not one that is known here."
+        if not isinstance(model, TreeModel) or model.players is None or model.players.contributions is None:
             raise InputError(f"TreeSHAP explains tree ensembles. {why} Use ns.KernelSHAP, which explains any model.")
         if self.background is not None:
             raise InputError(f"{why} Leave out the background, or pass your own shap.TreeExplainer.")
-        return _of_targets(network.library_values(network.schema.decode(x)), target)
+        return _of_targets(model.library_values(model.schema.decode(x)), target)
 
 
-def suit(explainer: Explainer, network: Model) -> Explainer | None:
+def suit(explainer: Explainer, model: Model) -> Explainer | None:
     """Where the library's values depend on the batch, TreeSHAP gives those for the user's batch."""
-    if isinstance(explainer, TreeSHAP) and _depends_on_batch(explainer, network):
+    if isinstance(explainer, TreeSHAP) and _depends_on_batch(explainer, model):
         return replace(explainer, _asks="batch")
     return None
 
 
-def default_explainers(network: Model, x: Tensor) -> tuple[str, ...] | None:
-    if not isinstance(network, TreeModel) or network.players is None:
+def default_explainers(model: Model, x: Tensor) -> tuple[str, ...] | None:
+    if not isinstance(model, TreeModel) or model.players is None:
         return None
-    return None if network.trees is None and network.players.contributions is None else ("tree-shap",)
+    return None if model.trees is None and model.players.contributions is None else ("tree-shap",)
 
 
 def library_attributions(case: Case, candidates: Tensor) -> Tensor | None:
@@ -101,8 +101,8 @@ def library_attributions(case: Case, candidates: Tensor) -> Tensor | None:
     return None
 
 
-def _depends_on_batch(explainer: TreeSHAP, network: Model) -> bool:
-    return explainer.background is None and isinstance(network, TreeModel) and network.batch_dependent
+def _depends_on_batch(explainer: TreeSHAP, model: Model) -> bool:
+    return explainer.background is None and isinstance(model, TreeModel) and model.batch_dependent
 
 
 def _of_targets(values: Tensor, target: Tensor) -> Tensor:

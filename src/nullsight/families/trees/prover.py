@@ -37,12 +37,12 @@ class BranchAndBound(Prover):
 
         binned, found, proved = Binned(ledger.case[rows]), [], torch.zeros_like(rows, dtype=torch.bool)
         effort = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else 1.0
-        for place, (question, faithful) in enumerate(binned.questions(brief=ledger.effort.brief)):
+        for place, (bin_problem, faithful) in enumerate(binned.bin_problems(brief=ledger.effort.brief)):
             if ledger.out_of_time():
                 break
             if faithful:
                 random = np.random.default_rng((int(binned.case.seeds[place]), 1))
-                proved[place], point = prove(question, effort=effort, random=random)
+                proved[place], point = prove(bin_problem, effort=effort, random=random)
                 found += [(place, point)] if point is not None else []
         binned.submit(ledger, rows, found, "branch and bound")
         return rows[proved]
@@ -51,8 +51,8 @@ class BranchAndBound(Prover):
         from nullsight.families.trees.binned_case import Binned
 
         ends, sides = np.empty((2, *case.state.clean.shape)), np.array([[-1.0], [1.0]])
-        for row, (question, faithful) in enumerate(Binned(case).questions()):
-            sound = faithful and question.game.leaves.exact
-            ends[:, row] = question.ranges if sound else sides * _UNBOUNDED
+        for row, (bin_problem, faithful) in enumerate(Binned(case).bin_problems()):
+            sound = faithful and bin_problem.game.leaves.exact
+            ends[:, row] = bin_problem.ranges if sound else sides * _UNBOUNDED
         lower, upper = torch.from_numpy(ends).to(case.x.device)
         return lower, upper

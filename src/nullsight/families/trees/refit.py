@@ -75,10 +75,10 @@ def _instability_gradient(ensemble: Ensemble, rows: np.ndarray, explained: np.nd
         values = TreeValues(ensemble, np.eye(len(ensemble.base))[output])
         clean, edited = np.split(values(own), 2)
         change, total = edited - clean, np.abs(clean).sum(1, keepdims=True) + 1e-100
-        pull = 2 * change / total**2 / len(explained)
+        vjp = 2 * change / total**2 / len(explained)
         # Forgery is relative. Without the divisor's own gradient, the fit would shrink every leaf to nothing.
-        growth = (pull * change).sum(1, keepdims=True) / total * np.sign(clean)
-        found[:, output % found.shape[1]] += values.leaf_gradients(own, np.vstack([-pull - growth, pull]))
+        growth = (vjp * change).sum(1, keepdims=True) / total * np.sign(clean)
+        found[:, output % found.shape[1]] += values.leaf_gradients(own, np.vstack([-vjp - growth, vjp]))
     return found
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nullsight.core.case import Question
+from nullsight.core.case import AttackSpec
 from nullsight.core.models.model import Model
 from nullsight.core.models.opening import open_model
 from nullsight.defences.repair.method import Method
@@ -27,10 +27,10 @@ class Refit(Method):
     # The forecast takes the model's noise for signal, so it ran well above the true loss on credit tables.
     auc_cost = 0.0075
 
-    def applies(self, model: Model, question: Question) -> bool:
+    def applies(self, model: Model, spec: AttackSpec) -> bool:
         return trees_of(model) is not None
 
-    def prepare(self, model: Model, question: Question, x: Tensor) -> Callable[[float], Any]:
+    def prepare(self, model: Model, spec: AttackSpec, x: Tensor) -> Callable[[float], Any]:
         import cloudpickle
 
         from nullsight.families.trees.constraints import LeafConstraints
@@ -47,12 +47,10 @@ class Refit(Method):
 
         def edit(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
             draws = torch.from_numpy(random.uniform(-1, 1, rows.shape))
-            return question.space.sample(torch.from_numpy(rows).to(x), draws.to(x)).cpu().double().numpy()
+            return spec.space.sample(torch.from_numpy(rows).to(x), draws.to(x)).cpu().double().numpy()
 
         def build(strength: float) -> Any:
-            fitted = refit_leaves(
-                trees, reference, edit, strength, constraints, classifies=classifies, seed=question.seed
-            )
+            fitted = refit_leaves(trees, reference, edit, strength, constraints, classifies=classifies, seed=spec.seed)
             changed = reader.with_leaves(final, np.split(fitted.value, trees.roots[1:]))
             # A tree library pickles a model in its own file format, so this is the model as it will be loaded.
             reloaded = cloudpickle.loads(cloudpickle.dumps(changed))

@@ -18,7 +18,7 @@ from nullsight.errors import InputError
 from nullsight.reports.attributions import AttributionFinding, AttributionResults, Witnesses
 from nullsight.reports.pages import drawing, number
 from nullsight.reports.recipes import rebuild
-from nullsight.reports.wording.subject import adverse, class_name, counted, explainer, row_label
+from nullsight.reports.subject import adverse, class_name, counted, explainer, row_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,7 +12,7 @@ from nullsight.core.goals.reasons import ReasonCodes
 from nullsight.core.goals.topk import TopK
 from nullsight.core.inputs import differs
 from nullsight.reports.cards.base import Card
-from nullsight.reports.wording.subject import is_table, joined
+from nullsight.reports.subject import is_table, joined
 
 _SHOWN = 6
 # Half of the last digit that a card shows of a weight.

@@ -3,7 +3,7 @@
 from nullsight.registry import all_families, families
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.base import Card
-from nullsight.reports.wording.subject import is_table
+from nullsight.reports.subject import is_table
 
 # A reader doubts an example as much for this change of probability as for one more edited field.
 _SHIFT_PER_EDIT = 0.05

@@ -6,7 +6,7 @@ from typing import Any
 
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.pages import percent
-from nullsight.reports.wording.subject import SCOPES, counted, explainer, frozen, held, is_table, margin
+from nullsight.reports.subject import SCOPES, counted, explainer, frozen, held, is_table, margin
 
 VERDICTS = {
     "forgeable": "forged",

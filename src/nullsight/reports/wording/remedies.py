@@ -11,9 +11,9 @@ from nullsight.reports.base import COMMON
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.pages import percent
 from nullsight.reports.recipes import rebuild
+from nullsight.reports.subject import allowances, column_name, counted, explainer, is_table, joined
 from nullsight.reports.wording import findings
 from nullsight.reports.wording.commands import audit_code, shell_command, spell
-from nullsight.reports.wording.subject import allowances, column_name, counted, explainer, is_table, joined
 
 _FIXES = {
     "smooth": "Average each explanation over slightly varied copies of the input",

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
+from nullsight.reports import subject
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.registry import plainest
-from nullsight.reports.wording import findings, remedies, subject
+from nullsight.reports.wording import findings, remedies
 
 # A first screen names this many frozen columns. The page lists them all further down.
 _MOST_FROZEN = 20

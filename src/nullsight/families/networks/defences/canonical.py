@@ -31,7 +31,7 @@ class Filter:
     order: Tensor | None
     kept: Tensor | None
 
-    def __call__(self, network: Model, x: Tensor) -> Tensor:
+    def __call__(self, model: Model, x: Tensor) -> Tensor:
         flat = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
         given, mean = flat, self.mean.to(flat)
         if (flat.isnan() if self.kept is None else flat.isnan() & ~self.kept.to(x.device)).any():
@@ -42,9 +42,7 @@ class Filter:
         # Every blank is kept, so what stands in for it changes nothing.
         flat = flat.nan_to_num(0)
         if self.read is None or self.write is None:
-            point = flat - _Projection.apply(
-                flat - mean, network.cache("kernel", lambda: discover(network, x.detach())[0])
-            )
+            point = flat - _Projection.apply(flat - mean, model.cache("kernel", lambda: discover(model, x.detach())[0]))
         else:
             order = None if self.order is None else self.order.to(x.device)
             blocks = (flat if order is None else flat[:, order]).reshape(-1, len(mean))
@@ -132,5 +130,5 @@ class Canonical(Hardened):
     def tensors(self) -> dict[str, Tensor | None]:
         return vars(self.filter)
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        return self._checked(x, len(self.filter.mean)).explain(network, self.filter(network, x), target)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        return self._checked(x, len(self.filter.mean)).explain(model, self.filter(model, x), target)

@@ -46,9 +46,9 @@ class KernelDetector(Detector):
         return self.population.mahalanobis(blocks).quantile(0.1, dim=1).sqrt()
 
     @classmethod
-    def _fit(cls, network: Model, rows: Tensor, false_alarm: float) -> Self:
-        predict(network, rows[:2])
-        kernel = discover(network, rows)[0] if network.gradients else None
+    def _fit(cls, model: Model, rows: Tensor, false_alarm: float) -> Self:
+        predict(model, rows[:2])
+        kernel = discover(model, rows)[0] if model.gradients else None
         kernel = kernel if kernel is not None and kernel.dim else None
         rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].double()
         held, fitted = rows[: len(rows) // 3], rows[len(rows) // 3 :]
@@ -58,7 +58,7 @@ class KernelDetector(Detector):
             made, population = canonical_filter(kernel, flat.view(fitted.shape), torch.zeros_like(fill).bool())
             kernel = None
         population = population or Population.fit(flat if kernel is None else kernel.project(flat))
-        unset = cls(math.inf, false_alarm, network.schema, fill, population, made, kernel)
+        unset = cls(math.inf, false_alarm, model.schema, fill, population, made, kernel)
         if len(held) < least_clean(false_alarm):
             return unset
         return replace(unset, threshold=calibrate(unset._score(_filled(held, fill)), false_alarm))
@@ -80,8 +80,8 @@ class KernelDetector(Detector):
         schema, kernel = schema_class(settings["schema"]).restored(settings["schema"], **settings["layout"]), None
         schema = replace(schema, dtype=vars(torch)[settings["dtype"]])
         if settings["kernel"] is not None:
-            with open_model(model, tensors["fill"].view(1, *schema.shape)) as (network, specimen):
-                schema, kernel = replace(schema, device=specimen.device), discover(network, specimen)[0]
+            with open_model(model, tensors["fill"].view(1, *schema.shape)) as (opened, specimen):
+                schema, kernel = replace(schema, device=specimen.device), discover(opened, specimen)[0]
             if kernel.dim != settings["kernel"]:
                 raise InputError("The saved detector was fitted to another model: their kernels differ.")
         tensors = {name: tensor.to(schema.device) for name, tensor in tensors.items()}

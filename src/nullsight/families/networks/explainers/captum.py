@@ -35,7 +35,7 @@ class _Captum(Adopted):
             return likeness.explainer.response
         return "other"
 
-    def run(self, network: Model, x: Tensor, target: Any) -> Any:
+    def run(self, model: Model, x: Tensor, target: Any) -> Any:
         parameters = inspect.signature(self.theirs.attribute).parameters
         needed = [
             name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
@@ -55,11 +55,11 @@ class _Captum(Adopted):
             raise InputError(
                 "A Captum object takes one baseline for all rows here. For one a row, use nullsight's own explainer."
             )
-        if network.task.outputs == 1 and instances_of(network).picked is None:
+        if model.task.outputs == 1 and instances_of(model).picked is None:
             target = None
         arguments = ({"target": target} if "target" in parameters or "kwargs" in parameters else {}) | self.options
         # Captum needs a batch, so a lone graph gains an axis.
-        x = (x if network.batched else x[None]).requires_grad_()
+        x = (x if model.batched else x[None]).requires_grad_()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", category=UserWarning, module="captum")
@@ -74,11 +74,11 @@ class _Captum(Adopted):
                 f"Captum's {type(self.theirs).__name__} returns several things with these options. Leave out those "
                 "that add results."
             )
-        return found if network.batched else found[0]
+        return found if model.batched else found[0]
 
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+    def candidates(self, model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         twin = self._twin()
-        return itertools.chain([] if twin is None else [twin], super().candidates(network, x, reference))
+        return itertools.chain([] if twin is None else [twin], super().candidates(model, x, reference))
 
     def _twin(self) -> Explainer | None:
         get, layer = self.options.get, getattr(self.theirs, "layer", "")

@@ -13,12 +13,12 @@ from nullsight.core.models.task import Output
 from nullsight.errors import InputError
 from nullsight.explainers.base import Affine
 from nullsight.explainers.calculus import along, as_directions, batches, components, gauss_legendre
-from nullsight.explainers.integrated_gradients import sketch_size
+from nullsight.explainers.integrated_gradients import surrogate_size
 from nullsight.families.networks.passes.layers import Layer, find_layer, tapped
 
 
 def layer_slopes(
-    network: Model, layer: Layer, x: Tensor, target: Tensor, output: Output, *, graph: bool
+    model: Model, layer: Layer, x: Tensor, target: Tensor, output: Output, *, graph: bool
 ) -> tuple[Tensor, Tensor]:
     """A layer's output on `x`, still attached to `x`, and the gradient of the explained number with respect to it."""
     seen: list[Tensor] = []
@@ -28,20 +28,20 @@ def layer_slopes(
         return seen[-1]
 
     with torch.enable_grad():
-        with tapped(find_layer(network.module, layer), keep):
-            score = network.score(x, target, output)
-        if len(seen) != (1 if network.batched else len(x)):
+        with tapped(find_layer(model.module, layer), keep):
+            score = model.score(x, target, output)
+        if len(seen) != (1 if model.batched else len(x)):
             raise InputError(
-                f"The layer {layer!r} runs {len(seen) // (1 if network.batched else len(x))} times in one pass, so "
+                f"The layer {layer!r} runs {len(seen) // (1 if model.batched else len(x))} times in one pass, so "
                 "it has no single output to explain. Choose a layer that runs once."
             )
-        if network.batched and seen[0].shape[:1] != x.shape[:1]:
+        if model.batched and seen[0].shape[:1] != x.shape[:1]:
             raise InputError(
                 f"The layer {layer!r} puts out shape {tuple(seen[0].shape)} for {len(x)} inputs; expected one row an "
                 "input. Choose a layer whose output has the batch first, or the recurrent or attention layer itself."
             )
         slope = [derivative(score, activation, graph=graph) for activation in seen]
-        return (seen[0], slope[0]) if network.batched else (torch.stack(seen), torch.stack(slope))
+        return (seen[0], slope[0]) if model.batched else (torch.stack(seen), torch.stack(slope))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,19 +63,19 @@ class LayerConductance(Explainer):
     def response(self) -> Response:
         return "invariant"
 
-    def _in_batches(self, network: Model, x: Tensor, target: Tensor, compute: Any, **options: bool) -> Tensor:
-        if network.encoder is not None:
+    def _in_batches(self, model: Model, x: Tensor, target: Tensor, compute: Any, **options: bool) -> Tensor:
+        if model.encoder is not None:
             raise InputError("Layer conductance needs a path between inputs, which a column of categories lacks.")
-        return super()._in_batches(network, x, target, compute, **options)
+        return super()._in_batches(model, x, target, compute, **options)
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        baseline = as_points(self.baseline, x, network)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        baseline = as_points(self.baseline, x, model)
         nodes, _ = gauss_legendre(self.steps + 1)
         total, carried = x.new_zeros(()), None
         for part in batches(self.steps + 1, x):
             points = torch.addcmul(baseline, along(nodes[part], x), x - baseline)
             found = layer_slopes(
-                network,
+                model,
                 self.layer,
                 points.flatten(0, 1),
                 target.repeat(len(points)),
@@ -89,8 +89,8 @@ class LayerConductance(Explainer):
             carried = values[-1].clone(), slope[-1].clone()
         return total
 
-    def guide(self, x: Tensor) -> Explainer:
-        return replace(self, steps=min(self.steps, 2 * sketch_size(x)))
+    def surrogate(self, x: Tensor) -> Explainer:
+        return replace(self, steps=min(self.steps, 2 * surrogate_size(x)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +107,8 @@ class NeuronConductance(Affine):
 
     name = "neuron-conductance"
 
-    def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        baseline = as_points(self.baseline, x, network)
+    def factors(self, model: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        baseline = as_points(self.baseline, x, model)
         nodes, weights = gauss_legendre(self.steps)
         graph, mean = x.requires_grad, torch.zeros_like(x)
         for part in batches(self.steps, x):
@@ -116,7 +116,7 @@ class NeuronConductance(Affine):
             with torch.enable_grad():
                 flat = points.flatten(0, 1) if graph else points.flatten(0, 1).detach().requires_grad_()
                 values, slope = layer_slopes(
-                    network, self.layer, flat, target.repeat(len(points)), self.output, graph=graph
+                    model, self.layer, flat, target.repeat(len(points)), self.output, graph=graph
                 )
                 unit = self._direction(values)
                 inward = derivative(values.flatten(1) @ unit, flat, graph=graph)
@@ -136,5 +136,5 @@ class NeuronConductance(Affine):
             raise InputError(f"The neuron is {self.neuron}, but the layer puts out {tuple(unit.shape)}.") from error
         return unit.flatten()
 
-    def guide(self, x: Tensor) -> Explainer:
-        return replace(self, steps=min(self.steps, 2 * sketch_size(x)))
+    def surrogate(self, x: Tensor) -> Explainer:
+        return replace(self, steps=min(self.steps, 2 * surrogate_size(x)))

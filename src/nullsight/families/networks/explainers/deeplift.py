@@ -39,12 +39,12 @@ class DeepLIFT(Affine):
     name = "deeplift"
     differentiable = False
 
-    def factors(self, network: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        baseline = as_points(self.baseline, x, network)
+    def factors(self, model: Model, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        baseline = as_points(self.baseline, x, model)
         # One baseline row serves all inputs, unless the model folds its rows into another axis.
-        for start in [baseline] * (len(baseline) < len(x) and network.batched) + [baseline.expand_as(x)]:
+        for start in [baseline] * (len(baseline) < len(x) and model.batched) + [baseline.expand_as(x)]:
             try:
-                multipliers = self._multipliers(network, x.detach(), start.detach(), target, _NODES)
+                multipliers = self._multipliers(model, x.detach(), start.detach(), target, _NODES)
             except Unpaired:
                 continue
             return (x - baseline) * multipliers, multipliers
@@ -53,13 +53,13 @@ class DeepLIFT(Affine):
         )
 
     @torch.enable_grad()
-    def _multipliers(self, network: Model, x: Tensor, baseline: Tensor, target: Tensor, nodes: Sequence[int]) -> Tensor:
+    def _multipliers(self, model: Model, x: Tensor, baseline: Tensor, target: Tensor, nodes: Sequence[int]) -> Tensor:
         start, end = baseline.clone().requires_grad_(), x.detach().requires_grad_()
         with Rescale() as record:
             # A lone baseline is scored for each row's own target.
-            before = self._score(network, start, target).detach()
+            before = self._score(model, start, target).detach()
         with Rescale(record.steps, nodes[0]) as rules:
-            after = self._score(network, end, target)
+            after = self._score(model, end, target)
         multipliers = derivative(after, end, graph=False, last=True)
         after = after.detach()
         change, total = after - before, ((x - baseline) * multipliers).flatten(1).sum(1)
@@ -72,7 +72,7 @@ class DeepLIFT(Affine):
         if rules.approximate and nodes[1:]:
             if (rows := gap > allowed).any():
                 again = x[rows], baseline.expand_as(x)[rows], target[rows]
-                multipliers = multipliers.index_put((rows,), self._multipliers(network, *again, nodes[1:]))
+                multipliers = multipliers.index_put((rows,), self._multipliers(model, *again, nodes[1:]))
         elif (gap > 10 * allowed).any():
             row = int((gap - 10 * allowed).argmax())
             raise InputError(
@@ -83,14 +83,14 @@ class DeepLIFT(Affine):
             )
         return multipliers
 
-    def _score(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        logits = network.logits(x).expand(len(target), -1)
-        if self.output == "logit" or logits.shape[1] == 1 or network.task.link in ("independent", "unknown"):
-            return network.task.pick(logits, target, self.output)
+    def _score(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        logits = model.logits(x).expand(len(target), -1)
+        if self.output == "logit" or logits.shape[1] == 1 or model.task.link in ("independent", "unknown"):
+            return model.task.pick(logits, target, self.output)
         # A probability is the sigmoid of its log-odds, so the rescale rule applies to that.
-        logits = log_weights(logits, network.task.link)
+        logits = log_weights(logits, model.task.link)
         own = logits.gather(1, target[:, None])
         return (own - logits.scatter(1, target[:, None], -torch.inf).logsumexp(1, keepdim=True)).sigmoid()[:, 0]
 
-    def guide(self, x: Tensor) -> Explainer:
-        return IntegratedGradients(self.baseline, output=self.output).guide(x)
+    def surrogate(self, x: Tensor) -> Explainer:
+        return IntegratedGradients(self.baseline, output=self.output).surrogate(x)

@@ -41,15 +41,15 @@ class Layout(NamedTuple):
         return output.narrow(2, self.first, math.prod(self.grid)).unflatten(2, tuple(self.grid))
 
 
-def find_map(network: Model, x: Tensor, layer: Layer | None) -> tuple[Layer, Layout]:
+def find_map(model: Model, x: Tensor, layer: Layer | None) -> tuple[Layer, Layout]:
     """The layer, or else the one that Grad-CAM is usually shown for, and its layout on inputs like `x`."""
-    if x.dim() not in (3, 4) or not network.batched:
+    if x.dim() not in (3, 4) or not model.batched:
         raise InputError(
             "Grad-CAM needs a convolutional layer or patches, over images or signals, but the inputs have shape "
             f"{tuple(x.shape[1:])}. Use another explainer."
         )
-    wanted = None if layer is None else find_layer(network.module, layer)
-    survey = _Survey(network.module, x, wanted)
+    wanted = None if layer is None else find_layer(model.module, layer)
+    survey = _Survey(model.module, x, wanted)
     if layer is None:
         runs = Counter(module for _, module, _ in survey.finished)
         for name, module, layout in reversed(survey.finished[: survey.end]):

@@ -33,9 +33,9 @@ class GradCAM(Explainer):
     def response(self) -> Response:
         return "invariant"
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        layer, layout = self._map(network, x)
-        found = layer_slopes(network, layer, x, target, self.output, graph=x.requires_grad)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        layer, layout = self._map(model, x)
+        found = layer_slopes(model, layer, x, target, self.output, graph=x.requires_grad)
         values, slope = (layout.channels_first(each) for each in found)
         cam = (values * slope.mean(tuple(range(2, x.dim())), keepdim=True)).sum(1, keepdim=True)
         cam = cam.relu() if self.relu else cam
@@ -45,11 +45,11 @@ class GradCAM(Explainer):
             functional.interpolate(cam, x.shape[2:], mode="bilinear" if x.dim() == 4 else "linear").expand_as(x).clone()
         )
 
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        layer, layout = self._map(network, x)
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+        layer, layout = self._map(model, x)
         return replace(self, layer=layer, layout=layout)
 
-    def _map(self, network: Model, x: Tensor) -> tuple[Layer, Layout]:
+    def _map(self, model: Model, x: Tensor) -> tuple[Layer, Layout]:
         if self.layer is None or self.layout is None:
-            return find_map(network, x, self.layer)
+            return find_map(model, x, self.layer)
         return self.layer, Layout(*self.layout)

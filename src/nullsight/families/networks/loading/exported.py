@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.readout import unwrap
 from nullsight.errors import InputError
-from nullsight.families.networks.loading.batching import Chunked, first_that_agrees, probe_count
+from nullsight.families.networks.passes.batching import Chunked, first_that_agrees, probe_count
 from nullsight.families.tables.agreement import check_agreement, probe_rows
 
 

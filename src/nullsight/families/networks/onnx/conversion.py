@@ -18,9 +18,9 @@ from nullsight.core.models.links import Link, find_link
 from nullsight.core.models.readout import unwrap
 from nullsight.core.models.task import Kind
 from nullsight.errors import InputError
-from nullsight.families.networks.loading.batching import Chunked, first_that_agrees, probe_count
 from nullsight.families.networks.onnx import graph as onnx_graph
 from nullsight.families.networks.onnx import scikit as onnx_scikit
+from nullsight.families.networks.passes.batching import Chunked, first_that_agrees, probe_count
 from nullsight.families.tables.agreement import check_agreement, probe_rows
 
 _TYPES = onnx.TensorProto

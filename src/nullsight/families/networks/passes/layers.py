@@ -134,8 +134,8 @@ def activation(model: Callable[[Tensor], Any], layer: nn.Module, x: Tensor) -> T
     return seen[0]
 
 
-def layer_output(network: Model, layer: nn.Module, x: Tensor) -> Tensor:
+def layer_output(model: Model, layer: nn.Module, x: Tensor) -> Tensor:
     """The layer's first output for each input of the batch."""
-    if not network.batched:
-        return torch.stack([activation(network.logits, layer, graph[None]) for graph in x])
-    return activation(network.logits, layer, x)
+    if not model.batched:
+        return torch.stack([activation(model.logits, layer, graph[None]) for graph in x])
+    return activation(model.logits, layer, x)

@@ -22,15 +22,15 @@ class Shortcuts:
         return torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16)
 
 
-def shortcuts(network: Model, x: Tensor) -> Shortcuts:
+def shortcuts(model: Model, x: Tensor) -> Shortcuts:
     """For smaller inputs, converting layouts and dtypes costs more than it saves."""
-    return network.cache("shortcuts", lambda: _tolerated(network, x)) if x.dim() == 4 and is_large(x) else Shortcuts()
+    return model.cache("shortcuts", lambda: _tolerated(model, x)) if x.dim() == 4 and is_large(x) else Shortcuts()
 
 
-def _tolerated(network: Model, x: Tensor) -> Shortcuts:
+def _tolerated(model: Model, x: Tensor) -> Shortcuts:
     # `view` fails on some layouts and some operations lack bfloat16, so each is tried first.
-    last = _runs(network, x, Shortcuts(True, False))
-    quick = x.dtype == torch.float32 and _has_bfloat16(x.device) and _runs(network, x, Shortcuts(last, True))
+    last = _runs(model, x, Shortcuts(True, False))
+    quick = x.dtype == torch.float32 and _has_bfloat16(x.device) and _runs(model, x, Shortcuts(last, True))
     return Shortcuts(last, quick)
 
 
@@ -42,11 +42,11 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 @torch.enable_grad()
-def _runs(network: Model, x: Tensor, tried: Shortcuts) -> bool:
+def _runs(model: Model, x: Tensor, tried: Shortcuts) -> bool:
     sample = x[:1].detach().clone().requires_grad_()
     try:
         with tried.precision(x):
-            logits = network.logits(tried.arranged(sample))
+            logits = model.logits(tried.arranged(sample))
         torch.autograd.grad(logits.sum(), sample)
     except RuntimeError, TypeError:
         return False

@@ -15,7 +15,7 @@ from nullsight.families.networks.proofs.activations import Rectifier
 from nullsight.families.networks.proofs.descent import minimise
 from nullsight.families.networks.proofs.dual import Dual
 from nullsight.families.networks.proofs.enclosures import attribution_range, enclose, gradient_range, multiplications
-from nullsight.families.networks.proofs.problem import Question, batches, joined
+from nullsight.families.networks.proofs.problem import BoundProblem, batches, joined
 from nullsight.families.networks.proofs.relaxation import Relaxation
 
 
@@ -71,7 +71,7 @@ class _Parts(Rows):
     def open(self) -> _Parts:
         return self[~(self.bound < 1)]
 
-    def question(self, whole: Question) -> Question:
+    def problem(self, whole: BoundProblem) -> BoundProblem:
         return replace(whole[self.row], centre=self.centre, radius=self.radius)
 
     def stakes(self) -> Tensor:
@@ -88,61 +88,61 @@ class _Costs:
     degree: int
 
     @classmethod
-    def of(cls, question: Question) -> _Costs:
-        features, first = question.centre.shape[1], len(question.chain[0].weight)
-        units = len(question.points.scales) * sum(len(layer.weight) for layer in question.chain[:-1])
-        products = 6 * multiplications(question, 0) + 3 * first * features**2 + 20 * features**3
-        degree = best_degree(question)
+    def of(cls, problem: BoundProblem) -> _Costs:
+        features, first = problem.centre.shape[1], len(problem.chain[0].weight)
+        units = len(problem.points.scales) * sum(len(layer.weight) for layer in problem.chain[:-1])
+        products = 6 * multiplications(problem, 0) + 3 * first * features**2 + 20 * features**3
+        degree = best_degree(problem)
         # Small tensors cost more than their size says.
         step = units + 1000 + products / _MULTIPLICATIONS
-        return cls(units, step, 4 * step + multiplications(question, degree) / _MULTIPLICATIONS, degree)
+        return cls(units, step, 4 * step + multiplications(problem, degree) / _MULTIPLICATIONS, degree)
 
     @property
     def part(self) -> float:
         return self.box + _HALF_BOX.steps * self.step
 
 
-def best_degree(question: Question) -> int:
-    first = question.chain[0]
+def best_degree(problem: BoundProblem) -> int:
+    first = problem.chain[0]
     pays = len(first.weight) >= _WIDE or not isinstance(first.activation, Rectifier)
-    return 2 if pays and multiplications(question, 2) <= _MOST_MULTIPLICATIONS else 1
+    return 2 if pays and multiplications(problem, 2) <= _MOST_MULTIPLICATIONS else 1
 
 
-def least_effort(question: Question) -> float:
+def least_effort(problem: BoundProblem) -> float:
     """The effort below which `excludes` does not start."""
-    costs = _Costs.of(question)
+    costs = _Costs.of(problem)
     return (costs.box + costs.step * sum(each.steps for each in _WHOLE_BOX)) / _VISITS
 
 
 @torch.no_grad()
-def excludes(question: Question, objectives: Sequence[Objective], effort: float) -> Tensor:
+def excludes(problem: BoundProblem, objectives: Sequence[Objective], effort: float) -> Tensor:
     """For each row, whether every objective is proved to stay below 1, within about `effort` seconds' work a row."""
-    costs, rows = _Costs.of(question), torch.arange(len(question), device=question.centre.device)
+    costs, rows = _Costs.of(problem), torch.arange(len(problem), device=problem.centre.device)
     proved = torch.zeros_like(rows, dtype=torch.bool)
-    if effort < least_effort(question) or not len(rows):
+    if effort < least_effort(problem) or not len(rows):
         return proved
-    floors = _linear_reach(question, objectives)
-    if question.window is None:
+    floors = _linear_reach(problem, objectives)
+    if problem.logit_bounds is None:
         rows = rows[floors.amax(1) < 1]
     for some in (rows[part] for part in batches(len(rows), _BATCH // costs.units)):
-        proved[some] = _decide(question[some], [each[some] for each in objectives], floors[some], effort, costs)
+        proved[some] = _decide(problem[some], [each[some] for each in objectives], floors[some], effort, costs)
     return proved
 
 
-def _linear_reach(question: Question, objectives: Sequence[Objective]) -> Tensor:
+def _linear_reach(problem: BoundProblem, objectives: Sequence[Objective]) -> Tensor:
     """How far each objective would get in the box if the gradient stayed as at its centre, [rows, objectives]."""
-    centre = replace(question, radius=torch.zeros_like(question.radius))
+    centre = replace(problem, radius=torch.zeros_like(problem.radius))
     lower, upper = gradient_range(centre, 0)
-    ranges = attribution_range(question, ((lower + upper) / 2,) * 2)
+    ranges = attribution_range(problem, ((lower + upper) / 2,) * 2)
     return torch.stack([each.ceiling(*ranges) for each in objectives], 1)
 
 
 def _decide(
-    question: Question, objectives: Sequence[Objective], floors: Tensor, effort: float, costs: _Costs
+    problem: BoundProblem, objectives: Sequence[Objective], floors: Tensor, effort: float, costs: _Costs
 ) -> Tensor:
-    enclosure = enclose(question, costs.degree)
-    whole, parts = Relaxation.of(question, enclosure), _first_parts(question, objectives, floors, *enclosure.gradients)
-    left = torch.full_like(question.centre[:, 0], effort * _VISITS - costs.box)
+    enclosure = enclose(problem, costs.degree)
+    whole, parts = Relaxation.of(problem, enclosure), _first_parts(problem, objectives, floors, *enclosure.gradients)
+    left = torch.full_like(problem.centre[:, 0], effort * _VISITS - costs.box)
     # A row is proved if it is never given up, since each of its parts stays until its bound is below 1.
     alive = torch.zeros_like(left).index_add(0, parts.row, torch.full_like(parts.bound, 2 * costs.step)) <= left
 
@@ -170,7 +170,7 @@ def _decide(
 
     def in_own_box(parts: _Parts) -> Dual:
         left.index_add_(0, parts.row, torch.full_like(parts.bound, -costs.box))
-        enclosure = enclose(asked := parts.question(question), costs.degree)
+        enclosure = enclose(asked := parts.problem(problem), costs.degree)
         lower = enclosure.gradients[0].maximum(parts.lower)
         upper = enclosure.gradients[1].minimum(parts.upper).maximum(lower)
         return Dual(Relaxation.of(asked, enclosure), parts.objective, lower, upper)
@@ -183,23 +183,23 @@ def _decide(
             group = lowered(group, descent, in_whole_box)
         groups.append(group)
     parts = joined([group for group in groups if len(group)] or groups[:1])
-    descent = _HALF_BOX._replace(rate=min(_HALF_BOX.rate, _RATE_BY_FEATURE / question.centre.shape[1]))
+    descent = _HALF_BOX._replace(rate=min(_HALF_BOX.rate, _RATE_BY_FEATURE / problem.centre.shape[1]))
     while len(parts):
-        parts = lowered(_halved(question, parts), descent, in_own_box)
+        parts = lowered(_halved(problem, parts), descent, in_own_box)
     return alive
 
 
 def _first_parts(
-    question: Question, objectives: Sequence[Objective], floors: Tensor, lower: Tensor, upper: Tensor
+    problem: BoundProblem, objectives: Sequence[Objective], floors: Tensor, lower: Tensor, upper: Tensor
 ) -> _Parts:
     """The objectives that the ranges alone leave open, each in cases by the signs of its two weightiest gradients.
 
     Knowing a gradient's sign makes its product with the input, or its magnitude, nearly linear.
     """
-    rows, zero = torch.arange(len(question), device=lower.device), torch.zeros_like(lower)
+    rows, zero = torch.arange(len(problem), device=lower.device), torch.zeros_like(lower)
 
     def bounded(parts: _Parts) -> _Parts:
-        ranges = attribution_range(parts.question(question), (parts.lower, parts.upper))
+        ranges = attribution_range(parts.problem(problem), (parts.lower, parts.upper))
         return replace(parts, bound=parts.objective.ceiling(*ranges)).open()
 
     found = []
@@ -207,9 +207,9 @@ def _first_parts(
         # Dropping the curvature, which only subtracts, leaves an upper bound.
         slope, offset = zero if each.slope is None else each.slope, zero[:, 0] if each.offset is None else each.offset
         objective = Objective(each.gain.double(), slope.double(), offset=offset.double())
-        found.append(bounded(_Parts(rows, question.centre, question.radius, objective, lower, upper, floor, floor)))
+        found.append(bounded(_Parts(rows, problem.centre, problem.radius, objective, lower, upper, floor, floor)))
     parts = joined(found)
-    for _ in range(0 if question.points.form == "gradient" else 2):
+    for _ in range(0 if problem.points.form == "gradient" else 2):
         doubt, feature = (parts.stakes() * torch.minimum(parts.upper, -parts.lower)).max(1, keepdim=True)
         split = doubt[:, 0] > 0
         whole, parts, feature = parts[~split], parts[split], feature[split]
@@ -226,8 +226,8 @@ def _foreseen(parts: _Parts, costs: _Costs, fall: float) -> Tensor:
     return work if fall else work.where(sides > 0, torch.inf)
 
 
-def _halved(question: Question, parts: _Parts) -> _Parts:
+def _halved(problem: BoundProblem, parts: _Parts) -> _Parts:
     """Along the side that moves the first layer most. The objective's own features count double."""
-    influence = parts.radius * question.chain[0].weight.abs().sum(0) * (1 + (parts.stakes() > 0))
+    influence = parts.radius * problem.chain[0].weight.abs().sum(0) * (1 + (parts.stakes() > 0))
     half = torch.zeros_like(influence).scatter(1, influence.argmax(1, keepdim=True), 0.5) * parts.radius
     return joined([replace(parts, centre=parts.centre + side * half, radius=parts.radius - half) for side in (-1, 1)])

@@ -41,18 +41,18 @@ class AffineLayer:
     steepest: float
 
 
-def read_chain(network: Model, x: Tensor) -> list[AffineLayer] | None:
+def read_chain(model: Model, x: Tensor) -> list[AffineLayer] | None:
     """None for a model with skip connections, branches, altered gradients or any other operation, or a huge layer."""
-    return network.cache("chain", lambda: _read(network, x))
+    return model.cache("chain", lambda: _read(model, x))
 
 
-def _read(network: Model, x: Tensor) -> list[AffineLayer] | None:
-    if not network.gradients or isinstance(network, SharedInput) or is_large(x) or has_backward_hooks(network.module):
+def _read(model: Model, x: Tensor) -> list[AffineLayer] | None:
+    if not model.gradients or isinstance(model, SharedInput) or is_large(x) or has_backward_hooks(model.module):
         return None
     reader = _Reader(x[:1].clone().requires_grad_())
     with torch.enable_grad(), Calls(ESCAPES | {"detach"}, reader.escape), Watch(reader.handle):
-        logits = network.logits(reader.source)
-    if network.readout is plain:
+        logits = model.logits(reader.source)
+    if model.readout is plain:
         reader.close(logits, IDENTITY, 1.0)
     if not reader.plain or not reader.stretches or not torch.equal(reader.stretches[-1][2].flatten(), logits.flatten()):
         return None
@@ -67,10 +67,10 @@ def _read(network: Model, x: Tensor) -> list[AffineLayer] | None:
         bias = result.flatten().double() - weight @ start
         links.append(AffineLayer(weight, bias, bias.abs() + weight.abs() @ start.abs(), activation, steepest))
     links[-1] = replace(links[-1], activation=IDENTITY, steepest=1.0)
-    return links if any(link.activation is None for link in links) or _agrees(links, network, x) else None
+    return links if any(link.activation is None for link in links) or _agrees(links, model, x) else None
 
 
-def _agrees(links: list[AffineLayer], network: Model, x: Tensor) -> bool:
+def _agrees(links: list[AffineLayer], model: Model, x: Tensor) -> bool:
     """Whether the chain has the model's gradients at and around its inputs, which a custom backward pass may not."""
     generator = torch.Generator().manual_seed(0)
     x = x[torch.arange(64) % len(x)]
@@ -84,7 +84,7 @@ def _agrees(links: list[AffineLayer], network: Model, x: Tensor) -> bool:
             h = (link.activation or IDENTITY)(h @ link.weight.T + link.bias)
         return h @ mix
 
-    real = gradient(lambda at: network.logits(at).double() @ mix, x).flatten(1).double()
+    real = gradient(lambda at: model.logits(at).double() @ mix, x).flatten(1).double()
     error = (gradient(chained, x.flatten(1).double()) - real).norm(dim=1)
     # Rounding may tip a unit that sits on its kink, but not in several rows.
     return int((error > max(1e-3, 8 * torch.finfo(x.dtype).eps) * real.norm(dim=1)).sum()) <= 1

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from nullsight.core.goals.base import Objective, Rows
 from nullsight.families.networks.proofs.activations import Interval
 from nullsight.families.networks.proofs.lines import TINY
-from nullsight.families.networks.proofs.profiles import Prices
+from nullsight.families.networks.proofs.profiles import Duals
 from nullsight.families.networks.proofs.relaxation import Relaxation
 
 Multipliers = dict[str, Tensor]
@@ -34,10 +34,10 @@ class Dual(Rows):
 
     def start(self) -> Multipliers:
         """Multipliers that suit a network that is nearly linear in the box. Each is scaled to move by about 1."""
-        relaxation, question = self.relaxation, self.relaxation.question
-        first, features = relaxation.first, question.centre
+        relaxation, problem = self.relaxation, self.relaxation.problem
+        first, features = relaxation.first, problem.centre
         gradient = first.gradient.clamp(self.lower, self.upper)
-        sign = gradient.sign() * ((features - question.baseline).sign() if question.points.form == "product" else 1)
+        sign = gradient.sign() * ((features - problem.baseline).sign() if problem.points.form == "product" else 1)
         found = {
             "sign": sign,
             "end": (self._gain(sign)[0] * (gradient + 1e-6 * (self.lower + self.upper))).sign(),
@@ -50,22 +50,22 @@ class Dual(Rows):
             found[f"input {depth}"] = torch.zeros_like(layer.width)
         for depth, layer in enumerate(relaxation.later[:-1]):
             found[f"pivot {depth}"] = torch.zeros_like(layer.width)
-        if question.window is not None:
-            found |= {name: torch.zeros_like(question.window.low) for name in ("floor", "ceiling")}
+        if problem.logit_bounds is not None:
+            found |= {name: torch.zeros_like(problem.logit_bounds.low) for name in ("floor", "ceiling")}
         return found
 
     def confine(self, multipliers: Multipliers) -> None:
         """Put the multipliers back in the ranges where the bound holds."""
         for name in ("sign", "end", "lean"):
             multipliers[name].clamp_(-1, 1)
-        if (window := self.relaxation.question.window) is not None:
-            for name, edge in (("floor", window.low), ("ceiling", window.high)):
+        if (logit_bounds := self.relaxation.problem.logit_bounds) is not None:
+            for name, edge in (("floor", logit_bounds.low), ("ceiling", logit_bounds.high)):
                 multipliers[name].clamp_min_(0).masked_fill_(edge.isinf(), 0)
 
     def bound(self, multipliers: Multipliers, softness: float) -> Interval:
         """The bound for each row, and a stand-in with its gradient, but its sharpest corner rounded by `softness`."""
         relaxation, first = self.relaxation, self.relaxation.first
-        question, layer = relaxation.question, relaxation.question.chain[0]
+        problem, layer = relaxation.problem, relaxation.problem.chain[0]
         direction, on_edit, total = self._linearised(multipliers)
         tangent, lean = direction @ layer.weight.T, multipliers["lean"]
 
@@ -74,7 +74,7 @@ class Dual(Rows):
         known, unknown = tangent[:, None] * first.known, tangent.abs()[:, None] * first.unknown
         pivot, (on_value, held) = relaxation.profile.pivot(lean), self._held(multipliers)
         if relaxation.later:
-            passed = tangent[:, None] * (question.points.weights[:, None] * pivot)
+            passed = tangent[:, None] * (problem.points.weights[:, None] * pivot)
             on_value, later, later_soft = self._later_layers(multipliers, passed, on_value)
         else:
             later = later_soft = (known * pivot).sum((1, 2))
@@ -85,7 +85,7 @@ class Dual(Rows):
             scale = scale + 0.3 * scale.mean(1, keepdim=True)
         chord = (on_value * first.value_rise).sum(1).addcmul(tangent, first.slope_rise)
         linear, quadratic = chord.addcmul(scale, multipliers["linear"]) / 2, scale * multipliers["quadratic"]
-        units, units_soft = relaxation.profile.maximum(lean, pivot, Prices(known, unknown, on_value, linear, quadratic))
+        units, units_soft = relaxation.profile.maximum(lean, pivot, Duals(known, unknown, on_value, linear, quadratic))
 
         directions = relaxation.directions
         on_edit = pad(on_edit, (0, 1)) + (linear[:, None] @ directions)[:, 0]
@@ -100,7 +100,7 @@ class Dual(Rows):
         objective = self.objective
         gain, slope = objective.gain, 0 * sign if objective.slope is None else objective.slope
         offset = sign.new_zeros(len(sign)) if objective.offset is None else objective.offset
-        if self.relaxation.question.points.form != "magnitude":
+        if self.relaxation.problem.points.form != "magnitude":
             return gain - slope * sign, offset
         # A magnitude is below its chord, and above its value times any `sign` from −1 to 1.
         raised, lowered = (gain - slope).relu(), (slope - gain).relu()
@@ -109,17 +109,17 @@ class Dual(Rows):
 
     def _linearised(self, multipliers: Multipliers) -> tuple[Tensor, Tensor, Tensor]:
         """The objective from above, as direction·gradient + on_edit·ξ + constant. Products are McCormick's."""
-        question, (gain, offset) = self.relaxation.question, self._gain(multipliers["sign"])
-        if question.points.form != "product":
+        problem, (gain, offset) = self.relaxation.problem, self._gain(multipliers["sign"])
+        if problem.points.form != "product":
             return gain, torch.zeros_like(gain), offset
-        end, radius = multipliers["end"], question.radius
+        end, radius = multipliers["end"], problem.radius
         middle, spread = gain * (self.lower + self.upper) / 2, gain.abs() * (self.upper - self.lower) / 2
-        direction = gain * (question.centre - question.baseline + end * radius)
+        direction = gain * (problem.centre - problem.baseline + end * radius)
         return direction, radius * (middle - spread * end), offset + (radius * (spread - middle * end)).sum(1)
 
     def _later_layers(self, multipliers: Multipliers, passed: Tensor, on_value: Tensor) -> tuple[Tensor, ...]:
         """The price on the first layer's values, the bound on the layers after it, and a stand-in for that bound."""
-        chain, later = self.relaxation.question.chain, self.relaxation.later
+        chain, later = self.relaxation.problem.chain, self.relaxation.later
         tangents, pivots = [passed @ chain[1].weight.T], []
         total = error = passed.new_zeros(len(passed))
         for depth, layer in enumerate(later[:-1]):
@@ -140,29 +140,27 @@ class Dual(Rows):
                 terms = known[:, None] * change + unknown[:, None] * change.abs()
                 chord = (terms[:, -1] - terms[:, 0]) / layer.width
             with torch.no_grad():
-                size, price = known.abs() + unknown, on_value.abs()
-                scale = (size / layer.width).add_(price, alpha=0.3).mul_(units.greatest_slope - units.least_slope)
+                size, dual_value = known.abs() + unknown, on_value.abs()
+                scale = (size / layer.width).add_(dual_value, alpha=0.3).mul_(units.greatest_slope - units.least_slope)
             on_input = chord.addcmul(on_value, layer.value_chord).addcmul(scale, multipliers[f"input {depth}"])
             terms = terms.addcmul(on_value[:, None], layer.values).addcmul((-on_input)[:, None], layer.points)
             total = total + terms.amax(1).addcmul(on_input, chain[depth + 1].bias).sum((1, 2))
             with torch.no_grad():
-                errors = (size * layer.slope_error).addcmul_(price, layer.value_error)
+                errors = (size * layer.slope_error).addcmul_(dual_value, layer.value_error)
                 error = error + errors.addcmul_(on_input.abs(), units.error).sum((1, 2))
             on_value = on_input @ chain[depth + 1].weight
         return on_value, total + error, total
 
     def _held(self, multipliers: Multipliers) -> Interval:
         """The price that the window puts on the last hidden layer's values, and its constant."""
-        relaxation, question = self.relaxation, self.relaxation.question
-        window, layer, points = question.window, question.chain[-1], len(question.points.scales)
-        if window is None or relaxation.swing is None:
-            return layer.bias.new_zeros(len(question), points, layer.weight.shape[1]), layer.bias.new_zeros(
-                len(question)
-            )
+        relaxation, problem = self.relaxation, self.relaxation.problem
+        logit_bounds, layer, points = problem.logit_bounds, problem.chain[-1], len(problem.points.scales)
+        if logit_bounds is None or relaxation.swing is None:
+            return layer.bias.new_zeros(len(problem), points, layer.weight.shape[1]), layer.bias.new_zeros(len(problem))
         swing = (2 * relaxation.swing).clamp_min(1e-9)
         floor, ceiling = multipliers["floor"] / swing, multipliers["ceiling"] / swing
-        on_logit = ((floor - ceiling)[:, None] @ window.mix)[:, 0]
-        edges = ceiling * window.high.nan_to_num(0, 0, 0) - floor * window.low.nan_to_num(0, 0, 0)
+        on_logit = ((floor - ceiling)[:, None] @ logit_bounds.mix)[:, 0]
+        edges = ceiling * logit_bounds.high.nan_to_num(0, 0, 0) - floor * logit_bounds.low.nan_to_num(0, 0, 0)
         constant = (on_logit * layer.bias + on_logit.detach().abs() * relaxation.noise).sum(1) + edges.sum(1)
         return pad((on_logit @ layer.weight)[:, None], (0, 0, points - 1, 0)), constant
 

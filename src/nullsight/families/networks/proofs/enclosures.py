@@ -17,7 +17,7 @@ from nullsight.core.goals.base import Rows
 from nullsight.families.networks.proofs.activations import Activation, Interval, Rectifier
 from nullsight.families.networks.proofs.chains import AffineLayer
 from nullsight.families.networks.proofs.lines import TINY, Lines
-from nullsight.families.networks.proofs.problem import Question, batches, joined
+from nullsight.families.networks.proofs.problem import BoundProblem, batches, joined
 
 # Nine knots follow tanh to within 0.01 over the ranges for which a proof has any hope.
 _KNOTS = 9
@@ -89,91 +89,91 @@ class _Polynomial(Rows):
         return _intersection((low, high), less.range())
 
 
-def enclose(question: Question, degree: int) -> Enclosure:
+def enclose(problem: BoundProblem, degree: int) -> Enclosure:
     """`degree` is that of the polynomials: 0 for intervals alone, which cannot use the held output; 1 or 2."""
-    return joined(list(_in_batches(question, degree)))
+    return joined(list(_in_batches(problem, degree)))
 
 
-def gradient_range(question: Question, degree: int) -> Interval:
+def gradient_range(problem: BoundProblem, degree: int) -> Interval:
     """The `gradients` of `enclose`, without keeping the rest."""
-    return joined([each.gradients for each in _in_batches(question, degree)])
+    return joined([each.gradients for each in _in_batches(problem, degree)])
 
 
-def multiplications(question: Question, degree: int) -> int:
+def multiplications(problem: BoundProblem, degree: int) -> int:
     """About how many `enclose` takes for one row."""
-    weights = sum(layer.weight.numel() for layer in question.chain[1:])
-    return (len(question.points.scales) + _OUTPUT_PASSES) * weights * _terms(question, degree)
+    weights = sum(layer.weight.numel() for layer in problem.chain[1:])
+    return (len(problem.points.scales) + _OUTPUT_PASSES) * weights * _terms(problem, degree)
 
 
-def _terms(question: Question, degree: int) -> int:
-    features = question.centre.shape[1]
+def _terms(problem: BoundProblem, degree: int) -> int:
+    features = problem.centre.shape[1]
     return (1, features, features * (features + 3) // 2)[degree]
 
 
-def _in_batches(question: Question, degree: int) -> Iterator[Enclosure]:
-    size = max(len(layer.weight) for layer in question.chain) * max(_terms(question, degree), _LEAST_TERMS)
-    for rows in batches(len(question), _BATCH // size):
-        some = question[rows]
-        zero = _held(some, degree) if degree and some.window is not None else None
-        for part in batches(len(some), _BATCH // (size * len(question.points.scales))):
+def _in_batches(problem: BoundProblem, degree: int) -> Iterator[Enclosure]:
+    size = max(len(layer.weight) for layer in problem.chain) * max(_terms(problem, degree), _LEAST_TERMS)
+    for rows in batches(len(problem), _BATCH // size):
+        some = problem[rows]
+        zero = _held(some, degree) if degree and some.logit_bounds is not None else None
+        for part in batches(len(some), _BATCH // (size * len(problem.points.scales))):
             yield _enclosed(some[part], degree, None if zero is None else zero[part])
 
 
-def _held(question: Question, degree: int) -> _Polynomial | None:
+def _held(problem: BoundProblem, degree: int) -> _Polynomial | None:
     """Polynomials that are 0 for every input in the window, [rows, 1, conditions]."""
-    window, at_input, zero = question.window, replace(question, points=question.points.last()), None
-    assert window is not None
+    logit_bounds, at_input, zero = problem.logit_bounds, replace(problem, points=problem.points.last()), None
+    assert logit_bounds is not None
     for _ in range(_OUTPUT_PASSES):
-        *_, logits = _forward(at_input, question.chain, degree, zero)
+        *_, logits = _forward(at_input, problem.chain, degree, zero)
         assert logits is not None
-        mix = window.mix[:, None]
+        mix = logit_bounds.mix[:, None]
         middle, error = (mix @ logits.middle[..., None])[..., 0], (mix.abs() @ logits.error[..., None])[..., 0]
         held = _Polynomial(middle, mix @ logits.terms, error)
-        low, high = _intersection(held.range(), (window.low[:, None], window.high[:, None]))
+        low, high = _intersection(held.range(), (logit_bounds.low[:, None], logit_bounds.high[:, None]))
         zero = _Polynomial(middle - (low + high) / 2, held.terms, error + (high - low) / 2)
     return zero
 
 
-def _enclosed(question: Question, degree: int, zero: _Polynomial | None) -> Enclosure:
-    ranges, directions, _ = _forward(question, question.chain[:-1], degree, zero)
+def _enclosed(problem: BoundProblem, degree: int, zero: _Polynomial | None) -> Enclosure:
+    ranges, directions, _ = _forward(problem, problem.chain[:-1], degree, zero)
 
-    last = question.chain[-1].weight
-    upstream = last[question.target.clamp_max(len(last) - 1), None]
+    last = problem.chain[-1].weight
+    upstream = last[problem.target.clamp_max(len(last) - 1), None]
     spread, size, layers = torch.zeros_like(upstream), upstream.abs(), []
-    for layer, (low, high, error) in zip(question.chain[-2::-1], ranges[::-1], strict=True):
-        slopes, noise = activation_of(layer).slopes(low, high, question.rounding), question.rounding * size
+    for layer, (low, high, error) in zip(problem.chain[-2::-1], ranges[::-1], strict=True):
+        slopes, noise = activation_of(layer).slopes(low, high, problem.rounding), problem.rounding * size
         layers.append(Units(low, high, error, *slopes, upstream, spread + noise, noise))
         middle, spread = _derivative(layers[-1])
         size = middle.abs() + spread
         if len(layers) < len(ranges):
             upstream, spread, size = middle @ layer.weight, spread @ layer.weight.abs(), size @ layer.weight.abs()
-    weights, weight = question.points.weights, question.chain[0].weight
-    middle, spread = weights @ middle @ weight, (weights @ spread + question.rounding * (weights @ size)) @ weight.abs()
+    weights, weight = problem.points.weights, problem.chain[0].weight
+    middle, spread = weights @ middle @ weight, (weights @ spread + problem.rounding * (weights @ size)) @ weight.abs()
     if degree and len(layers) > 1:
-        spread = spread - _cancelled(question, layers[-1], layers[-2])
+        spread = spread - _cancelled(problem, layers[-1], layers[-2])
     return Enclosure(tuple(layers[::-1]), directions, (middle - spread, middle + spread))
 
 
-def _cancelled(question: Question, first: Units, second: Units) -> Tensor:
+def _cancelled(problem: BoundProblem, first: Units, second: Units) -> Tensor:
     """How much of the gradient's half-width is spurious, [rows, features].
 
     A first-layer slope is its least plus a remainder, and the range of its product with the upstream derivative is the
     sum of those two parts' ranges. Through the least slopes, a second-layer unit reaches a feature by paths of known
     weight, which intervals add by their magnitudes although they cancel.
     """
-    inner, outer = question.chain[0].weight, question.chain[1].weight
-    doubt = question.points.weights[:, None] * _derivative(second)[1]
+    inner, outer = problem.chain[0].weight, problem.chain[1].weight
+    doubt = problem.points.weights[:, None] * _derivative(second)[1]
     paths = (outer * first.least_slope[:, :, None]) @ inner
     apart = ((doubt @ outer.abs()) * first.least_slope).sum(1) @ inner.abs()
     return apart - (doubt.flatten(1)[:, None] @ paths.abs_().flatten(1, 2))[:, 0]
 
 
-def attribution_range(question: Question, gradients: Interval) -> Interval:
+def attribution_range(problem: BoundProblem, gradients: Interval) -> Interval:
     lower, upper = gradients
-    if question.points.form == "product":
-        span = question.centre - question.baseline
-        return _product(gradients, (span - question.radius, span + question.radius))
-    if question.points.form == "magnitude":
+    if problem.points.form == "product":
+        span = problem.centre - problem.baseline
+        return _product(gradients, (span - problem.radius, span + problem.radius))
+    if problem.points.form == "magnitude":
         return torch.maximum(lower, -upper).clamp_min(0), torch.maximum(-lower, upper)
     return gradients
 
@@ -184,18 +184,18 @@ def activation_of(layer: AffineLayer) -> Activation:
 
 
 def _forward(
-    question: Question, chain: Sequence[AffineLayer], degree: int, zero: _Polynomial | None
+    problem: BoundProblem, chain: Sequence[AffineLayer], degree: int, zero: _Polynomial | None
 ) -> tuple[list[tuple[Tensor, Tensor, Tensor]], Tensor | None, _Polynomial | None]:
     """Each layer's lowest and highest input and its rounding; the first layer's directions; the last polynomial."""
-    first, points, rounding = chain[0], question.points, question.rounding
+    first, points, rounding = chain[0], problem.points, problem.rounding
     weight, magnitude, scales = first.weight.T, first.weight.abs().T, points.scales[:, None]
-    centre, baseline = (question.centre @ weight)[:, None], (question.baseline @ weight)[:, None]
+    centre, baseline = (problem.centre @ weight)[:, None], (problem.baseline @ weight)[:, None]
     middle = torch.lerp(baseline, centre, scales) + (points.shifts @ weight + first.bias)
-    size = question.baseline.abs() + question.centre.abs() + question.radius
+    size = problem.baseline.abs() + problem.centre.abs() + problem.radius
     error = rounding * ((size @ magnitude)[:, None] + (points.shifts.abs() @ magnitude + first.bias_size)) + TINY
-    reach, directions, polynomial = (question.radius @ magnitude)[:, None], None, None
+    reach, directions, polynomial = (problem.radius @ magnitude)[:, None], None, None
     if degree:
-        terms = first.weight * question.radius[:, None, None]
+        terms = first.weight * problem.radius[:, None, None]
         bottom, top = _Polynomial(0 * reach, terms, 0 * reach).narrowed(zero)
         shift, reach = (bottom + top) / 2, torch.maximum((top - bottom) / 2, 1e-3 * reach) + TINY
         middle = middle + scales * shift

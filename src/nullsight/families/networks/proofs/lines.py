@@ -29,8 +29,8 @@ class Lines:
         """The greatest value of the function less linear·η + quadratic·η², exactly; its η; and its piece's middle."""
         quadratic, gradient, ends = quadratic[..., None], self.gradient - linear[..., None], self.left + self.right
         # On a piece that does not curve downwards, this runs off to the higher of the two ends.
-        pull = torch.addcmul(gradient, quadratic.clamp_max(0), ends, value=-1)
-        places = pull.add_(TINY).div_(2 * quadratic.clamp_min(TINY**2)).clamp_(self.left, self.right)
+        vjp = torch.addcmul(gradient, quadratic.clamp_max(0), ends, value=-1)
+        places = vjp.add_(TINY).div_(2 * quadratic.clamp_min(TINY**2)).clamp_(self.left, self.right)
         value, best = torch.addcmul(self.intercept, gradient.addcmul_(quadratic, places, value=-1), places).max(-1)
         place, ends = (each.expand_as(places).gather(-1, best[..., None])[..., 0] for each in (places, ends))
         return value, place, ends / 2

@@ -47,7 +47,7 @@ class Points:
 
 
 @dataclass(frozen=True)
-class Window(Rows):
+class LogitBounds(Rows):
     """Only inputs with low ≤ mix·logits ≤ high count. `mix` is [rows, conditions, outputs]; an end may be infinite."""
 
     mix: Tensor
@@ -56,11 +56,11 @@ class Window(Rows):
 
 
 @dataclass(frozen=True)
-class Question(Rows):
+class BoundProblem(Rows):
     """The attributions of output `target` [rows], for every x within `radius` of `centre` [rows, features].
 
     The chain has at least one hidden layer. `rounding` bounds the relative error of each sum that the model computes.
-    With a `window`, the last of the points is x itself.
+    With a `logit_bounds`, the last of the points is x itself.
     """
 
     chain: Sequence[AffineLayer]
@@ -70,7 +70,7 @@ class Question(Rows):
     radius: Tensor
     baseline: Tensor
     target: Tensor
-    window: Window | None = None
+    logit_bounds: LogitBounds | None = None
 
     def __len__(self) -> int:
         return len(self.centre)

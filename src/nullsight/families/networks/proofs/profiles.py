@@ -24,7 +24,7 @@ from nullsight.families.networks.proofs.lines import TINY, Lines
 _KNOTS = 17
 
 
-class Prices(NamedTuple):
+class Duals(NamedTuple):
     """The function's factors: [rows, points, units], and the last two [rows, units]. `unknown` is not negative."""
 
     known: Tensor
@@ -68,9 +68,9 @@ class Steps(Rows):
     def pivot(self, lean: Tensor) -> Tensor:
         return torch.addcmul(self.mean_slope, self.swing, lean)
 
-    def maximum(self, lean: Tensor, pivot: Tensor, prices: Prices) -> tuple[Tensor, Tensor]:
+    def maximum(self, lean: Tensor, pivot: Tensor, duals: Duals) -> tuple[Tensor, Tensor]:
         """A bound on the sum of the units' greatest values, [rows], and a stand-in that has its gradient."""
-        known, unknown, on_value, linear, quadratic = prices
+        known, unknown, on_value, linear, quadratic = duals
         leak = self.activation.leak
         with torch.no_grad():
             off = (unknown - known) * (pivot - leak)
@@ -88,7 +88,7 @@ class Steps(Rows):
             side = tipped.sign_()
             value = self.activation(torch.addcmul(self.middle, self.reach, place[:, None]))
         change = self.swing * (side - lean)
-        return exact, _attained(torch.addcmul(known, unknown, side) * change, value, place, prices)
+        return exact, _attained(torch.addcmul(known, unknown, side) * change, value, place, duals)
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,9 @@ class Curve(Rows):
     def pivot(self, lean: Tensor) -> Tensor:
         return self.central + lean.clamp_min(0) * self.rise + lean.clamp_max(0) * self.fall
 
-    def maximum(self, lean: Tensor, pivot: Tensor, prices: Prices) -> tuple[Tensor, Tensor]:
+    def maximum(self, lean: Tensor, pivot: Tensor, duals: Duals) -> tuple[Tensor, Tensor]:
         """As `Steps.maximum`. |slope − pivot| is at most the same mixture of its distances from the slopes mixed."""
-        known, unknown, on_value, linear, quadratic = prices
+        known, unknown, on_value, linear, quadratic = duals
         offset = pivot - self.central
         on_slope, on_change = torch.addcmul(known, unknown, lean, value=-1), unknown * (1 - lean.abs())
         constant = unknown * offset.abs() - known * offset
@@ -140,13 +140,13 @@ class Curve(Rows):
             at = torch.addcmul(self.middle, self.reach, place[:, None])
             change, value = self.activation.slope(at) - self.central, self.activation(at)
         return exact, _attained(
-            constant.addcmul(on_slope, change).addcmul(on_change, change.abs()), value, place, prices
+            constant.addcmul(on_slope, change).addcmul(on_change, change.abs()), value, place, duals
         )
 
 
-def _attained(on_slopes: Tensor, value: Tensor, place: Tensor, prices: Prices) -> Tensor:
+def _attained(on_slopes: Tensor, value: Tensor, place: Tensor, duals: Duals) -> Tensor:
     """The function at a fixed η. Where that is its peak, it has the peak's gradient (Danskin's theorem)."""
-    units = on_slopes.addcmul(prices.on_value, value).sum(1) - place * prices.linear.addcmul(prices.quadratic, place)
+    units = on_slopes.addcmul(duals.on_value, value).sum(1) - place * duals.linear.addcmul(duals.quadratic, place)
     return units.sum(1)
 
 

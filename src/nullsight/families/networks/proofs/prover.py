@@ -1,4 +1,4 @@
-"""The provers for networks: a case is read as a `Question`, and its goal as objectives."""
+"""The provers for networks: a case is read as a `BoundProblem`, and its goal as objectives."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,14 +14,14 @@ from nullsight.core.ledger import FULL_PROOF, Effort, Ledger
 from nullsight.core.steps import Prover, Stage
 from nullsight.explainers.gradient import Gradient, InputXGradient
 from nullsight.explainers.integrated_gradients import IntegratedGradients
-from nullsight.explainers.prefix import Cut
+from nullsight.explainers.prefix import AffinePrefix
 from nullsight.explainers.smoothgrad import SmoothGrad
 from nullsight.families.networks.proofs.activations import IDENTITY
 from nullsight.families.networks.proofs.branching import best_degree, excludes, least_effort
 from nullsight.families.networks.proofs.chains import AffineLayer, read_chain
 from nullsight.families.networks.proofs.enclosures import attribution_range, gradient_range, multiplications
 from nullsight.families.networks.proofs.intervals import Interval, IntervalProver, out_of_reach, widened
-from nullsight.families.networks.proofs.problem import Points, Question, Window, batches
+from nullsight.families.networks.proofs.problem import BoundProblem, LogitBounds, Points, batches
 from nullsight.families.tables.edits import TableEdits
 
 # Numbers in the objectives of one batch of rows, which has about two objectives a feature.
@@ -31,7 +31,7 @@ _ROWS_AT_ONCE = 64
 # For one row's ranges. A network that needs more has too many units that can switch for them to prove anything.
 _MOST_MULTIPLICATIONS = 2e9
 # Ranges from this few of an explainer's points foretell the real ones, which are seldom narrower than this share.
-_SKETCHED, _NARROWEST = 5, 0.8
+_FORETELLING_POINTS, _NARROWEST = 5, 0.8
 
 
 class Propagation(IntervalProver):
@@ -54,11 +54,11 @@ class Propagation(IntervalProver):
         return stays and not isinstance(explainer, SmoothGrad) and _chain(case) is not None
 
     def exact_ranges(self, case: Case, tight: Tensor | bool) -> Interval:
-        return _ranges(case, _question(case), 0 if tight is False else 1)
+        return _ranges(case, _problem(case), 0 if tight is False else 1)
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
         # A certificate is checked at full effort, and must not fail there for a guess.
-        proved = _promising(case, _question(case), 0) | (effort.proof >= FULL_PROOF)
+        proved = _promising(case, _problem(case), 0) | (effort.proof >= FULL_PROOF)
         if len(rows := proved.nonzero()[:, 0]):
             proved[rows] = super().excludes(case[rows], effort)
         return proved
@@ -79,46 +79,46 @@ class DualBounds(Prover):
         return super().prove(ledger, rows) if ledger.case.goal.strict() is ledger.case.goal else rows[:0]
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
-        proved = torch.zeros_like(case.erratic)
-        if not effort.proof or multiplications(_question(case[:1]), 1) > _MOST_MULTIPLICATIONS:
+        proved = torch.zeros_like(case.noise_dominated)
+        if not effort.proof or multiplications(_problem(case[:1]), 1) > _MOST_MULTIPLICATIONS:
             return proved
-        question = _question(case)
-        if (window := _window(case)) is not None:
-            question = replace(question, points=question.points.with_input(), window=window)
-        thorough = effort.proof >= least_effort(question)
-        rows = (~proved if thorough else _promising(case, question, 1)).nonzero()[:, 0]
+        problem = _problem(case)
+        if (logit_bounds := _logit_bounds(case)) is not None:
+            problem = replace(problem, points=problem.points.with_input(), logit_bounds=logit_bounds)
+        thorough = effort.proof >= least_effort(problem)
+        rows = (~proved if thorough else _promising(case, problem, 1)).nonzero()[:, 0]
         for part in batches(len(rows), min(_ROWS_AT_ONCE, _BATCH // case.x[0].numel() ** 2)):
             if not effort.expired():
-                proved[rows[part]] = _decide(case[rows[part]], question[rows[part]], effort.proof * thorough)
+                proved[rows[part]] = _decide(case[rows[part]], problem[rows[part]], effort.proof * thorough)
         return proved
 
 
-def _promising(case: Case, question: Question, degree: int) -> Tensor:
+def _promising(case: Case, problem: BoundProblem, degree: int) -> Tensor:
     """The rows that ranges of this degree may prove, by a cheap guess that itself proves nothing."""
-    if len(question.points.scales) <= 2 * _SKETCHED:
-        return torch.ones_like(case.erratic)
-    points, clean = question.points.thinned(_SKETCHED), case.state.clean
-    points = points if question.window is None else points.with_input()
-    lower, upper = _ranges(case, replace(question, points=points), degree)
+    if len(problem.points.scales) <= 2 * _FORETELLING_POINTS:
+        return torch.ones_like(case.noise_dominated)
+    points, clean = problem.points.thinned(_FORETELLING_POINTS), case.state.clean
+    points = points if problem.logit_bounds is None else points.with_input()
+    lower, upper = _ranges(case, replace(problem, points=points), degree)
     reach = _NARROWEST * (upper - lower) / 2
     middle = ((lower + upper) / 2).clamp(clean - reach, clean + reach)
     return out_of_reach(case, middle - reach, middle + reach)
 
 
-def _decide(case: Case, question: Question, effort: float) -> Tensor:
+def _decide(case: Case, problem: BoundProblem, effort: float) -> Tensor:
     """Ranges that use the held output come first, and are all that no effort buys."""
-    lower, upper, error = widened(case, *_ranges(case, question, 1))
+    lower, upper, error = widened(case, *_ranges(case, problem, 1))
     sound = error.isfinite()[:, 0]
     proved = out_of_reach(case, lower, upper) & sound
     if not effort or not (left := sound & ~proved).any():
         return proved
-    case, question, error = case[left], question[left], error[left]
+    case, problem, error = case[left], problem[left], error[left]
     if case.goal.exhaustive:
         state = GoalState(case.state.clean.double(), case.state.mark.double())
         objectives = case.goal.starts(state, lower[left], upper[left])
-        proved[left] = excludes(question, _in_slots(case, objectives, error), effort)
+        proved[left] = excludes(problem, _in_slots(case, objectives, error), effort)
     else:
-        lower, upper = _ranges(case, question, best_degree(question))
+        lower, upper = _ranges(case, problem, best_degree(problem))
         proved[left] = out_of_reach(case, lower - error, upper + error)
     return proved
 
@@ -138,8 +138,8 @@ def _in_slots(case: Case, objectives: Iterable[Objective], error: Tensor) -> lis
     return found
 
 
-def _ranges(case: Case, question: Question, degree: int) -> Interval:
-    lower, upper = attribution_range(question, gradient_range(question, degree))
+def _ranges(case: Case, problem: BoundProblem, degree: int) -> Interval:
+    lower, upper = attribution_range(problem, gradient_range(problem, degree))
     encoder = case.model.encoder
     return (lower, upper) if encoder is None else (encoder.gather(lower), encoder.gather(upper))
 
@@ -154,7 +154,7 @@ def _chain(case: Case) -> list[AffineLayer] | None:
     return chain if len(chain) > 1 else [*chain, AffineLayer((zero + 1).diag(), zero, zero, IDENTITY, 1.0)]
 
 
-def _question(case: Case) -> Question:
+def _problem(case: Case) -> BoundProblem:
     explainer, encoder, chain, x = case.explainer, case.model.encoder, _chain(case), case.x.flatten(1)
     assert chain is not None
     low, high = case.box.moves(case.x)
@@ -175,7 +175,9 @@ def _question(case: Case) -> Question:
         scales, weights = (each.to(centre) for each in explainer.nodes())
         points = Points(scales, weights, nowhere.expand(len(scales), -1), "product")
     elif isinstance(explainer, SmoothGrad):
-        draws = torch.cat([noise for noise, _ in explainer.noisy(Cut(case.model), case.x[:1])]).flatten(1).double()
+        draws = (
+            torch.cat([noise for noise, _ in explainer.noisy(AffinePrefix(case.model), case.x[:1])]).flatten(1).double()
+        )
         points = Points(one.expand(len(draws)), one.expand(len(draws)) / len(draws), draws, "gradient")
     elif isinstance(explainer, Gradient):
         points = Points(one, one, nowhere, "magnitude" if explainer.absolute else "gradient")
@@ -184,34 +186,41 @@ def _question(case: Case) -> Question:
     # A model in float64 is given the error of a cruder one, which covers the proof's own arithmetic too.
     resolution = max(32 * torch.finfo(x.dtype).eps, 1e-9)
     baseline = torch.zeros_like(centre) if baseline is None else baseline
-    return Question(chain, points, resolution, centre, radius, baseline, case.target)
+    return BoundProblem(chain, points, resolution, centre, radius, baseline, case.target)
 
 
-def _window(case: Case) -> Window | None:
+def _logit_bounds(case: Case) -> LogitBounds | None:
     """Linear conditions on the logits that every valid edit meets; None where none is known."""
-    task, logits, hold = case.model.task, case.logits.double(), case.hold
+    task, logits, constraint = case.model.task, case.logits.double(), case.constraint
     mix = torch.eye(task.outputs).to(logits).expand(len(logits), -1, -1)
     # The clean logits are rounded too, and a twin agrees with the user's own object only to about this.
     slack = max(32 * torch.finfo(case.logits.dtype).eps, 1e-5) * (1 + logits.abs().amax(1, keepdim=True))
-    if not hold.decision:
+    if not constraint.decision:
         return None
-    if hold.keep == "logits":
-        room = hold.tolerance * logits.new_tensor(hold.shares) + slack
-        return Window(mix, logits - room, logits + room)
+    if constraint.keep == "logits":
+        room = constraint.tolerance * logits.new_tensor(constraint.shares) + slack
+        return LogitBounds(mix, logits - room, logits + room)
     if task.link not in ("softmax", "independent") or (
         task.link == "independent" and task.kind != "multi-label" and task.outputs > 1
     ):
         return None
-    chances, tolerance = task.probabilities(logits), hold.tolerance + 1e-5 if hold.keep == "probabilities" else 1.0
+    chances, tolerance = (
+        task.probabilities(logits),
+        constraint.tolerance + 1e-5 if constraint.keep == "probabilities" else 1.0,
+    )
     least, most = (chances - tolerance).clamp_min(0), (chances + tolerance).clamp_max(1)
     if task.outputs == 1 or task.link == "independent":
         low, high, given = least.logit(), most.logit(), logits >= task.threshold
         low, high = low.where(~given, low.clamp_min(task.threshold)), high.where(given, high.clamp_max(task.threshold))
         # A logit at the threshold itself may count either way.
         unclear = (logits - task.threshold).abs() <= slack
-        return Window(mix, low.masked_fill(unclear, -torch.inf) - slack, high.masked_fill(unclear, torch.inf) + slack)
+        return LogitBounds(
+            mix, low.masked_fill(unclear, -torch.inf) - slack, high.masked_fill(unclear, torch.inf) + slack
+        )
     # Under a softmax, each logit's distance below the decided class's is the logarithm of their probabilities' ratio.
     label = task.labels(case.logits)[:, None]
     low, high = least.gather(1, label).log() - most.log(), most.gather(1, label).log() - least.log()
     low = low.maximum(task.threshold * (2 * label - 1).to(low) * (torch.arange(task.outputs).to(label) != label))
-    return Window(mix.gather(1, label[..., None].expand(-1, 1, task.outputs)) - mix, low - 2 * slack, high + 2 * slack)
+    return LogitBounds(
+        mix.gather(1, label[..., None].expand(-1, 1, task.outputs)) - mix, low - 2 * slack, high + 2 * slack
+    )

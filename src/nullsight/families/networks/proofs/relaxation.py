@@ -9,7 +9,7 @@ from torch import Tensor
 from nullsight.core.goals.base import Rows
 from nullsight.families.networks.proofs.activations import Activation
 from nullsight.families.networks.proofs.enclosures import Enclosure, Units, activation_of
-from nullsight.families.networks.proofs.problem import Question
+from nullsight.families.networks.proofs.problem import BoundProblem
 from nullsight.families.networks.proofs.profiles import Curve, Steps, profile
 
 # A later layer's relaxation is far looser than nine knots are.
@@ -34,8 +34,8 @@ class First(Rows):
     gradient: Tensor
 
     @classmethod
-    def of(cls, question: Question, units: Units) -> Self:
-        activation, weights = activation_of(question.chain[0]), question.points.weights[:, None]
+    def of(cls, problem: BoundProblem, units: Units) -> Self:
+        activation, weights = activation_of(problem.chain[0]), problem.points.weights[:, None]
         known, unknown = weights * units.upstream, weights.abs() * units.spread
         size = known.abs() + unknown
         scale = (size * (units.greatest_slope - units.least_slope + 0.01)).sum(1)
@@ -45,8 +45,8 @@ class First(Rows):
             activation(units.high) - activation(units.low),
             (known * (activation.slope(units.high) - activation.slope(units.low))).sum(1),
             scale,
-            (2 * question.rounding * size + weights.abs() * units.greatest_slope * units.upstream_error).sum(1),
-            (known * activation.slope((units.low + units.high) / 2)).sum(1) @ question.chain[0].weight,
+            (2 * problem.rounding * size + weights.abs() * units.greatest_slope * units.upstream_error).sum(1),
+            (known * activation.slope((units.low + units.high) / 2)).sum(1) @ problem.chain[0].weight,
         )
 
 
@@ -81,7 +81,7 @@ class Later(Rows):
 class Relaxation(Rows):
     """`swing` [rows, conditions] is how far the window's conditions can move; `noise` is the logits' rounding."""
 
-    question: Question
+    problem: BoundProblem
     directions: Tensor
     first: First
     profile: Steps | Curve
@@ -90,19 +90,19 @@ class Relaxation(Rows):
     noise: Tensor
 
     @classmethod
-    def of(cls, question: Question, enclosure: Enclosure) -> Self:
+    def of(cls, problem: BoundProblem, enclosure: Enclosure) -> Self:
         assert enclosure.directions is not None
-        (first, *others), chain, rounding = enclosure.layers, question.chain, question.rounding
+        (first, *others), chain, rounding = enclosure.layers, problem.chain, problem.rounding
         later = tuple(
             Later.of(activation_of(layer), units, rounding) for layer, units in zip(chain[1:-1], others, strict=True)
         )
         last, activation, swing = enclosure.layers[-1], activation_of(chain[-2]), None
         bottom, top = activation(last.low[:, -1]), activation(last.high[:, -1])
-        if question.window is not None:
-            swing = ((question.window.mix @ chain[-1].weight).abs() @ (top - bottom)[..., None])[..., 0]
+        if problem.logit_bounds is not None:
+            swing = ((problem.logit_bounds.mix @ chain[-1].weight).abs() @ (top - bottom)[..., None])[..., 0]
         noise = rounding * (torch.maximum(-bottom, top) @ chain[-1].weight.abs().T + chain[-1].bias_size)
         shape = profile(activation_of(chain[0]), first, rounding)
-        return cls(question, enclosure.directions, First.of(question, first), shape, later, swing, noise)
+        return cls(problem, enclosure.directions, First.of(problem, first), shape, later, swing, noise)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return replace(super().__getitem__(rows), later=tuple(layer[rows] for layer in self.later))

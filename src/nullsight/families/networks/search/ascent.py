@@ -13,8 +13,8 @@ from nullsight.core.derivatives import derivative
 from nullsight.core.explainer import Explainer, innermost
 from nullsight.core.goals.base import Objective, Rows
 from nullsight.families.networks.passes.speed import shortcuts
+from nullsight.families.networks.response import Linear
 from nullsight.families.networks.search.smoothing import curved
-from nullsight.families.networks.symmetry.response import Linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,25 +30,28 @@ class Ascent(Rows):
     def of(cls, case: Case, *, exact: bool = False) -> Ascent | None:
         """None for an explainer that has no guide. With `exact`, its own sketch guides it if that can."""
         exact = exact and case.explainer.differentiable
-        guide, clean = case.explainer.sketch() if exact else case.explainer.guide(case.x), case.state.clean
-        if not guide.differentiable:
+        surrogate, clean = (
+            case.explainer.approximation() if exact else case.explainer.surrogate(case.x),
+            case.state.clean,
+        )
+        if not surrogate.differentiable:
             return None
-        if guide is case.explainer:
+        if surrogate is case.explainer:
             return cls(case, torch.ones_like(clean[:, :1]), torch.zeros_like(clean[:, :1]), True)
-        own = case.explain(case.x, guide)
+        own = case.explain(case.x, surrogate)
         scale = (clean.norm(dim=1, keepdim=True) / own.norm(dim=1, keepdim=True)).nan_to_num(1, 1, 1)
         # A guide that is reseeded errs differently at each step, so there is no one error to subtract.
-        return cls(case, scale, torch.zeros_like(scale) if guide.random else clean - scale * own, exact)
+        return cls(case, scale, torch.zeros_like(scale) if surrogate.random else clean - scale * own, exact)
 
     @property
-    def guide(self) -> Explainer:
-        return self.case.explainer.sketch() if self.exact else self.case.explainer.guide(self.case.x)
+    def surrogate(self) -> Explainer:
+        return self.case.explainer.approximation() if self.exact else self.case.explainer.surrogate(self.case.x)
 
     def estimate(self, x: Tensor, draw: int = 0) -> Tensor:
-        guide = self.guide
-        if guide.random and not self.exact:
-            guide = replace(guide, seed=draw)
-        return self.offset + self.scale * self.case.explain(x, guide)
+        surrogate = self.surrogate
+        if surrogate.random and not self.exact:
+            surrogate = replace(surrogate, seed=draw)
+        return self.offset + self.scale * self.case.explain(x, surrogate)
 
     def slope(self, x: Tensor, objective: Objective | None, width: float, draw: int) -> Tensor:
         """The flat gradient at `x` of `objective`, or else of the goal's next one. `width` is that of `curved`."""
@@ -59,7 +62,7 @@ class Ascent(Rows):
         quick = shortcuts(self.case.model, self.case.x)
         with torch.enable_grad(), quick.precision(x):
             x = quick.arranged(x.detach().to(self.case.x.dtype)).requires_grad_()
-            with curved(width) if innermost(self.guide).uses_gradients else nullcontext():
+            with curved(width) if innermost(self.surrogate).uses_gradients else nullcontext():
                 found = self.estimate(x, draw)
             value = (objective or self.case.goal.follow(self.case.state, found.detach())).value(found)
             try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nullsight.core.case import Case
-from nullsight.core.constraint import Hold
+from nullsight.core.constraint import OutputConstraint
 from nullsight.core.ledger import Ledger
 from nullsight.core.models.model import Model
 from nullsight.core.models.task import Task
@@ -19,7 +19,7 @@ from nullsight.core.steps import Search, in_runs
 from nullsight.families.networks.explainers.conductance import LayerConductance
 from nullsight.families.networks.passes.layers import find_layer, layer_output
 from nullsight.families.networks.search.level_set import climb
-from nullsight.families.networks.search.projector import Walker
+from nullsight.families.networks.search.projector import LevelSetProjector
 from nullsight.families.networks.search.schedules import RACE, walks
 from nullsight.families.networks.symmetry.discovery import discover
 from nullsight.families.networks.symmetry.kernels import Blocks
@@ -50,9 +50,13 @@ def _shift_layer(ledger: Ledger, rows: Tensor) -> None:
     reader = Apply(lambda x: kernel.forward(layer_output(case.model, layer, x).flatten(1)).flatten(1))
     onward = Model(reader, case.model.schema, Task(kernel.columns - kernel.dim, "regression"))
 
-    def walker_for(part: Case) -> Walker:
+    def projector_for(part: Case) -> LevelSetProjector:
         with torch.no_grad():
             held = onward.logits(part.x)
-        return Walker.of(replace(part, model=onward, logits=held, hold=Hold("logits", 4e-6 * float(held.abs().max()))))
+        return LevelSetProjector.of(
+            replace(
+                part, model=onward, logits=held, constraint=OutputConstraint("logits", 4e-6 * float(held.abs().max()))
+            )
+        )
 
-    climb(ledger, rows, RACE, walker_for, "later layer's symmetry")
+    climb(ledger, rows, RACE, projector_for, "later layer's symmetry")

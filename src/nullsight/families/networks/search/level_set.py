@@ -13,7 +13,7 @@ from nullsight.core.goals.base import Objective, Rows
 from nullsight.core.ledger import Ledger
 from nullsight.core.steps import falls_short, submit_best
 from nullsight.families.networks.search.ascent import Ascent
-from nullsight.families.networks.search.projector import Walker
+from nullsight.families.networks.search.projector import LevelSetProjector
 
 # A check costs as much as a dozen steps, so after one that fails, a row's estimate must grow this much for another.
 _RAISED = 1.35
@@ -22,7 +22,7 @@ _SCATTER = 1.5
 
 
 @dataclass(frozen=True)
-class Climb:
+class AscentSchedule:
     """One run of the search, from several of the goal's starts at once.
 
     `widths` are those of the kinks' bumps at the first and last step. `radius` is the first step's length, in budgets;
@@ -51,47 +51,47 @@ class _Runners(Rows):
 
     rows: Tensor
     ascent: Ascent
-    walker: Walker
+    projector: LevelSetProjector
     objective: Objective | None
     place: Tensor
     anchor: Tensor
     momentum: Tensor
 
-    def step(self, run: Climb, step: int) -> tuple[Tensor, Tensor]:
+    def step(self, run: AscentSchedule, step: int) -> tuple[Tensor, Tensor]:
         """Returns which of them had a slope to follow, and the attributions that were estimated before the step."""
-        progress, walker = step / max(run.steps - 1, 1), self.walker
+        progress, projector = step / max(run.steps - 1, 1), self.projector
         width = run.widths[0] * (run.widths[1] / run.widths[0]) ** progress
         # Once a start has set its direction, the goal's next objective serves better, unless the starts are all it has.
         own = progress < (0.1 if len(run.starts) > 1 else 0.3) or self.ascent.case.goal.exhaustive
-        slope, estimate = self.ascent.survey(walker.inputs(self.place), self.objective if own else None, width, step)
-        slope = walker.movable(slope) * walker.unit
+        slope, estimate = self.ascent.survey(projector.inputs(self.place), self.objective if own else None, width, step)
+        slope = projector.movable(slope) * projector.unit
         self.momentum = run.momentum * self.momentum + _normalised(slope)
         radius = run.radius * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
         wish = run.gain * radius * _normalised(self.momentum)
-        self.place = walker.step(self.place, wish, radius)
+        self.place = projector.step(self.place, wish, radius)
         return slope.any(1), estimate
 
     def check(self, ledger: Ledger, source: str) -> Tensor:
         """Restore the output and submit the result. Off a grid, the climb goes on from there."""
-        self.anchor = self.walker.restore(self.place, self.anchor)
-        self.place = self.place if self.walker.case.box.gridded.any() else self.anchor
-        return submit_best(ledger, self.rows, self.walker.inputs(self.anchor), source)
+        self.anchor = self.projector.restore(self.place, self.anchor)
+        self.place = self.place if self.projector.case.box.gridded.any() else self.anchor
+        return submit_best(ledger, self.rows, self.projector.inputs(self.anchor), source)
 
 
 def climb(
     ledger: Ledger,
     rows: Tensor,
-    run: Climb,
-    walker_for: Callable[[Case], Walker] = Walker.of,
+    run: AscentSchedule,
+    projector_for: Callable[[Case], LevelSetProjector] = LevelSetProjector.of,
     source: str = "level-set",
 ) -> Tensor:
     """Returns, for each of `rows`, whether the explanation had no slope to follow."""
     zero_gradient = torch.zeros_like(rows, dtype=torch.bool)
     case = ledger.case[rows]
-    ascent = Ascent.of(case, exact=run.exact and case.explainer.sketch() is not case.explainer)
+    ascent = Ascent.of(case, exact=run.exact and case.explainer.approximation() is not case.explainer)
     if ascent is None:
         return zero_gradient
-    runners, racing = _line_up(ledger, rows, ascent, walker_for(case), run), len(run.starts)
+    runners, racing = _line_up(ledger, rows, ascent, projector_for(case), run), len(run.starts)
     sighted, bars = torch.zeros_like(ledger.forged), torch.full_like(ledger.score, run.enough or torch.inf)
     for step in range(run.steps):
         sloped, estimate = runners.step(run, step)
@@ -107,7 +107,7 @@ def climb(
             if (ripe := promised >= bars[owners]).any():
                 some = runners[ripe]
                 submit_best(
-                    ledger, some.rows, some.walker.inputs(some.walker.restore(some.place, shares=(1.0,))), source
+                    ledger, some.rows, some.projector.inputs(some.projector.restore(some.place, shares=(1.0,))), source
                 )
                 bars[some.rows] = _RAISED * promised[ripe].to(bars)
             going = torch.isin(owners, ledger.open_rows())
@@ -121,20 +121,24 @@ def climb(
     return zero_gradient
 
 
-def _line_up(ledger: Ledger, rows: Tensor, ascent: Ascent, walker: Walker, run: Climb) -> _Runners:
+def _line_up(
+    ledger: Ledger, rows: Tensor, ascent: Ascent, projector: LevelSetProjector, run: AscentSchedule
+) -> _Runners:
     if run.resume:
-        place = walker.place_of(ledger.inputs[rows])
-        return _Runners(rows, ascent, walker, None, place, place, torch.zeros_like(place))
+        place = projector.place_of(ledger.inputs[rows])
+        return _Runners(rows, ascent, projector, None, place, place, torch.zeros_like(place))
     objectives, case = list(itertools.islice(ascent.starts(), run.starts.stop)), ascent.case
     # A goal with few starts of its own repeats them, from other random places.
     objective = _stack([objectives[index % len(objectives)] for index in run.starts])
-    places = walker.home[None]
+    places = projector.home[None]
     if others := len(run.starts) - 1:
         draws = case.draws(10, others * case.x[0].numel()).view(len(rows), others, -1)
-        scattered = walker.home + _SCATTER * walker.unit * walker.movable(draws.transpose(0, 1))
-        places = torch.cat([places, scattered.clamp(walker.low, walker.high)])
+        scattered = projector.home + _SCATTER * projector.unit * projector.movable(draws.transpose(0, 1))
+        places = torch.cat([places, scattered.clamp(projector.low, projector.high)])
     copies, place = torch.arange(len(rows), device=rows.device).repeat(len(places)), places.flatten(0, 1)
-    return _Runners(rows[copies], ascent[copies], walker[copies], objective, place, walker.home[copies], 0 * place)
+    return _Runners(
+        rows[copies], ascent[copies], projector[copies], objective, place, projector.home[copies], 0 * place
+    )
 
 
 def _places(rows: Tensor, scores: Tensor) -> Tensor:

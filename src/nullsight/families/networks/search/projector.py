@@ -22,7 +22,7 @@ from nullsight.families.tables.conditions import (
 )
 
 # A vector–Jacobian product: from seeds, [seeds, rows, outputs], to the gradients of Σ seed·logits, [seeds, rows, ...].
-Pull = Callable[[Tensor], Tensor]
+VJP = Callable[[Tensor], Tensor]
 
 _REMEMBERED = 18
 # The share of the tolerance that a restored output may use.
@@ -40,7 +40,7 @@ class Tangent(Rows):
 
 
 @dataclass(frozen=True, eq=False)
-class Walker(Rows):
+class LevelSetProjector(Rows):
     """A place is [rows, movable features], in the inputs' own units; `inputs` makes it a batch for the model."""
 
     case: Case
@@ -50,7 +50,7 @@ class Walker(Rows):
     high: Tensor
 
     @classmethod
-    def of(cls, case: Case) -> Walker:
+    def of(cls, case: Case) -> LevelSetProjector:
         low, high = case.box.ends(case.x)
         movable = case.box.movable & (case.model.reach(case.x) if isinstance(case.model, SharedInput) else True)
         columns = [] if movable.all() else [movable.nonzero()[:, 0]]
@@ -58,7 +58,7 @@ class Walker(Rows):
         parts = (part[:, columns[0]] if columns else part for part in (case.x.flatten(1), low, high))
         return cls(case, columns, *(part.to(dtype).nan_to_num(0) for part in parts))
 
-    def restricted(self, free: Tensor) -> Walker:
+    def restricted(self, free: Tensor) -> LevelSetProjector:
         """This walker with each row's features held at home but where the flat mask `free` says."""
         free = self.movable(free) > 0
         return replace(self, low=self.low.where(free, self.home), high=self.high.where(free, self.home))
@@ -82,9 +82,9 @@ class Walker(Rows):
 
     def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
         """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
-        logits, pull = self._run(place)
+        logits, vjp = self._run(place)
         move = self._move(
-            place, wish, self._tangent(logits, pull, None, 0), logits, radius, 1e-4, 2 if self.case.large else 3
+            place, wish, self._tangent(logits, vjp, None, 0), logits, radius, 1e-4, 2 if self.case.large else 3
         )
         return (place + move).clamp(self.low, self.high)
 
@@ -101,7 +101,7 @@ class Walker(Rows):
             if step.any():
                 # Rounding disturbs the output far less than the large moves of the first descent would.
                 settled, off = self[live]._descend(settled, step)
-            held = off <= _HELD * self.case.hold.tolerance
+            held = off <= _HELD * self.case.constraint.tolerance
             found[live[held]], live = settled[held], live[~held]
             if not len(live):
                 break
@@ -109,24 +109,24 @@ class Walker(Rows):
 
     def _descend(self, place: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
         """Levenberg–Marquardt steps on the output's drift. Returns the best place of each row, and its drift."""
-        hold, few = self.case.hold, holds_all(self.case)
+        constraint, few = self.case.constraint, holds_all(self.case)
         gridded = bool(step.any())
         # Logits are restored as far as the dtype allows, so that a replay elsewhere still passes.
-        enough = _HELD * hold.tolerance
-        if hold.keep == "logits" and not gridded:
-            enough = min(0.25 * hold.tolerance, 2e4 * torch.finfo(place.dtype).eps)
+        enough = _HELD * constraint.tolerance
+        if constraint.keep == "logits" and not gridded:
+            enough = min(0.25 * constraint.tolerance, 2e4 * torch.finfo(place.dtype).eps)
         place = self._snap(place, step)
         best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
         damping = torch.full_like(place[:, 0], 1e-4 if few else _STALE)
-        live, walker, tangent = torch.arange(len(place), device=place.device), self, None
+        live, projector, tangent = torch.arange(len(place), device=place.device), self, None
         history: list[Tensor] = []
         rounds = 10 if few else 60
         for turn in range(rounds + 1):
-            logits, pull = walker._run(place)
-            off = walker.case.drift(logits)
+            logits, vjp = projector._run(place)
+            off = projector.case.drift(logits)
             better = off <= least[live]
             # At the limit of the dtype's rounding, further steps change nothing.
-            going = (off > enough) & ~((least[live] < _HELD * hold.tolerance) & (off > 0.5 * least[live]))
+            going = (off > enough) & ~((least[live] < _HELD * constraint.tolerance) & (off > 0.5 * least[live]))
             best[live[better]], least[live[better]] = place[better], off[better]
             if few and not gridded:
                 # These steps converge fast or not at all.
@@ -136,16 +136,18 @@ class Walker(Rows):
                 break
             if few and not gridded:
                 damping[live] = torch.where(better, damping[live] / 30, (100 * damping[live]).clamp(1e-4, 0.1))
-            tangent = walker._tangent(logits, pull, tangent, 2)
+            tangent = projector._tangent(logits, vjp, tangent, 2)
             if not going.all():
-                live, walker, tangent, place, logits = (
+                live, projector, tangent, place, logits = (
                     live[going],
-                    walker[going],
+                    projector[going],
                     tangent[going],
                     place[going],
                     logits[going],
                 )
-            place = walker._snap(place + walker._settle(place, tangent, logits, step, damping[live, None], turn), step)
+            place = projector._snap(
+                place + projector._settle(place, tangent, logits, step, damping[live, None], turn), step
+            )
         return best, least
 
     def _snap(self, place: Tensor, step: Tensor) -> Tensor:
@@ -153,29 +155,29 @@ class Walker(Rows):
             place = self.case.box.snap(place, *self.columns)
         return place.clamp(self.low, self.high)
 
-    def _run(self, place: Tensor) -> tuple[Tensor, Pull]:
+    def _run(self, place: Tensor) -> tuple[Tensor, VJP]:
         model, x = self.case.model, self.inputs(place)
         with torch.enable_grad():
             logits = model.logits(at := shortcuts(model, x).arranged(x).detach().requires_grad_())
 
         @torch.enable_grad()
-        def pull(seeds: Tensor) -> Tensor:
+        def vjp(seeds: Tensor) -> Tensor:
             return torch.stack([derivative(logits * seed, at, graph=False) for seed in seeds])
 
-        return logits.detach(), pull
+        return logits.detach(), vjp
 
     @cached_property
     def _conditions(self) -> Conditions:
         return on_every_output(self.case)
 
-    def _tangent(self, logits: Tensor, pull: Pull, earlier: Tangent | None, singled_out: int) -> Tangent:
+    def _tangent(self, logits: Tensor, vjp: VJP, earlier: Tangent | None, singled_out: int) -> Tangent:
         few = holds_all(self.case)
         conditions = self._conditions if few else on_the_worst(self.case, logits, singled_out)
         seeds = conditions.weights.to(logits).transpose(0, 1)
         if held_values(self.case, logits) is not logits:
             copies = logits.repeat(len(seeds), 1)
             seeds = gradient(lambda at: held_values(self.case, at) * seeds.flatten(0, 1), copies).view_as(seeds)
-        jacobian = (self.movable(pull(seeds).flatten(2)).nan_to_num(0) * self.unit).transpose(0, 1).contiguous()
+        jacobian = (self.movable(vjp(seeds).flatten(2)).nan_to_num(0) * self.unit).transpose(0, 1).contiguous()
         if few or earlier is None:
             return Tangent(conditions, jacobian)
 
@@ -242,7 +244,7 @@ def restore_by_gradients(case: Case, candidates: Tensor, free: Tensor | None = N
         return None
     candidates = candidates.view_as(case.x)
     switched = ~case.box.movable.view(case.x.shape[1:]) | case.x.isnan() | candidates.isnan()
-    walker = Walker.of(replace(case, x=candidates.where(switched, case.x)))
+    projector = LevelSetProjector.of(replace(case, x=candidates.where(switched, case.x)))
     stays = (case.x.isnan() | candidates.isnan()).flatten(1)
-    walker = walker.restricted(~stays if free is None else free & ~stays)
-    return walker.inputs(walker.restore(walker.place_of(candidates)))
+    projector = projector.restricted(~stays if free is None else free & ~stays)
+    return projector.inputs(projector.restore(projector.place_of(candidates)))

@@ -43,7 +43,7 @@ class Published(Search):
 
     def _smooth(self, case: Case, x: Tensor, beta: float) -> Tensor:
         """The attributions of the softplus copy."""
-        explainer = case.explainer if case.explainer.differentiable else case.explainer.guide(x)
+        explainer = case.explainer if case.explainer.differentiable else case.explainer.surrogate(x)
         if not explainer.differentiable:
             raise InputError(f"{self.name} needs an explainer with a gradient, and {explainer.name} has none.")
         with curved(1 / beta, softplus=True):
@@ -130,7 +130,7 @@ class Dombrowski(Published):
             at = (home + unit * move).view_as(case.x)
             found = self._smooth(case, at, beta)
             outputs, wanted = case.model.logits(at), case.logits
-            if case.hold.keep != "logits":
+            if case.constraint.keep != "logits":
                 outputs, wanted = case.model.task.probabilities(outputs), case.model.task.probabilities(wanted)
             miss = (found - target).square().sum(1) / target.square().sum(1).clamp_min(1e-30)
             move.grad = derivative(miss + self.weight * (outputs - wanted).square().sum(1), move, graph=False)

@@ -6,8 +6,8 @@ from torch.quasirandom import SobolEngine
 from nullsight.core.case import Case
 from nullsight.core.ledger import Ledger
 from nullsight.core.steps import Search, submit_best
-from nullsight.families.networks.search.projector import Walker
-from nullsight.families.networks.search.random import FEW_QUERIES, query_budget
+from nullsight.families.networks.search.last_resort import FEW_QUERIES, query_budget
+from nullsight.families.networks.search.projector import LevelSetProjector
 from nullsight.families.networks.search.schedules import walks
 from nullsight.families.tables.search import QuerySearch
 
@@ -39,12 +39,14 @@ class Scatter(Search):
     def _try(self, ledger: Ledger, rows: Tensor, points: Tensor, radius: float) -> None:
         copies = rows.repeat_interleave(len(points))
         case = ledger.case[copies]
-        walker = Walker.of(case)
-        centre = walker.home if radius == 1 else walker.movable(ledger.inputs[copies].flatten(1)).nan_to_num(0)
+        projector = LevelSetProjector.of(case)
+        centre = projector.home if radius == 1 else projector.movable(ledger.inputs[copies].flatten(1)).nan_to_num(0)
         # Reaching past the box puts a share of the points on its faces, where optima often lie.
-        place = (centre + 1.2 * radius * walker.unit * points.repeat(len(rows), 1)).clamp(walker.low, walker.high)
+        place = (centre + 1.2 * radius * projector.unit * points.repeat(len(rows), 1)).clamp(
+            projector.low, projector.high
+        )
         if walks(case):
-            found = walker.inputs(walker.restore(place, shares=(1.0,)))
+            found = projector.inputs(projector.restore(place, shares=(1.0,)))
         else:
-            found = case.space.project(case.x, walker.inputs(place))
+            found = case.space.project(case.x, projector.inputs(place))
         submit_best(ledger, copies, found, "scatter")

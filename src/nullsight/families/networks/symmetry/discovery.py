@@ -16,24 +16,24 @@ from nullsight.families.networks.symmetry.tracing import Tracer
 _MOST_BRANCHES = 8
 
 
-def discover(network: Model, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
+def discover(model: Model, x: Tensor, layer: nn.Module | None = None) -> tuple[Kernel, torch.Size]:
     """The kernel of the model, or of what follows `layer`, and the shape of one point that it moves."""
-    whole, excerpt = (network.unpicked, network.excerpt) if isinstance(network, SharedInput) else (network, False)
+    whole, excerpt = (model.unpicked, model.excerpt) if isinstance(model, SharedInput) else (model, False)
     return whole.cache(("kernel", x, layer), lambda: _trace(whole, x, layer, excerpt))
 
 
-def _trace(network: Model, x: Tensor, layer: nn.Module | None, excerpt: bool) -> tuple[Kernel, torch.Size]:
+def _trace(model: Model, x: Tensor, layer: nn.Module | None, excerpt: bool) -> tuple[Kernel, torch.Size]:
     # A kernel of complete rows is one of rows with blanks too, which stay as they are.
     x = examples_of(x).nan_to_num(0)
     with torch.no_grad():
-        points = x if layer is None else layer_output(network, layer, x)
+        points = x if layer is None else layer_output(model, layer, x)
 
     def run(rows: slice, values: Tensor) -> Tensor:
         if layer is None:
-            return network.logits(values)
-        pending = [values] if network.batched else list(values)
+            return model.logits(values)
+        pending = [values] if model.batched else list(values)
         with tapped(layer, lambda _: pending.pop(0) if pending else None):
-            return network.logits(x[rows])
+            return model.logits(x[rows])
 
     tracers: list[Tracer] = []
     row: int | None = 0

@@ -160,8 +160,8 @@ def symmetry(model: Any, x: Any, *, layer: Layer | None = None) -> Symmetry:
 
     With `layer`, it is the group of what follows that layer, and acts on the layer's output.
     """
-    with open_model(model, x) as (network, batch):
-        require_gradients(network, "ns.symmetry")
-        predict(network, batch[: min(2, rows_per_pass(batch))])
-        kernel, shape = discover(network, batch, None if layer is None else find_layer(network.module, layer))
+    with open_model(model, x) as (opened, batch):
+        require_gradients(opened, "ns.symmetry")
+        predict(opened, batch[: min(2, rows_per_pass(batch))])
+        kernel, shape = discover(opened, batch, None if layer is None else find_layer(opened.module, layer))
     return Symmetry(kernel, shape, batch.device)

@@ -81,8 +81,8 @@ def _shared_blocks(operator: Operator, blocks: int, order: Tensor | None, resolu
         draws = (operator.adjoint(random(1, operator.outputs)) for _ in range(math.ceil(count / blocks)))
         samples = torch.cat([layout.split(each)[0] for each in draws])
         # Mixing, and not choosing, keeps a block that is read differently from the rest.
-        sketch = random(count, len(samples)) @ samples if len(samples) > 2 * count else samples
-        rows = row_space(sketch, resolution)
+        approximation = random(count, len(samples)) @ samples if len(samples) > 2 * count else samples
+        rows = row_space(approximation, resolution)
         check = layout.split(operator.adjoint(random(1, operator.outputs)))[0]
         basis = Blocks(rows, blocks, order, lambda: random(0)).basis
         if (check - check @ basis.T @ basis).norm() <= 1e-10 * check.norm():
@@ -99,7 +99,7 @@ def _shared_blocks(operator: Operator, blocks: int, order: Tensor | None, resolu
 
     def spectrum() -> Tensor:
         if not complete or not len(basis):
-            return torch.linalg.svdvals(sketch)
+            return torch.linalg.svdvals(approximation)
         return torch.linalg.eigvalsh(images @ basis.T).flip(0).clamp_min(0).sqrt()
 
     return Blocks(rows, blocks, order, spectrum, complete=complete)

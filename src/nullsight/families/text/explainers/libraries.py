@@ -44,12 +44,12 @@ class WordLIME(WordExplainer):
 class TextFunction(BlackBox):
     """`function(model, texts, target)` gives a sequence for each text, with a number for each of its words."""
 
-    def candidates(self, network: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
+    def candidates(self, model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         return iter(())
 
-    def run(self, network: Model, x: Tensor, target: Any) -> Tensor:
-        texts, found = to_texts(x), torch.zeros(len(x), network.schema.width)
-        if len(rows := self.weigh(network, texts, target)) != len(texts):
+    def run(self, model: Model, x: Tensor, target: Any) -> Tensor:
+        texts, found = to_texts(x), torch.zeros(len(x), model.schema.width)
+        if len(rows := self.weigh(model, texts, target)) != len(texts):
             raise InputError(f"The explainer {self.name} returned {len(rows)} rows for {len(texts)} texts.")
         for row, text, given in zip(found, texts, rows, strict=True):
             values, count = as_tensor(given, f"attributions from {self.name}"), len(text.split())
@@ -68,7 +68,7 @@ class TextFunction(BlackBox):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TextLime(TextFunction, Adopted):
-    def prepare(self, network: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
+    def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
         """Its ways are known, and trying it would take thousands of passes."""
         return replace(self, behaviour=Behaviour(random=True, repeatable=True))
 

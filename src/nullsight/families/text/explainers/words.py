@@ -34,12 +34,12 @@ class WordExplainer(Explainer):
     def weigh(self, model: Model, text: str, target: int) -> Tensor:
         """[words], for a text that has some."""
 
-    def attribute(self, network: Model, x: Tensor, target: Tensor) -> Tensor:
-        reader_of(network)
-        found = x.new_zeros(len(x), network.schema.width)
+    def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
+        reader_of(model)
+        found = x.new_zeros(len(x), model.schema.width)
         for row, text, column in zip(found, to_texts(x), target.tolist(), strict=True):
             if length := len(text.split()):
-                row[:length] = self.weigh(network, text, column)
+                row[:length] = self.weigh(model, text, column)
         return found
 
 

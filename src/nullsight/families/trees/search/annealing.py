@@ -11,7 +11,7 @@ from nullsight.families.trees.search.problems import Problem, holders
 _HOT, _COLD = 0.1, 0.003
 # A constraint's price rises by a third over a sweep that breaks it, and halves at each step that does not. The walk so
 # spends most of its time just outside, where the best rows are, and every step tries many ways back in.
-_DEARER, _CHEAPER, _PRICE_RANGE = 1.3, 0.5, 100.0
+_DEARER, _CHEAPER, _DUAL_RANGE = 1.3, 0.5, 100.0
 # Choices that are this many temperatures below the best are as good as never drawn.
 _NEGLIGIBLE = 8
 
@@ -33,9 +33,9 @@ def anneal(
     """
     bent, whole = slice(1, 1 + len(slope)), np.vstack([problem.unary, problem.coefficients])
     movable, here = np.diff(problem.first) > 1, problem.constant[bent]
-    pull = whole[:, 0] - whole[:, bent] @ (slope * np.where(here < 0, -1, 1) + curvature * here)
-    size = max(float(np.sqrt(pull @ pull)), 1e-100)
-    prices = size / np.sqrt(np.einsum("tk,tk->k", whole, whole)).clip(1e-100)
+    vjp = whole[:, 0] - whole[:, bent] @ (slope * np.where(here < 0, -1, 1) + curvature * here)
+    size = max(float(np.sqrt(vjp @ vjp)), 1e-100)
+    duals = size / np.sqrt(np.einsum("tk,tk->k", whole, whole)).clip(1e-100)
     held, hot = holders(problem.factors, len(problem.parent)), _HOT * size / np.sqrt(max(int(movable.sum()), 1))
     missing, absent = (problem.factors >= 0).sum(1), np.bitwise_xor.reduce(problem.factors.clip(0), axis=1)
     best, record = problem.first[:-1].copy(), -np.inf
@@ -46,7 +46,7 @@ def anneal(
         steps = sweeps * len(free)
         heats = hot * (_COLD / _HOT) ** (np.arange(steps) / steps)
         schedule = (free[random.integers(len(free), size=steps)], heats, random.random(steps))
-        stakes = (slope, curvature, prices, prices.copy(), _DEARER ** (1 / len(free)), float(enough), record)
+        stakes = (slope, curvature, duals, duals.copy(), _DEARER ** (1 / len(free)), float(enough), record)
         fields = (problem.unary.copy(), missing.copy(), absent.copy())
         state = (problem.first[:-1].copy(), problem.constant.copy(), best)
         if (record := _walk(problem, held, schedule, stakes, fields, state, room)) >= enough:
@@ -58,7 +58,7 @@ def anneal(
 def _walk(
     problem: Problem, held: tuple, schedule: tuple, stakes: tuple, fields: tuple, state: tuple, room: tuple
 ) -> float:
-    (columns, heats, draws), (slope, curvature, usual, prices, dearer, enough, record) = schedule, stakes
+    (columns, heats, draws), (slope, curvature, usual, duals, dearer, enough, record) = schedule, stakes
     (at, values, best), (rise, energy), field = state, room, fields[0]
     channels, constraints = len(values), 1 + len(slope)
     for step, c in enumerate(columns):
@@ -75,7 +75,7 @@ def _walk(
                 a = values[k] + rise[i, k]
                 value -= slope[k - 1] * abs(a) + curvature[k - 1] * a * a / 2
             for k in range(constraints, channels):
-                fine -= prices[k] * min(values[k] + rise[i, k], 0.0)
+                fine -= duals[k] * min(values[k] + rise[i, k], 0.0)
             if value > record and fine == 0:
                 record = value
                 for other in range(len(at)):
@@ -94,8 +94,8 @@ def _walk(
         at[c] = new
         for k in range(channels):
             values[k] += rise[new, k]
-            price = prices[k] * (dearer if values[k] < 0 else _CHEAPER)
-            prices[k] = min(max(price, usual[k] / _PRICE_RANGE), usual[k] * _PRICE_RANGE)
+            dual_value = duals[k] * (dearer if values[k] < 0 else _CHEAPER)
+            duals[k] = min(max(dual_value, usual[k] / _DUAL_RANGE), usual[k] * _DUAL_RANGE)
         _move(problem, held, fields, old, new)
     return record
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from nullsight.families.trees.search.annealing import anneal
+from nullsight.families.trees.search.bin_problem import ENOUGH, BinProblem, Point, RowObjective
 from nullsight.families.trees.search.bins import rows_in
 from nullsight.families.trees.search.choices import Choices
-from nullsight.families.trees.search.questions import ENOUGH, Point, Question, RowObjective
 from nullsight.families.trees.walking import raw_outputs
 
 # One sweep takes about 15 µs on 300 trees of depth 5. Forty come within a few per cent of what four hundred find.
@@ -30,11 +30,11 @@ _BLOCK, _TURNS = 3, 10
 _FEW_EDITS = (2, 4, 6)
 
 
-def forge(question: Question, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
+def forge(bin_problem: BinProblem, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
     """The best row found that holds the output. Unless `greedy`, the search stops at the first that meets the goal."""
-    if question.expansion is None or (not greedy and question.hopeless):
+    if bin_problem.expansion is None or (not greedy and bin_problem.hopeless):
         return None
-    goal, (lower, upper, least, most), best = question.goal, question.spans, None
+    goal, (lower, upper, least, most), best = bin_problem.goal, bin_problem.spans, None
     count, sweeps = max(1, round(_PLANS * effort**0.5)), max(10, round(SWEEPS * effort**0.5))
     # An exhaustive goal's first plan is of another kind than the rest, and need not be the most promising.
     plans = list(itertools.islice(goal.starts(least, most), count + goal.exhaustive))
@@ -44,24 +44,24 @@ def forge(question: Question, *, effort: float, random: np.random.Generator, gre
     enough = ENOUGH if goal.exhaustive and not greedy else np.inf
     for turn in range(len(plans) + (0 if goal.exhaustive else _FOLLOW_UPS * count)):
         if turn >= len(plans) and best is not None:
-            plans.append(_follow(question, best, random, shaken=turn % 3 > 0))
+            plans.append(_follow(bin_problem, best, random, shaken=turn % 3 > 0))
         if turn >= len(plans) or (best is not None and best.forges and not greedy):
             break
-        best = better(best, pursue(question, plans[turn], sweeps, enough, random))
+        best = better(best, pursue(bin_problem, plans[turn], sweeps, enough, random))
     return best
 
 
-def _follow(question: Question, point: Point, random: np.random.Generator, *, shaken: bool) -> RowObjective:
+def _follow(bin_problem: BinProblem, point: Point, random: np.random.Generator, *, shaken: bool) -> RowObjective:
     """A plan for improving on `point`. One that is `shaken` may back other reasons, and so leave a local optimum."""
-    least, most = question.spans[2:]
+    least, most = bin_problem.spans[2:]
     shift, stress = shaken * random.normal(size=(2, len(least)))
-    plan = question.goal.follow(point.attributions + _SHIFT * shift * (most - least))
+    plan = bin_problem.goal.follow(point.attributions + _SHIFT * shift * (most - least))
     stress = np.exp(_STRESS * stress)
     return RowObjective(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
 
 
 def pursue(
-    question: Question,
+    bin_problem: BinProblem,
     plan: RowObjective,
     sweeps: int,
     enough: float,
@@ -70,12 +70,14 @@ def pursue(
 ) -> Point | None:
     """One run of annealing on one plan, perhaps with fewer `edits` than are allowed."""
     for share in _NARROWINGS:
-        problem, bent = question.planned(plan, replace(question.window, limits=share * question.window.limits), edits)
-        runs = _runs(question.choices, sweeps, random)
+        problem, bent = bin_problem.planned(
+            plan, replace(bin_problem.window, limits=share * bin_problem.window.limits), edits
+        )
+        runs = _runs(bin_problem.choices, sweeps, random)
         taken, value = anneal(problem, plan.slope[bent], plan.curvature[bent], runs, enough=enough, random=random)
         if value == -np.inf:
             return None
-        if (found := question.point(taken)).held:
+        if (found := bin_problem.point(taken)).held:
             return found
     return None
 
@@ -94,13 +96,13 @@ def _runs(choices: Choices, sweeps: int, random: np.random.Generator) -> Iterato
             yield numeric | np.isin(np.arange(columns), switching[start : start + choices.switches]), sweeps // 2
 
 
-def sparsest(question: Question, point: Point, random: np.random.Generator) -> Point:
+def sparsest(bin_problem: BinProblem, point: Point, random: np.random.Generator) -> Point:
     """A forgery of fewer edits, if one is quickly found. Undoing edits one by one would let go of the output."""
-    if question.expansion is None:
+    if bin_problem.expansion is None:
         return point
-    plan, edits = question.goal.follow(point.attributions), (point.bins != question.moves.start).sum()
+    plan, edits = bin_problem.goal.follow(point.attributions), (point.bins != bin_problem.moves.start).sum()
     for limit in (each for each in _FEW_EDITS if each < edits):
-        found = pursue(question, plan, SWEEPS, ENOUGH if question.goal.exhaustive else np.inf, random, limit)
+        found = pursue(bin_problem, plan, SWEEPS, ENOUGH if bin_problem.goal.exhaustive else np.inf, random, limit)
         if found is not None and found.forges:
             return found
     return point
@@ -110,13 +112,13 @@ def better(first: Point | None, second: Point | None) -> Point | None:
     return max(filter(None, (first, second)), key=lambda each: (each.held, each.score), default=None)
 
 
-def forge_by_blocks(question: Question, random: np.random.Generator) -> Point | None:
+def forge_by_blocks(bin_problem: BinProblem, random: np.random.Generator) -> Point | None:
     """For a row whose polynomials are too large, at a cost that is linear in the leaves.
 
     Each turn frees a few columns, drawn by how far each alone moves the plan, and holds the rest where they are.
     """
-    moves, goal, ensemble = question.moves, question.goal, question.game.leaves.ensemble
-    singly = replace(question, moves=replace(moves, edits=min(moves.edits, 1)))
+    moves, goal, ensemble = bin_problem.moves, bin_problem.goal, bin_problem.game.leaves.ensemble
+    singly = replace(bin_problem, moves=replace(moves, edits=min(moves.edits, 1)))
     if singly.expansion is None:
         return None
     best, (least, most) = forge(singly, effort=1, random=random), singly.spans[2:]
@@ -127,11 +129,13 @@ def forge_by_blocks(question: Question, random: np.random.Generator) -> Point | 
         if (best is not None and best.forges) or size < 2:
             break
         problem, bent = singly.planned(plan, singly.window)
-        pull = abs(problem.unary[:, : 1 + len(bent)]) @ np.append(1, plan.slope[bent] + plan.curvature[bent])
-        lots = np.bincount(singly.choices.column, pull) / random.exponential(size=len(bins))
+        vjp = abs(problem.unary[:, : 1 + len(bent)]) @ np.append(1, plan.slope[bent] + plan.curvature[bent])
+        lots = np.bincount(singly.choices.column, vjp) / random.exponential(size=len(bins))
         part = moves.around(bins, np.isin(np.arange(len(bins)), lots.argsort()[-size:]))
         there, here = raw_outputs(ensemble, rows_in(ensemble, np.stack([part.start, moves.start])))
-        block = replace(question, moves=part, shift=question.shift + np.append(np.zeros_like(least), there - here))
+        block = replace(
+            bin_problem, moves=part, shift=bin_problem.shift + np.append(np.zeros_like(least), there - here)
+        )
         if block.expansion is None:
             size -= 1
         elif (found := pursue(block, plan, 4 * SWEEPS, np.inf, random)) is not None:

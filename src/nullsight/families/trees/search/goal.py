@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.core.goals.base import Goal, GoalState, Objective
-from nullsight.families.trees.search.questions import RowObjective
+from nullsight.families.trees.search.bin_problem import RowObjective
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nullsight.families.trees.search.bin_problem import ENOUGH, BinProblem, Point, RowObjective
 from nullsight.families.trees.search.bounds import tighten
 from nullsight.families.trees.search.forging import SWEEPS, better, pursue
 from nullsight.families.trees.search.problems import Problem, evaluate, restrict, spans, tabulate
-from nullsight.families.trees.search.questions import ENOUGH, Point, Question, RowObjective
 
 # Work is counted in visits to a term or a choice, at about 15 ns each, and a node's fixed cost in as many. A row gets
 # about a fifth of a second, which few use. A plan that a short look does not settle is annealed before it gets more.
@@ -40,14 +40,14 @@ class Outcome(NamedTuple):
     point: Point | None
 
 
-def prove(question: Question, *, effort: float, random: np.random.Generator) -> Outcome:
-    if question.expansion is None or not question.game.leaves.exact:
+def prove(bin_problem: BinProblem, *, effort: float, random: np.random.Generator) -> Outcome:
+    if bin_problem.expansion is None or not bin_problem.game.leaves.exact:
         return Outcome(False, None)
-    lower, upper = question.ranges
-    if question.hopeless or question.goal.ceiling(lower[None], upper[None])[0] < 1:
+    lower, upper = bin_problem.ranges
+    if bin_problem.hopeless or bin_problem.goal.ceiling(lower[None], upper[None])[0] < 1:
         return Outcome(True, None)
-    proof = _Proof(question, _WORK * effort, random)
-    proved = proof.by_plans() if question.goal.exhaustive else proof.by_ranges(lower, upper)
+    proof = _Proof(bin_problem, _WORK * effort, random)
+    proved = proof.by_plans() if bin_problem.goal.exhaustive else proof.by_ranges(lower, upper)
     return Outcome(proved, proof.best)
 
 
@@ -66,7 +66,7 @@ class _Branches:
 class _Proof:
     """`doubted` once a row is seen that the judge might accept, whether or not it is good enough to be a witness."""
 
-    question: Question
+    bin_problem: BinProblem
     work: float
     random: np.random.Generator
     best: Point | None = None
@@ -78,10 +78,10 @@ class _Proof:
 
     def by_plans(self) -> bool:
         """Bound every plan of an exhaustive goal."""
-        plans = list(self.question.possible_plans())
+        plans = list(self.bin_problem.possible_plans())
         if not all(abs(np.concatenate([each.gain, each.slope])).max() < _STEEPEST for each in plans):
             return False
-        plans.sort(key=lambda each: -each.ceiling(*self.question.spans[2:]))
+        plans.sort(key=lambda each: -each.ceiling(*self.bin_problem.spans[2:]))
         waiting = []
         for plan in plans:
             if self.over:
@@ -97,8 +97,8 @@ class _Proof:
 
     def by_ranges(self, lower: np.ndarray, upper: np.ndarray) -> bool:
         """Prove ranges of the attributions within which the goal fails, or else branch until the cheap ranges do."""
-        question, zero = self.question, np.zeros_like(lower)
-        clean, error = question.polynomials.constant[: len(lower)], question.error
+        bin_problem, zero = self.bin_problem, np.zeros_like(lower)
+        clean, error = bin_problem.polynomials.constant[: len(lower)], bin_problem.error
         ends, outer = np.stack([-clean, clean]), np.stack([-lower, upper])
         reach = np.zeros_like(ends)
         sides = [(side, k) for side, k in np.argwhere(outer - ends > 2 * error)]
@@ -108,7 +108,7 @@ class _Proof:
             if self.over:
                 return False
         boxes = np.minimum(ends + _STRETCHES[:, None, None] * (reach + reach.mean() / 4) + 2 * error, outer)
-        excluded = np.flatnonzero(question.goal.ceiling(-boxes[:, 0], boxes[:, 1]) < 1)
+        excluded = np.flatnonzero(bin_problem.goal.ceiling(-boxes[:, 0], boxes[:, 1]) < 1)
         if len(excluded):
             box = boxes[excluded[-1]]
             plans = (
@@ -120,22 +120,22 @@ class _Proof:
         return self._by_branching()
 
     def _by_branching(self) -> bool:
-        question, reasons, error = self.question, self.question.game.reasons, self.question.error
-        if reasons * (len(question.choices.bin) + len(question.polynomials.factors)) > self.work:
+        bin_problem, reasons, error = self.bin_problem, self.bin_problem.game.reasons, self.bin_problem.error
+        if reasons * (len(bin_problem.choices.bin) + len(bin_problem.polynomials.factors)) > self.work:
             return False
-        whole = question.problem(np.eye(reasons), np.zeros(reasons), question.full_window)
+        whole = bin_problem.problem(np.eye(reasons), np.zeros(reasons), bin_problem.full_window)
         nodes = [(whole, ~whole.barred)]
         self.work /= max(1.0, np.log10(_rows(whole)) - _FEW_ROWS) ** 2
         while nodes and not self.over:
             if (problem := self._enter(*nodes.pop())) is None:
                 continue
             self.work -= _ASKING * _NODE + problem.unary.size + problem.coefficients.size
-            lower, upper = spans(question.choices, problem.polynomials(), problem)[:2]
+            lower, upper = spans(bin_problem.choices, problem.polynomials(), problem)[:2]
             box = lower[None, :reasons] - error, upper[None, :reasons] + error
-            if (upper[reasons:] < 0).any() or question.goal.ceiling(*box)[0] < 1:
+            if (upper[reasons:] < 0).any() or bin_problem.goal.ceiling(*box)[0] < 1:
                 continue
             if _rows(problem) * len(lower) <= _LISTED:
-                self._list(problem, reasons, lambda a: question.goal.ceiling(a - error, a + error) - 1)
+                self._list(problem, reasons, lambda a: bin_problem.goal.ceiling(a - error, a + error) - 1)
                 continue
             mass = abs(problem.unary).sum(1) + 1e-300
             np.add.at(mass, problem.factors, abs(problem.coefficients).sum(1, keepdims=True) * (problem.factors >= 0))
@@ -147,13 +147,13 @@ class _Proof:
 
     def _open(self, plan: RowObjective) -> _Branches:
         """−slope·|a| is at most μ·a for any μ within ±slope, and a constraint's room counts at any price."""
-        problem, bent = self.question.planned(plan, self.question.full_window)
-        prices = np.zeros(len(problem.constant) - 1 - len(bent))
+        problem, bent = self.bin_problem.planned(plan, self.bin_problem.full_window)
+        duals = np.zeros(len(problem.constant) - 1 - len(bent))
         slope = plan.slope[bent]
-        allowed = np.array([[1, *-slope, *prices], [1, *slope, *(prices + _DEAREST)]])
-        weights = np.concatenate([[1], -slope * np.sign(problem.constant[1 : 1 + len(bent)]), prices])
-        threshold = 1 - (self.question.error * (abs(plan.gain) + plan.slope)).sum()
-        self.work -= _NODE + len(self.question.polynomials.term) / 4
+        allowed = np.array([[1, *-slope, *duals], [1, *slope, *(duals + _DEAREST)]])
+        weights = np.concatenate([[1], -slope * np.sign(problem.constant[1 : 1 + len(bent)]), duals])
+        threshold = 1 - (self.bin_problem.error * (abs(plan.gain) + plan.slope)).sum()
+        self.work -= _NODE + len(self.bin_problem.polynomials.term) / 4
         return _Branches(plan, threshold, allowed, len(bent), [(problem, ~problem.barred, weights)])
 
     def _exclude(self, branches: _Branches, work: float, *, ends: bool = False) -> bool:
@@ -188,7 +188,7 @@ class _Proof:
 
     def _enter(self, problem: Problem, alive: np.ndarray) -> Problem | None:
         """The problem over the living choices, less those that the limits on switches and edits now rule out."""
-        choices, starts = self.question.choices, problem.first[:-1]
+        choices, starts = self.bin_problem.choices, problem.first[:-1]
         for limit, counted in ((choices.switches, choices.switched), (choices.edits, choices.parent >= 0)):
             if 0 < limit < len(starts):
                 counted = counted[problem.source]
@@ -213,14 +213,14 @@ class _Proof:
 
     def _consider(self, taken: np.ndarray) -> None:
         """Weigh a row that may meet the goal within rounding."""
-        self.work -= _NODE + len(self.question.polynomials.term) / 2
-        if not self.question.full_window.holds(self.question.values(taken)[1]):
+        self.work -= _NODE + len(self.bin_problem.polynomials.term) / 2
+        if not self.bin_problem.full_window.holds(self.bin_problem.values(taken)[1]):
             return
         self.work -= _ASKING * _NODE
-        point = self.question.point(taken)
-        if not point.held and self.question.confirms is not None:
+        point = self.bin_problem.point(taken)
+        if not point.held and self.bin_problem.confirms is not None:
             self.work -= _CONFIRMING * _NODE
-            if not self.question.confirms(point.bins):
+            if not self.bin_problem.confirms(point.bins):
                 return
             point = point._replace(held=True)
         self.doubted, self.best = True, better(self.best, point)
@@ -229,8 +229,10 @@ class _Proof:
         """The plan's value at the best row found."""
         if self.over:
             return -np.inf
-        self.work -= 4 * _NODE + sweeps * len(self.question.choices.bin)
-        found = pursue(self.question, plan, sweeps, ENOUGH if self.question.goal.exhaustive else np.inf, self.random)
+        self.work -= 4 * _NODE + sweeps * len(self.bin_problem.choices.bin)
+        found = pursue(
+            self.bin_problem, plan, sweeps, ENOUGH if self.bin_problem.goal.exhaustive else np.inf, self.random
+        )
         if found is None:
             return -np.inf
         self.best = better(self.best, found)

@@ -96,7 +96,7 @@ def add_values(
 @compiled(nogil=True, fastmath={"contract", "reassoc"}, error_model="numpy")
 def add_leaf_gradients(
     bins: np.ndarray,
-    pull: np.ndarray,
+    vjp: np.ndarray,
     roots: np.ndarray,
     orders: np.ndarray,
     rule: np.ndarray,
@@ -134,7 +134,7 @@ def add_leaf_gradients(
                 if left[child] < 0:
                     for row in range(count):
                         comes, goes = met[slot, row], met[other, row]
-                        credit = product[here, point, row] * pull[own, row] * (comes * gain + goes * loss)
+                        credit = product[here, point, row] * vjp[own, row] * (comes * gain + goes * loss)
                         total += (out + comes * (to - out) + goes * (away - out)) * (
                             credited[here, point, row] + credit
                         )
@@ -142,7 +142,7 @@ def add_leaf_gradients(
                 for row in range(count):
                     comes, goes, carried = met[slot, row], met[other, row], product[here, point, row]
                     factor = out + comes * (to - out) + goes * (away - out)
-                    credit = credited[here, point, row] + carried * pull[own, row] * (comes * gain + goes * loss)
+                    credit = credited[here, point, row] + carried * vjp[own, row] * (comes * gain + goes * loss)
                     product[slot, point, row], credited[slot, point, row] = factor * carried, factor * credit
             found[child] += total
             if left[child] >= 0:

@@ -57,11 +57,11 @@ class TreeValues:
         with ThreadPoolExecutor(threads) as pool:
             return np.concatenate(list(pool.map(explain, blocks)))
 
-    def leaf_gradients(self, rows: np.ndarray, pull: np.ndarray) -> np.ndarray:
+    def leaf_gradients(self, rows: np.ndarray, vjp: np.ndarray) -> np.ndarray:
         """[nodes]: the gradient of Σ pull·(path-dependent values) in what each leaf adds to the explained sum."""
         bins, found = bins_of(self.ensemble, rows), np.zeros(len(self.ensemble.left))
         for start in range(0, len(rows), _BLOCK):
-            block, own = (np.ascontiguousarray(each[start : start + _BLOCK].T) for each in (bins, pull))
+            block, own = (np.ascontiguousarray(each[start : start + _BLOCK].T) for each in (bins, vjp))
             path_dependent.add_leaf_gradients(block, own, *self._arrays(), found)
         return found
 

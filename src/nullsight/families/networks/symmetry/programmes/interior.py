@@ -33,28 +33,28 @@ class Interior:
         cost = -gain * width if curvature is None else (curvature * lo - gain) * width
         scale = cost.abs().sum((1, 2), keepdim=True).clamp_min(1e-300) / cost[0].numel()
         bend = None if curvature is None else curvature * width**2 / scale
-        u, prices = self._iterate(cost / scale, bend, lo, width, accuracy)
+        u, duals = self._iterate(cost / scale, bend, lo, width, accuracy)
         for _ in range(3):
             # Least-squares corrections, weighted by the room that each feature has, remove the last infeasibility.
             room = u * (1 - u)
             correction = self._factorise((room * width**2).sum(1))(self._apply(lo + width * u))
             u = (u - room * width * self._pull(correction)).clamp(0, 1)
-        return (lo + width * u).sum(1), -(scale * self._pull(prices))[:, 0]
+        return (lo + width * u).sum(1), -(scale * self._pull(duals))[:, 0]
 
     def _apply(self, v: Tensor) -> Tensor:
         return (v[:, 0] if v.shape[1] == 1 else v.sum(1)) @ self.basis.T
 
-    def _pull(self, prices: Tensor) -> Tensor:
-        return (prices @ self.basis)[:, None]
+    def _pull(self, duals: Tensor) -> Tensor:
+        return (duals @ self.basis)[:, None]
 
     def _iterate(
         self, cost: Tensor, bend: Tensor | None, lo: Tensor, width: Tensor, accuracy: float
     ) -> tuple[Tensor, Tensor]:
         count = cost[0].numel()
-        u, prices = torch.full_like(cost, 0.5), cost.new_zeros(len(cost), len(self.basis))
+        u, duals = torch.full_like(cost, 0.5), cost.new_zeros(len(cost), len(self.basis))
         slope = cost if bend is None else cost + bend * u
         below, above = slope.clamp_min(0) + 0.5, 0.5 - slope.clamp_max(0)
-        best_u, best_prices = u.clone(), prices.clone()
+        best_u, best_duals = u.clone(), duals.clone()
         live = torch.arange(len(cost), device=cost.device)
         # The objective's value at δ = 0, which the gap is measured against.
         rest = (-lo / width).nan_to_num(0, 0, 0)
@@ -68,12 +68,12 @@ class Interior:
             going |= infeasible.norm(dim=1) > FEASIBLE
             going &= gap.isfinite() & (gap > 1e-14 * count)
             sound = gap.isfinite()
-            best_u[live[sound]], best_prices[live[sound]] = u[sound], prices[sound]
+            best_u[live[sound]], best_duals[live[sound]] = u[sound], duals[sound]
             if not going.any():
                 break
             if going.sum() <= 0.8 * len(going) or not sound.all():
-                live, u, v, prices, below, above, cost, lo, width, origin, gap, infeasible = (
-                    each[going] for each in (live, u, v, prices, below, above, cost, lo, width, origin, gap, infeasible)
+                live, u, v, duals, below, above, cost, lo, width, origin, gap, infeasible = (
+                    each[going] for each in (live, u, v, duals, below, above, cost, lo, width, origin, gap, infeasible)
                 )
                 bend = None if bend is None else bend[going]
 
@@ -82,20 +82,20 @@ class Interior:
             give = (left + right if bend is None else left + right + bend).reciprocal_()
             reach = give * width
             solve = self._factorise((reach * width).sum(1))
-            force = width * self._pull(prices) - (cost if bend is None else cost + bend * u)
+            force = width * self._pull(duals) - (cost if bend is None else cost + bend * u)
             step = give * force + reach * self._pull(solve(-infeasible - self._apply(reach * force)))
             d_below, d_above = -below - left * step, right * step - above
             length = _length(step, u, v, d_below / below, d_above / above)
             centre = (gap / (2 * count))[:, None, None] * (1 - length).clamp_min(0.05) ** 2
             low, high = (centre - step * d_below) / u, (centre + step * d_above) / v
             force = force + low - high
-            d_prices = solve(-infeasible - self._apply(reach * force))
-            step = give * force + reach * self._pull(d_prices)
+            d_duals = solve(-infeasible - self._apply(reach * force))
+            step = give * force + reach * self._pull(d_duals)
             d_below, d_above = low - below - left * step, high - above + right * step
             length = _length(step, u, v, d_below / below, d_above / above, 0.995)
             u, below, above = (a.addcmul(length, b) for a, b in ((u, step), (below, d_below), (above, d_above)))
-            prices = prices + length[:, 0] * d_prices
-        return best_u, best_prices
+            duals = duals + length[:, 0] * d_duals
+        return best_u, best_duals
 
 
 def _length(step: Tensor, u: Tensor, v: Tensor, below: Tensor, above: Tensor, share: float = 1.0) -> Tensor:

@@ -39,18 +39,18 @@ def maximise(kernel: Kernel, objective: Programme, lo: Tensor, hi: Tensor, *, ac
     if not kernel.dim or not len(lo):
         return Optimum(torch.zeros_like(lo), lo.new_zeros(len(lo)))
     if isinstance(kernel, Blocks) and _work(kernel) <= _MOST_NEWTON_WORK:
-        move, prices = _newton(kernel, objective, lo, hi, accuracy)
+        move, duals = _newton(kernel, objective, lo, hi, accuracy)
     elif isinstance(kernel, Blocks):
-        move, prices = _block_by_block(kernel, objective, lo, hi, accuracy)
+        move, duals = _block_by_block(kernel, objective, lo, hi, accuracy)
     else:
-        move, prices = _first_order(kernel, objective, lo, hi, accuracy)
+        move, duals = _first_order(kernel, objective, lo, hi, accuracy)
     # Weak duality: prices in the row space change no feasible move's gain, and what is left is bounded on the box.
-    rounding = 1e-9 * (prices.abs() * (hi - lo)).sum(1)
-    bound = torch.fmin(_on_box(objective, prices, lo, hi) + rounding, _on_box(objective, 0, lo, hi))
+    rounding = 1e-9 * (duals.abs() * (hi - lo)).sum(1)
+    bound = torch.fmin(_on_box(objective, duals, lo, hi) + rounding, _on_box(objective, 0, lo, hi))
     return Optimum(move.nan_to_num(0, 0, 0).clamp(lo, hi), bound)
 
 
-def is_dear(kernel: Kernel) -> bool:
+def is_expensive(kernel: Kernel) -> bool:
     """Whether an input can afford only a few programmes over this kernel."""
     return _work(kernel) > _CHEAP_WORK
 
@@ -66,8 +66,8 @@ def nearest(kernel: Kernel, wish: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
     return maximise(kernel, Programme(wish * weight, weight), lo, hi, accuracy=1e-2).move
 
 
-def _on_box(objective: Programme, prices: Tensor | float, lo: Tensor, hi: Tensor) -> Tensor:
-    gain = objective.gain - prices
+def _on_box(objective: Programme, duals: Tensor | float, lo: Tensor, hi: Tensor) -> Tensor:
+    gain = objective.gain - duals
     if objective.slope is None or objective.kink is None:
         return torch.maximum(gain * lo, gain * hi).sum(1)
     kink = objective.kink.clamp(lo, hi)
@@ -85,7 +85,7 @@ def _newton(kernel: Blocks, objective: Programme, lo: Tensor, hi: Tensor, accura
     unit = blocks(hi - lo).amax(0)
     free = unit > 0
     unit = unit[free]
-    move, prices = (lo.new_zeros(len(lo) * kernel.blocks, kernel.size) for _ in range(2))
+    move, duals = (lo.new_zeros(len(lo) * kernel.blocks, kernel.size) for _ in range(2))
     solver = Interior(_constraints(kernel, free, unit))
 
     # A block that the objective ignores stays where it is.
@@ -107,12 +107,12 @@ def _newton(kernel: Blocks, objective: Programme, lo: Tensor, hi: Tensor, accura
     at_once = max(1, min(2**17 // max(len(unit), 1), 2**23 // max(rank * len(unit), 1)))
     for start in range(0, len(wanted), at_once):
         part = slice(start, start + at_once)
-        found, price = solver.solve(
+        found, dual_value = solver.solve(
             gain[part], None if curvature is None else curvature[part], low[part], high[part], accuracy
         )
         found = found.where((found @ solver.basis.T).norm(dim=1, keepdim=True) <= FEASIBLE, 0)
-        move[wanted[part, None], columns], prices[wanted[part, None], columns] = found * unit, price / unit
-    return kernel.join(move), kernel.join(prices)
+        move[wanted[part, None], columns], duals[wanted[part, None], columns] = found * unit, dual_value / unit
+    return kernel.join(move), kernel.join(duals)
 
 
 def _constraints(kernel: Blocks, free: Tensor, unit: Tensor) -> Tensor:
@@ -133,8 +133,8 @@ def _block_by_block(
     blocks = partial(_by_block, kernel)
     split = replace(objective, **{name: blocks(term) for name, term in vars(objective).items() if term is not None})
     one = Blocks(kernel.basis, 1, None, lambda: kernel.spectrum)
-    move, prices = _first_order(one, split, blocks(lo), blocks(hi), accuracy)
-    return kernel.join(move), kernel.join(prices)
+    move, duals = _first_order(one, split, blocks(lo), blocks(hi), accuracy)
+    return kernel.join(move), kernel.join(duals)
 
 
 def _first_order(
@@ -143,9 +143,9 @@ def _first_order(
     """Chambolle and Pock's primal-dual steps in float32, then a repair that makes the move feasible in float64."""
     # The box is narrowed a little, so that the repair has room in every feature.
     gain, low, high = objective.gain.float(), lo.lerp(hi, 0.01).float(), hi.lerp(lo, 0.01).float()
-    pull = objective.gain.abs() if objective.slope is None else objective.gain.abs() + objective.slope
+    vjp = objective.gain.abs() if objective.slope is None else objective.gain.abs() + objective.slope
     # The step lets a typical active feature cross its box in a few iterations.
-    typical = pull.square().sum(1, keepdim=True) / pull.sum(1, keepdim=True).clamp_min(1e-300)
+    typical = vjp.square().sum(1, keepdim=True) / vjp.sum(1, keepdim=True).clamp_min(1e-300)
     step = ((hi - lo).amax(1, keepdim=True) / typical.clamp_min(1e-30)).float().clamp(1e-30, 1e30)
     move = torch.zeros_like(gain)
     dual = kernel.forward(move)
