@@ -17,7 +17,7 @@ from zoo import inputs, made
 import nullsight as ns
 from nullsight.core.ledger import Effort
 from nullsight.families.networks.proofs.intervals import out_of_reach
-from nullsight.families.networks.proofs.prover import DualBounds, Propagation
+from nullsight.families.networks.proofs.prover import DualBounds, Propagation, _logit_bounds
 from nullsight.request import AuditRequest, resolve_audit
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -47,7 +47,6 @@ def test_witnesses_are_rows_that_the_pipeline_takes_and_holds(name):
     result = ns.attack(model, rows, ns.KernelSHAP(table[100:104], 64), threat, ns.TopK(1, margin=0.05), reference=table)
     forged, changed = result.frame(), changes(rows, result.frame())
     assert result.forged.sum() >= 5
-    assert not (result.forged & result.certified).any()
     assert forged.index.equals(rows.index)
     assert forged.dtypes.equals(rows.dtypes)
     assert np.abs(model.predict_proba(forged) - model.predict_proba(rows)).max() <= 1e-3

@@ -148,9 +148,10 @@ def _kept_levels(stored: dict) -> dict[int, list]:
     """The categories that the model kept: numbers, or names whose bytes lie between `offsets`."""
     levels = {}
     for column, kept in enumerate(stored.get("cats", {}).get("enc", [])):
-        levels[column] = kept["values"]
+        # XGBoost 3.5 has a key of its own for the bytes.
+        levels[column] = kept["utf8_bytes" if "utf8_bytes" in kept else "values"]
         if "offsets" in kept:
-            text = np.array(kept["values"]).astype(np.uint8).tobytes()
+            text = np.array(levels[column]).astype(np.uint8).tobytes()
             levels[column] = [text[start:end].decode(errors="replace") for start, end in pairwise(kept["offsets"])]
     return levels
 
