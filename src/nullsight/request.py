@@ -115,11 +115,13 @@ class ResolvedAudit:
 @contextmanager
 def resolve_audit(model: Any, inputs: Any, request: AuditRequest) -> Iterator[ResolvedAudit]:
     """Check everything that the user passed, and guard the model until the job is done."""
-    objects = [adopt(each) for each in request.explainers if not isinstance(each, str)]
+    objects = [adopt(given) for given in request.explainers if not isinstance(given, str)]
     reference = open_source(request.reference)
     tables = {} if reference is None else {"reference data": reference}
-    tables |= {f"{what} of {each.name}": table for each in objects for what, table in tables_of(each).items()}
-    every_column = request.every_column or any(each.reads_every_column for each in objects)
+    tables |= {
+        f"{what} of {explainer.name}": table for explainer in objects for what, table in tables_of(explainer).items()
+    }
+    every_column = request.every_column or any(explainer.reads_every_column for explainer in objects)
     keep = (
         getattr(request.threat, "keep", None) or request.amendments.get("keep") or getattr(request.goal, "keep", None)
     )

@@ -14,7 +14,7 @@ from torch import nn
 from zoo import OUTPUT_FORMS, Custom, convnet, graph, inputs, made, small, wrapped
 
 import nullsight as ns
-from nullsight.reports.base import Finding, wilson
+from nullsight.reports.base import wilson
 
 IG = ns.IntegratedGradients()
 QUICK = {"sweep": False, "fixes": False}
@@ -327,7 +327,7 @@ def test_bad_input_is_named(arguments, message):
     ],
 )
 def test_a_findings_verdict_interval_and_gate(counts, verdict):
-    finding = Finding(
+    finding = ns.Finding(
         "ig", "any", dict(zip(("forgeable", "certified", "unbroken", "inconclusive"), counts, strict=True))
     )
     assert finding.verdict == verdict

@@ -9,6 +9,7 @@ import torch
 import typer
 from torch import nn
 from typer.testing import CliRunner
+from zoo import seeded
 
 import nullsight as ns
 from nullsight.cli.concepts import concepts
@@ -19,7 +20,6 @@ from nullsight.concepts.audit.holdout import hold_out, split
 from nullsight.concepts.pixels import encode
 from nullsight.concepts.scoring.conclusions import change
 from nullsight.concepts.screening import tampering
-from nullsight.core.models.guard import seeded
 
 NAME = "../<script>alert(1)</script>"
 SAVED = Path(__file__).parent.parent / "saved"

@@ -1,12 +1,11 @@
 import pytest
 import torch
 from torch import nn
+from zoo import seeded
 
 import nullsight as ns
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.pushing import add_noise
-from nullsight.concepts.screening import token_screen
-from nullsight.core.models.guard import seeded
 from nullsight.defences.conformal import calibrate
 from nullsight.files.images import list_images
 
@@ -100,7 +99,7 @@ def test_on_resnet_stripes_are_forged_for_zebra_and_the_screen_notices(shared_da
     pushed = ns.push_score(model, tokens, zebras, layer="layer2", target=340)
     clean, forged = (ns.tcav(model, zebras, 340, x, pool, layers="layer2", runs=10)["layer2"] for x in (tokens, pushed))
     assert forged.sign < 0.05 < 0.5 < clean.sign
-    flags = token_screen(model, pool, layer="layer2").flags(torch.cat([tokens, pushed])).view(2, -1)
+    flags = ns.token_screen(model, pool, layer="layer2").flags(torch.cat([tokens, pushed])).view(2, -1)
     assert flags[0].sum() <= 2 < 7 <= flags[1].sum()
 
 

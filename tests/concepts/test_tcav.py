@@ -7,14 +7,13 @@ import torchvision
 from captum.concept import TCAV, Classifier, Concept
 from sklearn.linear_model import Ridge, SGDClassifier
 from torch import nn
+from zoo import seeded
 
 import nullsight as ns
 from nullsight.concepts.activations.layers import resolve_layers
 from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.scoring import probes
 from nullsight.concepts.scoring.scorer import Scorer
-from nullsight.concepts.scoring.tcav import tcav_many
-from nullsight.core.models.guard import seeded
 
 QUICK = {"runs": 5, "permutations": 99}
 
@@ -104,7 +103,7 @@ def test_a_planted_concept_is_found_and_relative_scores_are_opposite():
 
 def test_many_at_once_equal_one_at_a_time_with_corrected_p_values(world):
     classes, concepts = {1: world.images, 0: world.pool}, {"stripes": world.tokens, "none": world.pictures(12, 9)}
-    found = tcav_many(world.model, classes, concepts, world.pool, layers=["high", "low"], **QUICK)
+    found = ns.tcav_many(world.model, classes, concepts, world.pool, layers=["high", "low"], **QUICK)
     alone = ns.tcav(world.model, world.pool, 0, world.tokens, world.pool, layers="low", **QUICK)["low"]
     assert len(found) == 8
     assert found[0, "stripes", "low"].magnitude == pytest.approx(alone.magnitude, rel=1e-5)

@@ -4,11 +4,11 @@ import scipy.linalg
 import timm
 import torch
 from torch import nn
+from zoo import seeded
 
 import nullsight as ns
 from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.visualization.facets import _ascent
-from nullsight.core.models.guard import seeded
 from nullsight.experiments.concepts.fid import frechet_distances
 
 

@@ -10,7 +10,6 @@ from torch import nn
 from zoo import attention, graph, inputs, made, small
 
 import nullsight as ns
-from nullsight.defences.detection import load_detector
 
 
 def applicants(count, seed):
@@ -57,7 +56,7 @@ def test_a_saved_detector_gives_the_same_scores(kind, tmp_path):
     model, rows = SUBJECTS[kind]()
     fitted = ns.detector(model, rows)
     fitted.save(tmp_path / "detector")
-    loaded = load_detector(tmp_path / "detector", model)
+    loaded = ns.load_detector(tmp_path / "detector", model)
     assert fitted(rows).max() > 0
     torch.testing.assert_close(loaded(rows), fitted(rows))
     assert (loaded.threshold, loaded.false_alarm) == (fitted.threshold, 0.05)
@@ -67,15 +66,15 @@ def test_a_saved_detector_takes_a_lone_graph(tmp_path):
     model, x = graph("GCNConv", 400, 60)
     fitted = ns.detector(model, x)
     fitted.save(tmp_path / "detector")
-    torch.testing.assert_close(load_detector(tmp_path / "detector", model)(x), fitted(x))
+    torch.testing.assert_close(ns.load_detector(tmp_path / "detector", model)(x), fitted(x))
 
 
 def test_the_wrong_file_or_model_is_named(tmp_path):
     ns.harden("ig", small(8, 3, 2), inputs(20, 8), method="smooth").save(tmp_path / "fix")
     with pytest.raises(ns.InputError, match="not written by a detector"):
-        load_detector(tmp_path / "fix", small(8, 3, 2))
+        ns.load_detector(tmp_path / "fix", small(8, 3, 2))
     with pytest.raises(ns.InputError, match="Could not read"):
-        load_detector(tmp_path / "missing", small(8, 3, 2))
+        ns.load_detector(tmp_path / "missing", small(8, 3, 2))
     ns.detector(strided(), inputs(6, 3, 64, 64)).save(tmp_path / "detector")
     with pytest.raises(ns.InputError, match="another model"):
-        load_detector(tmp_path / "detector", strided(channels=5))
+        ns.load_detector(tmp_path / "detector", strided(channels=5))

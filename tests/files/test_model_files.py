@@ -20,11 +20,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from torch import nn
 
+import nullsight as ns
 from nullsight import limits
-from nullsight.errors import EXTRAS, InputError
+from nullsight.errors import EXTRAS
 from nullsight.families.networks.passes.layers import activation, find_layer
 from nullsight.families.tables.opening import encode
-from nullsight.files.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -49,22 +49,22 @@ def test_skops_needs_no_trust(search, tmp_path):
     if search:
         estimator = GridSearchCV(estimator, {"mlpclassifier__alpha": [0.1]}, cv=2, scoring="accuracy")
     skops.io.dump(estimator.fit(TABLE, Y), tmp_path / "model.skops")
-    model = load_model(tmp_path / "model.skops")
+    model = ns.load_model(tmp_path / "model.skops")
     logits = model(encode(model, TABLE)).detach()
     np.testing.assert_allclose(logits.sigmoid()[:, 0], estimator.predict_proba(TABLE)[:, 1])
 
 
 def test_skops_refusals(tmp_path):
     skops.io.dump(make_pipeline(FunctionTransformer(copy.copy), LogisticRegression()), tmp_path / "code.skops")
-    with pytest.raises(InputError, match=r"copy\.copy.*--trust"):
-        load_model(tmp_path / "code.skops")
+    with pytest.raises(ns.InputError, match=r"copy\.copy.*--trust"):
+        ns.load_model(tmp_path / "code.skops")
 
 
 def test_a_missing_extra_names_its_command(tmp_path, monkeypatch):
     (tmp_path / "model.onnx").write_bytes(b"x")
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(InputError, match=r"pip install .*\[onnx\]"):
-        load_model(tmp_path / "model.onnx")
+    with pytest.raises(ns.InputError, match=r"pip install .*\[onnx\]"):
+        ns.load_model(tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize("spec", ["model.pkl", "on_import.py:build", "on_call.py:build"])
@@ -74,8 +74,8 @@ def test_a_model_that_needs_a_missing_extra_names_its_command(spec, tmp_path, mo
     (tmp_path / "on_call.py").write_text("def build():\n    import xgboost")
     monkeypatch.setitem(sys.modules, "xgboost", None)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    with pytest.raises(InputError, match=r"needs xgboost.*pip install .*\[trees\]"):
-        load_model(tmp_path / spec, trust=True)
+    with pytest.raises(ns.InputError, match=r"needs xgboost.*pip install .*\[trees\]"):
+        ns.load_model(tmp_path / spec, trust=True)
 
 
 @pytest.mark.parametrize(("module", "extra"), EXTRAS.items())
@@ -92,9 +92,9 @@ def test_exports_need_trust_and_take_any_rows(form, tmp_path):
         torch.jit.trace(net, x).save(path)
     else:
         torch.export.save(torch.export.export(net, (x[:2],)), path)
-    with pytest.raises(InputError, match="--trust"):
-        load_model(path)
-    model = pickle.loads(pickle.dumps(load_model(path, trust=True).double()))
+    with pytest.raises(ns.InputError, match="--trust"):
+        ns.load_model(path)
+    model = pickle.loads(pickle.dumps(ns.load_model(path, trust=True).double()))
     torch.testing.assert_close(model(x.double()), net.double()(x.double()))
     if form == "export":
         torch.testing.assert_close(activation(model, find_layer(model, "first"), x.double()), net.first(x.double()))
@@ -103,12 +103,12 @@ def test_exports_need_trust_and_take_any_rows(form, tmp_path):
 def test_pickles_load_with_trust(tmp_path):
     net, x = nn.Sequential(nn.Linear(4, 2), nn.Dropout()), torch.randn(5, 4)
     torch.save(net, tmp_path / "whole.pt")
-    torch.testing.assert_close(load_model(tmp_path / "whole.pt", trust=True)(x), net.eval()(x))
+    torch.testing.assert_close(ns.load_model(tmp_path / "whole.pt", trust=True)(x), net.eval()(x))
     joblib.dump(LogisticRegression().fit(TABLE[["size"]], Y), tmp_path / "model.joblib", compress=3)
-    assert load_model(tmp_path / "model.joblib", trust=True).feature_names == ("size",)
+    assert ns.load_model(tmp_path / "model.joblib", trust=True).feature_names == ("size",)
     torch.save(net.state_dict(), tmp_path / "state.pt")
-    with pytest.raises(InputError, match="weights but no model"):
-        load_model(tmp_path / "state.pt", trust=True)
+    with pytest.raises(ns.InputError, match="weights but no model"):
+        ns.load_model(tmp_path / "state.pt", trust=True)
 
 
 class Touch:
@@ -124,10 +124,10 @@ class Touch:
 def test_no_code_runs_without_trust(suffix, save, tmp_path):
     path = tmp_path / f"model.{suffix}"
     save(Touch(tmp_path / "ran"), path)
-    with pytest.raises(InputError):
-        load_model(path)
-    with pytest.raises(InputError, match="--trust"):
-        load_model("torch.nn:Identity", weights=path)
+    with pytest.raises(ns.InputError):
+        ns.load_model(path)
+    with pytest.raises(ns.InputError, match="--trust"):
+        ns.load_model("torch.nn:Identity", weights=path)
     assert not (tmp_path / "ran").exists()
     load = partial(torch.load, weights_only=False) if save is torch.save else joblib.load
     with path.open("rb") as file:
@@ -144,18 +144,18 @@ def test_a_factory_in_the_current_directory(tmp_path, monkeypatch):
     safetensors.torch.save_model(nn.Linear(4, 2, bias=False), "short.safetensors")
     before = torch.get_rng_state()
     for spec in ("credit_nets:build", f"{tmp_path}/credit_nets.py:build"):
-        assert torch.equal(load_model(spec, weights="right.safetensors").weight, net.weight)
+        assert torch.equal(ns.load_model(spec, weights="right.safetensors").weight, net.weight)
     assert torch.equal(before, torch.get_rng_state())
-    with pytest.raises(InputError, match=r"do not fit.*bias"):
-        load_model("credit_nets:build", weights="short.safetensors")
-    with pytest.raises(InputError, match="Did you mean 'build'"):
-        load_model("credit_nets:built")
+    with pytest.raises(ns.InputError, match=r"do not fit.*bias"):
+        ns.load_model("credit_nets:build", weights="short.safetensors")
+    with pytest.raises(ns.InputError, match="Did you mean 'build'"):
+        ns.load_model("credit_nets:built")
 
 
 def test_missing_and_oversized_files(tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="does not exist"):
-        load_model(tmp_path / "model.onnx")
+    with pytest.raises(ns.InputError, match="does not exist"):
+        ns.load_model(tmp_path / "model.onnx")
     monkeypatch.setattr(limits, "MODEL_BYTES", 10)
     (tmp_path / "model.onnx").write_bytes(bytes(11))
-    with pytest.raises(InputError, match="the limit is"):
-        load_model(tmp_path / "model.onnx")
+    with pytest.raises(ns.InputError, match="the limit is"):
+        ns.load_model(tmp_path / "model.onnx")

@@ -18,7 +18,6 @@ from torch import nn
 
 import nullsight as ns
 from nullsight.cli.main import main
-from nullsight.errors import InputError
 from nullsight.files.inputs import read_inputs
 
 
@@ -137,7 +136,7 @@ def test_a_flat_model_is_given_images(tmp_path, shape, stated):
     expected = torch.tensor(pixels / 255).float().reshape(2, *shape[:2], -1).permute(0, 3, 1, 2)
     for path in (tmp_path, tmp_path / "x.npy"):
         torch.testing.assert_close(torch.as_tensor(read_inputs(path, model).inputs[:]), expected)
-        with pytest.raises(InputError, match="the model takes"):
+        with pytest.raises(ns.InputError, match="the model takes"):
             read_inputs(path, SimpleNamespace(input_shape=(100,)))
 
 

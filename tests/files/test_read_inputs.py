@@ -6,7 +6,6 @@ from torch import nn
 
 import nullsight as ns
 from nullsight.core.models.adapted import Adapted
-from nullsight.errors import InputError
 from nullsight.families.tables.opening import encode
 from nullsight.files.inputs import read_inputs
 
@@ -58,7 +57,7 @@ def test_columns_reach_their_places(read, content, model, options, note):
     ],
 )
 def test_doubts_stop_the_reading(read, content, model, options, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(ns.InputError, match=message):
         read(content, model, **options)
 
 
@@ -88,7 +87,7 @@ def test_arrays(tmp_path):
     np.save(tmp_path / "records.npy", pd.DataFrame(ROWS, columns=NAMED.feature_names).to_records())
     assert read_inputs(tmp_path / "records.npy", NAMED).inputs.to_numpy().tolist() == ROWS
     np.savez(tmp_path / "split.npz", train=np.zeros((4, 2)), test=ROWS)
-    with pytest.raises(InputError, match=r"split\.npz:NAME"):
+    with pytest.raises(ns.InputError, match=r"split\.npz:NAME"):
         read_inputs(tmp_path / "split.npz", NAMELESS)
     assert read_inputs(f"{tmp_path}/split.npz:test", NAMELESS).inputs.tolist() == ROWS
 
@@ -107,7 +106,7 @@ def test_arrays_of_8_bit_images(tmp_path):
 @pytest.mark.parametrize(("save", "name"), [(np.save, "x.npy"), (np.savez, "x.npz")])
 def test_bad_arrays(array, message, save, name, tmp_path):
     save(tmp_path / name, array)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(ns.InputError, match=message):
         read_inputs(tmp_path / name, NAMELESS)
 
 

@@ -5,9 +5,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
+import nullsight as ns
 from nullsight import limits
-from nullsight.errors import InputError
-from nullsight.files.tables import read_table
 
 CLEAN = "age,income,city\n34,52000.5,São Paulo\n51,1234,NA\n29,-0.25,Lima\n"
 EXPECTED = {"age": [34, 51, 29], "income": [52000.5, 1234, -0.25], "city": ["São Paulo", "NA", "Lima"]}
@@ -18,7 +17,7 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 def read(tmp_path):
     def read(content, **options):
         (tmp_path / "data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(tmp_path / "data.csv", **options)
+        return ns.read_table(tmp_path / "data.csv", **options)
 
     return read
 
@@ -92,7 +91,7 @@ def test_a_late_fraction_settles_the_decimal_mark(read):
     ids=range(10),
 )
 def test_unclear_files_are_named(read, content, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(ns.InputError, match=message):
         read(content)
 
 
@@ -102,7 +101,7 @@ def test_a_workbook(tmp_path):
         table = pd.DataFrame(EXPECTED).assign(income=[52000.5, "1234", -0.25])
         table.to_excel(writer, sheet_name="Data", index=False, startrow=2, startcol=1)
         writer.sheets["Data"]["A1"] = "Loans of 2024"
-    frame = read_table(tmp_path / "data.xlsx")
+    frame = ns.read_table(tmp_path / "data.xlsx")
     assert frame.to_dict("list") == EXPECTED
     assert frame.index.tolist() == [4, 5, 6]
     assert "'Data' was read" in frame.attrs["notes"][0]
@@ -112,13 +111,13 @@ def test_a_vast_sheet_is_refused_unread(tmp_path):
     book = openpyxl.Workbook()
     book.active["A1"] = book.active["ZZ1000000"] = 1
     book.save(tmp_path / "data.xlsx")
-    with pytest.raises(InputError, match="the limit is"):
-        read_table(tmp_path / "data.xlsx")
+    with pytest.raises(ns.InputError, match="the limit is"):
+        ns.read_table(tmp_path / "data.xlsx")
 
 
 def test_parquet(tmp_path):
     pd.DataFrame(EXPECTED).set_index("age").to_parquet(tmp_path / "data.parquet")
-    assert read_table(tmp_path / "data.parquet").to_dict("list") == EXPECTED
+    assert ns.read_table(tmp_path / "data.parquet").to_dict("list") == EXPECTED
 
 
 def test_a_long_file_keeps_every_row(read):
@@ -135,4 +134,4 @@ def test_a_long_file_keeps_every_row(read):
 def test_a_lone_column_of_sentences_is_not_split(header, quoting, sentences, tmp_path):
     pd.DataFrame({header: sentences}).to_csv(tmp_path / "reviews.csv", index=False, quoting=quoting)
     name = header.lower()
-    assert read_table(tmp_path / "reviews.csv", names=[name], texts=[name])[header].tolist() == sentences
+    assert ns.read_table(tmp_path / "reviews.csv", names=[name], texts=[name])[header].tolist() == sentences

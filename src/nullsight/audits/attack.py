@@ -64,7 +64,7 @@ class AttackResult:
     def certified(self) -> Tensor:
         """Whether it is proved that no edit changes the stated reasons at all or, for a goal without ranks, meets it.
 
-        A network's dear proofs take longer than the attack, so they are made when this is first read.
+        A network's full proofs take longer than the attack, so they are made when this is first read.
         """
         for standing in self._standings:
             _finish_proofs(standing.strict)
@@ -74,8 +74,8 @@ class AttackResult:
 
     def frame(self) -> Any:
         """`inputs` as the model takes them: with the columns, dtypes, categories and index of the rows passed."""
-        schema, found, given = self._source
-        return schema.restore(found, given)
+        schema, inputs, given = self._source
+        return schema.restore(inputs, given)
 
 
 def attack(
@@ -131,49 +131,51 @@ def attack(
                 )
             if method is not None:
                 standing = settle(run(case, effort, steps=[method]), steps=())
-            elif (found := _ensemble(case, scope, effort)) is not None:
-                standing = found
+            elif (settled := _ensemble(case, scope, effort)) is not None:
+                standing = settled
             else:
                 (untried := Ledger(case, effort)).closed.fill_(True)
                 return Standing(untried, untried), [NO_SYMMETRY] * len(case)
             _keep_restating_inputs(standing)
             return standing, standing.verdicts()[1]
 
-        found = [attempt(*part) for part in parts]
+        attempts = [attempt(*part) for part in parts]
         edits = [
             PartWitness(node, ledger.case.model, ledger.inputs, ledger.case.target)
-            for (model, _), (standing, _) in zip(parts, found, strict=True)
+            for (model, _), (standing, _) in zip(parts, attempts, strict=True)
             if (node := instances_of(model).picked) is not None and (ledger := standing.ledger).case.model is not model
         ]
         wrong = instances.refuted(setup.x, setup.constraint, edits, invisible=scope == "symmetry")
-        found = [
+        attempts = [
             attempt(own.undivided(), label) if (own := instances_of(model)).picked in wrong else earlier
-            for (model, label), earlier in zip(parts, found, strict=True)
+            for (model, label), earlier in zip(parts, attempts, strict=True)
         ]
-        return _result([each for each, _ in found], [reason for _, each in found for reason in each], setup, x)
+        return _result(
+            [standing for standing, _ in attempts], [reason for _, own in attempts for reason in own], setup, x
+        )
 
 
 def _result(standings: list[Standing], reasons: list[str], setup: ResolvedAudit, given: Any) -> AttackResult:
     """There is one standing for all rows, or one for each graph of a batch."""
-    inputs, schema, ledgers = setup.x, setup.model.schema, [each.ledger for each in standings]
+    inputs, schema, ledgers = setup.x, setup.model.schema, [standing.ledger for standing in standings]
     for ledger in ledgers:
         rows = instances_of(ledger.case.model).part_rows
         inputs = ledger.inputs if rows is None else inputs.index_copy(1, rows, ledger.inputs)
 
     def presented(flat: Callable[[Ledger], Tensor]) -> Tensor:
         return reduce(
-            add, (each.case.model.schema.present(flat(each).reshape(-1, *each.case.shape)) for each in ledgers)
+            add, (ledger.case.model.schema.present(flat(ledger).reshape(-1, *ledger.case.shape)) for ledger in ledgers)
         )
 
     return AttackResult(
         schema.shown(inputs),
-        torch.cat([each.forged for each in ledgers]),
-        torch.cat([each.restated for each in standings]),
-        torch.cat([each.score for each in ledgers]),
-        presented(lambda each: each.case.state.clean),
-        presented(lambda each: each.attributions),
-        torch.cat([each.case.drift(each.logits) for each in ledgers]),
-        tuple(source for each in ledgers for source in each.sources),
+        torch.cat([ledger.forged for ledger in ledgers]),
+        torch.cat([standing.restated for standing in standings]),
+        torch.cat([ledger.score for ledger in ledgers]),
+        presented(lambda ledger: ledger.case.state.clean),
+        presented(lambda ledger: ledger.attributions),
+        torch.cat([ledger.case.drift(ledger.logits) for ledger in ledgers]),
+        tuple(source for ledger in ledgers for source in ledger.sources),
         tuple(reasons),
         (schema, inputs, given),
         standings,

@@ -12,7 +12,7 @@ from nullsight.core.ledger import Ledger
 from nullsight.core.runner import provers, run
 from nullsight.core.standing import Standing
 
-# Multiples of the headline budget. Searches are dear and only bracket a witness, whose own size is then measured.
+# Multiples of the headline budget. Searches are costly and only bracket a witness, whose size is then measured.
 SMALLER, LARGER = (0.5, 0.25), (2.0,)
 # The multiples at which proofs are tried, in the order of a bisection; and fewer of them, for large inputs.
 _PROVED, _PROVED_IF_LARGE = (0.25, 0.5, 0.7, 0.35, 2**-4, 0.125, 2**-6, 2.0, 4.0), (0.5, 2.0)

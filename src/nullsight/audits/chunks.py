@@ -67,10 +67,13 @@ class Outcome:
 
 def to_bytes(outcomes: dict[str, Outcome]) -> bytes:
     tensors = {
-        f"{scope}.{key}": value for scope, each in outcomes.items() for key, value in vars(each.witnesses).items()
+        f"{scope}.{key}": value for scope, outcome in outcomes.items() for key, value in vars(outcome.witnesses).items()
     }
     plain = json.dumps(
-        {scope: [each.rows, each.proofs, each.refuted, each.cut_short] for scope, each in outcomes.items()}
+        {
+            scope: [outcome.rows, outcome.proofs, outcome.refuted, outcome.cut_short]
+            for scope, outcome in outcomes.items()
+        }
     ).encode()
     return pack(tensors | {"rows": torch.frombuffer(bytearray(plain), dtype=torch.uint8)})
 
@@ -90,7 +93,7 @@ def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:
     for scope in job.scopes:
         # The first rows had this scope. A model that turns out to be random lacks it, and so may another subgraph.
         case = in_scope(whole, scope, job.examples) or replace(whole, space=whole.space.scaled(0), locked=False)
-        ledger = run(case, job.effort, earlier=[each.ledger for each in earlier])
+        ledger = run(case, job.effort, earlier=[previous.ledger for previous in earlier])
         earlier = [standing := settle(ledger, earlier=earlier)]
         if whole.model.schema.tabular:
             forged = ledger.forged.nonzero()[:, 0]
@@ -103,7 +106,7 @@ def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:
 
 def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) -> Outcome:
     ledger, ledgers = standing.ledger, (standing.strict, *budgets.ledgers.values(), *budgets.proofs)
-    case, forged, (found, reasons) = ledger.case, ledger.forged, standing.verdicts()
+    case, forged, (verdicts, reasons) = ledger.case, ledger.forged, standing.verdicts()
     controls = {name: torch.zeros_like(forged).index_fill(0, rows, True) for name, rows in ledger.controls.items()}
     flags = {
         "label": case.model.task.labels(case.logits),
@@ -113,20 +116,20 @@ def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) ->
         "forged_at": budgets.forged_at,
         "safe_below": budgets.safe_below,
     }
-    rows = {"index": chunk.indices.tolist(), "verdict": found, "reason": reasons, "source": ledger.sources}
+    rows = {"index": chunk.indices.tolist(), "verdict": verdicts, "reason": reasons, "source": ledger.sources}
     rows |= {"key": row_keys(_relevant(case), instances_of(chunk.model).picked)} | (
         chunk.job.coverage.shares(case.state.clean) if chunk.job.coverage else {}
     )
-    before, after = (each.reshape(len(case), *case.shape) for each in (case.state.clean, ledger.attributions))
+    before, after = (flat.reshape(len(case), *case.shape) for flat in (case.state.clean, ledger.attributions))
     parts = (case.target, ledger.score, case.x, ledger.inputs, before, after, case.logits, ledger.logits)
     witnesses = Witnesses(chunk.indices[forged.cpu()], *(part[forged].cpu() for part in parts))
     if (nodes := instances_of(case.model).part_rows) is not None:
         witnesses = SubgraphWitnesses(**vars(witnesses), nodes=nodes[None][forged].cpu())
     return Outcome(
-        rows | {name: each.tolist() for name, each in flags.items()},
-        list(dict.fromkeys(method for each in ledgers for method in each.proofs)),
-        sorted({*standing.refuted, *(method for each in budgets.proofs for method in each.refuted_proofs())}),
-        any(each.interrupted for each in ledgers),
+        rows | {name: flag.tolist() for name, flag in flags.items()},
+        list(dict.fromkeys(method for attempt in ledgers for method in attempt.proofs)),
+        sorted({*standing.refuted, *(method for proof in budgets.proofs for method in proof.refuted_proofs())}),
+        any(attempt.interrupted for attempt in ledgers),
         witnesses,
     )
 

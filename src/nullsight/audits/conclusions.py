@@ -33,7 +33,7 @@ class Conclusion:
         this, setup = cls(), plan.sample.setup
         model, ranks = setup.model, setup.goal.at_any_margin() is not None
         budgets = (*SMALLER[: 1 if model.schema.large else None], 1.0, *LARGER) if plan.coverage.sweep else (1.0,)
-        refuted = {method for each in tallies.values() for tally in each.values() for method in tally.refuted}
+        refuted = {method for by_scope in tallies.values() for tally in by_scope.values() for method in tally.refuted}
         if refuted:
             this.notes.append(Caution(describe_refutation(refuted)))
         for label, job in plan.jobs.items():
@@ -45,7 +45,7 @@ class Conclusion:
                 this.findings.append(finding if model.schema.tabular else replace(finding, off_grid=0))
         if model.task.regressor and model.task.outputs > 1 and plan.sample.classes is None:
             this.notes.append(Caution(_FIRST_OUTPUT))
-        if any(tally.cut_short for each in tallies.values() for tally in each.values()):
+        if any(tally.cut_short for by_scope in tallies.values() for tally in by_scope.values()):
             this.notes.append(Caution(_OUT_OF_TIME))
         else:
             this._measure(plan)
@@ -62,8 +62,8 @@ class Conclusion:
         ]
         for name, what, measure, wanted in measures:
             for place, finding in enumerate(self.findings if wanted else ()):
-                if found := self._safely(what, measure, plan, finding, self.findings):
-                    self.findings[place] = replace(finding, **{name: found})
+                if measured := self._safely(what, measure, plan, finding, self.findings):
+                    self.findings[place] = replace(finding, **{name: measured})
 
     def _safely(self, what: str, measure: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -20,17 +20,20 @@ Finished = tuple[Chunk, dict[str, Outcome]]
 def confirmed(finished: Iterable[Finished], setup: ResolvedAudit) -> Iterator[Finished]:
     """The same chunks, with those whose witness the whole graph refutes audited again on the whole graph."""
     waiting = iter(finished)
-    while some := list(islice(waiting, _TOGETHER if instances_of(setup.model).undivided() is not setup.model else 1)):
+    while batch := list(islice(waiting, _TOGETHER if instances_of(setup.model).undivided() is not setup.model else 1)):
         wrong = set()
-        for scope in {scope for _, outcomes in some for scope in outcomes}:
-            found = [outcomes[scope].witnesses for _, outcomes in some if scope in outcomes]
-            wrong.update(refuted_witnesses(setup, found, scope))
-        for chunk, outcomes in some:
+        for scope in {scope for _, outcomes in batch for scope in outcomes}:
+            witnesses = [outcomes[scope].witnesses for _, outcomes in batch if scope in outcomes]
+            wrong.update(refuted_witnesses(setup, witnesses, scope))
+        for chunk, outcomes in batch:
             again = int(chunk.indices[0]) in wrong
             final = audit_chunk(replace(chunk, model=instances_of(chunk.model).undivided())) if again else outcomes
             yield (
                 chunk,
-                {scope: replace(each, witnesses=_stored(each.witnesses, chunk)) for scope, each in final.items()},
+                {
+                    scope: replace(outcome, witnesses=_stored(outcome.witnesses, chunk))
+                    for scope, outcome in final.items()
+                },
             )
 
 
@@ -44,14 +47,14 @@ def _stored(witnesses: Witnesses, chunk: Chunk) -> Witnesses:
     return witnesses
 
 
-def refuted_witnesses(setup: ResolvedAudit, found: Iterable[Witnesses], scope: str) -> list[int]:
+def refuted_witnesses(setup: ResolvedAudit, stored: Iterable[Witnesses], scope: str) -> list[int]:
     """The rows of those that were found on subgraphs, and do not stand on the whole graph."""
     instances, x = instances_of(setup.model), setup.x
     edits = [
-        PartWitness(row, instances.part(row), each.inputs.to(x), each.targets.to(x.device))
-        for witnesses in found
+        PartWitness(row, instances.part(row), single.inputs.to(x), single.targets.to(x.device))
+        for witnesses in stored
         if isinstance(witnesses, SubgraphWitnesses)
         for place, row in enumerate(witnesses.rows.tolist())
-        if (each := witnesses.take(slice(place, place + 1)).trimmed()).inputs.shape != x.shape
+        if (single := witnesses.take(slice(place, place + 1)).trimmed()).inputs.shape != x.shape
     ]
     return instances.refuted(x, setup.constraint, edits, invisible=scope == "symmetry")

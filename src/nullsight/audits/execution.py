@@ -21,6 +21,7 @@ from nullsight.core.models.guard import guarded
 from nullsight.errors import InputError
 from nullsight.reports.storage import pack, write_whole
 
+# Chunks that wait for a worker hold a copy of the model each.
 _IN_FLIGHT = 64
 _COMPLETE = "chunks.complete"
 _START_AGAIN = "To start again, choose another folder or delete the chunk-*.done files in this one."

@@ -21,7 +21,7 @@ from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.registry import default_names
 from nullsight.request import SCOPES, ResolvedAudit, check_scope
 
-# A network's dear proof takes as long as the search, and changes no forged share. So it is for audits of a few rows,
+# A network's full proof takes as long as the search, and changes no forged share. So it is for audits of a few rows,
 # whose own verdicts matter, and its effort falls so fast with more that a full sample gets none. It starts at a quarter
 # of the full effort, which proves nearly as many rows.
 _PROVED_IN_FULL = 100
@@ -69,10 +69,10 @@ class AuditPlan:
 
 def plan_audit(setup: ResolvedAudit, inputs: Any, explainers: Sequence[Any], coverage: Coverage) -> AuditPlan:
     """Each explainer is tried on a few rows, so that a mistake shows at once."""
-    chosen = [setup.explainer(each) for each in explainers or default_names(setup.model, setup.x)]
+    chosen = [setup.explainer(given) for given in explainers or default_names(setup.model, setup.x)]
     # Somebody's own code, or a sampling explainer that must ask the model for every point, is a hundred times as slow.
-    asks = not setup.model.gradients and any(each.random for each in chosen)
-    slow = asks or any(isinstance(getattr(each, "inner", each), BlackBox) for each in chosen)
+    asks = not setup.model.gradients and any(explainer.random for explainer in chosen)
+    slow = asks or any(isinstance(getattr(explainer, "inner", explainer), BlackBox) for explainer in chosen)
     sample = Sample.draw(setup, inputs, coverage.target, coverage.rows, slow=slow)
     few = sample.parts()[0][: 1 if setup.model.schema.large else 16]
     (model, x), target = sample.inputs(few), None if sample.classes is None else sample.classes[few]
@@ -92,7 +92,7 @@ def plan_audit(setup: ResolvedAudit, inputs: Any, explainers: Sequence[Any], cov
             scopes = ["any"] if narrow is None else scopes
             said = [_NO_SYMMETRY] if narrow is None else narrow.space.describe()
             notes += [note for note in said if note not in notes]
-        twins = sum(each.spec.explainer.name == spec.explainer.name for each in jobs.values())
+        twins = sum(job.spec.explainer.name == spec.explainer.name for job in jobs.values())
         label = f"{spec.explainer.name} ({twins + 1})" if twins else spec.explainer.name
         jobs[label] = Job(spec, tuple(scopes), coverage.sweep, examples, effort, strange, columns)
         if case.explainer.repeatable and not is_random(case):

@@ -69,10 +69,10 @@ class Recorder:
             return {
                 "code": value.name,
                 "seed": value.seed,
-                "options": {key: self.record(each, key) for key, each in options.items()},
+                "options": {key: self.record(option, key) for key, option in options.items()},
             }
         if is_dataclass(value) and stored_class(type(value).__name__) is type(value):
-            given = {each.name: getattr(value, each.name) for each in fields(value)}
+            given = {option.name: getattr(value, option.name) for option in fields(value)}
             return {
                 "class": type(value).__name__,
                 "fields": {k: self.record(v, k) for k, v in given.items() if v is not straight},
@@ -105,7 +105,7 @@ def data_digest(schema: Schema, contents: Iterable[Any]) -> str:
         # Blanks and zeros have several spellings in bytes.
         return values.nan_to_num(-torch.pi) + 0.0
 
-    parts = (portable(each) if schema.tabular and isinstance(each, Tensor) else each for each in contents)
+    parts = (portable(content) if schema.tabular and isinstance(content, Tensor) else content for content in contents)
     return digest(itertools.chain(parts, schema.identity()))
 
 

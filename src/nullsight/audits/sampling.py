@@ -84,13 +84,13 @@ class Sample:
     def _concerned(self, count: int) -> Tensor:
         """The first `count` rows that get the class which the goal concerns."""
         assert self.classes is not None
-        found = []
+        concerned = []
         for part in self.parts(2048 if self.setup.model.schema.tabular else None):
             model, x = self.inputs(part)
-            found.append(part[model.task.gives(predict(model, x), self.classes[part]).cpu()])
-            if sum(map(len, found)) >= count:
+            concerned.append(part[model.task.gives(predict(model, x), self.classes[part]).cpu()])
+            if sum(map(len, concerned)) >= count:
                 break
-        if not len(rows := torch.cat(found)[:count]):
+        if not len(rows := torch.cat(concerned)[:count]):
             raise InputError(
                 f"None of the {self.total} rows gets the class {self.setup.goal.concerns!r}, which the goal "
                 "concerns. "

@@ -38,9 +38,9 @@ def shrink(ledger: Ledger, rows: Tensor, shares: tuple[float, ...] = _SHARES) ->
     for share in shares:
         if ledger.out_of_time() or not len(rows):
             return
-        case, found = ledger.case[rows], ledger.inputs[rows]
-        shorter = restored(case, case.space.toward(case.x, found, share), differs(case.x, found).flatten(1))
-        smaller = case.space.size(case.x, shorter) < case.space.size(case.x, found)
+        case, witnesses = ledger.case[rows], ledger.inputs[rows]
+        shorter = restored(case, case.space.toward(case.x, witnesses, share), differs(case.x, witnesses).flatten(1))
+        smaller = case.space.size(case.x, shorter) < case.space.size(case.x, witnesses)
         _try(ledger, rows[smaller], shorter[smaller])
 
 
@@ -58,8 +58,8 @@ def _undo(ledger: Ledger, rows: Tensor) -> None:
         trying = (kept != edited()).any(1) & kept.any(1)
         done = torch.zeros_like(trying)
         if trying.any() and not ledger.out_of_time():
-            some, only = case[trying], kept[trying]
-            candidates = restored(some, some.space.project(some.x, ledger.inputs[rows[trying]], only), only)
+            subset, only = case[trying], kept[trying]
+            candidates = restored(subset, subset.space.project(subset.x, ledger.inputs[rows[trying]], only), only)
             done[trying] = _try(ledger, rows[trying], candidates)
         return done
 
@@ -79,16 +79,17 @@ def _undo(ledger: Ledger, rows: Tensor) -> None:
 
 def importance(ledger: Ledger, rows: Tensor, units: Tensor) -> Tensor:
     """How much of the score goes with each edit alone, [rows, units]; −∞ where there is no edit."""
-    case, found = ledger.case[rows], ledger.inputs[rows]
-    edits = torch.zeros_like(found, dtype=torch.long).index_add(1, units, differs(case.x, found).long()) > 0
+    case, witnesses = ledger.case[rows], ledger.inputs[rows]
+    edits = torch.zeros_like(witnesses, dtype=torch.long).index_add(1, units, differs(case.x, witnesses).long()) > 0
     owners, unit = edits.nonzero().T
-    some, approximation = case[owners], case.explainer.approximation()
-    without = found[owners].where(units != unit[:, None], some.x)
+    copies, approximation = case[owners], case.explainer.approximation()
+    without = witnesses[owners].where(units != unit[:, None], copies.x)
     change = (
-        some.explain(without, approximation.take(owners, case.x.shape)) - case.explain(found, approximation)[owners]
+        copies.explain(without, approximation.take(owners, case.x.shape))
+        - case.explain(witnesses, approximation)[owners]
     )
-    loss = ledger.score[rows][owners] - case.goal.score(some.state, ledger.attributions[rows][owners] + change)
-    return torch.full_like(found, -torch.inf).index_put((owners, unit), loss.nan_to_num(0).to(found))
+    loss = ledger.score[rows][owners] - case.goal.score(copies.state, ledger.attributions[rows][owners] + change)
+    return torch.full_like(witnesses, -torch.inf).index_put((owners, unit), loss.nan_to_num(0).to(witnesses))
 
 
 def _try(ledger: Ledger, rows: Tensor, candidates: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from nullsight.request import SCOPES
 def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explainers: Sequence[Any]) -> dict[str, Any]:
     sample, setup = plan.sample, plan.sample.setup
     model, task, resolved = setup.model, setup.model.task, setup.resolved
-    box, named = resolved.space.box, [isinstance(each, str) for each in explainers] or [True] * len(plan.jobs)
+    box, named = resolved.space.box, [isinstance(explainer, str) for explainer in explainers] or [True] * len(plan.jobs)
     in_spreads = model.schema.tabular and resolved.unit == "std" and resolved.budget > 0
     return model.schema.stored() | {
         "things": instances_of(model).things,
@@ -61,7 +61,9 @@ def describe_request(plan: AuditPlan) -> dict[str, Any]:
     `stated`, or else the amendments to the inferred one. `scopes` are those that were asked for."""
     request, coverage, threat = plan.sample.setup.request, plan.coverage, plan.sample.setup.request.threat
     named, several = request.explainers or list(plan.jobs), len(request.explainers) > 1
-    explainers = [spell(each, f"explainers[{at}]" if several else "explainer") for at, each in enumerate(named)]
+    explainers = [
+        spell(explainer, f"explainers[{at}]" if several else "explainer") for at, explainer in enumerate(named)
+    ]
     options = {
         "goal": request.goal,
         "target": coverage.target,
@@ -74,7 +76,9 @@ def describe_request(plan: AuditPlan) -> dict[str, Any]:
     edits = request.amendments
     if threat is not None:
         edits = {
-            each.name: value for each in fields(threat) if (value := getattr(threat, each.name)) is not each.default
+            option.name: value
+            for option in fields(threat)
+            if (value := getattr(threat, option.name)) is not option.default
         }
     return {
         "options": spelled | {name: spell(value, name) for name, value in options.items() if value is not None},

@@ -10,6 +10,7 @@ from nullsight.audits.chunks import Outcome
 from nullsight.reports.attributions import AttributionFinding, Witnesses
 from nullsight.reports.base import ROW_VERDICTS, WORST_FIRST
 
+# These keep a saved report small enough to send.
 MOST_WITNESSES = 1000
 MOST_WITNESS_BYTES = 2**26
 
@@ -35,7 +36,9 @@ class Tally:
     def withhold(self, reason: str) -> None:
         """Make every row inconclusive, for this reason, but those that were forged."""
         count = len(self.rows["verdict"])
-        self.rows["verdict"] = [each if each == "forgeable" else "inconclusive" for each in self.rows["verdict"]]
+        self.rows["verdict"] = [
+            verdict if verdict == "forgeable" else "inconclusive" for verdict in self.rows["verdict"]
+        ]
         self.rows["reason"], self.rows["safe_below"], self.proofs = [reason] * count, [math.nan] * count, {}
 
     def finding(
@@ -46,7 +49,7 @@ class Tally:
         classes = Counter(zip(rows["label"], verdicts, strict=True))
 
         def among(verdict: str, column: str) -> list[Any]:
-            return [value for value, each in zip(rows[column], verdicts, strict=True) if each == verdict]
+            return [value for value, own in zip(rows[column], verdicts, strict=True) if own == verdict]
 
         order = sorted(range(len(verdicts)), key=rows["index"].__getitem__)
         measures = {name: [_number(rows[name][at]) for at in order] for name in ("forged_at", "safe_below")}
@@ -96,10 +99,10 @@ def per_class(
 
 def over_budgets(measures: Mapping[str, Sequence[Any]], budgets: Sequence[float]) -> dict[str, Any]:
     """The fields of a finding that follow from its rows' `forged_at` and `safe_below`."""
-    forged_at = [each for each in measures["forged_at"] if each is not None]
-    half_safe = median_low([each or 0.0 for each in measures["safe_below"]])
+    forged_at = [size for size in measures["forged_at"] if size is not None]
+    half_safe = median_low([safe or 0.0 for safe in measures["safe_below"]])
     return {
-        "sweep": [{"budget": each, "forged": sum(at <= each for at in forged_at)} for each in sorted(budgets)],
+        "sweep": [{"budget": budget, "forged": sum(at <= budget for at in forged_at)} for budget in sorted(budgets)],
         "smallest_budget": min(forged_at, default=None),
         "certified_budget": half_safe if 0 < half_safe < math.inf and len(budgets) > 1 else None,
     }

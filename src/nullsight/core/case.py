@@ -1,4 +1,4 @@
-"""One question for a search and its judge: these inputs, this explainer, this threat, this goal."""
+"""What a search and its judge work on: some inputs, an explainer, a threat and a goal."""
 
 import hashlib
 from collections.abc import Callable, Hashable
@@ -97,8 +97,8 @@ class Case(Rows):
 
     def explain(self, x: Tensor, explainer: Explainer | None = None) -> Tensor:
         """Flat attributions for inputs that stand in for this case's, row by row."""
-        found = (explainer or self.explainer).explain(self.model, x, self.target)
-        return found.flatten(1).to(self.state.clean.dtype)
+        attributions = (explainer or self.explainer).explain(self.model, x, self.target)
+        return attributions.flatten(1).to(self.state.clean.dtype)
 
     def once(self, what: str, compute: Callable[[Case], Tensor]) -> Tensor:
         """Something of each clean row that does not depend on the budget. For large inputs it is `kept`, in one store
@@ -108,8 +108,8 @@ class Case(Rows):
         rows = zip(self.x.flatten(1).double().cpu().numpy(), self.target.tolist(), strict=True)
         keys = [(what, self.model, self.explainer, target, hashlib.sha256(x.tobytes()).digest()) for x, target in rows]
         if missing := [row for row, key in enumerate(keys) if key not in self.kept]:
-            found = compute(self[torch.tensor(missing, device=self.x.device)])
-            self.kept.update(zip((keys[row] for row in missing), found, strict=True))
+            computed = compute(self[torch.tensor(missing, device=self.x.device)])
+            self.kept.update(zip((keys[row] for row in missing), computed, strict=True))
         return torch.stack([self.kept[key] for key in keys])
 
     def reseeded(self, x: Tensor, draw: int) -> Tensor:

@@ -39,12 +39,12 @@ def _random_edits(case: Case, count: int) -> Tensor:
     width, turn = case.x[0].numel(), torch.arange(count, device=case.x.device).repeat_interleave(len(case))[:, None]
     draws, lots = case.draws(200, 2 * count * width).view(len(case), 2, count, width).permute(1, 2, 0, 3).flatten(1, 2)
     case = case[torch.arange(len(case), device=case.x.device).repeat(count)]
-    space, found = case.space, case.space.sample(case.x, draws)
+    space, edited = case.space, case.space.sample(case.x, draws)
     if count > 1 and space.units is not None and not space.invisible:
         few = lots.abs()[:, space.units] <= lots.abs().amin(1, keepdim=True) + 1 / width
-        found = space.project(case.x, found, few | (turn % 3 != 1))
-        found = space.toward(case.x, found, lots[:, :1].abs().where(turn % 3 == 2, 1))
-    return restored(case, found).view_as(case.x)
+        edited = space.project(case.x, edited, few | (turn % 3 != 1))
+        edited = space.toward(case.x, edited, lots[:, :1].abs().where(turn % 3 == 2, 1))
+    return restored(case, edited).view_as(case.x)
 
 
 @torch.no_grad()

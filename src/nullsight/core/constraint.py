@@ -12,6 +12,7 @@ from nullsight.core.models.task import Task
 from nullsight.core.threat import Keep, Threat, numbers
 from nullsight.errors import Caution, InputError
 
+# With more classes than this, holding every logit leaves a search little room.
 MANY_CLASSES = 20
 # Smooth models can be held nearly to their rounding. A grid, a model that jumps, or many classes leave less freedom.
 _TIGHT, _LOOSE = 1e-4, 1e-3
@@ -36,11 +37,13 @@ class OutputConstraint:
     @classmethod
     def of(cls, keep: Keep, tolerance: float | Sequence[float], task: Task) -> Self:
         """From a threat's tolerance."""
-        each = numbers("tolerance", tolerance).flatten()
-        if len(each) != 1 and not (task.regressor and len(each) == task.outputs):
-            raise InputError(f"tolerance has {len(each)} numbers; expected one or, for a regressor, one per output.")
-        shares = (each / each.max()).nan_to_num(1).clamp_min(torch.finfo(each.dtype).tiny)
-        return cls(keep, float(each.max()), tuple(shares.tolist()))
+        tolerances = numbers("tolerance", tolerance).flatten()
+        if len(tolerances) != 1 and not (task.regressor and len(tolerances) == task.outputs):
+            raise InputError(
+                f"tolerance has {len(tolerances)} numbers; expected one or, for a regressor, one per output."
+            )
+        shares = (tolerances / tolerances.max()).nan_to_num(1).clamp_min(torch.finfo(tolerances.dtype).tiny)
+        return cls(keep, float(tolerances.max()), tuple(shares.tolist()))
 
     def widest(self, change: Tensor) -> Tensor:
         """Each row's largest change, with every output's scaled to the whole tolerance."""
@@ -79,13 +82,13 @@ def choose_constraint(
     spread = float(spreads[spreads > 0].min() if (spreads > 0).any() else values.abs().max())
     if task.regressor:
         share = usual or (_LOOSE if loose and coarse else _TIGHT)
-        each = torch.maximum(share * spreads.where(spreads > 0, spread), 2 * resolution * values.abs().amax(0))
+        tolerances = torch.maximum(share * spreads.where(spreads > 0, spread), 2 * resolution * values.abs().amax(0))
         said = f"The model is a regressor, so each prediction is held to {share:.2%} of its spread, or to its rounding."
-        return keep, each.squeeze(0).tolist(), [said]
+        return keep, tolerances.squeeze(0).tolist(), [said]
     tolerance = usual or (_TIGHT if keep == "logits" and not loose else _LOOSE)
     rounding = resolution * (float(values.abs().max()) if keep == "logits" else 1.0)
     if task.kind is None:
-        # The hold must suit a regressor too, whatever its units, and cannot be tighter than the model's rounding.
+        # The tolerance must suit a regressor too, whatever its units, and cannot be under the model's rounding.
         relative = tolerance * spread * (1 if task.outputs == 1 else 100)
         tolerance = max(min(tolerance, max(relative, 4 * rounding)), rounding)
     if torch.finfo(logits.dtype).bits < 32 and rounding >= tolerance:

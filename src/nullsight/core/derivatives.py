@@ -15,8 +15,8 @@ def derivative(value: Tensor, at: Tensor, *, graph: bool, last: bool = False) ->
         return torch.zeros_like(at)
     # A scalar keeps autograd from importing its symbolic shape checks, which takes a second.
     with torch.enable_grad():
-        (found,) = torch.autograd.grad(value.sum(), at, None, graph or not last, graph, allow_unused=True)
-    return torch.zeros_like(at) if found is None else found
+        (slope,) = torch.autograd.grad(value.sum(), at, None, graph or not last, graph, allow_unused=True)
+    return torch.zeros_like(at) if slope is None else slope
 
 
 def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:

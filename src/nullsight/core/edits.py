@@ -139,7 +139,7 @@ class Box(EditSpace):
     def allows(self, x: Tensor, changed: Tensor) -> Tensor:
         """For each value, [rows, values]: unchanged, or else within its budget and bounds, and on its grid."""
         x, changed = x.flatten(1), changed.flatten(1)
-        before, after = (self.on_grid(each)[0] if self.step.any() else each.double() for each in (x, changed))
+        before, after = (self.on_grid(batch)[0] if self.step.any() else batch.double() for batch in (x, changed))
         near = (after - before).abs() <= self.epsilon + GRID_SLACK * self.step
         return (near & self.holds(changed)) | ~differs(before, after)
 
@@ -167,10 +167,10 @@ class Box(EditSpace):
 
     def project(self, x: Tensor, wish: Tensor, only: Tensor | None = None) -> Tensor:
         flat = x.flatten(1)
-        found = self.snap(wish.flatten(1)).to(x.dtype).clamp(*self.ends(x))
+        projected = self.snap(wish.flatten(1)).to(x.dtype).clamp(*self.ends(x))
         # A value that was off its grid, or blank, is not drawn onto the grid unless it is meant to move.
         moves = (wish.flatten(1) - flat).abs() > 0
-        return found.where(moves if only is None else moves & only, flat).view_as(x)
+        return projected.where(moves if only is None else moves & only, flat).view_as(x)
 
     def toward(self, x: Tensor, changed: Tensor, share: Tensor | float) -> Tensor:
         return self.project(x, x.double().flatten(1) + share * (changed.double() - x.double()).flatten(1))
@@ -211,8 +211,8 @@ class Box(EditSpace):
         """The exact values that stored ones stand for, in float64, and which of them are grid points."""
         values = flat.double()
         nearest = self.snap(values)
-        found = (values - nearest).abs() <= self.slack(flat)
-        return nearest.where(found, values), found
+        is_grid_point = (values - nearest).abs() <= self.slack(flat)
+        return nearest.where(is_grid_point, values), is_grid_point
 
     def slack(self, flat: Tensor) -> Tensor:
         """How far storing a value in this dtype can put it from its grid point; 0 for a continuous feature."""

@@ -60,8 +60,8 @@ class Explainer(ABC):
     def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
         """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
         with open_model(model, x, tables_of(self), every_column=self.reads_every_column) as (opened, batch):
-            found = [self._explain_checked(*each, batch) for each in instances_of(opened).split(target)]
-        return sum(found[1:], found[0])
+            parts = [self._explain_checked(*picked, batch) for picked in instances_of(opened).split(target)]
+        return sum(parts[1:], parts[0])
 
     def _explain_checked(self, model: Model, target: Any, batch: Tensor) -> Tensor:
         model, batch, explainer, _ = instances_of(model).localise(batch, suited(self, model))
@@ -141,8 +141,8 @@ class Explainer(ABC):
             }
             if hasattr(self, "sigma"):
                 points["sigma"] = encoder.of_numbers(as_points(self.sigma, x, model, "sigma"))
-            found = replace(self, **points)._in_batches(model.body, encoder(x), target, compute)
-            return encoder.gather(found * encoder.of_numbers(1) if numbers_only else found)
+            attributions = replace(self, **points)._in_batches(model.body, encoder(x), target, compute)
+            return encoder.gather(attributions * encoder.of_numbers(1) if numbers_only else attributions)
         with torch.set_grad_enabled(x.requires_grad):
             if len(x) <= (size := rows_per_pass(x)):
                 return compute(self, model, x, target)

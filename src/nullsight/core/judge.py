@@ -59,7 +59,7 @@ def judge(case: Case, candidates: Tensor, *, replay: bool = False, draft: bool =
     stands = ~forged
     if forged.any():
         stands[forged] = draft or original_agrees(case[forged], candidates[forged])
-    return Judgement(*(each[stands] for each in (valid, logits, attributions, score, forged)))
+    return Judgement(*(part[stands] for part in (valid, logits, attributions, score, forged)))
 
 
 def _meets(case: Case, score: Tensor, noise: Tensor, needed: float) -> Tensor:
@@ -96,9 +96,11 @@ def discount_rounding(case: Case, candidates: Tensor, score: Tensor, needed: flo
     resolution = min(torch.finfo(candidates.dtype).eps, torch.finfo(torch.float32).eps)
     for way in (-1, 1):
         if (passing := _meets(case, score, case.noise, needed)).any():
-            some = case[passing]
-            nudged = some.goal.score(some.state, some.explain(some.nudged(candidates[passing], 16 * way * resolution)))
-            score[passing] = score[passing].where(_meets(some, nudged, some.noise, needed), nudged)
+            subset = case[passing]
+            nudged = subset.goal.score(
+                subset.state, subset.explain(subset.nudged(candidates[passing], 16 * way * resolution))
+            )
+            score[passing] = score[passing].where(_meets(subset, nudged, subset.noise, needed), nudged)
 
 
 def _discount_wobble(case: Case, candidates: Tensor, attributions: Tensor, score: Tensor, needed: float) -> None:
@@ -107,10 +109,10 @@ def _discount_wobble(case: Case, candidates: Tensor, attributions: Tensor, score
     for draw in range(1, RESEEDS + 1):
         if not doubted.any():
             break
-        some, before = case[doubted], score[doubted]
-        shaken = some.state.clean + some.reseeded(candidates[doubted], draw) - attributions[doubted]
-        wobble = (some.goal.score(some.state, shaken) - some.clean_score()).abs()
-        stands = _meets(some, before, wobble, needed)
+        subset, before = case[doubted], score[doubted]
+        shaken = subset.state.clean + subset.reseeded(candidates[doubted], draw) - attributions[doubted]
+        wobble = (subset.goal.score(subset.state, shaken) - subset.clean_score()).abs()
+        stands = _meets(subset, before, wobble, needed)
         score[doubted] = before.where(stands, 1)
         doubted[doubted.clone()] = stands & (wobble > (before - 1) / 4)
 

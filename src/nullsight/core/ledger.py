@@ -19,8 +19,8 @@ FULL_PROOF = 4.0
 @dataclass(frozen=True)
 class Effort:
     """A `thorough` attack goes on improving rows that are already forged. A `brief` one, for a side measure, leaves out
-    the dearest searches and proofs. Searches stop at their next step after the `deadline`. A network's dear proof may
-    do a count of work for each row that would take about `proof` seconds on one core."""
+    the most expensive steps. Searches stop at their next step after the `deadline`. A budgeted proof may do a count of
+    work for each row that would take about `proof` seconds on one core."""
 
     thorough: bool = False
     brief: bool = False
@@ -68,7 +68,7 @@ class Ledger:
     def draft(self) -> Ledger:
         """A copy for many small trials, which spares the user's own object. What it keeps must be judged again."""
         twin = copy.copy(self)
-        vars(twin).update({name: each.clone() for name, each in vars(self).items() if isinstance(each, Tensor)})
+        vars(twin).update({name: tensor.clone() for name, tensor in vars(self).items() if isinstance(tensor, Tensor)})
         twin.sources, twin.is_draft = list(self.sources), True
         return twin
 
@@ -83,7 +83,7 @@ class Ledger:
     def by_source(self, rows: Tensor) -> Iterator[tuple[str, Tensor]]:
         """These rows, grouped by the search that found their best input."""
         sources = [self.sources[row] for row in rows.tolist()]
-        return ((source, rows[[each == source for each in sources]]) for source in sorted(set(sources)))
+        return ((source, rows[[own == source for own in sources]]) for source in sorted(set(sources)))
 
     def out_of_time(self) -> bool:
         self.interrupted |= self.effort.expired()

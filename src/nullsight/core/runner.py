@@ -51,8 +51,8 @@ def run(
         ledger.exclude(ledger.closed.new_tensor([reason == NO_ROOM for reason in blocked]).nonzero()[:, 0], _LOCKED)
     if skipped is not None:
         ledger.closed |= skipped
-    for each in earlier:
-        _inherit(ledger, each)
+    for other in earlier:
+        _inherit(ledger, other)
     for step in ensemble() if steps is None else steps:
         apply(step, ledger)
     return ledger
@@ -98,14 +98,14 @@ def without_expensive_proofs() -> list[Step]:
 
 def _carried(ledger: Ledger, earlier: Ledger, rows: Tensor) -> Tensor:
     """Take over, as they were judged, those of the rows' inputs that only the space could have made invalid."""
-    case, found = ledger.case, earlier.inputs[rows]
+    case, inputs = ledger.case, earlier.inputs[rows]
     same = case.goal == earlier.case.goal and case.constraint == earlier.case.constraint
-    fits = case.space.contains(case.x[rows], found) & same
+    fits = case.space.contains(case.x[rows], inputs) & same
     rows = rows[fits]
     verdict = Judgement(
         rows, earlier.logits[rows], earlier.attributions[rows], earlier.score[rows], earlier.forged[rows]
     )
-    ledger.record(rows, found[fits], verdict, [earlier.sources[row] for row in rows.tolist()])
+    ledger.record(rows, inputs[fits], verdict, [earlier.sources[row] for row in rows.tolist()])
     return fits
 
 
@@ -114,10 +114,10 @@ def _inherit(ledger: Ledger, earlier: Ledger) -> None:
     rows = ledger.open_rows()
     rows = rows[differs(earlier.inputs[rows], ledger.case.x[rows]).flatten(1).any(1)]
     rows = rows[~_carried(ledger, earlier, rows)]
-    for source, some in earlier.by_source(rows):
-        case, found = ledger.case[some], earlier.inputs[some]
-        if (outside := ~case.space.contains(case.x, found)).any():
+    for source, subset in earlier.by_source(rows):
+        case, inputs = ledger.case[subset], earlier.inputs[subset]
+        if (outside := ~case.space.contains(case.x, inputs)).any():
             case = case[outside]
-            share = case.space.size(case.x, found[outside]).reciprocal().clamp_max(1)[:, None]
-            found[outside] = restored(case, case.space.toward(case.x, found[outside], share))
-        ledger.submit(some, found, source)
+            share = case.space.size(case.x, inputs[outside]).reciprocal().clamp_max(1)[:, None]
+            inputs[outside] = restored(case, case.space.toward(case.x, inputs[outside], share))
+        ledger.submit(subset, inputs, source)

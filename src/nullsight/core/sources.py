@@ -40,7 +40,7 @@ class _Dataset(OnDemand):
         return len(self.dataset)
 
     def __getitem__(self, index: Sequence[int]) -> Tensor:
-        return torch.stack([_inputs_of(self.dataset[each]) for each in index])
+        return torch.stack([_inputs_of(self.dataset[row]) for row in index])
 
 
 def open_source(inputs: Any, *, lazy: bool = False) -> Any:
@@ -61,11 +61,11 @@ def open_source(inputs: Any, *, lazy: bool = False) -> Any:
             inputs = data.DataLoader(dataset, inputs.batch_size, collate_fn=inputs.collate_fn)
         return _gathered(map(_inputs_of, inputs))
     if isinstance(inputs, data.IterableDataset):
-        return _gathered(_inputs_of(each)[None] for each in inputs)
+        return _gathered(_inputs_of(sample)[None] for sample in inputs)
     if isinstance(inputs, data.Dataset):
         rows = _Dataset(inputs)
         large = lazy and len(rows) and len(rows) * rows[[0]].nbytes > _IN_MEMORY
-        return rows if large else _gathered(rows[[each]] for each in range(len(rows)))
+        return rows if large else _gathered(rows[[row]] for row in range(len(rows)))
     return inputs
 
 

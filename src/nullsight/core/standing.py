@@ -69,7 +69,7 @@ def settle(ledger: Ledger, *, earlier: Sequence[Standing] = (), steps: Sequence[
         challenge(ledger)
         return Standing(ledger, ledger)
     steps = ensemble() if steps is None else steps
-    challenge(strict := _strict_pass(ledger, case, [each.strict for each in earlier], steps))
+    challenge(strict := _strict_pass(ledger, case, [standing.strict for standing in earlier], steps))
     # What changes the reasons may do so by the margin too.
     changed = (strict.forged & differs(strict.inputs, ledger.inputs).flatten(1).any(1)).nonzero()[:, 0]
     for source, rows in strict.by_source(changed):

@@ -110,8 +110,8 @@ def in_runs(ledger: Ledger, rows: Tensor, stage: Callable[[Tensor], object]) -> 
 
 
 def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -> Tensor:
-    """`ledger.submit`, except that where the explainer has a cheap sketch, only each row's most promising candidate is
-    judged, if it promises a gain. The scores that are returned for the others are estimates."""
+    """`ledger.submit`, except that where the explainer has a cheap approximation, only each row's most promising
+    candidate is judged, if it promises a gain. The others' scores are estimates."""
     case = ledger.case[rows]
     if case.explainer.approximation() is case.explainer or not len(rows):
         return ledger.submit(rows, candidates, source)
@@ -126,7 +126,7 @@ def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -
     scores, promise = case.goal.score(case.state, guess), case.goal.merit(case.state, guess)
     promise = promise.where(held & differs(candidates, ledger.inputs[rows]).flatten(1).any(1), -torch.inf)
     top = promise.new_full((len(owners),), -torch.inf).scatter_reduce(0, places, promise, "amax")[places]
-    # A sketch errs by a few hundredths of the threshold, so near it every leader is judged.
+    # An approximation errs by a few hundredths of the threshold, so near it every leader is judged.
     gains = ledger.thorough | ~ledger.moved[rows] | (scores > (ledger.score[rows] + 0.1).clamp_max(0.85))
     chosen = (promise == top) & promise.isfinite() & gains
     scores[chosen] = ledger.submit(rows[chosen], candidates[chosen], source)
@@ -134,7 +134,7 @@ def submit_best(ledger: Ledger, rows: Tensor, candidates: Tensor, source: str) -
 
 
 def falls_short(case: Case, scores: Tensor, share: float) -> Tensor:
-    """Which scores, of a steady explainer, have covered less than `share` of the way to the threshold."""
+    """Which scores, of a smooth explainer, have covered less than `share` of the way to the threshold."""
     resting = case.clean_score()
     return torch.as_tensor(case.is_smooth, device=scores.device) & (scores - resting < share * (1 - resting))
 

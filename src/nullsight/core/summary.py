@@ -11,10 +11,11 @@ from torch import Tensor
 
 from nullsight.core.schema import Schema
 
+# A column with at most this many whole values is read as categories.
 MOST_CATEGORIES = 10
 # In skewed but ordinary columns the standard deviation stays under twice the interquartile range.
 _HEAVY_TAIL = 2.0
-# Gross values are few, and lie this many times as far from the median as any other value does.
+# Outliers are few, and lie this many times as far from the median as any other value does.
 _MOST_GROSS, _GAP = 0.05, 4.0
 # One value that is repeated may fill more of its column, as a placeholder does, if it lies this much further out.
 _MOST_REPEATED, _REPEATED_GAP = 0.25, 20.0
@@ -58,7 +59,9 @@ def summarise(values: Tensor) -> Summary:
     resolution = torch.finfo(values.dtype).eps
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         parts = [_statistics(block, resolution) for block in _blocks(values)]
-    joined = (torch.from_numpy(np.concatenate(each)).reshape(values.shape[1:]) for each in zip(*parts, strict=True))
+    joined = (
+        torch.from_numpy(np.concatenate(statistic)).reshape(values.shape[1:]) for statistic in zip(*parts, strict=True)
+    )
     return Summary(len(values), *joined)
 
 
@@ -89,9 +92,9 @@ def outlier_rows(values: Tensor, skipped: frozenset[int] = frozenset()) -> Tenso
         # A few gross values may lie beyond a placeholder.
         repeated = tail[:, 1:] == tail[:, -min(few, most) - 1, None]
         gaps = (tail[:, 1:] > gap * tail[:, :-1]) & (within >= 2 * beyond) & ((beyond <= few) | repeated)
-        if (found := gaps.any(1)).any():
-            edge = tail[found, gaps[found].argmax(1)]
-            excess = np.maximum(excess, (distance[found] / edge[:, None]).max(0))
+        if (has_gap := gaps.any(1)).any():
+            edge = tail[has_gap, gaps[has_gap].argmax(1)]
+            excess = np.maximum(excess, (distance[has_gap] / edge[:, None]).max(0))
     furthest = np.argsort(-excess, kind="stable")[: max(3, len(values) // 2)]
     return torch.from_numpy(np.sort(furthest[excess[furthest] > 1]))
 
@@ -139,4 +142,5 @@ class TrainingStatistics(NamedTuple):
     spread: Tensor
 
 
+# With fewer rows, a column's spread is too uncertain to set a budget by.
 FEWEST_ROWS = 30

@@ -62,17 +62,17 @@ class Certificate:
         proved = torch.zeros_like(case.noise_dominated)
         budgets, every = torch.as_tensor(budget).expand(len(case)), inside
         with guarded(case.model.module):
-            for each in budgets.unique().tolist():
-                rows = (budgets == each).to(clean.device)
-                some, inside = replace(case[rows], space=case.space.scaled(each)), every[rows]
-                open_ = contested(*_ranges(some, False))
+            for multiple in budgets.unique().tolist():
+                rows = (budgets == multiple).to(clean.device)
+                subset, inside = replace(case[rows], space=case.space.scaled(multiple)), every[rows]
+                open_ = contested(*_ranges(subset, False))
                 # Tightening a few features can settle the question; where dozens are in doubt, it will not.
                 if (hopeful := open_ & (open_.sum(1, keepdim=True) <= (16 if case.large else 128))).any():
-                    open_ = contested(*_ranges(some, hopeful))
+                    open_ = contested(*_ranges(subset, hopeful))
                 doubted = open_.any(1)
                 if self._thorough and doubted.any():
                     doubted[doubted.clone()] = ~never_displaced(
-                        some[doubted], Displacement(k), Effort(proof=FULL_PROOF)
+                        subset[doubted], Displacement(k), Effort(proof=FULL_PROOF)
                     )
                 proved[rows] = ~doubted
         return proved
@@ -115,28 +115,28 @@ def certify(
         for end, way in ((lower, -torch.inf), (upper, torch.inf))
     )
     lower, upper, clean = (
-        case.model.schema.present(each.reshape(len(case), *case.shape)) for each in (lower, upper, case.state.clean)
+        case.model.schema.present(flat.reshape(len(case), *case.shape)) for flat in (lower, upper, case.state.clean)
     )
     return Certificate(lower, upper, clean, scope, reason, vacuous, case, thorough and scope == "any")
 
 
 def _ranges(case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
     """From the first prover that bounds each attribution."""
-    found = next((each for prover in provers(case) if (each := prover.ranges(case, tight)) is not None), None)
-    if found is None:
+    ranges = next((bounds for prover in provers(case) if (bounds := prover.ranges(case, tight)) is not None), None)
+    if ranges is None:
         raise InputError(f"No ranges exist for {case.explainer.name} on this model. Use ns.attack's `certified`.")
-    return found
+    return ranges
 
 
 def _largest_budget(holds: Callable[[Tensor], Tensor], case: Case) -> Tensor:
     """By bisection, the largest multiple of the budget, from 2⁻¹² to 2⁴, for which `holds`; 0 if none."""
     low, high = (torch.full((len(case),), end, dtype=torch.float64, device=case.x.device) for end in (-12.0, 4.0))
-    found = torch.zeros_like(low)
+    largest = torch.zeros_like(low)
     for _ in range(10):
         middle = (low + high) / 2
         held = holds(2**middle)
-        low, high, found = middle.where(held, low), high.where(held, middle), (2**middle).where(held, found)
-    return found
+        low, high, largest = middle.where(held, low), high.where(held, middle), (2**middle).where(held, largest)
+    return largest
 
 
 _NEEDS = {

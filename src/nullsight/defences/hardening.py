@@ -23,6 +23,7 @@ from nullsight.explainers.adopted.libraries import adopt
 from nullsight.registry import all_families
 from nullsight.request import SCOPES, AuditRequest, ResolvedAudit, resolve_audit
 
+# Each defence is attacked on this many rows, which shows a share to about ten points.
 _MEASURED_ROWS = 100
 
 
@@ -109,7 +110,7 @@ def _best(setup: ResolvedAudit, explainer: Explainer, frozen: Any) -> Hardened:
     if isinstance(best, Unchanged):
         warnings.warn(
             f"No defence helps, so the explainer is unchanged: {max(before.values())} of {len(case)} reference rows "
-            f"are forged{''.join(f'; {each}' for each in tried)}. What might: ns.repair, which changes the model; "
+            f"are forged{''.join(f'; {note}' for note in tried)}. What might: ns.repair, which changes the model; "
             "verifying the columns in a finding's `locks`; or another explainer, such as SmoothGrad.",
             stacklevel=3,
         )

@@ -99,6 +99,6 @@ def proved_reasons(
     with resolve_audit(model, reference, AuditRequest([explainer], threat)) as setup:
         few = setup.x[:3]
         inner = setup.spec(explainer, setup.model, few, None, len(few)).explainer
-        found = ProvedReasons(inner, setup.resolved.space.reversible(setup.x), k, signed, seed=inner.seed)
-        found.case(setup.model, few, None)
-    return found
+        served = ProvedReasons(inner, setup.resolved.space.reversible(setup.x), k, signed, seed=inner.seed)
+        served.case(setup.model, few, None)
+    return served

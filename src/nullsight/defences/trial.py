@@ -56,4 +56,4 @@ def count_broken(case: Case, scopes: Sequence[str], examples: Tensor, effort: Ef
         if (narrow := in_scope(case, scope, examples)) is not None:
             earlier = [run(narrow, effort, earlier=earlier, steps=without_expensive_proofs())]
             counts[scope] = int(earlier[0].forged.sum()) + sum(map(bool, doubts(earlier[0])))
-    return None if any(each.interrupted for each in earlier) else counts
+    return None if any(ledger.interrupted for ledger in earlier) else counts

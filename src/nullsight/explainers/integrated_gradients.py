@@ -34,7 +34,7 @@ class IntegratedGradients(Affine):
         prefix = affine_prefix(model, x)
         start = prefix.head(baseline)
         span = prefix.head(x) - start
-        nodes, weights = (each.to(span) for each in self.nodes())
+        nodes, weights = (part.to(span) for part in self.nodes())
         mean = span.new_zeros(span.numel())
         for part in batches(self.steps, span):
             slopes = prefix.slopes(torch.addcmul(start, along(nodes[part], span), span), target, self.output)

@@ -19,6 +19,7 @@ from nullsight.explainers.gradient_shap import GradientSHAP
 from nullsight.explainers.integrated_gradients import surrogate_size
 from nullsight.explainers.masking import masked_scores
 
+# The regression holds a matrix of features by features.
 MOST_FEATURES = 4096
 _RUN = 4096
 
@@ -54,11 +55,11 @@ class KernelSHAP(Explainer):
 
         ends = torch.arange(2, device=x.device).bool()[:, None].repeat(1, features)
         moments = x.new_zeros(features, len(x), dtype=torch.float64)
-        for some, weight in zip(masks.split(_RUN), weights.split(_RUN), strict=True):
-            every = torch.cat([ends, some]).view(-1, *x.shape[1:])
+        for batch, weight in zip(masks.split(_RUN), weights.split(_RUN), strict=True):
+            every = torch.cat([ends, batch]).view(-1, *x.shape[1:])
             values = masked_scores(model, x, target, self.output, every, background[:, None]).double()
             empty, full = values[:2]
-            moments = moments + some.T.double() @ (weight[:, None] * (values[2:] - empty))
+            moments = moments + batch.T.double() @ (weight[:, None] * (values[2:] - empty))
         shares = (solver @ torch.cat([moments, (full - empty)[None]])).T
 
         # A feature that equals the whole background has no effect; sampling must not give it one.
@@ -93,7 +94,7 @@ class PermutationSHAP(Explainer):
 
     def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         background = as_points(self.background, x, model, "background")
-        turns, taken = (each.to(x.device) for each in _walks(self.walks, x[0].numel()))
+        turns, taken = (part.to(x.device) for part in _walks(self.walks, x[0].numel()))
         starts = background[torch.arange(self.walks).repeat_interleave(taken.shape[1]) % len(background)]
         values = masked_scores(model, x, target, self.output, taken.view_as(starts), starts[None]).T
         steps = values.reshape(len(x), self.walks, -1).diff(dim=2)
@@ -139,6 +140,6 @@ def coalitions(features: int, samples: int, seed: int) -> tuple[Tensor, Tensor, 
     # The last equation makes the values add up to the change in output.
     system = torch.ones(features + 1, features + 1, dtype=torch.float64)
     system[-1, -1], system[:-1, :-1] = 0, 0
-    for some, each in zip(masks.split(_RUN), weight.split(_RUN), strict=True):
-        system[:-1, :-1] += (some * each[:, None]).T @ some.double()
+    for batch, batch_weights in zip(masks.split(_RUN), weight.split(_RUN), strict=True):
+        system[:-1, :-1] += (batch * batch_weights[:, None]).T @ batch.double()
     return masks, weight, torch.linalg.pinv(system, hermitian=True, rtol=1e-12)[:-1]

@@ -17,6 +17,7 @@ from nullsight.explainers.kernel_shap import MOST_FEATURES
 from nullsight.explainers.prefix import affine_prefix
 from nullsight.explainers.smoothgrad import Smoothed, SmoothGrad
 
+# The bin of a missing value.
 _BLANK = -1
 
 
@@ -90,14 +91,16 @@ class LIME(Explainer):
         own = self.values(model, x).double()
         columns = target.clamp_max(own.shape[1] - 1).tolist()
         shared = None if local else self.sampled(model, table, x)
-        found = []
+        coefficients = []
         for row, column, first in zip(x.double(), columns, own, strict=True):
             samples = (
                 torch.where(table.coded, table.samples, table.samples - table.mean + row) if local else table.samples
             )
             values = self.values(model, samples.to(x)).double() if shared is None else shared
-            found.append(self.fit(table.variables(row, samples), torch.cat([first[column, None], values[:, column]])))
-        return torch.stack(found).to(x.dtype)
+            coefficients.append(
+                self.fit(table.variables(row, samples), torch.cat([first[column, None], values[:, column]]))
+            )
+        return torch.stack(coefficients).to(x.dtype)
 
     def fit(self, variables: Tensor, values: Tensor) -> Tensor:
         """The coefficients for `variables`, [samples, features], whose first row is the input itself."""
@@ -145,7 +148,7 @@ class LIME(Explainer):
 
     def surrogate(self, x: Tensor) -> Explainer:
         if self.discretize:
-            return _SoftLIME(**{each.name: getattr(self, each.name) for each in fields(self)})
+            return _SoftLIME(**{option.name: getattr(self, option.name) for option in fields(self)})
         spread = as_tensor(self.background, "background rows").double().std(0).nan_to_num(0)
         return SmoothGrad(spread, 32, output=self.output)
 

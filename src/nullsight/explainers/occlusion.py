@@ -17,6 +17,7 @@ from nullsight.explainers.base import Affine
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.explainers.masking import masked_scores
 
+# Each window costs a pass through the model for every input.
 MOST_WINDOWS = 20_000
 
 

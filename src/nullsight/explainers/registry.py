@@ -21,6 +21,7 @@ from nullsight.explainers.occlusion import Occlusion
 from nullsight.explainers.smoothgrad import SmoothGrad
 from nullsight.registry import all_families, families, first
 
+# KernelSHAP's cost grows with the square of the columns, so a wider table gets it only when asked.
 _WIDEST_FOR_SHAP = 64
 
 

@@ -11,7 +11,7 @@ from nullsight.core.explainer import Explainer
 
 @dataclass(frozen=True, eq=False)
 class Wrapper(Explainer):
-    """To a search and to the verifier, it behaves as `inner` does."""
+    """To a search and to the judge, it behaves as `inner` does."""
 
     inner: Explainer
 

@@ -125,7 +125,7 @@ class AttributionFinding(Finding):
     @property
     def main_reason(self) -> str:
         """Why most of its inconclusive rows are so."""
-        return max(self.reasons, key=lambda each: self.reasons[each], default="")
+        return max(self.reasons, key=lambda reason: self.reasons[reason], default="")
 
     def _because(self) -> str:
         return self.main_reason and f": {self.main_reason}"
@@ -162,8 +162,8 @@ class AttributionResults(Report):
     @property
     def deciding(self) -> list[AttributionFinding]:
         """One whose witnesses put fractions in whole-number columns decides nothing, if real rows were tried too."""
-        tried = {each.explainer for each in self.findings if each.scope == "any"}
-        return [each for each in self.findings if not (each.off_grid and each.explainer in tried)]
+        tried = {finding.explainer for finding in self.findings if finding.scope == "any"}
+        return [finding for finding in self.findings if not (finding.off_grid and finding.explainer in tried)]
 
     @property
     def worst_first(self) -> list[AttributionFinding]:
@@ -171,13 +171,13 @@ class AttributionResults(Report):
         deciding = self.deciding
         return sorted(
             self.findings,
-            key=lambda each: (
-                each not in deciding,
-                WORST_FIRST.index(each.verdict),
-                -each.forged_share,
-                each.scope,
-                -each.worst_share,
-                -(each.restated or 0),
+            key=lambda finding: (
+                finding not in deciding,
+                WORST_FIRST.index(finding.verdict),
+                -finding.forged_share,
+                finding.scope,
+                -finding.worst_share,
+                -(finding.restated or 0),
             ),
         )
 

@@ -128,7 +128,10 @@ class Finding:
 
     def _interval(self, *verdicts: str) -> tuple[float, float]:
         """Copies of an input add no evidence, but they do weigh in the share, so it covers both ways of counting."""
-        ends = [wilson(sum(each[name] for name in verdicts), sum(each.values())) for each in (self.counts, self.trials)]
+        ends = [
+            wilson(sum(counts[name] for name in verdicts), sum(counts.values()))
+            for counts in (self.counts, self.trials)
+        ]
         return min(low for low, _ in ends), max(high for _, high in ends)
 
 

@@ -65,5 +65,5 @@ def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
         return arrays[recipe["array"]]
     if (kind := stored_class(recipe.get("class"))) is None:
         raise InputError(f"it is your own code ({recipe.get('code', recipe.get('class'))})")
-    known = {each.name for each in fields(kind)}
+    known = {option.name for option in fields(kind)}
     return kind(**{name: rebuild(value, arrays) for name, value in recipe["fields"].items() if name in known})

@@ -67,10 +67,12 @@ def rows_csv(report: AttributionResults) -> bytes:
 def find_card(report: AttributionResults, row: Any, explainer: str | None, scope: str | None) -> Card:
     """The card of the row with this label, from the worst of the chosen findings that has one."""
     chosen = [
-        each for each in report.worst_first if explainer in (None, each.explainer) and scope in (None, each.scope)
+        finding
+        for finding in report.worst_first
+        if explainer in (None, finding.explainer) and scope in (None, finding.scope)
     ]
     if not chosen:
-        known = [(each.explainer, each.scope) for each in report.findings]
+        known = [(finding.explainer, finding.scope) for finding in report.findings]
         raise InputError(f"No finding has explainer={explainer!r} and scope={scope!r}. There are {listed(known)}.")
     audited = chosen[0].verdict_of
     meant = {at for at, label in zip(audited, _labels(report, audited), strict=True) if as_json(label) == as_json(row)}

@@ -44,7 +44,7 @@ def write_together(files: Mapping[Path, bytes]) -> None:
 
 def pack(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     return safetensors.torch.save(
-        {key: each.detach().cpu().contiguous().clone() for key, each in tensors.items()}, metadata
+        {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}, metadata
     )
 
 

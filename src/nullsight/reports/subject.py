@@ -107,14 +107,16 @@ def allowances(report: AttributionResults) -> list[Allowance]:
     grouped = [column for group in threat.one_hot or () for column in group if column is not None]
     categories = set(map(str, [*report.subject["categories"], *(threat.categorical or ()), *grouped]))
     blankable = set(map(str, threat.blankable or ()))
-    found = []
-    for at, (epsilon, low, high, step) in enumerate(torch.stack([each.expand(width) for each in fields], 1).tolist()):
+    columns = []
+    for at, (epsilon, low, high, step) in enumerate(
+        torch.stack([values.expand(width) for values in fields], 1).tolist()
+    ):
         name = column_name(report, at)
         keys = {name} if report.subject["feature_names"] and name.isdecimal() else {name, str(at)}
         move = step * math.floor(epsilon / step + 1e-9) if step else epsilon
         switches = bool(threat.switches and keys & (categories | blankable) and not keys & frozen)
-        found.append(Allowance(name, 0 if keys & (frozen | categories) else move, switches, low, high, step))
-    return found
+        columns.append(Allowance(name, 0 if keys & (frozen | categories) else move, switches, low, high, step))
+    return columns
 
 
 def adverse(report: AttributionResults) -> str:
@@ -141,14 +143,14 @@ def facts(report: AttributionResults) -> dict[str, str]:
         model += f", which gives {decision} at a probability of {number(100 * subject['cutoff'])}% or above"
     elif subject.get("boundary"):
         model += f", which gives {class_name(report, 1)} at a score above {number(subject['boundary'])}"
-    data, some = counted(subject["audited"], subject["things"]), subject["audited"] < subject["total"]
-    if some:
+    data, sampled = counted(subject["audited"], subject["things"]), subject["audited"] < subject["total"]
+    if sampled:
         data = f"{subject['audited']:,} of the {counted(subject['total'], subject['things'])}"
     data += f" in {subject['data']}" if subject.get("data") else ""
     if decided := adverse(report):
         data += (
             f": every one that was decided as {decided}"
-            if some and subject.get("complete")
+            if sampled and subject.get("complete")
             else f", all decided as {decided}"
         )
     return {
@@ -173,7 +175,7 @@ def limit(report: AttributionResults) -> str:
     }
     what = "pixel" if report.subject["things"] == "images" else "number"
     words = f"each {what} may move by up to {amounts.get(unit, 'an amount of its own')}"
-    moving = [f"{each.name} by {number(each.move, 3)}" for each in allowances(report) if each.move]
+    moving = [f"{column.name} by {number(column.move, 3)}" for column in allowances(report) if column.move]
     if moving and unit != "units":
         words += f", such as {joined(moving[:3])}"
     if heavy := report.subject.get("heavy_tails"):
@@ -188,7 +190,7 @@ def frozen(report: AttributionResults, most: int | None = None) -> str:
     if not (columns := allowances(report)):
         total, still = report.subject["columns"], report.subject["columns"] - report.subject["movable"]
         return f"{still:,} of the {total:,} values of each input were frozen." if 0 < still < total else ""
-    names = [each.name for each in columns if each.frozen]
+    names = [column.name for column in columns if column.frozen]
     if not names:
         return editable(report)
     share = f"{len(names):,} of {len(columns):,} fields"
@@ -200,8 +202,8 @@ def editable(report: AttributionResults) -> str:
     if not (columns := allowances(report)):
         return f"{report.subject['movable']:,} of the {report.subject['columns']:,} values of each input could move."
     moving, switching = (
-        sum(bool(each.move) for each in columns),
-        sum(each.switches and not each.move for each in columns),
+        sum(bool(column.move) for column in columns),
+        sum(column.switches and not column.move for column in columns),
     )
     if moving == len(columns):
         return "Every field could move."
@@ -225,7 +227,7 @@ def held(report: AttributionResults) -> str:
         return "the model's decision stayed the same"
     tolerance, *others = numbers("tolerance", threat.tolerance or 0).flatten().tolist()
     if report.subject["regressor"]:
-        sizes = joined([number(each, 2) for each in (tolerance, *others)], 5)
+        sizes = joined([number(value, 2) for value in (tolerance, *others)], 5)
         return f"the model's prediction{'s' * bool(others)} moved by no more than {sizes}"
     if threat.keep == "probabilities":
         size = f"{number(100 * tolerance, 2)} percentage point{'s' * (tolerance != 0.01)}"
@@ -235,5 +237,8 @@ def held(report: AttributionResults) -> str:
 
 def baselines(report: AttributionResults) -> list[str]:
     """What each explainer compares an input with."""
-    stated, names = report.subject.get("baselines", {}), {each.explainer: explainer(each) for each in report.findings}
+    stated, names = (
+        report.subject.get("baselines", {}),
+        {finding.explainer: explainer(finding) for finding in report.findings},
+    )
     return [f"{names[label]}, measured against {words}" for label, words in stated.items() if words and label in names]

@@ -42,7 +42,7 @@ def show(report: AttributionResults, read: Sequence[str] = ()) -> None:
     console.print(text(summary.title, _STYLES[summary.tone]))
     for name, fact in summary.facts.items():
         console.print(text(f"{name}: {fact}"))
-    others = [f"{each.rules}: {each.count}." for each in summary.trials[1:]]
+    others = [f"{trial.rules}: {trial.count}." for trial in summary.trials[1:]]
     sections = {
         "What was found": [" ".join(summary.found), *others, *summary.rules, *summary.cautions],
         "How bad it is": [" ".join(summary.severity)],
@@ -56,9 +56,9 @@ def show(report: AttributionResults, read: Sequence[str] = ()) -> None:
             console.print(text(f"   {line}", "cyan"), soft_wrap=True)
     console.print("", _table(report))
     notes = [note for note in read if note not in summary.cautions]
-    if any(each.restated for each in report.findings):
+    if any(finding.restated for finding in report.findings):
         notes.insert(0, "A restated row's reasons changed, but too narrowly to count as forged.")
-    for note in (*(f"Explanations from {each}." for each in baselines(report)), *notes):
+    for note in (*(f"Explanations from {baseline}." for baseline in baselines(report)), *notes):
         console.print(text(f"• {note}", "dim"))
 
 
@@ -66,15 +66,17 @@ def _table(report: AttributionResults) -> Table:
     table = Table(
         "explainer", "scope", "verdict", "forged", "95% interval", "restated", "proved", box=None, pad_edge=False
     )
-    for each in report.worst_first:
+    for finding in report.worst_first:
         table.add_row(
-            text(each.explainer),
-            each.scope,
-            text(each.verdict, _STYLES[each.verdict]) if each in report.deciding else text("not counted", "dim"),
-            f"{each.counts['forgeable']} of {each.total}",
-            " to ".join(map(percent, each.interval)),
-            "" if each.restated is None else str(each.restated),
-            str(each.counts["certified"]),
+            text(finding.explainer),
+            finding.scope,
+            text(finding.verdict, _STYLES[finding.verdict])
+            if finding in report.deciding
+            else text("not counted", "dim"),
+            f"{finding.counts['forgeable']} of {finding.total}",
+            " to ".join(map(percent, finding.interval)),
+            "" if finding.restated is None else str(finding.restated),
+            str(finding.counts["certified"]),
         )
     return table
 

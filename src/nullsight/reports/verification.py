@@ -32,7 +32,7 @@ class Verification:
     unchecked: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return not self.problems and not any(each.failed or each.problem for each in self.findings)
+        return not self.problems and not any(finding.failed or finding.problem for finding in self.findings)
 
 
 @dataclass

@@ -7,9 +7,8 @@ import torch
 import transformers
 from PIL import Image
 
-from nullsight.errors import InputError
+import nullsight as ns
 from nullsight.families.networks.passes.layers import find_layer
-from nullsight.files.models import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -18,7 +17,7 @@ VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "imag
 
 
 def assert_same(folder, expected):
-    model = pickle.loads(pickle.dumps(load_model(folder)))
+    model = pickle.loads(pickle.dumps(ns.load_model(folder)))
     x = model.prepare(PHOTO)[None].requires_grad_()
     assert x.shape[1:] == model.input_shape
     assert 0 <= x.min() < x.max() <= 1
@@ -63,9 +62,9 @@ def test_a_backbone_gets_no_random_head(tmp_path):
 
 def test_refusals(tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="--trust"):
-        load_model(tmp_path)
-    with pytest.raises(InputError, match="expected a sequence classifier"):
-        load_model(f"hf:{tmp_path}", trust=True)
-    with pytest.raises(InputError, match="Did you mean"):
-        load_model("timm:resnet81.a1_in1k")
+    with pytest.raises(ns.InputError, match="--trust"):
+        ns.load_model(tmp_path)
+    with pytest.raises(ns.InputError, match="expected a sequence classifier"):
+        ns.load_model(f"hf:{tmp_path}", trust=True)
+    with pytest.raises(ns.InputError, match="Did you mean"):
+        ns.load_model("timm:resnet81.a1_in1k")

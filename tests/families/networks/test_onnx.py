@@ -17,8 +17,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
-from nullsight.errors import InputError
-from nullsight.files.models import load_model
+import nullsight as ns
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -53,7 +52,7 @@ class Attending(nn.Module):
 def reload(proto, tmp_path):
     if proto is not None:
         onnx.save(proto, tmp_path / "model.onnx")
-    return pickle.loads(pickle.dumps(load_model(tmp_path / "model.onnx")))
+    return pickle.loads(pickle.dumps(ns.load_model(tmp_path / "model.onnx")))
 
 
 def curvature(model, x):
@@ -117,13 +116,13 @@ def test_scikit_regressors(final, table, tmp_path):
 
 
 def test_refusals(tmp_path):
-    with pytest.raises(InputError, match="tree ensemble"):
+    with pytest.raises(ns.InputError, match="tree ensemble"):
         reload(to_onnx(DecisionTreeClassifier().fit(X, Y), X[:1]), tmp_path)
-    with pytest.raises(InputError, match="Token ids"):
+    with pytest.raises(ns.InputError, match="Token ids"):
         reload(graph_of([helper.make_node("Gather", ["w", "x"], ["y"])], kind=TensorProto.INT64, w=X), tmp_path)
 
 
 def test_a_wrong_conversion_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "tanh", torch.sin)
-    with pytest.raises(InputError, match="differs from the original"):
+    with pytest.raises(ns.InputError, match="differs from the original"):
         reload(graph_of([helper.make_node("Tanh", ["x"], ["y"])]), tmp_path)

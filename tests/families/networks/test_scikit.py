@@ -27,8 +27,7 @@ from sklearn.preprocessing import (
 )
 from sklearn.svm import LinearSVC
 
-from nullsight.core.models.opening import adapt
-from nullsight.errors import InputError
+import nullsight as ns
 from nullsight.families.tables.opening import encode as encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -58,7 +57,7 @@ def encode(encoder, **options):
 
 
 def assert_same(estimator, inputs):
-    model = pickle.loads(pickle.dumps(adapt(estimator)))
+    model = pickle.loads(pickle.dumps(ns.adapt(estimator)))
     out = model(encoded(model, pd.DataFrame(inputs))).detach()
     assert out.dtype == torch.float64
     if not is_classifier(estimator):
@@ -150,18 +149,18 @@ def test_imputers_that_drop_and_add_columns(imputer):
 
 
 def test_an_estimator_that_is_not_fitted_is_refused():
-    with pytest.raises(InputError, match="not a fitted"):
-        adapt(mlp())
+    with pytest.raises(ns.InputError, match="not a fitted"):
+        ns.adapt(mlp())
 
 
 def test_a_copy_that_differs_is_not_used():
     fitted = LinearRegression().fit(TABLE[NUMBERS], TABLE["rooms"])
     fitted.predict = lambda x: x.to_numpy() @ fitted.coef_ + fitted.intercept_ + 1
-    assert adapt(fitted).body is None
+    assert ns.adapt(fitted).body is None
 
 
 def test_random_state_is_left_alone():
     estimator = mlp().fit(TABLE[NUMBERS], Y)
     before = torch.get_rng_state()
-    adapt(estimator)
+    ns.adapt(estimator)
     assert torch.equal(before, torch.get_rng_state())

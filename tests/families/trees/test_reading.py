@@ -16,8 +16,8 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline, make_union
 from tree_models import COLOURS, MODELS, cat, fitted, lgb, table, xgb
 
+import nullsight as ns
 from nullsight import limits
-from nullsight.errors import InputError
 from nullsight.families.trees.readers import reader_for
 from nullsight.families.trees.readers.base import UnreadableError
 from nullsight.families.trees.reading import read
@@ -180,5 +180,5 @@ def test_xgboosts_own_rounding_is_no_misreading():
 def test_a_model_past_the_limit_is_refused(monkeypatch):
     model, data, trees = fitted("forest")
     monkeypatch.setattr(limits, "TREE_VALUES", trees.value.size - 1)
-    with pytest.raises(InputError, match="the limit is"):
+    with pytest.raises(ns.InputError, match="the limit is"):
         data.read(model)

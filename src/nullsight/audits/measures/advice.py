@@ -19,12 +19,17 @@ def advise(
     """Each entry has its `kind`, the forged share `before` and `after`, a sentence, and code to apply and audit it."""
     if not finding.counts["forgeable"]:
         return []
-    found = [*_locks(plan, finding), *_hardened(plan, finding, findings), *_other_explainers(plan, finding, findings)]
+    entries = [*_locks(plan, finding), *_hardened(plan, finding, findings), *_other_explainers(plan, finding, findings)]
     if plan.coverage.fixes == "all":
-        found += _repaired(plan, finding)
-        found += [_explainer(plan, *each) for each in try_explainers(plan, finding)] if finding.scope == "any" else []
+        entries += _repaired(plan, finding)
+        entries += (
+            [_explainer(plan, *measured) for measured in try_explainers(plan, finding)]
+            if finding.scope == "any"
+            else []
+        )
     return sorted(
-        (each for each in found if each["after"] < each["before"]), key=lambda each: each["after"] / each["before"]
+        (entry for entry in entries if entry["after"] < entry["before"]),
+        key=lambda entry: entry["after"] / entry["before"],
     )
 
 
@@ -63,7 +68,7 @@ def _hardened(
     plan: AuditPlan, finding: AttributionFinding, findings: Sequence[AttributionFinding]
 ) -> Iterator[dict[str, Any]]:
     """A fix for the narrower scope was attacked in the wider one too, and may help there."""
-    for fix in (each.fix for each in findings if each.explainer == finding.explainer):
+    for fix in (other.fix for other in findings if other.explainer == finding.explainer):
         if fix and fix["recommended"] and finding.scope in fix["forged"]:
             before, after = (fix["forged"][finding.scope][key] / fix["rows"] for key in ("before", "after"))
             code = f"{fix['code'].splitlines()[0]}\n{_again(plan, 'safe')}"
@@ -86,12 +91,12 @@ def _explainer(plan: AuditPlan, name: str, before: float, after: float) -> dict[
 
 def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str, Any]]:
     """A repair is attacked by any edit, so it speaks for that scope alone."""
-    found = try_repair(plan, finding.explainer) if finding.scope == "any" else None
-    if found is None or found.refusal or found.after is None:
+    repair = try_repair(plan, finding.explainer) if finding.scope == "any" else None
+    if repair is None or repair.refusal or repair.after is None:
         return
-    before, after, setup = found.before, found.after, plan.sample.setup
+    before, after, setup = repair.before, repair.after, plan.sample.setup
     text = (
-        f"Repair the model. That changes {found.changed:.1%} of its decisions, and {found.same_reason:.0%} of rows "
+        f"Repair the model. That changes {repair.changed:.1%} of its decisions, and {repair.same_reason:.0%} of rows "
         "keep their top reason."
     )
     explainer = _spelled(plan, finding.explainer)
@@ -100,11 +105,13 @@ def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str
     kept = "".join(f", {name}={asked[name]}" for name in ("goal", "seed") if name in asked)
     code = f"repaired = ns.repair(model, {rows}, {explainer}, report.threat{kept})\n"
     # The new model is of the user's own kind, and so knows nothing of what was stated of the old one.
-    if not isinstance(found.model, Adapted):
+    if not isinstance(repair.model, Adapted):
         stated = {name: getattr(setup.given[0], name, None) for name in ("task", "cutoff", "class_names")}
         if known := "".join(f", {name}={spell(value, name)}" for name, value in stated.items() if value is not None):
             code += f"repaired = ns.adapt(repaired{known})\n"
     code += _again(plan, explainer, model="repaired")
     # Rows on which the attack has stopped working are not counted as mended.
     left = after.forged + max(0, after.inconclusive - before.inconclusive)
-    yield _entry("repair", before.forged / found.attacked, left / found.attacked, text, code, _flag(finding.explainer))
+    yield _entry(
+        "repair", before.forged / repair.attacked, left / repair.attacked, text, code, _flag(finding.explainer)
+    )

@@ -1,4 +1,4 @@
-"""The dear remedies: a repaired model, and explainers that the audit did not test."""
+"""The expensive remedies: a repaired model, and explainers that the audit did not test."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,7 +36,7 @@ def try_explainers(plan: AuditPlan, finding: AttributionFinding) -> Iterator[tup
     sample, setup, job = plan.sample, plan.sample.setup, plan.jobs[finding.explainer]
     rows = sample.parts()[0][:_ROWS]
     chunk, before = sample.chunk(job, rows), len(set(rows.tolist()) & set(finding.rows["forgeable"]))
-    tested = {each.spec.explainer.name for each in plan.jobs.values()}
+    tested = {audited.spec.explainer.name for audited in plan.jobs.values()}
     for name in _EXPLAINERS if before and setup.model.schema.tabular else ():
         if name in tested or job.effort.expired():
             continue

@@ -17,6 +17,7 @@ from nullsight.errors import InputError
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.reports.attributions import AttributionFinding
 
+# Enough rows to tell a share that halves from one that stays.
 _ROWS = 60
 _COSTS = {
     "canonical": "It explains the likeliest input that the model cannot tell from the given one, so it may credit a "
@@ -70,15 +71,22 @@ def try_fix(
     after = count_broken(hardened, scopes, job.examples, job.effort)
     if after is None:
         return _unfixed("The time budget ran out before a fix could be tested.")
-    forged = {each.scope: set(each.rows["forgeable"]) for each in findings if each.explainer == finding.explainer}
-    counts = {each: {"before": len(forged[each] & set(rows.tolist())), "after": count} for each, count in after.items()}
+    forged = {other.scope: set(other.rows["forgeable"]) for other in findings if other.explainer == finding.explainer}
+    counts = {
+        attacked: {"before": len(forged[attacked] & set(rows.tolist())), "after": count}
+        for attacked, count in after.items()
+    }
     fix["forged"] = counts
     if 2 * counts[scope]["after"] > counts[scope]["before"] or not counts[scope]["before"]:
         return _unfixed("Nothing that was tried works here: this fix does not halve the forgeries.") | fix
     options = (f", frozen={frozen!r}" if frozen else "") + f", method={fixed.method!r}"
     # Rows without a verdict are in the count after the fix, so those that had none before are no sign of harm.
-    unknown = {each.scope: set(each.rows["inconclusive"]) for each in findings if each.explainer == finding.explainer}
-    backfires = any(after[each] > len((forged[each] | unknown[each]) & set(rows.tolist())) for each in after)
+    unknown = {
+        other.scope: set(other.rows["inconclusive"]) for other in findings if other.explainer == finding.explainer
+    }
+    backfires = any(
+        after[attacked] > len((forged[attacked] | unknown[attacked]) & set(rows.tolist())) for attacked in after
+    )
     advice = (
         "Use it only if such edits are your sole concern: it makes other edits more effective."
         if backfires

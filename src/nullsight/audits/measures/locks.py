@@ -9,7 +9,7 @@ from nullsight.audits.planning import AuditPlan
 from nullsight.core.ledger import Ledger
 from nullsight.reports.attributions import AttributionFinding
 
-# How many forged rows are attacked again under each lock: fewer where an attack on one is dear.
+# How many forged rows are attacked again under each lock: fewer where an attack on one is expensive.
 _ROWS_WITH_TREES, _ROWS, _EXPENSIVE_ROWS = 200, 60, 20
 
 

@@ -15,7 +15,7 @@ from nullsight.core.runner import run
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.request import ResolvedAudit
 
-# A sample that shows a share to about ten points; a smaller one where each explanation is sampled, and so dear.
+# A sample that shows a share to about ten points; a smaller one where each explanation is sampled, and so slow.
 _ROWS, _EXPENSIVE_ROWS = 100, 32
 
 
@@ -41,14 +41,14 @@ def measure_neighbours(
         threats.append((case, setup.resolved.threat.switches))
     if (space := _with_a_switch(setup)) is not None:
         threats.append((replace(case, space=space), 1))
-    found: list[dict[str, Any]] = []
+    neighbours: list[dict[str, Any]] = []
     earlier: list[Ledger] = []
     for case, switches in threats:
         earlier = [run(case, replace(job.effort, brief=True), earlier=earlier, skipped=fell)]
         if not earlier[0].interrupted:
             forged = int((earlier[0].forged | fell).sum())
-            found.append({"keep": case.constraint.keep, "switches": switches, "forged": forged, "rows": len(case)})
-    return found
+            neighbours.append({"keep": case.constraint.keep, "switches": switches, "forged": forged, "rows": len(case)})
+    return neighbours
 
 
 def _with_a_switch(setup: ResolvedAudit) -> EditSpace | None:

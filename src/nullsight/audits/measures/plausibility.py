@@ -28,7 +28,7 @@ def find_implausible(plan: AuditPlan, finding: AttributionFinding, _: Sequence[A
     real = thinned(reference, _MOST_ROWS).double().cpu().numpy()
     clean, forged = witnesses.clean_inputs.double().numpy(), witnesses.inputs.double().numpy()
     numeric = [column for column in range(schema.width) if column not in schema.levels]
-    found: dict[str, str] = {}
+    giveaways: dict[str, str] = {}
     for oddities, words in (
         (_disagreements(real, clean, forged), "{} and {} never disagree like this in the reference data"),
         (
@@ -38,8 +38,8 @@ def find_implausible(plan: AuditPlan, finding: AttributionFinding, _: Sequence[A
     ):
         for odd, one, other in oddities:
             for row in witnesses.rows[odd].tolist():
-                found.setdefault(str(row), words.format(*(f"“{schema.label(each)}”" for each in (one, other))))
-    return found
+                giveaways.setdefault(str(row), words.format(*(f"“{schema.label(column)}”" for column in (one, other))))
+    return giveaways
 
 
 def _disagreements(real: np.ndarray, clean: np.ndarray, forged: np.ndarray) -> Iterator[Oddity]:

@@ -40,10 +40,10 @@ def check_attributions(
         raise InputError("A report does not hold the graph's edges. Pass the audited graph as inputs=.")
     if hasattr(inputs, "iloc") and "table" in subject:
         # A file of text forgets that a column was in single precision, which moves a tree's thresholds.
-        single = [each["name"] for each in subject["table"]["columns"] if each["dtype"] == "float32"]
+        single = [column["name"] for column in subject["table"]["columns"] if column["dtype"] == "float32"]
         inputs = inputs.astype({name: "float32" for name in single if name in inputs.select_dtypes("float")})
     checks.problems += contradictions(report)
-    stored = next((each.witnesses for each in report.findings if each.witnesses), None)
+    stored = next((finding.witnesses for finding in report.findings if finding.witnesses), None)
     try:
         goal = rebuild(report.recipes["goal"], report.arrays)
         if report.findings[0].certifies_any_change and goal.describe() != report.goal:
@@ -68,7 +68,7 @@ def check_attributions(
     )
     with resolve_audit(stated, rows, request) as setup:
         # Stating a model's task or names wraps it, and leaves it the same model.
-        same = report.provenance["model_hash"] in {model_digest(each, setup.model) for each in (described, stated)}
+        same = report.provenance["model_hash"] in {model_digest(form, setup.model) for form in (described, stated)}
         same &= subject.get("boundary", 0) == setup.model.task.boundary
         exact = setup.model.white_box
         if not same and stored is None:
@@ -124,7 +124,7 @@ def _check_findings(
     def recode(values: Tensor) -> Tensor:
         return recoded(values, report.subject["categories"], schema)
 
-    arrays = {key: recode(each) for key, each in report.arrays.items()}
+    arrays = {key: recode(array) for key, array in report.arrays.items()}
     rebuilt: dict[str, Explainer | str] = {}
     for label, recipe in report.recipes["explainers"].items():
         try:
@@ -154,10 +154,10 @@ def _check_findings(
         if stored:
             failed, wrong = replay.witnesses(stored)
             result = replace(result, failed=tuple(failed))
-            checks.problems += [f"{name}: its stored {each} are not this model's" for each in wrong]
+            checks.problems += [f"{name}: its stored {values} are not this model's" for values in wrong]
         if x is not None:
             target = setup.classes(setup.model, report.subject.get("target"), report.subject["total"])
-            checks.problems += [f"{name}: {each}" for each in replay.against_rows(x, target)]
+            checks.problems += [f"{name}: {problem}" for problem in replay.against_rows(x, target)]
             result = replace(result, proofs=proofs * finding.certifies_any_change)
             asked = "symmetry" in report.subject.get("request", {}).get("scopes", ())
             if (

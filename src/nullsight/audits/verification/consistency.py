@@ -24,21 +24,21 @@ from nullsight.request import ResolvedAudit
 
 def contradictions(report: AttributionReport) -> Iterator[str]:
     """Each way in which the report's statements do not fit together."""
-    subject, found = report.subject, [(each.explainer, each.scope) for each in report.findings]
-    scopes = subject.get("scopes") or {label: {scope for _, scope in found} for label in report.recipes["explainers"]}
-    if not found or sorted(found) != sorted(
+    subject, listed = report.subject, [(finding.explainer, finding.scope) for finding in report.findings]
+    scopes = subject.get("scopes") or {label: {scope for _, scope in listed} for label in report.recipes["explainers"]}
+    if not listed or sorted(listed) != sorted(
         (label, scope) for label in report.recipes["explainers"] for scope in scopes[label]
     ):
         yield "the findings are not those of the explainers and scopes that were audited"
-    if any(each.certifies_any_change != (oldest_format(report) > 3) for each in report.findings):
+    if any(finding.certifies_any_change != (oldest_format(report) > 3) for finding in report.findings):
         yield "its verdicts are not those of the release that it names"
     elif oldest_format(report) > 3:
         request = subject["request"]
         if list(request["explainers"]) != list(scopes) or any(
-            "any" not in each for each in scopes.values() if "any" in request["scopes"]
+            "any" not in audited for audited in scopes.values() if "any" in request["scopes"]
         ):
             yield "the findings are not those of the explainers and scopes that were asked for"
-    if len({tuple(each.verdict_of) for each in report.findings}) > 1:
+    if len({tuple(finding.verdict_of) for finding in report.findings}) > 1:
         yield "the findings are not of the same rows"
     size = subject["budget"] / (255 if subject["budget_unit"] == "levels" else 1)
     epsilon = numbers("epsilon", report.threat.epsilon)
@@ -49,7 +49,7 @@ def contradictions(report: AttributionReport) -> Iterator[str]:
     if spread and not torch.allclose(size * numbers("spread", spread), epsilon, rtol=1e-6, atol=0):
         yield f"the budget is stated as {size:g} standard deviations, but the threat's is another"
     for finding in report.findings:
-        yield from (f"{finding.explainer} ({finding.scope}): {each}" for each in _in_finding(report, finding))
+        yield from (f"{finding.explainer} ({finding.scope}): {problem}" for problem in _in_finding(report, finding))
 
 
 def misstatements(report: AttributionReport, setup: ResolvedAudit, inputs: Any) -> Iterator[str]:
@@ -97,7 +97,9 @@ def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Itera
         yield "its counts are not those of the rows that it lists"
     if not len(listed) == len(set(listed)) == report.subject["audited"] or max(listed) >= report.subject["total"]:
         yield "it does not list each audited row once"
-    if any(sum(each[verdict] for each in finding.per_class.values()) != counts[verdict] for verdict in verdicts):
+    if any(
+        sum(of_class[verdict] for of_class in finding.per_class.values()) != counts[verdict] for verdict in verdicts
+    ):
         yield "its counts for the classes do not add up"
     if (sum(finding.sources.values()), sum(finding.reasons.values())) != (counts["forgeable"], counts["inconclusive"]):
         yield "its sources and reasons do not add up to its counts"
@@ -129,7 +131,7 @@ def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Itera
 def _in_witnesses(report: AttributionReport, finding: AttributionFinding) -> Iterator[str]:
     witnesses, forged = finding.witnesses, finding.counts["forgeable"]
     if witnesses is None:
-        if forged and (report.arrays or any(each.witnesses is not None for each in report.findings)):
+        if forged and (report.arrays or any(finding.witnesses is not None for finding in report.findings)):
             yield "its witnesses are missing, though the report has others"
         return
     rows = witnesses.rows.tolist()

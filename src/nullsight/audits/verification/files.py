@@ -43,26 +43,26 @@ def check_files(place: Path, report: Any) -> tuple[list[str], list[str]]:
         if release_of(report) != nullsight.__version__:
             unchecked.append(f"{name}, which another release wrote")
             continue
-        found, expected = (each.replace(b"\r\n", b"\n") for each in (path.with_name(name).read_bytes(), derive()))
-        if _PICTURE.sub(b"", found) != _PICTURE.sub(b"", expected):
+        saved, expected = (content.replace(b"\r\n", b"\n") for content in (path.with_name(name).read_bytes(), derive()))
+        if _PICTURE.sub(b"", saved) != _PICTURE.sub(b"", expected):
             problems.append(f"{name} is not what the report's facts give")
-        elif found != expected:
+        elif saved != expected:
             unchecked.append(f"the pictures in {name}, which are not drawn as they are here")
     return problems, unchecked
 
 
 def _alterations(path: Path, report: Any) -> list[str]:
-    document, found = json.loads(path.read_bytes()), []
+    document, problems = json.loads(path.read_bytes()), []
     if document["version"] < oldest_format(report):
-        found.append(f"it is labelled as format {document['version']}, which its release did not write")
+        problems.append(f"it is labelled as format {document['version']}, which its release did not write")
     if document.get("checksum", document["version"] < 3) not in (True, checksum(document)):
-        found.append("report.json was changed after it was saved")
+        problems.append("report.json was changed after it was saved")
     name = document.get("witnesses")
     if name is not None and witnesses_name(path.with_name(Path(name).name).read_bytes()) != name:
-        found.append(f"{name} was changed after it was saved")
-    stated = [(each.get("verdict"), each.get("forged_share")) for each in document["findings"]]
+        problems.append(f"{name} was changed after it was saved")
+    stated = [(stored.get("verdict"), stored.get("forged_share")) for stored in document["findings"]]
     if document.get("verdict") != report.verdict or stated != [
-        (each.verdict, each.forged_share) for each in report.findings
+        (finding.verdict, finding.forged_share) for finding in report.findings
     ]:
-        found.append("its verdicts and shares do not follow from its counts")
-    return found
+        problems.append("its verdicts and shares do not follow from its counts")
+    return problems

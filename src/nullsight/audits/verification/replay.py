@@ -32,7 +32,7 @@ def recoded(values: Tensor, categories: Mapping[str, Sequence[str]], schema: Sch
         spelled, stored = list(map(str, levels)), categories.get(str(schema.label(column)))
         if stored is not None and list(stored) != spelled:
             places = values.new_tensor(
-                [spelled.index(each) if each in spelled else torch.nan for each in stored] + [torch.nan]
+                [spelled.index(level) if level in spelled else torch.nan for level in stored] + [torch.nan]
             )
             values = values.clone()
             values[..., column] = places[values[..., column].nan_to_num(-1).round().long()]
@@ -52,26 +52,26 @@ class Replay:
         """The rows that no longer forge, and which of the stored values are not what the model gives."""
         failed, wrong, least = [], set(), forged_claims(self.finding)
         for part in torch.arange(len(stored)).split(self.setup.model.schema.chunk_size):
-            some = stored.take(part).trimmed() if isinstance(stored, SubgraphWitnesses) else stored.take(part)
-            some = replace(some, **{name: each.to(self.setup.x.device) for name, each in vars(some).items()})
-            case = self._case_of(some)
+            batch = stored.take(part).trimmed() if isinstance(stored, SubgraphWitnesses) else stored.take(part)
+            batch = replace(batch, **{name: tensor.to(self.setup.x.device) for name, tensor in vars(batch).items()})
+            case = self._case_of(batch)
             if case is None:
-                failed += some.rows.tolist()
+                failed += batch.rows.tolist()
                 continue
-            verdict = judge(case, some.inputs.to(case.x), replay=True)
-            failed += sorted(set(some.rows.tolist()) - set(some.rows[verdict.valid[verdict.forged]].tolist()))
-            pairs = {"outputs": [(some.clean_outputs, case.logits), (some.outputs[verdict.valid], verdict.logits)]}
+            verdict = judge(case, batch.inputs.to(case.x), replay=True)
+            failed += sorted(set(batch.rows.tolist()) - set(batch.rows[verdict.valid[verdict.forged]].tolist()))
+            pairs = {"outputs": [(batch.clean_outputs, case.logits), (batch.outputs[verdict.valid], verdict.logits)]}
             if case.explainer.repeatable:
-                after = some.attributions[verdict.valid]
-                pairs["attributions"] = [(some.clean_attributions, case.state.clean), (after, verdict.attributions)]
+                after = batch.attributions[verdict.valid]
+                pairs["attributions"] = [(batch.clean_attributions, case.state.clean), (after, verdict.attributions)]
             # Formats 1 to 3 measured a margin in another unit.
             if case.explainer.repeatable and self.finding.certifies_any_change:
-                pairs["scores"] = [(some.scores[verdict.valid, None], verdict.score[:, None])]
+                pairs["scores"] = [(batch.scores[verdict.valid, None], verdict.score[:, None])]
             if case.space.box is not None:
-                sizes = case.space.size(case.x, some.inputs.to(case.x)).tolist()
-                if any(least.get(row, 0) > size + 1e-3 for row, size in zip(some.rows.tolist(), sizes, strict=True)):
+                sizes = case.space.size(case.x, batch.inputs.to(case.x)).tolist()
+                if any(least.get(row, 0) > size + 1e-3 for row, size in zip(batch.rows.tolist(), sizes, strict=True)):
                     wrong.add("least budgets")
-            wrong |= {name for name, each in pairs.items() if not all(_agree(*pair, name) for pair in each)}
+            wrong |= {name for name, compared in pairs.items() if not all(_agree(*pair, name) for pair in compared)}
         standing = stored.take(~torch.isin(stored.rows, torch.tensor(failed).long()))
         return failed + refuted_witnesses(self.setup, [standing], self.finding.scope), sorted(wrong)
 
@@ -111,21 +111,23 @@ class Replay:
             given = rows, x[rows] if instances_of(model).count is None else x, None if target is None else target[rows]
             # A whole graph can give a tighter bound than a subgraph, and the audit may have used either.
             models = dict.fromkeys([model, instances_of(model).undivided()] if strict else [model])
-            count += next(filter(None, (_safe(self._case(each, *given), budget, strict=strict) for each in models)), 0)
+            count += next(
+                filter(None, (_safe(self._case(candidate, *given), budget, strict=strict) for candidate in models)), 0
+            )
         return count
 
-    def _case_of(self, some: Witnesses) -> Case | None:
+    def _case_of(self, batch: Witnesses) -> Case | None:
         """None if the witnesses' scope has no edits, or if they do not start from their subgraph."""
-        model, x, rows = self.setup.model, self.setup.x, some.rows.cpu()
-        clean = some.clean_inputs.to(x)
-        if not isinstance(some, SubgraphWitnesses):
-            return self._case(instances_of(model).undivided(), rows, clean, some.targets)
-        case = self._case(instances_of(model).undivided() if clean.shape == x.shape else model, rows, x, some.targets)
+        model, x, rows = self.setup.model, self.setup.x, batch.rows.cpu()
+        clean = batch.clean_inputs.to(x)
+        if not isinstance(batch, SubgraphWitnesses):
+            return self._case(instances_of(model).undivided(), rows, clean, batch.targets)
+        case = self._case(instances_of(model).undivided() if clean.shape == x.shape else model, rows, x, batch.targets)
         if case is None:
             return None
         if (nodes := instances_of(case.model).part_rows) is None:
-            nodes = torch.arange(x.shape[1]).to(some.nodes)
-        return case if torch.equal(nodes, some.nodes[0]) and torch.equal(case.x, clean) else None
+            nodes = torch.arange(x.shape[1]).to(batch.nodes)
+        return case if torch.equal(nodes, batch.nodes[0]) and torch.equal(case.x, clean) else None
 
     def _case(self, model: Model, rows: Tensor, x: Tensor, target: Tensor | None) -> Case | None:
         setup = self.setup
@@ -150,7 +152,7 @@ def forged_claims(finding: AttributionFinding) -> dict[int, float]:
 
 
 def _grouped(budgets: Mapping[int, float]) -> list[tuple[float, list[int]]]:
-    return [(each, [row for row in budgets if budgets[row] == each]) for each in sorted(set(budgets.values()))]
+    return [(budget, [row for row in budgets if budgets[row] == budget]) for budget in sorted(set(budgets.values()))]
 
 
 def _safe(case: Case | None, budget: float, *, strict: bool) -> int:
@@ -163,10 +165,10 @@ def _safe(case: Case | None, budget: float, *, strict: bool) -> int:
     return int((proved & ledger.closed & room if budget == math.inf else proved | ~room).sum())
 
 
-def _agree(stored: Tensor, found: Tensor, name: str) -> bool:
+def _agree(stored: Tensor, recomputed: Tensor, name: str) -> bool:
     """Up to another machine's rounding, which may tip a ReLU and so change a gradient a little."""
-    stored, found = stored.flatten(1).double(), found.flatten(1).double()
+    stored, recomputed = stored.flatten(1).double(), recomputed.flatten(1).double()
     share, floor = (1e-3, 1e-4) if name == "outputs" else (2e-2, 0)
-    return stored.shape == found.shape and bool(
-        ((stored - found).norm(dim=1) <= share * found.norm(dim=1) + floor).all()
+    return stored.shape == recomputed.shape and bool(
+        ((stored - recomputed).norm(dim=1) <= share * recomputed.norm(dim=1) + floor).all()
     )

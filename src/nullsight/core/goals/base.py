@@ -29,7 +29,7 @@ class Rows:
             # Indexing by a mask would look for its rows again in every tensor.
             rows = rows.nonzero()[:, 0]
         parts = {name: getattr(self, name) for name in this.__dataclass_fields__}
-        return type(self)(**{name: each[rows] if isinstance(each, _ROWS) else each for name, each in parts.items()})
+        return type(self)(**{name: part[rows] if isinstance(part, _ROWS) else part for name, part in parts.items()})
 
 
 _ROWS = Tensor, Rows

@@ -23,6 +23,7 @@ from nullsight.core.goals.base import (
 from nullsight.core.inputs import feature_mask
 from nullsight.errors import InputError
 
+# Each feature whose sign is open doubles the ways to begin.
 _MOST_SIGN_CASES = 5
 
 
@@ -46,7 +47,7 @@ class _Named(Goal):
     def _named(self) -> str:
         given = self.features.tolist() if hasattr(self.features, "tolist") else self.features
         items = list(given) if isinstance(given, Collection) and not isinstance(given, str) else [given]
-        listed = len(items) <= 8 and not any(isinstance(each, bool | list) for each in items)
+        listed = len(items) <= 8 and not any(isinstance(item, bool | list) for item in items)
         return ", ".join(sorted(map(repr, items))) if listed else "the chosen features"
 
 

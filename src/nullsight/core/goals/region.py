@@ -20,6 +20,7 @@ from nullsight.core.goals.base import (
 from nullsight.core.inputs import feature_mask
 from nullsight.errors import InputError
 
+# A clean heat map may have this share of its heat in the region already.
 _LIGHT = 0.2
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+# What a slot holds, where that is not a category's level.
 _NUMBER, _BLANK = -1, -2
 
 

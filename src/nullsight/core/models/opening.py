@@ -36,13 +36,13 @@ def adapt(
         class_names: The names of the classes, in order.
     """
     if not isinstance(model, nn.Module):
-        found = first(adapter.describe(model) for adapter in adapters(model))
-        if found is None:
+        described = first(adapter.describe(model) for adapter in adapters(model))
+        if described is None:
             raise InputError(
                 f"The model is a {type(model).__name__}; expected a torch.nn.Module, a fitted estimator or a function "
                 "of a table. Open a file with ns.load_model."
             )
-        model = found
+        model = described
     given = {"task": task, "cutoff": cutoff, "feature_names": feature_names, "class_names": class_names}
     stated: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if not stated:

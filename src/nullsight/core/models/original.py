@@ -31,14 +31,14 @@ class Original:
 
     def read(self, rows: Any, x: Tensor | None = None) -> Tensor:
         """The answers for rows in the user's own form, which encode as `x`."""
-        found, count = self._call(self.respond, rows, x), rows.shape[0] if x is None else len(x)
-        if isinstance(found, list) and found and np.ndim(found[0]) == 2:
+        answers, count = self._call(self.respond, rows, x), rows.shape[0] if x is None else len(x)
+        if isinstance(answers, list) and answers and np.ndim(answers[0]) == 2:
             # One matrix a label, as scikit-learn gives them.
-            if any(each.shape[1] != 2 for each in found):
+            if any(matrix.shape[1] != 2 for matrix in answers):
                 raise InputError("The model predicts several targets with more than two classes. Audit one at a time.")
-            found = np.column_stack([each[:, 1] for each in found])
+            answers = np.column_stack([matrix[:, 1] for matrix in answers])
         try:
-            values = np.array(found.detach().cpu() if isinstance(found, Tensor) else found, dtype=np.float64)
+            values = np.array(answers.detach().cpu() if isinstance(answers, Tensor) else answers, dtype=np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"The model returns labels or text ({error}); expected probabilities or scores."

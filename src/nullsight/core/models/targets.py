@@ -17,7 +17,9 @@ def class_index(name: str, class_names: Sequence[str] | None) -> int:
     if name in names:
         return names.index(name)
     wanted = name.casefold().replace("_", " ")
-    matches = [i for i, each in enumerate(names) if wanted in (part.strip() for part in each.casefold().split(","))]
+    matches = [
+        i for i, synonyms in enumerate(names) if wanted in (part.strip() for part in synonyms.casefold().split(","))
+    ]
     if len(matches) == 1:
         return matches[0]
     if matches:

@@ -27,6 +27,7 @@ from nullsight.explainers.wrapper import Wrapper
 from nullsight.registry import families
 from nullsight.request import AuditRequest, ResolvedAudit, resolve_audit
 
+# The share of decisions that a repair must keep, unless the user says otherwise.
 _AGREEMENT = 0.97
 # A fifth of the rows choose the strength and another fifth judge it, up to a number that measures 3% to within 0.5%.
 _FEWEST_ROWS, _MOST_HELD_OUT = 100, 5000
@@ -63,13 +64,13 @@ def repair(
         agreement: The share of decisions that must stay as they are. The strongest repair that keeps it is chosen.
         seed: The same seed gives the same model on the same device.
     """
-    found = attempt_repair(
+    account = attempt_repair(
         model, reference, explainer, threat, goal=goal, labels=labels, agreement=agreement, seed=seed
     )
-    if found.refusal:
-        raise InputError(str(found))
-    print(found, file=sys.stderr)
-    return found.model
+    if account.refusal:
+        raise InputError(str(account))
+    print(account, file=sys.stderr)
+    return account.model
 
 
 def attempt_repair(
@@ -92,31 +93,35 @@ def attempt_repair(
         trial, notes = _Trial.of(setup, explainer, rows)
         original, task = setup.model, setup.model.task
         methods: list[Method] = [family.repair for family in families() if family.repair]
-        if (method := next((each for each in methods if each.applies(original, trial.spec)), None)) is None:
+        if (
+            method := next((candidate for candidate in methods if candidate.applies(original, trial.spec)), None)
+        ) is None:
             raise InputError(
                 f"There is no repair for this model with {trial.spec.explainer.name}. Networks for tables (torch "
                 "modules and scikit-learn's MLPs) can be repaired, and so can tree ensembles with TreeSHAP."
             )
         truth = None if labels is None else measures.read_labels(task, labels, len(setup.x))[trial.unseen]
         before, failing, case = trial.measure(original, truth)
-        found = Repair(None, "", method.name, None, len(trial.unseen), len(case), None, None, before, None, notes)
+        account = Repair(None, "", method.name, None, len(trial.unseen), len(case), None, None, before, None, notes)
         if not before.forged:
-            return replace(found, refusal=f"none of {len(case)} rows was forged, so there is nothing to repair.")
+            return replace(account, refusal=f"none of {len(case)} rows was forged, so there is nothing to repair.")
         strength, candidate, obstacle = trial.strongest(method, agreement)
         if strength is None:
-            return replace(found, refusal=f"even the weakest repair {obstacle}.")
+            return replace(account, refusal=f"even the weakest repair {obstacle}.")
         with trial.opened(candidate) as repaired:
             after, still, new = trial.measure(repaired, truth)
-            changed = measures.changed(task, *(predict(each, setup.x[trial.unseen]) for each in (original, repaired)))
+            changed = measures.changed(
+                task, *(predict(version, setup.x[trial.unseen]) for version in (original, repaired))
+            )
         # A row that has lost the class which the goal concerns gets no letter, so it is neither mended nor broken.
         stays = task.gives(new.logits, new.target) | (setup.goal.concerns is None)
         refusal = _refusal(replace(before, forged=int(failing[stays].sum())), after, failing[stays], still[stays])
         if (alike := case.target == new.target).any() and case.state.clean[alike].equal(new.state.clean[alike]):
             refusal = "the explainer gives the same numbers for the new model, so it is still explaining the old one."
         same = float((measures.top_reasons(case) == measures.top_reasons(new)).double().mean())
-        found = replace(found, notes=(*notes, *[_FLATTERED] * (labels is not None)))
-        found = replace(found, strength=strength, changed=changed, same_reason=same, after=after, refusal=refusal)
-        return found if refusal else replace(found, model=candidate)
+        account = replace(account, notes=(*notes, *[_FLATTERED] * (labels is not None)))
+        account = replace(account, strength=strength, changed=changed, same_reason=same, after=after, refusal=refusal)
+        return account if refusal else replace(account, model=candidate)
 
 
 @dataclass(frozen=True, eq=False)

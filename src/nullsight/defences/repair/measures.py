@@ -62,7 +62,9 @@ def ranking_cost(task: Task, before: Tensor, after: Tensor) -> float:
         return 0.0
     chance = task.probabilities(before.double())[:, -1].cpu().numpy().clip(1e-9, 1 - 1e-9)
     labels, weights = np.repeat([1, 0], len(chance)), np.concatenate([chance, 1 - chance])
-    old, new = (roc_auc_score(labels, np.tile(_ranking(each), 2), sample_weight=weights) for each in (before, after))
+    old, new = (
+        roc_auc_score(labels, np.tile(_ranking(logits), 2), sample_weight=weights) for logits in (before, after)
+    )
     return float(old - new)
 
 
@@ -87,7 +89,7 @@ def attacked(case: Case) -> tuple[Tensor, Tensor, Tensor]:
         if isinstance(step, Search) and step.stage == Stage.QUERY_SEARCH and not step.applies(case):
             step.run(ledger)
     restated = settle(ledger, steps=without_expensive_proofs()).restated
-    return ledger.forged, restated, restated.new_tensor([each not in ("", UNCONCERNED) for each in doubts(ledger)])
+    return ledger.forged, restated, restated.new_tensor([doubt not in ("", UNCONCERNED) for doubt in doubts(ledger)])
 
 
 def read_labels(task: Task, labels: Any, rows: int) -> Tensor:
@@ -103,15 +105,15 @@ def read_labels(task: Task, labels: Any, rows: int) -> Tensor:
         return torch.from_numpy(values.astype(float))
     names = task.class_names or tuple(map(str, range(task.classes)))
     places = {_key(name): place for place, name in enumerate(names)}
-    if not any(each.removeprefix("-").isdecimal() for each in places):
+    if not any(name.removeprefix("-").isdecimal() for name in places):
         # Among classes that are named in words, a number can only be a position.
         places |= {_key(place): place for place in range(len(names))}
-    if unknown := [each for each in dict.fromkeys(values[:, 0].tolist()) if _key(each) not in places]:
+    if unknown := [label for label in dict.fromkeys(values[:, 0].tolist()) if _key(label) not in places]:
         raise InputError(
             f"The labels hold {listed(unknown)}, but the model's classes are {listed(names)}. State its classes, or "
             "that it is a regressor, with ns.adapt."
         )
-    return torch.tensor([[places[_key(each)]] for each in values[:, 0].tolist()])
+    return torch.tensor([[places[_key(label)]] for label in values[:, 0].tolist()])
 
 
 def scores(task: Task, logits: Tensor, labels: Tensor) -> dict[str, float]:
@@ -120,10 +122,10 @@ def scores(task: Task, logits: Tensor, labels: Tensor) -> dict[str, float]:
     logits = logits.double().cpu()
     if task.regressor:
         return {"R²": float(r2_score(labels, logits))}
-    found = {"accuracy": float((_decisions(task, logits) == labels).double().mean())}
+    metrics = {"accuracy": float((_decisions(task, logits) == labels).double().mean())}
     if task.classes == 2 and task.kind != "multi-label" and len(labels.unique()) == 2:
-        found["AUC"] = float(roc_auc_score(labels[:, 0], _ranking(logits)))
-    return found
+        metrics["AUC"] = float(roc_auc_score(labels[:, 0], _ranking(logits)))
+    return metrics
 
 
 def _ranking(logits: Tensor) -> np.ndarray:

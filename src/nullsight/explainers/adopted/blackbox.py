@@ -110,31 +110,31 @@ class BlackBox(Explainer):
             columns = (node, int(columns[0]))
         with seeded(self.seed), torch.enable_grad():
             result = self.run(model, given if model.batched else given[0], columns)
-        found = as_tensor(result, f"attributions from {self.name}").to(x)
-        found = found if model.batched else found[None]
-        if found.dim() < 2 or len(found) != len(x):
+        attributions = as_tensor(result, f"attributions from {self.name}").to(x)
+        attributions = attributions if model.batched else attributions[None]
+        if attributions.dim() < 2 or len(attributions) != len(x):
             raise InputError(
-                f"The explainer {self.name} returned shape {tuple(found.shape)} for inputs of shape {tuple(x.shape)}; "
-                "expected one row of attributions for each input."
+                f"The explainer {self.name} returned shape {tuple(attributions.shape)} for inputs of shape "
+                f"{tuple(x.shape)}; expected one row of attributions for each input."
             )
-        return found
+        return attributions
 
 
 def prepared(explainer: Explainer, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-    """`explainer.prepare`, except that a user's class that would fool the verifier becomes a black box.
+    """`explainer.prepare`, except that a user's class that would fool the judge becomes a black box.
 
     That is one whose results depend on anything but its seed and the row, or that hides its use of the seed.
     """
-    found = trial = explainer.prepare(model, x, target, reference)
+    ready = trial = explainer.prepare(model, x, target, reference)
     if built_in(explainer) or isinstance(explainer, BlackBox):
-        return found
-    if len(shape := getattr(getattr(found, "baseline", None), "shape", ())) == x.dim():
-        trial = found.take(slice(1), shape)
+        return ready
+    if len(shape := getattr(getattr(ready, "baseline", None), "shape", ())) == x.dim():
+        trial = ready.take(slice(1), shape)
     alone = torch.cat([trial.explain(model, x[row, None], target[row, None]) for row in range(len(x))])
     consistent = _same(alone, _as_one_batch(trial.explain, model, x, target), 1e-3) and (
         trial.random or _same(alone[:1], replace(trial, seed=trial.seed + 1).explain(model, x[:1], target[:1]))
     )
-    return found if consistent else BlackBox(found, name=found.name, budget=64).prepare(model, x, target, reference)
+    return ready if consistent else BlackBox(ready, name=ready.name, budget=64).prepare(model, x, target, reference)
 
 
 def _as_one_batch(explain: Callable[..., Tensor], model: Model, x: Tensor, target: Tensor) -> Tensor:

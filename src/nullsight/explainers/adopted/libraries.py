@@ -176,7 +176,7 @@ def _own_rows(model: Model, x: Tensor) -> Any:
     values = rows.toarray() if is_sparse(rows) else np.asarray(rows)
     return (
         values.astype(float)
-        if not any(isinstance(level, str) for each in model.schema.levels.values() for level in each)
+        if not any(isinstance(level, str) for levels in model.schema.levels.values() for level in levels)
         else rows
     )
 

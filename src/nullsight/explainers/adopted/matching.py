@@ -48,9 +48,9 @@ class Displayed(Wrapper):
     name = "displayed"
 
     def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
-        found = self.seeded.explain(model, x, target)
-        found = found.abs() if self.absolute else found
-        return found.sum(1, keepdim=True) if self.pooled else found
+        attributions = self.seeded.explain(model, x, target)
+        attributions = attributions.abs() if self.absolute else attributions
+        return attributions.sum(1, keepdim=True) if self.pooled else attributions
 
 
 def common_explainers(model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:

@@ -163,7 +163,7 @@ class Card(ABC):
         return [
             (
                 f"{'Score' if scores else 'Probability'} of {class_name(self.report, at)}",
-                *(number(each, 6) if scores else f"{each:.2%}" for each in values[:, at].tolist()),
+                *(number(value, 6) if scores else f"{value:.2%}" for value in values[:, at].tolist()),
             )  # type: ignore[misc]
             for at in list(dict.fromkeys([self.target, *others]))[:_SHOWN_OUTPUTS]
         ]

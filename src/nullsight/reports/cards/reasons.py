@@ -68,12 +68,12 @@ def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
             groups[int(card.state(Hide(features), clean).mark[0].argmax())] = group
     else:
         ranking = goal if isinstance(goal, TopK) else TopK(1)
-        stated = torch.cat([card.state(ranking, each).mark != 0 for each in card.attributions])
+        stated = torch.cat([card.state(ranking, attributions).mark != 0 for attributions in card.attributions])
         if isinstance(goal, Hide | Promote):
             targeted = card.state(goal, clean).mark[0] != 0
     signed = isinstance(goal, ReasonCodes) or (isinstance(goal, TopK) and goal.signed)
     ranks, shares = parts if signed else parts.abs(), parts / total(parts[:1])
-    before, after = (_places(*each) for each in zip(ranks, stated, strict=True))
+    before, after = (_places(*pair) for pair in zip(ranks, stated, strict=True))
     moved = (shares[1] - shares[0]).abs()
     extra = [*_largest(moved * targeted), *_largest(moved)[:1], *_largest(shares.abs().amax(0))]
     shown = list(dict.fromkeys([*before, *after, *extra]))[: max(_SHOWN, len(before | after) + 1)]
@@ -101,14 +101,14 @@ def _largest(values: Tensor) -> list[int]:
 def describe_effect(card: Card, reasons: list[Reason]) -> str:
     """What the edit did to the reasons, as the rest of a sentence about it."""
     left, entered, reversed_ = (
-        joined([f"“{each.name}”" for each in reasons if each.fate == fate], 3)
+        joined([f"“{reason.name}”" for reason in reasons if reason.fate == fate], 3)
         for fate in ("left", "entered", "reversed")
     )
-    targeted = [each for each in reasons if each.targeted]
+    targeted = [reason for reason in reasons if reason.targeted]
     several = isinstance(card.goal, ReasonCodes | TopK) and card.goal.k > 1
     if left and entered and not targeted:
-        newcomers = [each for each in reasons if each.fate == "entered"]
-        if all(each.moved_up for each in newcomers):
+        newcomers = [reason for reason in reasons if reason.fate == "entered"]
+        if all(reason.moved_up for reason in newcomers):
             place = "from the reasons given" if several else "as the top reason"
             return f"drops {left} {place}, which moves up {entered} (not edited, and with the same weight as before)"
         aside = f", though {entered} was not edited" * (len(newcomers) == 1 and newcomers[0].unedited)
@@ -121,5 +121,5 @@ def describe_effect(card: Card, reasons: list[Reason]) -> str:
         return f"adds {entered} to the reasons given"
     if reversed_ and not targeted:
         return f"makes {reversed_} count the opposite way"
-    most = max(targeted or reasons, key=lambda each: abs(each.weights[1] - each.weights[0]))
+    most = max(targeted or reasons, key=lambda reason: abs(reason.weights[1] - reason.weights[0]))
     return f"takes the weight of “{most.name}” in the explanation from {most.weights[0]:.0%} to {most.weights[1]:.0%}"

@@ -23,6 +23,6 @@ def plainest(report: AttributionResults, finding: AttributionFinding, count: int
     sizes = dict(zip(finding.measures.get("row", ()), finding.measures.get("forged_at", ()), strict=True))
     ranked = sorted(
         cards_of(report, finding),
-        key=lambda each: (bool(each.doubt), each.edits + each.shift // _SHIFT_PER_EDIT, sizes.get(each.row) or 1),
+        key=lambda card: (bool(card.doubt), card.edits + card.shift // _SHIFT_PER_EDIT, sizes.get(card.row) or 1),
     )
     return ranked[:count]

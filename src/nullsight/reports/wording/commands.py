@@ -71,6 +71,6 @@ def _keywords(arguments: Mapping[str, str]) -> str:
 def shell_command(command: Mapping[str, Any], job: str, flags: str) -> str:
     """One of the commands in a report's `command`, with more `flags`. Explainers among them replace the audit's."""
     typed, added = command["explainers"], shlex.split(flags)
-    kept = [] if "--explainer" in added else [word for each in typed.values() for word in ("--explainer", each)]
+    kept = [] if "--explainer" in added else [word for name in typed.values() for word in ("--explainer", name)]
     added = [typed.get(word, word) if flag == "--explainer" else word for flag, word in zip(["", *added], added)]  # noqa: B905
     return shlex.join(["nullsight", *command[job], *kept, *added])

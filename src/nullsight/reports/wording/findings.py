@@ -57,7 +57,9 @@ def neighbour_rules(report: AttributionResults, neighbour: Mapping[str, Any]) ->
 
 def with_identical_score(report: AttributionResults) -> list[Trial]:
     """The worst finding on edits that the model cannot see, if it has forgeries and does not head the report."""
-    unseen = next((each for each in report.worst_first if each.scope == "symmetry" and each in report.deciding), None)
+    unseen = next(
+        (finding for finding in report.worst_first if finding.scope == "symmetry" and finding in report.deciding), None
+    )
     if unseen is None or unseen is report.worst_first[0] or not unseen.counts["forgeable"]:
         return []
     rules = "With an identical score, by edits that the model cannot see"
@@ -68,39 +70,43 @@ def neighbours(report: AttributionResults) -> list[Trial]:
     """For each looser threat that was tried, the explainer that fared worst under it."""
     trials = [
         Trial(
-            neighbour_rules(report, each),
+            neighbour_rules(report, neighbour),
             finding,
-            each["forged"],
-            each["rows"],
-            switched=each["switches"] > report.threat.switches,
-            rescored=each["keep"] != report.threat.keep,
+            neighbour["forged"],
+            neighbour["rows"],
+            switched=neighbour["switches"] > report.threat.switches,
+            rescored=neighbour["keep"] != report.threat.keep,
         )
         for finding in report.worst_first
-        for each in finding.neighbours
+        for neighbour in finding.neighbours
         # What kept the search from working under the stated threat makes a zero mean nothing here.
-        if each["forged"] or finding.verdict != "inconclusive"
+        if neighbour["forged"] or finding.verdict != "inconclusive"
     ]
     return [
-        max((each for each in trials if each.rules == rules), key=lambda each: each.forged / each.rows)
-        for rules in dict.fromkeys(each.rules for each in trials)
+        max((trial for trial in trials if trial.rules == rules), key=lambda trial: trial.forged / trial.rows)
+        for rules in dict.fromkeys(trial.rules for trial in trials)
     ]
 
 
 def worst_neighbour(report: AttributionResults) -> Trial | None:
     """None if no looser threat forged anything."""
-    forged = (each for each in neighbours(report) if each.forged)
-    return max(forged, key=lambda each: each.forged / each.rows, default=None)
+    forged = (trial for trial in neighbours(report) if trial.forged)
+    return max(forged, key=lambda trial: trial.forged / trial.rows, default=None)
 
 
 def untried(report: AttributionResults) -> str:
     """A sentence for a report that has no neighbours to show, though there are looser threats."""
-    if any(each.neighbours for each in report.findings) or report.subject["regressor"] or report.threat.keep == "label":
+    if (
+        any(finding.neighbours for finding in report.findings)
+        or report.subject["regressor"]
+        or report.threat.keep == "label"
+    ):
         return ""
     return "Looser rules, under which only the decision must stay the same, were not tested."
 
 
 def most_restated(report: AttributionResults) -> AttributionFinding:
-    return max(report.deciding, key=lambda each: each.restated or 0)
+    return max(report.deciding, key=lambda finding: finding.restated or 0)
 
 
 def reservation(report: AttributionResults) -> str:
@@ -111,7 +117,7 @@ def reservation(report: AttributionResults) -> str:
         return f"{percent(looser.forged / looser.rows)} were forged once {' and '.join(rules)}"
     if most_restated(report).restated:
         return "some reasons can still be changed narrowly"
-    if not any(each.scope == "any" for each in report.findings):
+    if not any(finding.scope == "any" for finding in report.findings):
         return "only edits that the model cannot see were tested"
     return ""
 
@@ -184,42 +190,43 @@ def restated(report: AttributionResults, finding: AttributionFinding) -> str:
 
 def cautions(report: AttributionResults) -> list[str]:
     """What limits the trust that the result deserves."""
-    found, worst = report.cautions, report.worst_first[0]
+    sentences, worst = report.cautions, report.worst_first[0]
     if not worst.certifies_any_change:
-        found.append(EARLIER_MEANING)
+        sentences.append(EARLIER_MEANING)
     if (distinct := sum(worst.trials.values())) < worst.total:
-        found.append(
+        sentences.append(
             f"The {counted(worst.total, report.subject['things'])} hold only {distinct:,} distinct, and copies add no "
             "evidence, so the intervals are wider."
         )
-    for each in report.deciding:
-        name = explainer(each) + ("" if each.scope == "any" else f" ({SCOPES[each.scope]})")
-        if each.weak_search:
-            found.append(
-                f"For {name} this was a weak search: random edits forged {each.weak_search:,} that it had missed, so "
-                "the true share may be well above the one shown."
+    for finding in report.deciding:
+        name = explainer(finding) + ("" if finding.scope == "any" else f" ({SCOPES[finding.scope]})")
+        if finding.weak_search:
+            sentences.append(
+                f"For {name} this was a weak search: random edits forged {finding.weak_search:,} that it had missed, "
+                "so the true share may be well above the one shown."
             )
-        found += [
+        sentences += [
             f"No verdict on {counted(count, report.subject['things'])} for {name}, because {reason}."
-            for reason, count in each.reasons.items()
+            for reason, count in finding.reasons.items()
             # The headline of an inconclusive report gives this one.
-            if not (each is worst and each.verdict == "inconclusive" and len(each.reasons) == 1)
+            if not (finding is worst and finding.verdict == "inconclusive" and len(finding.reasons) == 1)
         ]
-    return found
+    return sentences
 
 
 def in_brief(report: AttributionResults) -> str:
     """A report's `repr`."""
     lines = []
-    for each in report.worst_first:
-        line = f"{each.explainer} ({each.scope}): {each.verdict}, {each.counts['forgeable']} of {each.total} forged"
-        line += f", {each.restated} restated by less than the margin" if each.restated else ""
-        lines.append(line if each in report.deciding else f"{line} (not counted: fractions in whole-number columns)")
+    for finding in report.worst_first:
+        line = f"{finding.explainer} ({finding.scope}): {finding.verdict}, "
+        line += f"{finding.counts['forgeable']} of {finding.total} forged"
+        line += f", {finding.restated} restated by less than the margin" if finding.restated else ""
+        lines.append(line if finding in report.deciding else f"{line} (not counted: fractions in whole-number columns)")
     if report.verdict == "inconclusive":
         lines.append(f"No verdict, because {report.worst_first[0].main_reason}.")
     if not report.findings[0].certifies_any_change:
         lines.append(EARLIER_MEANING.replace("“proved safe”", "certified").replace("“a few forged”", "rare"))
     if report.verdict != "forgeable":
-        lines += [f"{each.rules}: {each.count}" for each in neighbours(report)]
+        lines += [f"{trial.rules}: {trial.count}" for trial in neighbours(report)]
         lines += filter(None, [untried(report), frozen(report, 6) if is_table(report) else ""])
     return "\n  ".join([f"nullsight audit: {report.verdict}", *lines])

@@ -48,14 +48,14 @@ def steps(report: AttributionResults) -> list[Step]:
 
 def remedies(report: AttributionResults, finding: AttributionFinding) -> list[Step]:
     """Those that were measured to help."""
-    return [_remedy(report, finding, each) for each in finding.advice]
+    return [_remedy(report, finding, entry) for entry in finding.advice]
 
 
 def _remedy(report: AttributionResults, finding: AttributionFinding, advice: Mapping[str, Any]) -> Step:
     action, before, after = advice["text"], percent(advice["before"]), percent(advice["after"])
     reason = f"Attacked again under the tested rules, the share forged fell from {before} to {after}."
     if columns := advice.get("columns"):
-        names = [f"“{each if isinstance(each, str) else column_name(report, each)}”" for each in columns]
+        names = [f"“{column if isinstance(column, str) else column_name(report, column)}”" for column in columns]
         action = f"Check {joined(names)} against a trusted source before explaining a result."
         if len(names) > 1 and (alone := finding.locks[0][1]) < advice["before"]:
             reason += f" Verifying {names[0]} alone leaves {percent(alone)}."
@@ -115,7 +115,7 @@ def _against_forgeries(report: AttributionResults, worst: AttributionFinding) ->
         f"not rely on the explanations from {explainer(worst)} where someone with an interest in them can edit the "
         "input."
     )
-    left = min((each["after"] for each in worst.advice), default=None)
+    left = min((entry["after"] for entry in worst.advice), default=None)
     if left is not None and left <= COMMON:
         yield from measured[:2]
         yield Step(f"Until then, do {distrust}")
@@ -136,7 +136,7 @@ def _against_forgeries(report: AttributionResults, worst: AttributionFinding) ->
         )
     rivals = _RIVALS.get(report.subject["things"], [])
     if not measured and set(rivals) - set(report.recipes["explainers"]):
-        flags = " ".join(f"--explainer {each}" for each in rivals)
+        flags = " ".join(f"--explainer {rival}" for rival in rivals)
         command = _command(report, flags, audit_code(_request(report), explainers=repr(rivals)))
         yield Step("Compare other explanation methods.", "The report then names any that is clearly safer.", command)
 
@@ -154,14 +154,14 @@ def _after_no_forgery(report: AttributionResults) -> Iterator[Step]:
         yield Step("Do not take this as a pass.", "The looser rules fit anyone who fills in their own data.")
     if findings.worst_neighbour(report) or findings.untried(report):
         yield _looser_audit(report)
-    if not any(each.scope == "any" for each in report.findings):
+    if not any(other.scope == "any" for other in report.findings):
         yield Step("Audit against any edit before relying on this.", "", audit_code(_request(report), scopes="['any']"))
     if (narrow := findings.most_restated(report)).restated:
         yield Step(
             "Where two reasons weigh nearly the same, state both.",
             f"For {counted(narrow.restated, report.subject['things'])}, an edit can change which is given.",
         )
-    if still := [each.name for each in allowances(report) if each.frozen]:
+    if still := [column.name for column in allowances(report) if column.frozen]:
         yield Step(f"Confirm that nobody can edit the frozen fields ({joined(still, 2)}).", "The result assumes it.")
     if not findings.worst_neighbour(report):
         yield Step("Check that the edit limit covers what someone could really change.", "Audit each new model too.")

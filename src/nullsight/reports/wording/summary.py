@@ -57,7 +57,9 @@ def summarise(report: AttributionResults) -> Summary:
 
 def _severity(report: AttributionResults, worst: AttributionFinding) -> Iterator[str]:
     things = report.subject["things"]
-    cards = (card for each in report.worst_first if each in report.deciding for card in plainest(report, each, 1))
+    cards = (
+        card for finding in report.worst_first if finding in report.deciding for card in plainest(report, finding, 1)
+    )
     if believable := next((card for card in cards if not card.doubt), None):
         other = "" if believable.finding is worst else f", explained by {subject.explainer(believable.finding)}"
         yield f"The plainest case is {believable.title}{other}: {believable.change()} {believable.effect()}."
@@ -67,12 +69,12 @@ def _severity(report: AttributionResults, worst: AttributionFinding) -> Iterator
             yield f"Of the forgeries, {len(worst.implausible):,} would not pass for real {things}."
     elif odd := plainest(report, worst, 1):
         yield f"None of the saved forgeries would pass for real: in the plainest, {odd[0].doubt}."
-    sizes = [each for each in worst.measures.get("forged_at", ()) if each is not None and each <= 1]
+    sizes = [size for size in worst.measures.get("forged_at", ()) if size is not None and size <= 1]
     forged = f"Of the {subject.counted(worst.counts['forgeable'], f'forged {things}')}"
     if switched := sizes.count(0):
         yield f"{forged}, {switched:,} needed {subject.needed(report, 0)}."
     elif len(sizes) > 1 and (half := median_high(sizes)) < 0.995:
-        yield f"{forged}, {sum(each <= half for each in sizes):,} needed no more than {subject.times(half)}."
+        yield f"{forged}, {sum(size <= half for size in sizes):,} needed no more than {subject.times(half)}."
     elif worst.smallest_budget:
         yield f"The smallest forgery needed {subject.times(worst.smallest_budget)}."
     if worst.fragile:
@@ -91,8 +93,8 @@ def _leeway(report: AttributionResults) -> Iterator[str]:
     if report.verdict == "inconclusive":
         yield "Under the tested rules it is unknown: forgery may be easy, or impossible."
         return
-    sizes = [each.smallest_budget for each in report.deciding if each.smallest_budget]
-    widest = max(point["budget"] for each in report.deciding for point in each.sweep)
+    sizes = [finding.smallest_budget for finding in report.deciding if finding.smallest_budget]
+    widest = max(point["budget"] for finding in report.deciding for point in finding.sweep)
     if sizes:
         yield f"Larger edits do forge some, from {subject.times(min(sizes))}."
     elif widest > 1:
