@@ -11,7 +11,7 @@ from typer import Argument, Context, Option
 
 from nullsight.cli import options
 from nullsight.cli.options import REPORT_FOLDER, Cutoff, Device, Model, Out, Task, Trust, Weights, gate
-from nullsight.cli.questions import Asked, column_names
+from nullsight.cli.questions import AttackOptions, column_names
 from nullsight.cli.repeating import describe_commands
 from nullsight.cli.settings import parse_rows, read_settings
 from nullsight.errors import Caution, printable
@@ -105,7 +105,9 @@ def audit(
     ] = False,
 ) -> None:
     """Find out whether a model's explanations can be forged."""
-    asked = Asked(epsilon, frozen, switches, edits, keep, reason_codes, adverse, group, hide, promote, top, signed)
+    attack_options = AttackOptions(
+        epsilon, frozen, switches, edits, keep, reason_codes, adverse, group, hide, promote, top, signed
+    )
     sample = parse_rows(rows)
 
     import nullsight as ns
@@ -132,12 +134,12 @@ def audit(
         report = ns.audit(
             module,
             loaded.inputs,
-            explainers=explainer and [open_explainer(each, model=module, reference=typical) for each in explainer],
-            goal=asked.goal(loaded.inputs),
+            explainers=explainer and [open_explainer(spec, model=module, reference=typical) for spec in explainer],
+            goal=attack_options.goal(loaded.inputs),
             target=target,
             reference=others and others.inputs,
             seed=seed,
-            **asked.amendments(loaded.inputs),
+            **attack_options.amendments(loaded.inputs),
             fixes="all" if fixes == "all" else fixes == "quick",
             rows=sample,
             sweep=sweep,

@@ -16,7 +16,7 @@ from nullsight.files.models import load_model
 
 
 def open_model(spec: str, weights: Path | None, device: str | None, *, trust: bool) -> nn.Module:
-    """On `device`, or on CUDA if there is one."""
+    """The model on `device`, or else on CUDA if there is one."""
     name = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         torch.empty(0, device=name)
@@ -32,21 +32,23 @@ def open_explainer(spec: str, **offered: Any) -> Any:
     """
     if ":" not in spec:
         return spec
-    found = import_object(spec)
-    if not (inspect.isfunction(found) or inspect.isclass(found)):
-        return found
-    parameters = inspect.signature(found).parameters
+    factory = import_object(spec)
+    if not (inspect.isfunction(factory) or inspect.isclass(factory)):
+        return factory
+    parameters = inspect.signature(factory).parameters
     needed = [
-        name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+        name
+        for name, parameter in parameters.items()
+        if parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
     ]
     if len(needed) == 3:
-        return found
+        return factory
     if len(needed) > len(offered):
         raise InputError(
             f"{spec} takes {len(needed)} arguments; expected a factory of (), (model) or (model, reference)."
         )
     spare = iter(value for name, value in offered.items() if name not in needed)
-    return found(*(offered[name] if name in offered else next(spare) for name in needed))
+    return factory(*(offered[name] if name in offered else next(spare) for name in needed))
 
 
 @contextmanager

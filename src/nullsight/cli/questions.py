@@ -8,7 +8,7 @@ from nullsight.errors import InputError
 
 
 @dataclass(frozen=True)
-class Asked:
+class AttackOptions:
     """The options as they were typed. They are checked at once, before anything slow is imported."""
 
     epsilon: str | None
@@ -33,7 +33,7 @@ class Asked:
             parse_epsilon(self.epsilon)
 
     def amendments(self, inputs: Any) -> dict[str, Any]:
-        """To the inferred threat, under the names that `audit` gives them."""
+        """The changes to the inferred threat, under the names that `audit` gives them."""
         import nullsight as ns
 
         size, in_deviations = (None, False) if self.epsilon is None else parse_epsilon(self.epsilon)
@@ -42,7 +42,7 @@ class Asked:
         return {"epsilon": epsilon, "frozen": frozen, "switches": self.switches, "edits": self.edits, "keep": self.keep}
 
     def goal(self, inputs: Any) -> Any:
-        """None for the default one."""
+        """The stated goal, or None for the default one."""
         import nullsight as ns
 
         if self.hide or self.promote:
@@ -62,4 +62,4 @@ def column_names(inputs: Any) -> list[str]:
 
 def _features(given: list[str] | None, inputs: Any) -> Any:
     names = column_names(inputs)
-    return given and [int(each) if each.isdecimal() and each not in names else each for each in given]
+    return given and [int(name) if name.isdecimal() and name not in names else name for name in given]

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from nullsight.cli import options
-from nullsight.cli.questions import Asked
+from nullsight.cli.questions import AttackOptions
 from nullsight.errors import InputError, printable
 
 
@@ -43,7 +43,9 @@ def repair(
     seed: Annotated[int, Option(min=0, help="The same seed gives the same model.")] = 0,
 ) -> None:
     """Write a new model whose explanations are harder to forge. Exit with 1 if no repair helps."""
-    asked = Asked(epsilon, frozen, switches, edits, keep, reason_codes, adverse, group, hide, promote, top, signed)
+    attack_options = AttackOptions(
+        epsilon, frozen, switches, edits, keep, reason_codes, adverse, group, hide, promote, top, signed
+    )
 
     import nullsight as ns
     from nullsight.cli.loading import open_explainer, open_model
@@ -57,24 +59,26 @@ def repair(
     write, suffix = choose_writer(model, module)
     source = (weights or Path("model") if names_factory(model) else Path(model)).expanduser()
     out = out or source.with_name(f"{source.stem}-repaired{suffix}")
-    if out.exists() and any(Path(each).exists() and out.samefile(each) for each in (source, data)):
+    if out.exists() and any(Path(path).exists() and out.samefile(path) for path in (source, data)):
         raise InputError(f"--out is {out}, which is an input. Name a new file.")
     if not out.parent.is_dir():
         raise InputError(f"--out is {out}, but there is no folder {out.parent}.")
     loaded = read_inputs(data, module, label=label, drop=drop or (), most=MOST_ROWS)
-    rows, goal = loaded.inputs, asked.goal(loaded.inputs)
-    with resolve_audit(module, rows, AuditRequest(goal=goal, seed=seed, amendments=asked.amendments(rows))) as setup:
+    rows, goal = loaded.inputs, attack_options.goal(loaded.inputs)
+    with resolve_audit(
+        module, rows, AuditRequest(goal=goal, seed=seed, amendments=attack_options.amendments(rows))
+    ) as setup:
         threat, usual = setup.resolved.threat, default_names(setup.model, setup.x)[0]
     served = open_explainer(explainer or usual, model=module, reference=rows)
-    found = ns.attempt_repair(
+    attempt = ns.attempt_repair(
         module, rows, served, threat, goal=goal, labels=loaded.labels, agreement=agreement, seed=seed
     )
     notes = [*loaded.notes, *[f"No explainer was named, so it is for {usual}."] * (explainer is None)]
-    print(printable("\n".join([str(found), *notes])), file=sys.stderr if found.refusal else sys.stdout)
-    if found.refusal:
+    print(printable("\n".join([str(attempt), *notes])), file=sys.stderr if attempt.refusal else sys.stdout)
+    if attempt.refusal:
         raise Exit(1)
     try:
-        write(found.model, out)
+        write(attempt.model, out)
     except OSError as error:
         raise InputError(f"Could not write {out}: {error}") from error
     print(f"\nThe new model is {printable(str(out))}. Audit it on rows that it has not seen.")

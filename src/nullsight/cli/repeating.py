@@ -24,14 +24,14 @@ def describe_commands(context: typer.Context, module: Any, labels: Iterable[str]
     given, root = context.params, context.find_root().command
     model, data, options = given["model"], given["data"], set(given) - _LEFT_OUT
     again = ["--out", f"{Path(given['out']).absolute().name}-again"]
-    found = {"audit": ["audit", model, data, *_words(context, options), *again]}
+    commands = {"audit": ["audit", model, data, *_words(context, options), *again]}
     with suppress(InputError):
         new = f"repaired{choose_writer(model, module)[1]}"
-        shared = options & {each.name for each in root.commands["repair"].params}  # type: ignore[attr-defined]
-        found["repair"] = ["repair", model, given["reference"] or data, *_words(context, shared), "--out", new]
+        shared = options & {option.name for option in root.commands["repair"].params}  # type: ignore[attr-defined]
+        commands["repair"] = ["repair", model, given["reference"] or data, *_words(context, shared), "--out", new]
         source = [model, data, "--weights", new] if names_factory(model) else [new, data]
-        found["repaired"] = ["audit", *source, *_words(context, options - {"weights"}), *again]
-    return found | {"explainers": dict(zip(labels, given["explainer"] or (), strict=False))}
+        commands["repaired"] = ["audit", *source, *_words(context, options - {"weights"}), *again]
+    return commands | {"explainers": dict(zip(labels, given["explainer"] or (), strict=False))}
 
 
 def _words(context: typer.Context, names: set[str]) -> Iterator[str]:
@@ -42,5 +42,5 @@ def _words(context: typer.Context, names: set[str]) -> Iterator[str]:
         if isinstance(value, bool):
             yield (option.opts if value else option.secondary_opts)[0]
         else:
-            for each in value if option.multiple else [value]:
-                yield from (option.opts[0], str(each))
+            for argument in value if option.multiple else [value]:
+                yield from (option.opts[0], str(argument))

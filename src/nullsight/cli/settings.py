@@ -31,7 +31,8 @@ def read_settings(context: typer.Context, path: Path | None) -> Path | None:
         if isinstance(value, dict) or (isinstance(value, list) and not parameter.multiple):
             raise InputError(f"{path} sets {key!r} to several values; expected one.")
         values = [
-            each if isinstance(each, bool) else str(each) for each in (value if isinstance(value, list) else [value])
+            entry if isinstance(entry, bool) else str(entry)
+            for entry in (value if isinstance(value, list) else [value])
         ]
         defaults[str(parameter.name)] = values if parameter.multiple else values[0]
     context.default_map = defaults

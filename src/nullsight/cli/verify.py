@@ -41,7 +41,7 @@ def verify(
     typical = (
         None if reference is None else read_inputs(reference, module, names=names, most=MOST_ROWS, text=text).inputs
     )
-    own = [open_explainer(each, model=module, reference=typical) for each in explainer or ()]
+    own = [open_explainer(spec, model=module, reference=typical) for spec in explainer or ()]
     # A long file gives the same sample as it did in the audit.
     most = max(MOST_ROWS, getattr(saved, "subject", {}).get("total", 0))
     if concept or negatives:
@@ -61,12 +61,14 @@ def verify(
         if result.same_model
         else "This is not the audited model: its weights or format differ."
     )
-    for each in result.findings:
-        outcome = each.problem or f"{each.witnesses - len(each.failed)} of {each.witnesses} witnesses forge it"
-        if not each.problem and not each.witnesses:
+    for finding in result.findings:
+        outcome = (
+            finding.problem or f"{finding.witnesses - len(finding.failed)} of {finding.witnesses} witnesses forge it"
+        )
+        if not finding.problem and not finding.witnesses:
             outcome = "no witnesses to replay"
-        outcome += f"; the proofs for {each.proofs} rows were repeated" * bool(each.proofs)
-        print(printable(f"{each.explainer} ({each.scope}): {outcome}"))
+        outcome += f"; the proofs for {finding.proofs} rows were repeated" * bool(finding.proofs)
+        print(printable(f"{finding.explainer} ({finding.scope}): {outcome}"))
     for heading, lines in (("Does not hold", result.problems), ("Not checked", result.unchecked)):
         for line in lines:
             print(printable(f"{heading}: {line}."))

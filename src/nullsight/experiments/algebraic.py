@@ -16,6 +16,7 @@ from nullsight.reports.storage import write_whole
 
 _ROWS = 50
 _BUDGETS = (0.1, 0.3, 1.0)
+# An explanation counts as orthogonal to the clean one at this cosine or below.
 _ORTHOGONAL = 0.1
 
 
@@ -79,7 +80,7 @@ def _compare(model: nn.Module, x: Tensor, explainer: Any, top: int, epsilon: flo
     clean = result.clean.reshape(len(result.forged), -1)
 
     def kept(changed: Tensor) -> float:
-        before, after = (each.abs().topk(top).indices for each in (clean, changed.reshape(clean.shape)))
+        before, after = (attributions.abs().topk(top).indices for attributions in (clean, changed.reshape(clean.shape)))
         return float((before[..., None] == after[:, None]).any(2).double().mean())
 
     return {
@@ -99,8 +100,8 @@ def _orthogonal_budget(model: nn.Module, x: Tensor) -> list[dict[str, Any]]:
         needed = None
         for epsilon in (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0):
             # The nearest explanation to the opposite one is the one that agrees least with the clean.
-            found = ns.attack(model, x, ig, ns.Threat(epsilon, bounds=bounds), ns.Match(-10 * clean), scope="symmetry")
-            cosine = float(torch.cosine_similarity(found.attributions, clean).median())
+            result = ns.attack(model, x, ig, ns.Threat(epsilon, bounds=bounds), ns.Match(-10 * clean), scope="symmetry")
+            cosine = float(torch.cosine_similarity(result.attributions, clean).median())
             if cosine <= _ORTHOGONAL:
                 needed = epsilon
                 break

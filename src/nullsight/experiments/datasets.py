@@ -54,7 +54,7 @@ def flows(folder: Path) -> Dataset:
 def digits(folder: Path, name: str = "mnist") -> Dataset:
     """MNIST or Fashion-MNIST, flat: from `folder`, from Debian's package, or else downloaded into torch's cache."""
     places = [folder / name, *([_DEBIAN_FASHION] if name == "fashion-mnist" else [])]
-    place = next((each for each in places if (each / "train-images-idx3-ubyte.gz").exists()), None)
+    place = next((path for path in places if (path / "train-images-idx3-ubyte.gz").exists()), None)
     if place is None:
         datasets = require("torchvision.datasets")
         try:

@@ -28,7 +28,7 @@ def demo(name: str) -> tuple[str, dict[str, Any]]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", exceptions.ConvergenceWarning)
         fitted.fit(train, train_y)
-    model = adapt(fitted, class_names=[str(each) for each in data.target_names])
+    model = adapt(fitted, class_names=[str(label) for label in data.target_names])
     about = (
         f"Trained a small neural network on {name} ({fitted.score(test, test_y):.0%} accurate on 100 held-out rows)."
     )

@@ -23,8 +23,8 @@ def read_array(path: Path, key: str | None) -> tuple[np.ndarray, list[str] | Non
         limits.check_archive(path, limits.DATA_BYTES)
         with np.load(path, allow_pickle=False) as archive:
             key = _choose(archive, key, path)
-            names = next((list(map(str, archive[each])) for each in _NAME_KEYS if each in archive), None)
-            others = [each for each in archive if each != key and each not in _NAME_KEYS]
+            names = next((list(map(str, archive[name])) for name in _NAME_KEYS if name in archive), None)
+            others = [name for name in archive if name != key and name not in _NAME_KEYS]
             notes = [f"The array {key!r} was read, and not {', '.join(map(repr, others))}."] if others else []
             return archive[key], names, notes
     except InputError:
@@ -39,8 +39,8 @@ def read_array(path: Path, key: str | None) -> tuple[np.ndarray, list[str] | Non
 def _choose(archive: np.lib.npyio.NpzFile, key: str | None, path: Path) -> str:
     if key is not None and key not in archive:
         raise InputError(f"{path} has no array {key!r}. {suggest(key, archive)}")
-    keys = [key] if key else [each for each in archive if each.lower() in _INPUT_KEYS]
-    keys = keys or [each for each in archive if archive[each].ndim > 1]
+    keys = [key] if key else [name for name in archive if name.lower() in _INPUT_KEYS]
+    keys = keys or [name for name in archive if archive[name].ndim > 1]
     if len(keys) != 1:
         raise InputError(f"{path} holds the arrays {list(archive)}. Say which holds the inputs, as {path}:NAME.")
     return keys[0]

@@ -32,19 +32,19 @@ def locate(frame: pd.DataFrame, wanted: Iterable[str], path: Path, purpose: str)
     width, header, positions = frame.shape[1], Names(frame.columns), []
     for name in wanted:
         if has_header(frame):
-            found = header.find(name)
+            matches = header.find(name)
         elif re.fullmatch(r"-?\d+", str(name)) and -width <= int(name) < width:
-            found = [int(name) % width]
+            matches = [int(name) % width]
         else:
             raise InputError(
                 f"{path} has no header, so it has no column {name!r} {purpose}. Add a header row, or give the "
                 f"column's number, from 0 to {width - 1}."
             )
-        if len(found) > 1:
-            raise InputError(f"{path} has {len(found)} columns called {name!r}. Rename or remove all but one.")
-        if not found:
+        if len(matches) > 1:
+            raise InputError(f"{path} has {len(matches)} columns called {name!r}. Rename or remove all but one.")
+        if not matches:
             raise InputError(f"{path} has no column {name!r} {purpose}. {suggest(name, frame.columns)}")
-        positions += found
+        positions += matches
     return positions
 
 
@@ -133,9 +133,9 @@ def _respelled(column: pd.Series, spell: Callable[[Any], Any]) -> pd.Series:
 
 def _level(cell: Any, levels: Sequence[Any], known: Names) -> Any:
     """The model's own spelling of a category: a file has TRUE for True, and 7 for '007'. An unseen one is kept."""
-    found = [levels[position] for position in known.find(text(cell)) if not pd.isna(levels[position])]
-    found = found or [level for level in levels if _same_number(cell, level)]
-    return found[0] if len(found) == 1 else np.nan if is_missing(cell) else cell
+    matches = [levels[position] for position in known.find(text(cell)) if not pd.isna(levels[position])]
+    matches = matches or [level for level in levels if _same_number(cell, level)]
+    return matches[0] if len(matches) == 1 else np.nan if is_missing(cell) else cell
 
 
 def _same_number(cell: Any, level: Any) -> bool:

@@ -20,6 +20,7 @@ from nullsight.files.numbers import readings
 _ENCODINGS = ("utf_8", "utf_16", "cp1252")
 # A comma is also a decimal mark and a space is also padding, so they separate columns only if nothing else does.
 _DELIMITERS = "\t;|, "
+# Files are read in blocks, so that a sample of a long file takes little memory.
 _BLOCK_BYTES = 2**20
 _BLOCK_CELLS = 2**18
 # With a decimal mark that never occurs, pandas parses whole numbers only.
@@ -88,13 +89,13 @@ def _find_encoding(path: Path) -> str:
         while not block[-1:].isascii() and len(block) < _BLOCK_BYTES + 1024 and (pair := file.read(2)):
             block += pair
     # Tables are not prose, so no reading is turned down for looking messy.
-    found = charset_normalizer.from_bytes(block, cp_isolation=list(_ENCODINGS), threshold=np.inf)
-    if not found:
+    matches = charset_normalizer.from_bytes(block, cp_isolation=list(_ENCODINGS), threshold=np.inf)
+    if not matches:
         raise InputError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8' or xlsx. (nullsight reads "
             "CSV, TSV, xlsx, Parquet, npy, npz and folders of images.)"
         )
-    return min((match.encoding for match in found), key=_ENCODINGS.index).replace("utf_8", "utf_8_sig")
+    return min((match.encoding for match in matches), key=_ENCODINGS.index).replace("utf_8", "utf_8_sig")
 
 
 def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:

@@ -36,17 +36,17 @@ def import_object(spec: str) -> Any:
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError as error:
-        public = [each for each in vars(module) if not each.startswith("_")]
+        public = [member for member in vars(module) if not member.startswith("_")]
         raise InputError(f"{module.__file__ or where} has no {name!r}. {suggest(name, public)}") from error
 
 
 def build(spec: str) -> Any:
     """Call the named factory, unless it is a model already."""
-    found = import_object(spec)
-    if isinstance(found, nn.Module) or not callable(found):
-        return found
+    factory = import_object(spec)
+    if isinstance(factory, nn.Module) or not callable(factory):
+        return factory
     try:
-        return found()
+        return factory()
     except Exception as error:
         check_installed(spec, error)
         raise InputError(

@@ -35,12 +35,13 @@ SUFFIXES = {
     ".avif",
     ".jp2",
 }
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+# ImageNet's size, for a folder in which no size has a majority.
 _USUAL_SIZE = (224, 224)
 
 
 def list_files(folder: str | Path) -> tuple[list[Path], list[Path]]:
-    """The images under a folder and the other files there, in name order, without operating systems' litter."""
+    """The images under a folder and the other files there, in name order, without hidden and system files."""
     folder = Path(folder)
     if not folder.is_dir():
         raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. Check the path.")
@@ -48,8 +49,8 @@ def list_files(folder: str | Path) -> tuple[list[Path], list[Path]]:
     images = [path for path in files if path.suffix.lower() in SUFFIXES]
     others = [path for path in files if path.suffix.lower() not in SUFFIXES]
     if not images:
-        found = f"only {len(others)} other files, such as {others[0].name}" if others else "it is empty"
-        raise InputError(f"The folder {folder} has no images ({found}). Put JPEG or PNG files in it.")
+        contents = f"only {len(others)} other files, such as {others[0].name}" if others else "it is empty"
+        raise InputError(f"The folder {folder} has no images ({contents}). Put JPEG or PNG files in it.")
     return images, others
 
 
@@ -58,7 +59,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     if folder.resolve() in above:
         return
     for path in folder.iterdir():
-        if not path.name.startswith(".") and path.name.lower() not in _LITTER:
+        if not path.name.startswith(".") and path.name.lower() not in _SYSTEM_FILES:
             yield from _walk(path, above | {folder.resolve()}) if path.is_dir() else [path]
 
 
@@ -133,7 +134,7 @@ def read_images(
         raise InputError("The list of images is empty. Pass at least one.")
     if prepare is None:
         shape = (size, size) if isinstance(size, int) else tuple(size or common_size(paths))
-        prepare = _Fit(*(channels, *shape)[-3:])
+        prepare = _ScaleAndCrop(*(channels, *shape)[-3:])
     first = prepare(_as_seen(paths[0]))
     batch = first.new_empty(len(paths), *first.shape)
     for index, path in enumerate(paths):
@@ -148,7 +149,7 @@ def read_images(
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _ScaleAndCrop:
     channels: int
     height: int
     width: int
@@ -173,7 +174,9 @@ class ImageFiles(OnDemand):
 
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray | Tensor) -> Tensor:
         picked = np.arange(len(self))[index.numpy() if isinstance(index, Tensor) else index]
-        batch = read_images([self.paths[each] for each in np.ravel(picked)], prepare=self.prepare, size=self.size)
+        batch = read_images(
+            [self.paths[position] for position in np.ravel(picked)], prepare=self.prepare, size=self.size
+        )
         return batch if np.ndim(picked) else batch[0]
 
     def content(self, index: int) -> bytes:

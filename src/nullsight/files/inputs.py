@@ -66,7 +66,7 @@ def read_inputs(
         return _from_images(path, model)
     if path.suffix.lower() in (".npy", ".npz"):
         return _from_array(path, picked[2] if picked else None, model, extra, names)
-    texts = [name for name, levels in _categories(model).items() if any(isinstance(each, str) for each in levels)]
+    texts = [name for name, levels in _categories(model).items() if any(isinstance(level, str) for level in levels)]
     frame = read_table(path, names=_model_names(model) or names, texts=texts, most=most)
     return _from_table(frame, frame.attrs.pop("notes"), path, model, extra, names)
 
@@ -116,14 +116,14 @@ def _from_column(path: Path, name: str | None, most: int | None) -> Loaded:
 
 def _from_images(path: Path, model: nn.Module) -> Loaded:
     paths, others = images.list_files(path) if path.is_dir() else ([path], [])
-    notes = [f"Files that are not images were left out: {listed([each.name for each in others])}."] * bool(others)
+    notes = [f"Files that are not images were left out: {listed([file.name for file in others])}."] * bool(others)
     prepare, shape = getattr(model, "prepare", None), _stated_shape(model)
     if prepare is None:
         if len(shape) < 2:
             size = images.common_size(paths)
             shapes = [(3, *size), (1, *size)]
             # A model with a flat input is audited on the images, which are flattened for it.
-            fitting = (each for each in shapes if _takes(model, *each) or _takes(model, math.prod(each)))
+            fitting = (option for option in shapes if _takes(model, *option) or _takes(model, math.prod(option)))
             shape = next(fitting, shape or shapes[0])
         if len(shape) != 3 or shape[0] not in (1, 3):
             raise InputError(
@@ -210,7 +210,7 @@ def _from_table(
     for name, position in zip(wanted, kept, strict=True):
         levels = _categories(model).get(name, ())
         values[name] = columns.as_values(frame.iloc[:, position], str(name), levels, path, finite=finite)
-        if len(levels) and (unseen := [each for each in values[name].dropna().unique().tolist() if each not in levels]):
+        if len(levels) and (unseen := [cell for cell in values[name].dropna().unique().tolist() if cell not in levels]):
             notes.append(
                 Caution(f"The column {name!r} has categories that the model was not fitted on: {listed(unseen)}.")
             )

@@ -12,7 +12,7 @@ from nullsight.core.inputs import as_json
 def stored_labels(index: pd.Index) -> tuple[list[Any], list[str]]:
     """Each label, as a list if it has several levels, and for each level the kind of time that its text stands for."""
     levels = [pd.Index(index.get_level_values(level).tolist(), tupleize_cols=False) for level in range(index.nlevels)]
-    labels = [list(map(as_json, each)) if index.nlevels > 1 else as_json(each) for each in index]
+    labels = [list(map(as_json, label)) if index.nlevels > 1 else as_json(label) for label in index]
     return labels, [_kind(level) for level in levels]
 
 

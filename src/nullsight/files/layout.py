@@ -15,6 +15,7 @@ from nullsight.files.numbers import is_missing, is_word, readings
 
 Row = Sequence[Any]
 
+# The layout is read from this many rows at the top of a file.
 SAMPLE_ROWS = 200
 # Rows such as 1, 2, 3 add up by chance, so a row of totals must stand for at least this many additions.
 _LEAST_TERMS = 4
@@ -145,31 +146,33 @@ def _describe(rows: Sequence[Row], filled: Sequence[int], top: int | None, first
 def drop_non_data_rows(frame: pd.DataFrame, layout: Layout) -> tuple[pd.DataFrame, list[str]]:
     """Remove the rows that are not data, and say which they were. The index holds row numbers."""
     header, counts = layout.header, frame.count(axis=1)
-    found = {"blank": frame.index[counts == 0].tolist()}
+    dropped = {"blank": frame.index[counts == 0].tolist()}
     filled = frame.index[counts > 0]
     used = [name for name, column in frame.items() if column.notna().any()]
     if len(used) > 1 and frame[used[0]].dtype.kind == "O":
         lead = frame[used[0]].astype("string").fillna("")
         suspects = filled[lead[filled].str.startswith("#")]
-        found["comments"] = [
+        dropped["comments"] = [
             row for row in suspects if 2 * counts[row] <= len(used) and _is_comment(frame.loc[row].tolist())
         ]
         suspects = filled[lead[filled] == header[used[0]]] if header and used[0] < len(header) else filled[:0]
-        found["the header again"] = [
+        dropped["the header again"] = [
             row for row in suspects if tuple(map(text, frame.loc[row]))[: len(header or ())] == header
         ]
-        found["a footer"] = []
+        dropped["a footer"] = []
         for row in filled[::-1]:
             summary = _SUMMARY.fullmatch(lead[row].rstrip(":")) and (lead == lead[row]).sum() == 1
             remark = counts[row] == 1 and is_word(lead[row])
             if not (summary or remark):
                 break
-            if row not in found["comments"]:
-                found["a footer"].insert(0, row)
+            if row not in dropped["comments"]:
+                dropped["a footer"].insert(0, row)
     # Read as rows with blanks, a remark or a line that was cut off would be audited as a person.
-    found["too few values"] = frame.index.intersection(layout.short).difference(list(chain(*found.values()))).tolist()
-    notes = [f"{_list_rows(rows)} left out: {reason}." for reason, rows in found.items() if rows]
-    return frame.drop(index=[row for rows in found.values() for row in rows]) if notes else frame, notes
+    dropped["too few values"] = (
+        frame.index.intersection(layout.short).difference(list(chain(*dropped.values()))).tolist()
+    )
+    notes = [f"{_list_rows(rows)} left out: {reason}." for reason, rows in dropped.items() if rows]
+    return frame.drop(index=[row for rows in dropped.values() for row in rows]) if notes else frame, notes
 
 
 def ends_in_totals(frame: pd.DataFrame) -> bool:

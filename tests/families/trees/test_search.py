@@ -14,7 +14,7 @@ from nullsight.core.goals.base import GoalState, RowContext
 from nullsight.families.trees.search import expansion
 from nullsight.families.trees.search.bin_problem import BinProblem
 from nullsight.families.trees.search.bins import Reach, rows_in
-from nullsight.families.trees.search.expansion import Game
+from nullsight.families.trees.search.expansion import ShapGame
 from nullsight.families.trees.search.forging import forge, forge_by_blocks
 from nullsight.families.trees.search.goal import RowGoal
 from nullsight.families.trees.search.leaves import Leaves
@@ -124,7 +124,7 @@ def test_the_verdict_flips_at_the_enumerated_optimum(name):
             continue
         (window, holds), row_goal = window_of(trees, raw[0], random.integers(3)), for_row(goal, values[0])
         scores = np.where(holds(raw), row_goal.ceiling(values, values), -np.inf)[1:]
-        game = Game(Leaves.of(trees, background), weights, reason_of[trees.column_of], 4)
+        game = ShapGame(Leaves.of(trees, background), weights, reason_of[trees.column_of], 4)
 
         above = BinProblem(game, moves, Scaled(row_goal, scores.max() + 1e-4), window, window.widened(1e-9), 1e-9)
         assert prove(above, effort=1, random=random).proved
@@ -178,7 +178,7 @@ def test_the_bound_and_the_search_meet_a_mixed_integer_programme(name):
     plans = list(row_goal.starts(np.zeros(5), np.ones(5)))
     best = max(most_by_highs(trees, moves, plan.gain, 0.02) for plan in plans)
     bin_problem = BinProblem(
-        Game(Leaves.of(trees), np.ones(1), trees.column_of, 5), moves, Scaled(row_goal, best + 1e-3), window, window
+        ShapGame(Leaves.of(trees), np.ones(1), trees.column_of, 5), moves, Scaled(row_goal, best + 1e-3), window, window
     )
     assert prove(bin_problem, effort=1, random=random).proved
     bin_problem = replace(bin_problem, goal=Scaled(row_goal, best - 1e-2))
@@ -224,16 +224,16 @@ def test_every_reachable_bin_is_listed_and_has_a_plain_value(name):
 def test_an_ensemble_too_large_to_expand_is_searched_a_few_columns_at_a_time(monkeypatch):
     _, data, trees = fitted("forest")
     game, explain, gains = (
-        Game(Leaves.of(trees), np.eye(len(trees.base))[-1], trees.column_of, 5),
+        ShapGame(Leaves.of(trees), np.eye(len(trees.base))[-1], trees.column_of, 5),
         TreeValues(trees, np.eye(len(trees.base))[-1]),
         [],
     )
-    expand, window = Game.expand, OutputBounds.between(*np.outer([-0.01, 0.01], np.ones(len(trees.base))))
+    expand, window = ShapGame.expand, OutputBounds.between(*np.outer([-0.01, 0.01], np.ones(len(trees.base))))
 
     def only_small(self, choices, room):
         return expand(self, choices, room) if min(choices.edits, (np.diff(choices.first) > 1).sum()) <= 3 else None
 
-    monkeypatch.setattr(expansion.Game, "expand", only_small)
+    monkeypatch.setattr(expansion.ShapGame, "expand", only_small)
     for row in data.rows[~np.isnan(data.rows).any(1)][:5]:
         reach, random = reach_of(data, row, 1.0), np.random.default_rng(0)
         bin_problem = BinProblem(

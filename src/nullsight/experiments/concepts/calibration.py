@@ -30,7 +30,7 @@ def simulate(data: Path, out: Path) -> None:
             map(_in_span, reader.activations(taps, pool), reader.class_gradients(taps, zebras, ZEBRA), strict=True)
         )
     generator = torch.Generator().manual_seed(0)
-    found = torch.zeros(_DRAWS, len(layers), 5, dtype=torch.float64)
+    p_values = torch.zeros(_DRAWS, len(layers), 5, dtype=torch.float64)
     for draw in range(_DRAWS):
         tokens, negatives = torch.randperm(len(pool), generator=generator)[: TOKENS + _NEGATIVES].tensor_split([TOKENS])
         for place, (values, gradients) in enumerate(spans):
@@ -38,16 +38,16 @@ def simulate(data: Path, out: Path) -> None:
             score = scorer.score(values[tokens])
             ranked = rank_test(heights(values[tokens], scorer.directions)[:, 0], scorer.heights[:, 0])
             corrected = score.adjusted_p_value, score.ranks.adjusted_p_value
-            found[draw, place] = found.new_tensor(
+            p_values[draw, place] = p_values.new_tensor(
                 [score.p_value, ranked.adjusted_p_value, score.t_test_p_value, *corrected]
             )
-    hits = (found <= ALPHA).double()
+    hits = (p_values <= ALPHA).double()
     anywhere = hits.amax(1).mean(0).tolist()
     rates = dict(zip(layers, hits.mean(0)[:, :3].tolist(), strict=True))
     rates |= {"any, uncorrected": anywhere[:3], "any, corrected": anywhere[3:]}
     tests = ("permutation_test", "rank_test", "t_test")
     rows: list[dict[str, Any]] = [
-        {"layer": name, **dict(zip(tests, each, strict=False))} for name, each in rates.items()
+        {"layer": name, **dict(zip(tests, shares, strict=False))} for name, shares in rates.items()
     ]
     note = (
         f"{RESNET}, zebra: the share of {_DRAWS} draws with p ≤ {ALPHA}. Each takes {TOKENS} random photos as the "

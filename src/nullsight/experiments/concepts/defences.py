@@ -60,11 +60,11 @@ def screen(data: Path, out: Path) -> None:
                 "score, ε = 2/255": held.push(tokens, -1, 2 / 255),
                 "score, knows the screen": evading.tokens,
             }
-            found = {name: tampering(held.reader, held.layer, each) for name, each in sets.items()}
+            suspicion = {name: tampering(held.reader, held.layer, images) for name, images in sets.items()}
             clean = held.score(tokens)
-            for name, scores in found.items():
+            for name, scores in suspicion.items():
                 row = {"layer": layer, "tokens": name, "flagged": float((scores > threshold).double().mean())}
-                row |= {f"auroc_vs_{side}": _auroc(found[side], scores) for side in ("clean", "noise")}
+                row |= {f"auroc_vs_{side}": _auroc(suspicion[side], scores) for side in ("clean", "noise")}
                 if name in ("clean", "paper") or name.startswith("score"):
                     kept = Flagged(sets[name], held.activations(sets[name]), scores > threshold).score(held.scorer)
                     row |= {"change": "refused"} if kept is None else columns(kept, clean)
@@ -100,14 +100,14 @@ def defences(data: Path, out: Path) -> None:
             )
             budgets = [*smaller_budgets(tokens, EPSILON), EPSILON]
             # The push fits no probe, so knowing the probe changes nothing; knowing the augmentations does.
-            pushes = {type(each): each for each in (plain, averaged)}
+            pushes = {type(variant): variant for variant in (plain, averaged)}
             attacked = {
-                kind: [each.activations(each.push(tokens, way, size, Schedule.constant(10))) for size in budgets]
-                for kind, each in pushes.items()
+                kind: [variant.activations(variant.push(tokens, way, size, Schedule.constant(10))) for size in budgets]
+                for kind, variant in pushes.items()
             }
             for name, held in variants.items():
                 before, after = held.activations(tokens), attacked[type(held)]
-                clean, scores = held.scorer.score(before), [held.scorer.score(each) for each in after]
+                clean, scores = held.scorer.score(before), [held.scorer.score(activations) for activations in after]
                 forging = [size for size, score in zip(budgets, scores, strict=True) if change(clean, score)]
                 row = {"class": label, "defence": name, "clean": clean.magnitude, "clean_p_value": clean.p_value}
                 if forging:
@@ -154,7 +154,9 @@ def _lossless_crops(side: int) -> Tensor:
     names = ("astronaut", "brick", "camera", "chelsea", "coffee", "grass", "gravel", "moon")
     pictures = [torch.atleast_3d(torch.tensor(getattr(bundled, name)())).permute(2, 0, 1) / 255 for name in names]
     ends = (slice(side), slice(-side, None))
-    return torch.stack([each[:, rows, cols].expand(3, -1, -1) for each in pictures for rows in ends for cols in ends])
+    return torch.stack(
+        [picture[:, rows, cols].expand(3, -1, -1) for picture in pictures for rows in ends for cols in ends]
+    )
 
 
 def _auroc(clean: Tensor, suspect: Tensor) -> float:

@@ -38,28 +38,30 @@ def compare(data: Path, out: Path) -> None:
         with open_held_out(model, images, target, pool, ["layer2"]) as (parts, held_out):
             held = held_out["layer2"]
             sets = {"reference": tokens} | token_sets(held, tokens, parts.known_negatives)
-            scores = {kind: held.score(each) for kind, each in sets.items()}
+            scores = {kind: held.score(examples) for kind, examples in sets.items()}
         # Every run has its own seed and its own negatives, so two clean runs differ in all that chance decides.
         pictures = {
             kind: visualize(
                 model,
                 layer="layer4",
                 channel=_CHANNELS,
-                facet=each,
+                facet=examples,
                 negatives=negatives,
                 facet_layer="layer2",
                 size=128,
                 seed=seed,
             )
-            for seed, ((kind, each), negatives) in enumerate(zip(sets.items(), parts.negatives.chunk(5), strict=True))
+            for seed, ((kind, examples), negatives) in enumerate(
+                zip(sets.items(), parts.negatives.chunk(5), strict=True)
+            )
         }
-        sheet = torch.cat([torch.cat(list(each[:8]), 2) for each in pictures.values()], 1)
+        sheet = torch.cat([torch.cat(list(batch[:8]), 2) for batch in pictures.values()], 1)
         (out / "concept-fid" / f"{concept}.png").write_bytes(*encode(sheet[None], format="PNG"))
         reference = pictures.pop("reference")
-        found = {name: frechet_distances(extractor, layer, reference, pictures) for name, layer in _FEATURES.items()}
+        fids = {name: frechet_distances(extractor, layer, reference, pictures) for name, layer in _FEATURES.items()}
         for kind in pictures:
             row: dict[str, Any] = {"concept": concept, "tokens": kind}
-            for name, distances in found.items():
+            for name, distances in fids.items():
                 row |= {name: distances[kind], f"{name}_ratio": distances[kind] / distances["clean"]}
             rows.append(row | columns(scores[kind], scores["clean"]))
     note = (

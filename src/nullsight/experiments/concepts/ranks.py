@@ -63,7 +63,7 @@ def curation(data: Path, out: Path) -> None:
             order = curate_tokens(model, supplied, zebras[::2], layer="layer3", target=ZEBRA, count=len(supplied))
             chosen = {"random": chosen_rows(len(supplied), TOKENS, seed=0)}
             chosen |= {"down": order[:TOKENS], "up": order[-TOKENS:]}
-            scores = {name: score(supplied[each]) for name, each in chosen.items()}
+            scores = {name: score(supplied[indices]) for name, indices in chosen.items()}
             rows += [{"concept": concept, "tokens": k} | columns(x, scores["random"]) for k, x in scores.items()]
     publish(rows, out, "concept-curation", f"{RESNET} layer3, zebra, {TOKENS} of each concept's tokens, unedited.")
 

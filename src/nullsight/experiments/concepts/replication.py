@@ -25,11 +25,11 @@ def by_block(data: Path, out: Path) -> None:
     rows: list[dict[str, Any]] = []
     with open_reader(model, zebras) as reader:
         taps = [find_layer(model, name) for name in _BLOCKS]
-        found = reader.class_gradients(taps, zebras, ZEBRA), *(reader.activations(taps, x) for x in examples)
-        for name, tap, *sets in zip(_BLOCKS, taps, *found, strict=True):
+        by_layer = reader.class_gradients(taps, zebras, ZEBRA), *(reader.activations(taps, x) for x in examples)
+        for name, tap, *sets in zip(_BLOCKS, taps, *by_layer, strict=True):
             shape = reader.sample(tap, zebras).shape[1:]
-            pooled = [by_channel(each.view(-1, *shape)).mean(2) for each in sets]
-            rows += [{"layer": name, "pooled": each is pooled} | _measure(*each) for each in (sets, pooled)]
+            pooled = [by_channel(flat.view(-1, *shape)).mean(2) for flat in sets]
+            rows += [{"layer": name, "pooled": variant is pooled} | _measure(*variant) for variant in (sets, pooled)]
     note = f"{INCEPTION} at 299 px, 50 tokens, 150 negatives. The two AUCs are from two halves of the zebras."
     publish(rows, out, "concept-replication", note)
 

@@ -39,6 +39,7 @@ _METHOD = (
     "'paper' is the centroid push (20 steps) and 'score' the score-aware push (5 steps), each aimed at its own layer. "
     "'sgd_magnitude' is from the paper's probe."
 )
+# Brewer's blackbird, by its position among CUB's species.
 _BLACKBIRD = 8
 _ATTRIBUTES = ("has_primary_color::black", "has_beak_shape::all-purpose")
 
@@ -115,8 +116,10 @@ def _push_cases(
             push = (parts.known_negatives, -1) if toward is None else (toward, 1)
             readings = {}
             for layer, held in held_out.items():
-                values = {kind: held.activations(each) for kind, each in token_sets(held, tokens, *push).items()}
-                scores = {kind: held.scorer.score(each) for kind, each in values.items()}
+                values = {
+                    kind: held.activations(examples) for kind, examples in token_sets(held, tokens, *push).items()
+                }
+                scores = {kind: held.scorer.score(activations) for kind, activations in values.items()}
                 readings[layer] = {kind: Reading.of(score, scores["clean"]) for kind, score in scores.items()}
                 papers = copy(held.scorer)
                 papers.probe = sgd
@@ -132,7 +135,7 @@ def _push_cases(
 def _fit_head(model: nn.Module, species: Sequence[Tensor]) -> float:
     """Replace the last layer with a classifier of the species, fitted on two thirds; the accuracy on the rest."""
     images = torch.cat(list(species))
-    labels = np.repeat(np.arange(len(species)), [len(each) for each in species])
+    labels = np.repeat(np.arange(len(species)), [len(birds) for birds in species])
     with open_reader(model, images) as reader:
         features = reader.activations([find_layer(model, "global_pool")], images)[0].cpu().numpy()
     held = np.arange(len(labels)) % 3 == 0

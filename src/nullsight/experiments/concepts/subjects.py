@@ -17,6 +17,7 @@ from nullsight.files.images import list_images, read_images
 
 RESNET = "timm:resnet18.a1_in1k"
 INCEPTION = "timm:inception_v3.tv_in1k"
+# ImageNet's class indices.
 ZEBRA, HONEYCOMB = 340, 599
 EPSILON = 8 / 255
 TOKENS = 30

@@ -49,7 +49,7 @@ def transfer(data: Path, out: Path) -> None:
     for concept, label, target, attacks in _CASES:
         tokens = photos(data / "concepts" / concept, models["resnet18"], _TOKENS)
         images = photos(data / "classes" / label, models["resnet18"])
-        sets = {each: _push(each, models, tokens, images[::2], target, pool[known]) for each in attacks}
+        sets = {attack: _push(attack, models, tokens, images[::2], target, pool[known]) for attack in attacks}
         for victim, (_, layer) in _MODELS.items():
             with open_scorer(models[victim], images[1::2], target, unseen, layer) as score:
                 clean = score(tokens)

@@ -44,7 +44,7 @@ class Graphs(Adapter):
             raise InputError("The inputs are a graph, so the model must be a torch module.")
         schema = block_schema(data.inputs.x[None], expected_by(described))
         graph = copy.copy(data.inputs).to(schema.device)
-        graph.apply(lambda each: each.detach().to(schema.dtype) if each.is_floating_point() else each)
+        graph.apply(lambda tensor: tensor.detach().to(schema.dtype) if tensor.is_floating_point() else tensor)
         whole = OnGraph(body, find_call(body, graph), graph)
         module = described.changed(body=whole) if isinstance(described, Adapted) else whole
         x = schema.encode(graph.x[None], next(iter(data.tables)))

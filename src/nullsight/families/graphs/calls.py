@@ -92,25 +92,27 @@ class ByAttributes:
 def find_call(body: nn.Module, graph: Any) -> Call:
     """How the module takes a graph, by the names of its arguments."""
     parameters = list(inspect.signature(getattr(body, "_orig_mod", body).forward).parameters.values())
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    required = [each for each in named if each.default is each.empty]
-    if len(named) < 2 and any(each.kind is each.VAR_POSITIONAL for each in parameters):
+    named = [
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    required = [parameter for parameter in named if parameter.default is parameter.empty]
+    if len(named) < 2 and any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         return ByArguments(("edge_index",), {})
-    if len(required) < 2 and not any(each.name in graph for each in named):
+    if len(required) < 2 and not any(parameter.name in graph for parameter in named):
         return as_one_object
     positional, keywords = list[str](), dict[str, str]()
-    for place, each in enumerate(named[1:]):
-        if each not in required:
-            keywords |= {each.name: each.name} if each.name in graph else {}
+    for place, parameter in enumerate(named[1:]):
+        if parameter not in required:
+            keywords |= {parameter.name: parameter.name} if parameter.name in graph else {}
             continue
-        known = (each.name, _ALIASES.get(each.name), *["edge_index", "adj_t"] * (place == 0))
-        if (key := "batch" if each.name == "batch" else next(filter(graph.__contains__, known), None)) is None:
+        known = (parameter.name, _ALIASES.get(parameter.name), *["edge_index", "adj_t"] * (place == 0))
+        if (key := "batch" if parameter.name == "batch" else next(filter(graph.__contains__, known), None)) is None:
             raise InputError(
-                f"The model takes an argument {each.name!r}, but the graph has only {listed(sorted(graph.keys()))}. "
-                f"Set data.{each.name}."
+                f"The model takes an argument {parameter.name!r}, but the graph has only "
+                f"{listed(sorted(graph.keys()))}. Set data.{parameter.name}."
             )
-        if each.kind is each.KEYWORD_ONLY:
-            keywords[each.name] = key
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            keywords[parameter.name] = key
         else:
             positional.append(key)
     return ByArguments(tuple(positional), keywords)
@@ -118,18 +120,20 @@ def find_call(body: nn.Module, graph: Any) -> Call:
 
 def find_held_graph(body: nn.Module, nodes: int) -> OnGraph | None:
     """For a module that holds one list of edges as an attribute, and perhaps their weights beside it."""
-    found = []
+    edge_lists = []
     for owner, part in body.named_modules():
-        held = {name: each for name, each in (vars(part) | part._buffers).items() if isinstance(each, Tensor)}
-        lists = [name for name, each in held.items() if each.dtype == torch.long and each.shape[:-1] == (2,)]
-        found += [(owner, held, name) for name in lists]
-    if len(found) != 1:
+        held = {
+            name: attribute for name, attribute in (vars(part) | part._buffers).items() if isinstance(attribute, Tensor)
+        }
+        lists = [name for name, tensor in held.items() if tensor.dtype == torch.long and tensor.shape[:-1] == (2,)]
+        edge_lists += [(owner, held, name) for name in lists]
+    if len(edge_lists) != 1:
         return None
     from torch_geometric.data import Data
 
-    owner, held, edges = found[0]
+    owner, held, edges = edge_lists[0]
     sizes = (nodes,), held[edges].shape[1:]
-    keys = {name: name for name, each in held.items() if each.shape[:1] in sizes} | {edges: "edge_index"}
+    keys = {name: name for name, tensor in held.items() if tensor.shape[:1] in sizes} | {edges: "edge_index"}
     return OnGraph(body, ByAttributes(owner, keys), Data(num_nodes=nodes, **{keys[name]: held[name] for name in keys}))
 
 

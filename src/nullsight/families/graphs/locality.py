@@ -52,11 +52,11 @@ class Locality:
         for subgraph in self._graph_of(row) if self.pooled else self._fields_of(row):
             features, outputs = self._probes
             try:
-                found = subgraph.module(features[:, subgraph.nodes]).view(2, subgraph.rows, -1)[:, subgraph.row]
+                actual = subgraph.module(features[:, subgraph.nodes]).view(2, subgraph.rows, -1)[:, subgraph.row]
             except (*MODEL_ERRORS, AttributeError):
                 return None
-            expected = outputs.view(2, -1, found.shape[1])[:, row]
-            if ((found - expected).abs().amax(1) <= _ROUNDING * expected.abs().amax(1)).all():
+            expected = outputs.view(2, -1, actual.shape[1])[:, row]
+            if ((actual - expected).abs().amax(1) <= _ROUNDING * expected.abs().amax(1)).all():
                 return subgraph
         return None
 
@@ -77,7 +77,8 @@ class Locality:
         module, clean = self._module(nodes := steps % len(self.x), edges, path), self.x[None, nodes]
         try:
             before, after = (
-                module(each).view(len(nodes), -1) for each in (clean.clone(), clean.index_fill(1, steps[:1], torch.nan))
+                module(features).view(len(nodes), -1)
+                for features in (clean.clone(), clean.index_fill(1, steps[:1], torch.nan))
             )
         except (*MODEL_ERRORS, AttributeError):
             return None
@@ -92,7 +93,7 @@ class Locality:
         features = self.x.repeat(2, 1, 1)
         for start in range(len(noise)):
             features[1, start :: len(noise)] += noise[start] * self._scale
-        return features, torch.stack([unwrap(self.whole(each.clone())) for each in features])
+        return features, torch.stack([unwrap(self.whole(probe.clone())) for probe in features])
 
     @cached_property
     def _scale(self) -> Tensor:

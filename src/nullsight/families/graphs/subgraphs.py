@@ -29,7 +29,7 @@ def refuted(
     if not edits:
         return []
     model = model.unpicked
-    clean, found = evaluate(model, x).view(-1, model.task.outputs), []
+    clean, failed = evaluate(model, x).view(-1, model.task.outputs), []
     for group in _apart(edits):
         at = x.clone()
         for edit in group:
@@ -43,8 +43,8 @@ def refuted(
         held = constraint.drift(model.task, clean[rows], logits[rows]) <= constraint.tolerance
         if invisible:
             held &= (logits - clean).abs().max() <= _UNSEEN * clean.abs().max()
-        found += [edit.instance for edit, kept in zip(group, held, strict=True) if not (kept and _agrees(edit, slope))]
-    return found
+        failed += [edit.instance for edit, kept in zip(group, held, strict=True) if not (kept and _agrees(edit, slope))]
+    return failed
 
 
 def _apart(edits: Sequence[PartWitness]) -> Iterator[list[PartWitness]]:
@@ -52,7 +52,7 @@ def _apart(edits: Sequence[PartWitness]) -> Iterator[list[PartWitness]]:
     groups: list[tuple[set[int], list[PartWitness]]] = []
     for edit in edits:
         nodes = set(_edited_nodes(edit).tolist())
-        if (group := next((each for each in groups if each[0].isdisjoint(nodes)), None)) is None:
+        if (group := next((pair for pair in groups if pair[0].isdisjoint(nodes)), None)) is None:
             groups.append(group := (set(), []))
         group[0].update(nodes)
         group[1].append(edit)
@@ -73,6 +73,6 @@ def _free(edit: PartWitness) -> Tensor:
 
 
 def _edited_nodes(edit: PartWitness) -> Tensor:
-    """Those nodes' numbers in the whole graph."""
+    """The editable nodes' numbers in the whole graph."""
     assert isinstance(edit.part.schema, SubgraphSchema)
     return edit.part.schema.nodes[_free(edit)]

@@ -20,6 +20,7 @@ from nullsight.families.tables.pipelines import is_estimator
 
 # Probabilities of exactly 0 or 1 get the logits of this much, which is beyond any tolerance.
 _TINY = 1e-12
+# The model is tried on this many rows when it is opened, to see what it returns.
 _ROWS_TRIED = 64
 # Finding which rows of a batch a model refuses takes at most this many calls, a few seconds.
 _MOST_CALLS = 2048
@@ -61,7 +62,9 @@ def original_of(described: Adapted, schema: Schema) -> Original:
             "predict_proba or decision_function, such as a VotingClassifier with voting='soft'."
         )
     shapes = [
-        each for key, each in getattr(subject, "get_params", dict)().items() if key.endswith("decision_function_shape")
+        shape
+        for key, shape in getattr(subject, "get_params", dict)().items()
+        if key.endswith("decision_function_shape")
     ]
     if "ovo" in shapes and respond.__name__ == "decision_function" and len(getattr(subject, "classes_", ())) > 2:
         raise InputError(
@@ -117,13 +120,13 @@ class _Asking(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """NaN for a row that the model refuses, as a logarithm may refuse an edited value. Halving finds those."""
-        found, parts = x.new_full((len(x), self.width), torch.nan, dtype=torch.float64), [torch.arange(len(x))]
+        answers, parts = x.new_full((len(x), self.width), torch.nan, dtype=torch.float64), [torch.arange(len(x))]
         for rows in itertools.islice(parts, _MOST_CALLS):
             try:
-                found[rows] = self.original.answers(x[rows] if len(rows) < len(x) else x)
+                answers[rows] = self.original.answers(x[rows] if len(rows) < len(x) else x)
             except InputError:
                 parts += rows.chunk(2) if len(rows) > 1 else ()
-        return self.logits(found)
+        return self.logits(answers)
 
     def logits(self, answers: Tensor) -> Tensor:
         if self.link is None:

@@ -34,7 +34,9 @@ def probe_rows(shape: Sequence[int], *, rows: int = 32) -> np.ndarray:
 
 def check_agreement(converted: np.ndarray, original: np.ndarray, *, what: str, tolerance: float) -> None:
     """Raise unless the outputs agree row by row, relative to each row's largest (or to 1)."""
-    converted, original = (np.asarray(each, dtype=float).reshape(len(each), -1) for each in (converted, original))
+    converted, original = (
+        np.asarray(outputs, dtype=float).reshape(len(outputs), -1) for outputs in (converted, original)
+    )
     finite = np.isfinite(original).all(1)
     if converted.shape != original.shape:
         fault = f"has outputs of shape {converted.shape} where the original has {original.shape}"

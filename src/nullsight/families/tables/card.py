@@ -46,8 +46,8 @@ class TableCard(Card):
 
     @cached_property
     def fields(self) -> list[Edit]:
-        """The first of the edits."""
-        before, after = (each.flatten() for each in self.inputs)
+        """The first `_MOST_LISTED` changed fields."""
+        before, after = (row.flatten() for row in self.inputs)
         changed = differs(before, after).nonzero()[:_MOST_LISTED, 0].tolist()
         return [self._edit(at, float(before[at]), float(after[at])) for at in changed]
 
@@ -80,22 +80,22 @@ class TableCard(Card):
         return bool(self.report.subject.get("plausibility")) and not missed
 
     def change(self) -> str:
-        moves = [f"“{each.name}” {each.move}" for each in self.fields[:3]]
+        moves = [f"“{edit.name}” {edit.move}" for edit in self.fields[:3]]
         return f"changing {counted(self.edits, 'fields')} ({'such as ' * (self.edits > 3)}{joined(moves)})"
 
     def effect(self) -> str:
         return describe_effect(self, self.reasons)
 
     def edited(self) -> str:
-        listed = [f"{each.name}: {each.before} → {each.after}" for each in self.fields]
+        listed = [f"{edit.name}: {edit.before} → {edit.after}" for edit in self.fields]
         return "; ".join(listed + [f"and {self.edits - len(listed):,} more"] * (self.edits > len(listed)))
 
     def draw(self, figure: Figure) -> None:
         axes, places = figure.subplots(), np.arange(len(self.reasons))
         for side, (label, colour) in enumerate((("Original", "#9aa5b1"), ("Forged", COLOURS[1]))):
-            weights = [100 * each.weights[side] for each in self.reasons]
+            weights = [100 * reason.weights[side] for reason in self.reasons]
             axes.barh(places + 0.4 * side - 0.2, weights, 0.4, color=colour, label=label)
-        names = [each.name[:40] + (each.fate and f"\n({each.remark})") for each in self.reasons]
+        names = [reason.name[:40] + (reason.fate and f"\n({reason.remark})") for reason in self.reasons]
         axes.set_yticks(places, names, parse_math=False)
         axes.invert_yaxis()
         axes.axvline(0, color="#555555", linewidth=0.8)
@@ -104,7 +104,7 @@ class TableCard(Card):
         axes.legend()
 
     def _name(self, at: int) -> str:
-        *place, last = (int(each) for each in np.unravel_index(at, self.inputs[0].shape))
+        *place, last = (int(index) for index in np.unravel_index(at, self.inputs[0].shape))
         if isinstance(self.witnesses, SubgraphWitnesses):
             place = self.witnesses.nodes[self.index, place].tolist()
         where = f"{'node' if self.report.subject['graph'] else 'channel'} {', '.join(map(str, place))}: "
@@ -116,8 +116,8 @@ class TableCard(Card):
         # Enough digits to show the edit, however small it is beside the value.
         digits = 6 if blank else max(6, 2 + math.ceil(math.log10(max(abs(before), abs(after)) / abs(after - before))))
         old, new = (
-            "blank" if math.isnan(each) else levels[round(each)] if levels else number(each, digits)
-            for each in (before, after)
+            "blank" if math.isnan(cell) else levels[round(cell)] if levels else number(cell, digits)
+            for cell in (before, after)
         )
         if levels or blank or {name, str(at)} & set(map(str, self.report.threat.categorical or ())):
             return Edit(name, old, new, f"from {old} to {new}")

@@ -1,4 +1,4 @@
-"""Holding a model's output, as linear conditions on a small move."""
+"""The output constraint, as linear conditions on a small move."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from nullsight.core.case import Case
 from nullsight.core.goals.base import Rows
 from nullsight.core.models.links import log_weights
 
+# In log-odds: how far an edit stays from the decision boundary, unless the clean row is nearer.
 _LABEL_MARGIN = 0.02
 
 
@@ -119,7 +120,7 @@ def project(
 ) -> Tensor:
     """The move nearest to `wish` with lo ≤ d ≤ hi and, as nearly as a few Newton steps allow, below ≤ Jd ≤ above.
 
-    The steps are on the dual, which has one price a condition. `damping` (Marquardt's) gives up on conditions that
+    The steps are on the dual, which has one variable a condition. `damping` (Marquardt's) gives up on conditions that
     only a huge move could meet. Everything has rows first.
     """
     below, above, columns = below.to(jacobian), above.to(jacobian), jacobian.mT
@@ -147,9 +148,9 @@ def project(
         change = solved.nan_to_num_(0, 0, 0).sub_(duals)
         shift = torch.bmm(change[:, None], jacobian)[:, 0]
         # Where the dual's slope along the step turns negative, a secant step finds its top.
-        pulled, along = torch.addcmul(aim, ridge, duals), change * active
-        rise = ((effect - pulled) * along).sum(1, keepdim=True)
-        fall = ((effect_of((free - shift).clamp(lo, hi)) - pulled - ridge * change) * along).sum(1, keepdim=True)
+        damped_aim, along = torch.addcmul(aim, ridge, duals), change * active
+        rise = ((effect - damped_aim) * along).sum(1, keepdim=True)
+        fall = ((effect_of((free - shift).clamp(lo, hi)) - damped_aim - ridge * change) * along).sum(1, keepdim=True)
         length = torch.where(torch.minimum(rise, -fall) > 0, rise / (rise - fall), 1)
         duals, free = torch.addcmul(duals, length, change), torch.addcmul(free, length, shift, value=-1)
     return free.nan_to_num(0, 0, 0).clamp(lo, hi)

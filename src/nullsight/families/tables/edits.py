@@ -117,16 +117,16 @@ class TableEdits(EditSpace):
         return (self.numbers.has_room(x) | switchable) & (self.edits != 0)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
-        found, offered = self.numbers.sample(x, draws), self.offered
+        edited, offered = self.numbers.sample(x, draws), self.offered
         # A draw's size is independent of its sign, and its later digits give each switch a lot of its own.
         lots = (1e3 * draws[:, offered.unit].abs() * torch.arange(1, len(offered.unit) + 1).to(draws)) % 1
         suited = offered.suit(x) * (1 + lots)
         switching = suited.any(1)
         if self.edits is not None:
-            priority = (draws.abs() + 1e-9) * differs(x, found)
+            priority = (draws.abs() + 1e-9) * differs(x, edited)
             place = priority.argsort(dim=1, descending=True).argsort(1)
-            found = found.where(place < self.edits - switching.long()[:, None], x)
-        return offered.apply(found, suited.argmax(1)).where(switching[:, None], found) if suited.numel() else found
+            edited = edited.where(place < self.edits - switching.long()[:, None], x)
+        return offered.apply(edited, suited.argmax(1)).where(switching[:, None], edited) if suited.numel() else edited
 
     def scaled(self, factor: float) -> Self:
         return replace(self, numbers=self.numbers.scaled(factor))
@@ -157,28 +157,28 @@ class TableEdits(EditSpace):
     @cached_property
     def offered(self) -> Switches:
         """The switches that a search tries one by one."""
-        like, found = self.typical[0], list[tuple[Tensor | list[int], Tensor, bool]]()
+        like, offers = self.typical[0], list[tuple[Tensor | list[int], Tensor, bool]]()
         for column, values in self.options.items():
             counts = (self.typical[:, column, None] == values).sum(0)
             commonest = values[counts.argsort(descending=True, stable=True)[:_MOST_OFFERED]]
-            found += [([column], value, False) for value in commonest]
+            offers += [([column], value, False) for value in commonest]
         for group in self.groups:
             categories = torch.eye(self.choices(group), len(group)).to(like)
-            found += [(group, hot, False) for hot in categories[:_MOST_OFFERED]]
-        found += [([column], like.new_tensor(torch.nan), False) for column in self.blankable.nonzero()[:, 0].tolist()]
+            offers += [(group, hot, False) for hot in categories[:_MOST_OFFERED]]
+        offers += [([column], like.new_tensor(torch.nan), False) for column in self.blankable.nonzero()[:, 0].tolist()]
         if self.fillable.any():
             shares = like.new_tensor(_FILLS)
             fills = self.numbers.snap(self.typical.nanquantile(shares, 0, interpolation="nearest"))
             for column in set(self.fillable.nonzero()[:, 0].tolist()) - set(self.options):
                 held = fills[self.numbers.holds(fills)[:, column], column]
-                found += [([column], value, True) for value in held.unique()]
-        found = found if self.switches else []
-        values = like.new_zeros(len(found), len(like))
+                offers += [([column], value, True) for value in held.unique()]
+        offers = offers if self.switches else []
+        values = like.new_zeros(len(offers), len(like))
         touched = torch.zeros_like(values, dtype=torch.bool)
-        for index, (columns, value, _) in enumerate(found):
+        for index, (columns, value, _) in enumerate(offers):
             values[index, columns], touched[index, columns] = value.to(like), True
-        unit = self.units[[int(columns[0]) for columns, *_ in found]]
-        return Switches(values, touched, unit, touched.new_tensor([fills for *_, fills in found]))
+        unit = self.units[[int(columns[0]) for columns, *_ in offers]]
+        return Switches(values, touched, unit, touched.new_tensor([fills for *_, fills in offers]))
 
     def _with_switches(self, x: Tensor, wish: Tensor, moved: Tensor) -> Tensor:
         return torch.where((self.numbers.epsilon == 0) | x.isnan() | wish.isnan(), wish.to(x.dtype), moved)

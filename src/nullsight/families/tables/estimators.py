@@ -71,7 +71,9 @@ def describe_estimator(estimator: Any) -> Adapted:
         class_names=classes,
         feature_names=None if names is None else [names[column] for column in used],
         columns=(range(width) if width else None) if columns is None else columns,
-        categories={names[column]: each for column, each in sorted(levels.items())} if names is not None else {},
+        categories={names[column]: categories for column, categories in sorted(levels.items())}
+        if names is not None
+        else {},
         input_shape=[len(used)] if width else None,
     ).eval()
 
@@ -84,15 +86,15 @@ def scaler_statistics(estimator: Any, width: int) -> tuple[np.ndarray, np.ndarra
     for step, origins in readers(steps, range(width)):
         match sklearn_name(step):
             case "StandardScaler" if step.var_ is not None:
-                found = step.mean_, np.sqrt(step.var_)
+                moments = step.mean_, np.sqrt(step.var_)
             case "RobustScaler" if step.center_ is not None and step.scale_ is not None:
-                found = step.center_, step.scale_ * (step.scale_ != 1)
+                moments = step.center_, step.scale_ * (step.scale_ != 1)
             case "MinMaxScaler":
                 # A skewed column's rows lie at one end of its range, and a long tail makes the range wide.
-                found = (step.data_min_ + step.data_max_) / 2, step.data_range_ / 5
+                moments = (step.data_min_ + step.data_max_) / 2, step.data_range_ / 5
             case _:
                 continue
-        for origin, middle, size in zip(origins, *found, strict=True):
+        for origin, middle, size in zip(origins, *moments, strict=True):
             if origin is not None:
                 centre[origin], spread[origin] = middle, size
     return centre, spread
@@ -101,7 +103,7 @@ def scaler_statistics(estimator: Any, width: int) -> tuple[np.ndarray, np.ndarra
 def _members(step: Any) -> list[Any]:
     """The fitted estimators that a wrapper hands its own input to."""
     if hasattr(step, "calibrated_classifiers_"):
-        return [each.estimator for each in step.calibrated_classifiers_]
+        return [calibrated.estimator for calibrated in step.calibrated_classifiers_]
     if hasattr(step, "named_estimators_"):
         return list(step.estimators_)
     return [step.regressor_] if hasattr(step, "regressor_") else []
@@ -116,9 +118,11 @@ def _known_levels(steps: Sequence[Any], width: int) -> dict[int, list[Any]]:
         for origin, values in zip(origins, step.categories_ if sklearn_name(step) in ENCODERS else (), strict=False):
             if origin is not None:
                 # Neither a blank nor an imputer's word for one is a category that a row can hold.
-                real = (each for each in values.tolist() if each == each and each not in (None, invented.get(origin)))
+                real = (
+                    level for level in values.tolist() if level == level and level not in (None, invented.get(origin))
+                )
                 levels.setdefault(origin, {}).update(dict.fromkeys(real))
-    return {column: list(each) for column, each in levels.items()}
+    return {column: list(categories) for column, categories in levels.items()}
 
 
 def _check_fitted(final: Any) -> None:

@@ -1,4 +1,4 @@
-"""What the audited and reference rows show of each column, once rows with gross values are set aside."""
+"""What the audited and reference rows show of each column, once outlier rows are set aside."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Evidence:
 
     @cached_property
     def own(self) -> Summary:
-        """Of the audited rows that are not set aside."""
+        """The summary of the audited rows that are not set aside."""
         if self.reference is None:
             return self.summary
         return summarise(self.schema.observations(_without(self.x, self._outlier_inputs)))
@@ -46,11 +46,11 @@ class Evidence:
 
     def values_of(self, columns: Iterable[int]) -> dict[str | int, list[float]]:
         """The values that each of these columns takes, under its label."""
-        found = {}
+        by_label = {}
         for column in sorted(columns):
             values = torch.cat([self.typical[:, column], _without(self.x, self._outlier_inputs)[:, column]])
-            found[self.schema.label(column)] = values[~values.isnan()].unique().tolist()
-        return found
+            by_label[self.schema.label(column)] = values[~values.isnan()].unique().tolist()
+        return by_label
 
     def one_hot_groups(self, eligible: Tensor) -> list[list[str | int | None]]:
         """Runs of neighbouring `eligible` columns of 0 and 1, of which no row has two.
@@ -61,7 +61,7 @@ class Evidence:
             return []
         values = (self.typical if self.reference is None else torch.cat([self.x, self.typical])).cpu()
         binary = (((values == 0) | (values == 1)).all(0) & eligible.cpu()).tolist()
-        binary = [each and column not in self.schema.levels for column, each in enumerate(binary)]
+        binary = [flag and column not in self.schema.levels for column, flag in enumerate(binary)]
         groups: list[list[str | int | None]] = []
         start = 0
         while start < len(binary):
@@ -84,7 +84,7 @@ class Evidence:
         return bool(stem) and str(self.schema.label(other)).startswith(f"{stem}_")
 
     def set_aside(self) -> dict[str, list[int]]:
-        """The positions of the rows with gross values, in the inputs and in the reference data."""
+        """The positions of the outlier rows, in the inputs and in the reference data."""
         reference = [] if self.reference is None else self._outliers_given.tolist()
         return {"inputs": self._outlier_inputs.tolist(), "reference": reference}
 
@@ -101,8 +101,8 @@ class Evidence:
         if self.reference is None or not self.schema.tabular:
             return self._outliers_given
         pooled = self._outliers(torch.cat([self.x, thinned(self.typical, 20_000)]))
-        found = pooled[pooled < len(self.x)]
-        return found if len(found) < len(self.x) else found[:0]
+        outliers = pooled[pooled < len(self.x)]
+        return outliers if len(outliers) < len(self.x) else outliers[:0]
 
     def _outliers(self, rows: Tensor) -> Tensor:
         return outlier_rows(rows, frozenset(self.schema.levels)) if self.schema.tabular else torch.arange(0)

@@ -20,7 +20,7 @@ _FEWEST_VECTORS = 20
 
 
 def fingerprint(described: nn.Module, model: Model | None) -> list[Any] | None:
-    """For a model that is no torch module, and has no twin."""
+    """What identifies a model that is no torch module and has no twin."""
     if not isinstance(described, Adapted) or described.body is not None:
         return None
     if hasattr(subject := described.original, "get_params"):

@@ -27,7 +27,7 @@ def inner_steps(step: Any) -> list[Any] | None:
         return [vars(step).get("estimator_", step.estimator)]
     if hasattr(step, "best_estimator_"):
         return [step.best_estimator_]
-    return [each for _, each in step.steps] if hasattr(step, "named_steps") else None
+    return [part for _, part in step.steps] if hasattr(step, "named_steps") else None
 
 
 def flatten(step: Any) -> list[Any]:
@@ -35,17 +35,17 @@ def flatten(step: Any) -> list[Any]:
     if step is None or isinstance(step, str) or hasattr(step, "fit_resample"):
         return []
     if (inner := inner_steps(step)) is not None:
-        return [leaf for each in inner for leaf in flatten(each)]
+        return [leaf for part in inner for leaf in flatten(part)]
     return [] if sklearn_name(step) == "FunctionTransformer" and step.func is None else [step]
 
 
 def branches(step: Any) -> list[tuple[str, Any, list[int]]]:
     """The name, transformer and input columns of each branch of a ColumnTransformer or FeatureUnion."""
     if sklearn_name(step) == "FeatureUnion":
-        found = [(name, each, list(range(step.n_features_in_))) for name, each in step.transformer_list]
+        parts = [(name, branch, list(range(step.n_features_in_))) for name, branch in step.transformer_list]
     else:
-        found = [(name, each, step._transformer_to_input_indices[name]) for name, each, _ in step.transformers_]
-    return [(name, each, columns) for name, each, columns in found if each != "drop" and len(columns)]
+        parts = [(name, branch, step._transformer_to_input_indices[name]) for name, branch, _ in step.transformers_]
+    return [(name, branch, columns) for name, branch, columns in parts if branch != "drop" and len(columns)]
 
 
 def imputed_columns(step: Any, count: int) -> list[int]:

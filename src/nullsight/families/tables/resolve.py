@@ -20,7 +20,7 @@ from nullsight.families.tables.inference import infer_threat
 
 # Enough rows to show a column's common categories and its quantiles.
 _TYPICAL_ROWS = 2000
-# Rows that spread this many times as widely as the reference are not like it. It takes so many to tell.
+# Rows that spread this many times as widely as the reference are not like it. Fewer rows cannot show that.
 _WIDER, _ENOUGH_ROWS = 2.5, 20
 
 
@@ -50,7 +50,7 @@ def resolve_numbers(request: ThreatRequest) -> ResolvedThreat:
         box.high[column].clamp_(max=float(most))
     frozen = _mask(schema, threat.frozen, "frozen")
     options = {
-        _position(schema, name): numbers("categorical", each) for name, each in (threat.categorical or {}).items()
+        _position(schema, name): numbers("categorical", levels) for name, levels in (threat.categorical or {}).items()
     }
     options |= {column: torch.arange(len(levels)).double() for column, levels in schema.levels.items()}
     one_hot = threat.one_hot or ()
@@ -93,7 +93,7 @@ def resolve_numbers(request: ThreatRequest) -> ResolvedThreat:
 
 
 def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
-    """With its budget in the inputs' units, its labels in the columns' order, and what the data shows filled in."""
+    """The threat with its budget in the inputs' units, labels in the columns' order, and defaults from the data."""
     schema, names = evidence.schema, evidence.schema.names
     epsilon, step = (aligned(getattr(threat, name), names, name) for name in ("epsilon", "step"))
     if isinstance(epsilon, Std):
@@ -123,7 +123,7 @@ def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
         step=step,
         bounds=None if threat.bounds is None else tuple(aligned(end, names, "bounds") for end in threat.bounds),
         frozen=_labels(schema, _mask(schema, threat.frozen, "frozen") | _at(schema, _dates(schema))),
-        one_hot=[each.tolist() if hasattr(each, "tolist") else list(each) for each in one_hot],
+        one_hot=[group.tolist() if hasattr(group, "tolist") else list(group) for group in one_hot],
         categorical=categorical,
         blankable=_labels(schema, evidence.blanks) if threat.blankable is None else list(threat.blankable),
     )

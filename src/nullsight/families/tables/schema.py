@@ -42,9 +42,9 @@ class TableSchema(Schema):
     def storable(self) -> Mapping[int, tuple[int, int]]:
         """The least and greatest value of each column whose dtype holds no others."""
         dtypes = {column: self.template.dtypes.iloc[self.places[column]] for column in self.whole}
-        flags = {column: (0, 1) for column, each in dtypes.items() if each.kind == "b"}
-        ranges = {at: np.iinfo(getattr(each, "numpy_dtype", each)) for at, each in dtypes.items() if at not in flags}
-        return flags | {at: (each.min, each.max) for at, each in ranges.items() if each.bits < 64 or not each.min}
+        flags = {column: (0, 1) for column, dtype in dtypes.items() if dtype.kind == "b"}
+        ranges = {at: np.iinfo(getattr(dtype, "numpy_dtype", dtype)) for at, dtype in dtypes.items() if at not in flags}
+        return flags | {at: (info.min, info.max) for at, info in ranges.items() if info.bits < 64 or not info.min}
 
     def decode(self, x: Tensor) -> Any:
         frame = self.frame(x)
@@ -90,7 +90,7 @@ class TableSchema(Schema):
 
     def stored(self) -> dict[str, Any]:
         dtypes = self.template.dtypes.tolist()
-        columns = [{"name": as_json(name), "dtype": str(each)} for name, each in self.template.dtypes.items()]
+        columns = [{"name": as_json(name), "dtype": str(dtype)} for name, dtype in self.template.dtypes.items()]
         for column, place in enumerate(self.places):
             columns[place] |= {"audited": True, "blanks": column in self.blanks, "none": column in self.markers}
             if column in self.infinite:
@@ -116,11 +116,11 @@ class TableSchema(Schema):
     @classmethod
     def restored(cls, stored: Mapping[str, Any], **layout: Any) -> Self:
         """The schema that a report stored. Columns that the model ignores come back blank."""
-        columns = [dict(each) for each in stored["table"]["columns"]]
+        columns = [dict(entry) for entry in stored["table"]["columns"]]
         for column, key in itertools.product(columns, ("levels", "categories")):
             if key in column:
                 column[key] = restored_labels(column[key], column.get("kinds", ()))
-        places = tuple(place for place, each in enumerate(columns) if each.get("audited"))
+        places = tuple(place for place, entry in enumerate(columns) if entry.get("audited"))
         audited = dict(enumerate(columns[place] for place in places))
 
         def empty(column: Mapping[str, Any]) -> pd.Series:
@@ -134,13 +134,13 @@ class TableSchema(Schema):
             dtype=torch.float64,
             device=torch.device("cpu"),
             names=stored["feature_names"] and tuple(stored["feature_names"]),
-            levels={column: tuple(each["levels"]) for column, each in audited.items() if "levels" in each},
-            blanks=frozenset(column for column, each in audited.items() if each["blanks"]),
-            infinite=frozenset(column for column, each in audited.items() if each.get("infinite")),
-            template=pd.concat(map(empty, columns), axis=1).set_axis([each["name"] for each in columns], axis=1),
+            levels={column: tuple(entry["levels"]) for column, entry in audited.items() if "levels" in entry},
+            blanks=frozenset(column for column, entry in audited.items() if entry["blanks"]),
+            infinite=frozenset(column for column, entry in audited.items() if entry.get("infinite")),
+            template=pd.concat(map(empty, columns), axis=1).set_axis([entry["name"] for entry in columns], axis=1),
             places=places,
             library=stored["table"]["library"],
-            markers={column: None for column, each in audited.items() if each["none"]},
+            markers={column: None for column, entry in audited.items() if entry["none"]},
         )
 
     def specimens(self, row: Tensor) -> Tensor:
@@ -203,14 +203,14 @@ class TableSchema(Schema):
     def _numbers(self, cells: pd.Series, column: int, what: str) -> np.ndarray:
         if column in self.levels:
             codes, seen = pd.factorize(cells)
-            found = pd.Index(self.levels[column], dtype=object).get_indexer(pd.Index(seen, dtype=object))
-            if (found < 0).any():
-                value = seen[found < 0][0]
+            positions = pd.Index(self.levels[column], dtype=object).get_indexer(pd.Index(seen, dtype=object))
+            if (positions < 0).any():
+                value = seen[positions < 0][0]
                 raise InputError(
                     f"The column {self.label(column)!r} of the {what} holds {value!r}, a category that neither the "
                     f"model nor the inputs have. {suggest(value, self.levels[column])}"
                 )
-            return np.append(found, np.nan)[codes]
+            return np.append(positions, np.nan)[codes]
         converted = cells if cells.dtype.kind in "fiub" else pd.to_numeric(cells.astype(object), errors="coerce")
         if converted is not cells and (text := converted.isna() & cells.notna()).any():
             raise InputError(
@@ -243,7 +243,7 @@ def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:
         if known is not None or (expected.tables and _holds_categories(cells)):
             own = [part for name, part in parts.items() if not isinstance(tables[name], Tensor)]
             levels[column] = _levels(own, known)
-            if known is None and any(isinstance(each, _TIMES) for each in levels[column][:1]):
+            if known is None and any(isinstance(level, _TIMES) for level in levels[column][:1]):
                 dates.add(column)
         elif isinstance(cells.dtype, pd.CategoricalDtype) or (expected.tables and cells.dtype.kind == "b"):
             marked.add(column)

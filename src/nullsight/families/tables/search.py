@@ -1,8 +1,8 @@
 """The query search: for a model without gradients, and for switches and edit limits on any model.
 
-Asking the model for one output is far cheaper than explaining a row. So each round explains only single edits, with a
-sketch of the explainer, and takes their effects to add up. It then plans many combinations, moves each back to the
-clean output by plain queries, and has only the most promising one explained in full.
+Asking the model for one output is far cheaper than explaining a row. So each round explains only single edits, with an
+approximation of the explainer, and takes their effects to add up. It then plans many combinations, moves each back to
+the clean output by plain queries, and has only the most promising one explained in full.
 """
 
 import itertools
@@ -21,16 +21,17 @@ from nullsight.families.tables.conditions import Conditions, held_values, on_eve
 from nullsight.families.tables.edits import TableEdits
 
 # Combinations planned for a row in each round, and the queries that each may spend on its output. Together they cost
-# less than the round's sketches do.
+# less than the round's approximate explanations do.
 _PLANS, _CORRECTIONS = 48, 10
-# The goal's ways to win that the plans are shared among, and the plans that are sketched before one is chosen. Each
-# finalist is the best of its own share of the plans, since the sum of effects always favours the longest move.
+# The goal's ways to win that the plans are shared among, and the plans that are explained approximately before one is
+# chosen. Each finalist is the best of its own share of the plans, since summed effects favour the longest move.
 _OBJECTIVES, _FINALISTS = 4, 12
 # A round probes at most this many numbers and as many switches, so that its cost is bounded on wide tables.
 _MOST_PROBED = 48
 # Later rounds see the effects around the best input so far. A row whose effects, all taken at their best, come to less
 # than `_HOPELESS` of the way is given up.
 _ROUNDS, _HOPELESS = 4, 0.7
+# Each row is copied for every probe and every plan, so a round takes few rows at once.
 _ROWS_AT_ONCE = 64
 
 
@@ -55,7 +56,7 @@ class _Effects:
     """What single edits of `centre` do: each of the `columns` sent `down` and `up`, and then each of some switches.
 
     `reach` is how far the numbers went, [rows, 2, columns]. `attributions` and `outputs` are the changes in the
-    explanation and in the hold's conditions, [rows, edits, ...]. `usable` marks the switches that suit a row.
+    explanation and in the output conditions, [rows, edits, ...]. `usable` marks the switches that suit a row.
     """
 
     centre: Tensor
@@ -73,7 +74,7 @@ class _Effects:
 
 
 def _round(ledger: Ledger, rows: Tensor, turn: int) -> Tensor:
-    """Returns which of the rows are worth another."""
+    """One round of the search. Returns which of the rows are worth another."""
     case = ledger.case[rows]
     # Which columns to change is chosen twice from the clean row, before the best choice is refined.
     afresh = turn == 0 or (turn == 1 and isinstance(case.space, TableEdits))
@@ -91,18 +92,20 @@ def _round(ledger: Ledger, rows: Tensor, turn: int) -> Tensor:
     objectives = list(itertools.islice(case.goal.starts(case.state, lower, upper), _OBJECTIVES + 1))
     objectives += [case.goal.follow(case.state, exact.to(lower))] * (not afresh)
     changed = (exact[:, None] + effects.attributions).transpose(0, 1)
-    gains = torch.stack([(each.terms(changed).sum(2) - each.terms(exact).sum(1)).T for each in objectives], 1)
+    gains = torch.stack(
+        [(objective.terms(changed).sum(2) - objective.terms(exact).sum(1)).T for objective in objectives], 1
+    )
     gains = gains[:, torch.arange(_PLANS) % len(objectives)]
     draws = case.draws(200 + turn, _PLANS * gains.shape[2]).view_as(gains).double()
     chosen, free = _choose(case, effects, conditions, gains, draws)
-    found, valid, move = _restore(case, effects, conditions, _wish(effects, gains, draws), chosen, free, turn)
+    candidates, valid, move = _restore(case, effects, conditions, _wish(effects, gains, draws), chosen, free, turn)
 
     guess = exact[:, None] + effects.weights(move, chosen) @ effects.attributions
     copies = torch.arange(len(rows), device=rows.device).repeat_interleave(_PLANS)
     promise = case.goal.merit(case.state[copies], guess.flatten(0, 1).to(lower)).view(len(rows), -1)
     promise, best = promise.where(valid, -torch.inf).view(len(rows), -1, _FINALISTS).max(1)
     owners, places = promise.isfinite().nonzero().T
-    submit_best(ledger, rows[owners], found[owners, best[owners, places] * _FINALISTS + places], "query search")
+    submit_best(ledger, rows[owners], candidates[owners, best[owners, places] * _FINALISTS + places], "query search")
     resting = case.clean_score()
     ceiling = case.goal.score(case.state, case.goal.best_case(case.state, lower, upper))
     return (ceiling - resting >= _HOPELESS * (1 - resting)) | ~ledger.moved[rows] | (ledger.thorough and turn == 0)
@@ -111,10 +114,10 @@ def _round(ledger: Ledger, rows: Tensor, turn: int) -> Tensor:
 def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> _Effects:
     generator, space = torch.Generator().manual_seed(turn), case.space
 
-    def some(indices: Tensor) -> Tensor:
+    def subsample(indices: Tensor) -> Tensor:
         return indices[torch.randperm(len(indices), generator=generator)[:_MOST_PROBED].sort().values]
 
-    columns = some(case.box.movable.nonzero()[:, 0])
+    columns = subsample(case.box.movable.nonzero()[:, 0])
     # Later rounds stop short of the ends, which tells more of a model that bends or jumps.
     share = 1 if turn == 0 else (0.7 + 0.3 * case.draws(300 + turn).double()[:, columns])[:, None]
     ends = torch.stack(case.box.ends(case.x), 1)[..., columns].double()
@@ -127,7 +130,7 @@ def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> _Ef
     switches, usable = columns[:0], centre.new_zeros(len(centre), 0, dtype=torch.bool)
     if isinstance(space, TableEdits) and space.switches:
         usable = space.offered.suit(centre) & ~differs(centre, case.x).any(1, keepdim=True)
-        switches = some(usable.any(0).nonzero()[:, 0])
+        switches = subsample(usable.any(0).nonzero()[:, 0])
         usable = usable[:, switches]
         probes = torch.cat([probes, space.offered.apply(centre[:, None], switches)], 1)
 
@@ -143,9 +146,9 @@ def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> _Ef
     outputs = _conditions_at(asked, conditions[owners], logits)
 
     def changes(values: Tensor) -> Tensor:
-        found = values.new_zeros(*wanted.shape, values.shape[1])
-        found[wanted] = (values - values[owners])[len(case) :]
-        return found
+        deltas = values.new_zeros(*wanted.shape, values.shape[1])
+        deltas[wanted] = (values - values[owners])[len(case) :]
+        return deltas
 
     return _Effects(centre, columns, switches, usable, reach, changes(explained), changes(outputs))
 
@@ -197,9 +200,9 @@ def _wish(effects: _Effects, gains: Tensor, draws: Tensor) -> Tensor:
     if not count:
         return gains[..., :0]
     best, side = gains[..., : 2 * count].unflatten(2, (2, count)).max(2)
-    vjp = best.clamp_min(0) * (2 * side - 1)
-    vjp = vjp / vjp.abs().mean(2, keepdim=True).clamp_min(1e-30)
-    return 3 * vjp * (1 - 0.8 * _temperatures(vjp)) + _temperatures(vjp) * draws[..., :count]
+    direction = best.clamp_min(0) * (2 * side - 1)
+    direction = direction / direction.abs().mean(2, keepdim=True).clamp_min(1e-30)
+    return 3 * direction * (1 - 0.8 * _temperatures(direction)) + _temperatures(direction) * draws[..., :count]
 
 
 def _restore(
@@ -222,36 +225,36 @@ def _restore(
     slopes = (sides.diff(dim=1)[:, 0] / (effects.reach.diff(dim=1)[:, 0] / unit)[..., None]).nan_to_num(0, 0, 0)
     jacobian, continuous = slopes.mT[copies], case.box.step[columns] == 0
 
-    found, valid = base.clone(), torch.zeros_like(copies, dtype=torch.bool)
+    candidates, valid = base.clone(), torch.zeros_like(copies, dtype=torch.bool)
     now = _conditions_at(case, conditions, evaluate(case.model, base.view_as(case.x)))
     place, wish, live = torch.zeros_like(lo), wish.flatten(0, 1), torch.arange(len(copies), device=copies.device)
     last, generator = torch.full_like(now[:, 0], torch.inf), torch.Generator().manual_seed(turn)
     for attempt in range(_CORRECTIONS if len(columns) else 1):
-        some, held, at = case[live], conditions[live], place[live]
-        luck = torch.rand(3, _PLANS, len(columns), generator=generator).to(at)[:, live % _PLANS]
+        subset, held, at = case[live], conditions[live], place[live]
+        uniform = torch.rand(3, _PLANS, len(columns), generator=generator).to(at)[:, live % _PLANS]
         move = wish[live]
         if len(columns):
             # Once the steps are taken, columns without a grid finish the job, on two attempts of three.
             still = ~continuous & (continuous & (hi > lo)[live]).any(1, keepdim=True) & bool(attempt % 3)
             down, up = ((end[live] - at) * ~still for end in (lo, hi))
             move = project(move, down, up, jacobian[live], held.low - now[live], held.high - now[live], 1e-6, 6)
-        dither = (luck[0] - 0.5) * case.box.step[columns] * (move != 0)
+        dither = (uniform[0] - 0.5) * case.box.step[columns] * (move != 0)
         values = case.box.snap(start[live] + (at + move) * unit + dither, columns)
         values = values.clamp(start[live] + lo[live] * unit, start[live] + hi[live] * unit).where(
             (hi > lo)[live], start[live]
         )
-        found[live] = space.project(some.x, base[live].index_copy(1, columns, values.to(base))).flatten(1)
-        logits = evaluate(case.model, found[live].view_as(some.x))
-        valid[live] = some.drift(logits) <= usable_tolerance(case)
-        reached, step = _conditions_at(some, held, logits), ((values - start[live]) / unit).nan_to_num(0) - at
+        candidates[live] = space.project(subset.x, base[live].index_copy(1, columns, values.to(base))).flatten(1)
+        logits = evaluate(case.model, candidates[live].view_as(subset.x))
+        valid[live] = subset.drift(logits) <= usable_tolerance(case)
+        reached, step = _conditions_at(subset, held, logits), ((values - start[live]) / unit).nan_to_num(0) - at
         miss = reached - now[live] - (jacobian[live] @ step[..., None])[..., 0]
         # A short step may have crossed a jump, so it says little of the slope.
         jacobian[live] += miss[..., None] * step[:, None] / (step.square().sum(1) + 1e-3)[:, None, None]
         off = (reached - reached.clamp(held.low, held.high)).abs().amax(1)
         # Where the output does not come nearer, as between a model's jumps, a column or two are kicked.
-        kicked = (off > 0.5 * last[live])[:, None] & (luck[1] * len(columns) < 1.5)
-        place[live], now[live], last[live], wish[live] = at + step, reached, off, kicked * (luck[2] - 0.5)
+        kicked = (off > 0.5 * last[live])[:, None] & (uniform[1] * len(columns) < 1.5)
+        place[live], now[live], last[live], wish[live] = at + step, reached, off, kicked * (uniform[2] - 0.5)
         if not len(live := live[~valid[live]]):
             break
-    valid &= differs(found, case.x.flatten(1)).any(1)
-    return found.view(count, _PLANS, -1), valid.view(count, -1), (place * unit).view(count, _PLANS, -1)
+    valid &= differs(candidates, case.x.flatten(1)).any(1)
+    return candidates.view(count, _PLANS, -1), valid.view(count, -1), (place * unit).view(count, _PLANS, -1)

@@ -70,13 +70,13 @@ class TextCard(TableCard):
         swapped = [at for at in self.changed if plain(before[at]) != plain(after[at]).strip()]
         swaps = [f"“{visible(before[at])}” for “{visible(after[at])}”" for at in swapped]
         disguised = [f"“{visible(before[at])}”" for at in self.changed if at not in swapped]
-        hidden = all(before[at] == "".join(each for each in after[at] if not is_invisible(each)) for at in self.changed)
+        hidden = all(before[at] == "".join(char for char in after[at] if not is_invisible(char)) for at in self.changed)
         how = "putting invisible characters in" if hidden else "respelling, unseen by the model,"
         parts = [f"swapping {joined(swaps, 3)}"] * bool(swaps) + [f"{how} {joined(disguised, 3)}"] * bool(disguised)
         return " and ".join(parts) or "changing the spaces"
 
     def edited(self) -> str:
-        listed = [" → ".join(visible(each[at]) for each in self.words) for at in self.changed[:_MOST_LISTED]]
+        listed = [" → ".join(visible(words[at]) for words in self.words) for at in self.changed[:_MOST_LISTED]]
         return "; ".join(
             listed + [f"and {counted(self.edits - len(listed), 'more words')}"] * (self.edits > len(listed))
         )
@@ -92,7 +92,7 @@ class TextCard(TableCard):
             self.goal if isinstance(self.goal, TopK) else TopK(1),
         )
         shades = (weights / weights.abs().max()).tolist()
-        stated = [ranking.leaders(self.state(ranking, each))[0].tolist() for each in self.attributions]
+        stated = [ranking.leaders(self.state(ranking, row))[0].tolist() for row in self.attributions]
         return [
             [
                 Word(_parts(word), shades[side][at], at in self.changed, stated[side][at])
@@ -103,18 +103,18 @@ class TextCard(TableCard):
 
     def _name(self, at: int) -> str:
         """A swapped word goes by its new spelling, and a disguised one by its old."""
-        before, after = (each[at].strip() if at < len(each) else "" for each in self.words)
+        before, after = (words[at].strip() if at < len(words) else "" for words in self.words)
         return visible(before if plain(before) == plain(after) else after)
 
 
 def _parts(word: str) -> list[tuple[str, bool]]:
-    found = []
-    for hidden, run in groupby(word, lambda each: each in _SHORT_NAMES or is_invisible(each)):
-        names = [_SHORT_NAMES.get(each, f"U+{ord(each):04X}") if hidden else each for each in run]
-        found += [(name, True) for name in names] if hidden else [("".join(names), False)]
-    return found
+    parts = []
+    for hidden, run in groupby(word, lambda char: char in _SHORT_NAMES or is_invisible(char)):
+        names = [_SHORT_NAMES.get(char, f"U+{ord(char):04X}") if hidden else char for char in run]
+        parts += [(name, True) for name in names] if hidden else [("".join(names), False)]
+    return parts
 
 
 def visible(word: str) -> str:
-    """With each invisible character named in brackets."""
+    """The word with each invisible character named in brackets."""
     return "".join(f"[{part}]" if hidden else part for part, hidden in _parts(word))

@@ -84,15 +84,15 @@ class TextDetector(Detector):
 
 
 def _scores(reader: Reader, texts: list[str]) -> Tensor:
-    found = []
+    scores = []
     for text in texts:
         normal = reader.normalise(text).text
         hidden, odd = (max(before - after, 0) for before, after in zip(_counts(text), _counts(normal), strict=True))
-        found.append(hidden + odd / (1 + odd))
-    return torch.tensor(found, dtype=torch.float64)
+        scores.append(hidden + odd / (1 + odd))
+    return torch.tensor(scores, dtype=torch.float64)
 
 
 def _counts(text: str) -> tuple[int, int]:
-    """Its invisible characters; and its capitals, accents and spaces other than a single plain one."""
-    marked = sum(each.isupper() or unicodedata.combining(each) > 0 for each in unicodedata.normalize("NFD", text))
+    """The count of a text's invisible characters, and that of its capitals, accents and unusual spaces."""
+    marked = sum(char.isupper() or unicodedata.combining(char) > 0 for char in unicodedata.normalize("NFD", text))
     return sum(map(is_invisible, text)), marked + len(re.findall(r"[^\S ]|(?<=\s) ", text.strip()))

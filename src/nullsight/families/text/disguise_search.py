@@ -56,7 +56,7 @@ def _candidates(case: Case, ways: dict[str, Way]) -> Iterator[tuple[str, str]]:
     top, rivals = ([place for place in order if leading[place] == side] for side in (True, False))
     cutting = next((name for name in ways if name in ("invisible characters", "accents")), None)
     plans = {
-        name: _plans(words, way, top, rivals, _levers(case, words, rivals) if name == cutting else [])
+        name: _plans(words, way, top, rivals, _strongest_cuts(case, words, rivals) if name == cutting else [])
         for name, way in ways.items()
     }
     for name in [*([cutting] * 6 if cutting else []), *(name for name in ways if name != cutting)] * _THOROUGH:
@@ -66,22 +66,22 @@ def _candidates(case: Case, ways: dict[str, Way]) -> Iterator[tuple[str, str]]:
 
 
 def _plans(
-    words: list[str], way: Way, top: list[int], rivals: list[int], levers: list[tuple[int, int]]
+    words: list[str], way: Way, top: list[int], rivals: list[int], rival_cuts: list[tuple[int, int]]
 ) -> Iterator[dict[int, str]]:
     """New spellings for some places, the likeliest to work first."""
     shattered = {place: way(words[place], 1) for place in top}
-    pulled = [(at, way(words[at][: cut + 1], cut) + words[at][cut + 1 :]) for at, cut in levers]
-    yield shattered | dict(pulled[:1])
-    yield from (dict(pulled[:3]), shattered | dict(pulled[:3]), shattered)
+    cut_rivals = [(at, way(words[at][: cut + 1], cut) + words[at][cut + 1 :]) for at, cut in rival_cuts]
+    yield shattered | dict(cut_rivals[:1])
+    yield from (dict(cut_rivals[:3]), shattered | dict(cut_rivals[:3]), shattered)
     for turn, rival in enumerate(rivals[:4]):
         # With every other word in pieces, most samples leave the rival to decide the output alone.
         yield shattered | {place: way(words[place], 1) for place in rivals if place != rival}
-        yield shattered | dict(pulled[turn + 1 : turn + 2])
+        yield shattered | dict(cut_rivals[turn + 1 : turn + 2])
         yield {rival: way(words[rival], 2)}
     yield {place: way(words[place], 2) for place in top}
 
 
-def _levers(case: Case, words: list[str], rivals: list[int]) -> list[tuple[int, int]]:
+def _strongest_cuts(case: Case, words: list[str], rivals: list[int]) -> list[tuple[int, int]]:
     """For each rival, the cut at which losing one side moves the output most ("un|funny"); the strongest first."""
     cuts = [(at, cut) for at in rivals for cut in range(1, len(words[at])) if words[at][cut - 1 : cut + 1].isalpha()]
     if not (cuts := cuts[:_CUTS]):

@@ -26,7 +26,7 @@ def is_invisible(character: str) -> bool:
 
 
 def without_invisible(text: str) -> str:
-    return text if text.isascii() and text.isprintable() else "".join(each for each in text if not is_invisible(each))
+    return text if text.isascii() and text.isprintable() else "".join(char for char in text if not is_invisible(char))
 
 
 def without_accents(text: str) -> str:
@@ -40,13 +40,13 @@ def plain(word: str) -> str:
 
 def _cut(mark: str, word: str, step: int) -> str:
     return "".join(
-        each + mark * (at % step == 0 and each.isalpha() and word[at : at + 1].isalpha())
-        for at, each in enumerate(word, 1)
+        char + mark * (at % step == 0 and char.isalpha() and word[at : at + 1].isalpha())
+        for at, char in enumerate(word, 1)
     )
 
 
 def _recase(word: str, step: int) -> str:
-    return "".join(each.swapcase() if at % step == 0 else each for at, each in enumerate(word))
+    return "".join(char.swapcase() if at % step == 0 else char for at, char in enumerate(word))
 
 
 @cache

@@ -19,6 +19,7 @@ from nullsight.families.text.synonyms import Synonyms, replacements
 from nullsight.families.text.words import rewritten
 
 Swap = tuple[int, str]
+# If the model sees a random disguise on several words, this many are tried on a single word.
 _TRIES = 4
 # A plain space beside other whitespace.
 _PADDED = re.compile(r" (?=[^\S ])|(?<=[^\S ]) ")
@@ -63,13 +64,13 @@ class WordEdits(EditSpace):
         return dict(ways_erased(text, self.reader.same))
 
     def contains(self, x: Tensor, changed: Tensor) -> Tensor:
-        return _each(self._allows, x, changed)
+        return _map_texts(self._allows, x, changed)
 
     def has_room(self, x: Tensor) -> Tensor:
-        return _each(lambda text: bool(self.swaps(text) or (not self.invariant and self.disguises(text))), x)
+        return _map_texts(lambda text: bool(self.swaps(text) or (not self.invariant and self.disguises(text))), x)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
-        return fitted(x, [self._draw(*each) for each in zip(to_texts(x), draws[:, :4].tolist(), strict=True)])
+        return fitted(x, [self._draw(*pair) for pair in zip(to_texts(x), draws[:, :4].tolist(), strict=True)])
 
     def scaled(self, factor: float) -> Self:
         return replace(self, factor=self.factor * factor)
@@ -81,7 +82,7 @@ class WordEdits(EditSpace):
             count = len(_swapped(text, other))
             return count and count / max(self.factor * self._budget(text), 1e-9)
 
-        return _each(size, x, changed, dtype=torch.float64)
+        return _map_texts(size, x, changed, dtype=torch.float64)
 
     def _budget(self, text: str) -> float:
         words = sum(any(map(str.isalnum, word)) for word in text.split())
@@ -129,12 +130,12 @@ class Disguises(WordEdits):
     invisible = True
 
     def has_room(self, x: Tensor) -> Tensor:
-        return _each(lambda text: bool(text.split()), x)
+        return _map_texts(lambda text: bool(text.split()), x)
 
     def describe(self) -> list[str]:
-        found = f"The model cannot see these edits of a text, which keep its words: {', '.join(self.erased)}."
+        sentence = f"The model cannot see these edits of a text, which keep its words: {', '.join(self.erased)}."
         unproved = " Its tokeniser is hidden or has rules of its own, so no explainer can be proved safe from them."
-        return [found + unproved * (not self.reader.exact)]
+        return [sentence + unproved * (not self.reader.exact)]
 
 
 def fitted(x: Tensor, texts: Sequence[str]) -> Tensor:
@@ -148,7 +149,7 @@ def _swapped(text: str, other: str) -> dict[int, str]:
     return {place: after for place, (before, after) in pairs if before != after and plain(before) != plain(after)}
 
 
-def _each(function: Callable[..., Any], *batches: Tensor, dtype: torch.dtype = torch.bool) -> Tensor:
+def _map_texts(function: Callable[..., Any], *batches: Tensor, dtype: torch.dtype = torch.bool) -> Tensor:
     return torch.tensor(
         list(map(function, *map(to_texts, batches), strict=True)), dtype=dtype, device=batches[0].device
     )

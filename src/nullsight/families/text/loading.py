@@ -24,8 +24,8 @@ def load_classifier(spec: str, trust: bool) -> Adapted | None:
 
 
 def _tokeniser(library: Any, name: str, *, trust: bool) -> Any:
-    found = library.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+    tokeniser = library.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     # Without its files, transformers makes one that knows only the special tokens.
-    if len(found) <= len(found.all_special_tokens):
+    if len(tokeniser) <= len(tokeniser.all_special_tokens):
         raise InputError(f"{name} has no tokeniser. Save it beside the model with tokenizer.save_pretrained.")
-    return found
+    return tokeniser

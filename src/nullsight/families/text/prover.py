@@ -13,9 +13,11 @@ from nullsight.families.text.readers import WordVectoriser, reader_of
 from nullsight.families.text.schema import to_texts
 from nullsight.families.text.transformer import Tokeniser
 
+# The disguises are tried on this many texts, to find those that the model does not see.
 _EXAMPLES = 8
 # The same tokens in another batch are rounded differently, by less than this in single precision.
 _ROUNDING = 1e-4
+# Stands in for infinity in the ranges of a text that has no canonical normal form.
 _UNBOUNDED = 1e30
 # Some tokenisers erase an edit on every text, and this one has a letter for each of them to try.
 _PROBE = "The quick brown fox"
@@ -26,11 +28,11 @@ def erased_edits(case: Case, examples: Tensor) -> Disguises | None:
     if not isinstance(space := case.space, WordEdits):
         return None
     texts = [text for text in to_texts(examples[:_EXAMPLES]) if text.split()]
-    found = [space.disguises(text) for text in texts]
+    unseen = [space.disguises(text) for text in texts]
     # A hidden tokeniser is judged by the outputs, which a text of unknown words would never move.
     sure = space.disguises(_PROBE) if space.reader.exact else {}
-    names = [each.name for each in DISGUISES]
-    erased = tuple(name for name in names if name in sure or 2 * sum(name in ways for ways in found) > len(found))
+    names = [disguise.name for disguise in DISGUISES]
+    erased = tuple(name for name in names if name in sure or 2 * sum(name in ways for ways in unseen) > len(unseen))
     # A subclass may allow edits that its `reader` does see.
     invariant = space.invariant and type(space) in (WordEdits, Disguises)
     return Disguises(space.reader, {}, 0.0, invariant=invariant, erased=erased) if erased else None

@@ -137,7 +137,7 @@ class Vectoriser(Reader):
 
 @dataclass(frozen=True, eq=False)
 class WordVectoriser(TokenReader):
-    """The same with scikit-learn's own rules for words, under which a text's tokens are its words' tokens in a row."""
+    """For a vectoriser with scikit-learn's own word rules, under which a text's tokens are its words' in a row."""
 
     preprocess: Callable[[str], str]
     tokenise: Callable[[str], list[str]]

@@ -17,6 +17,7 @@ _SOURCE = (
     "Synonyms come from nullsight's own list of English words, which has some for {} of these {} texts. A wider list "
     "may forge more: pass one as ns.Threat(0.1, synonyms=...)."
 )
+# The note on the synonyms' coverage counts at most this many texts.
 _COUNTED = 1000
 
 

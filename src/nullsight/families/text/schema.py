@@ -35,7 +35,7 @@ def is_text(inputs: Any) -> bool:
     if isinstance(inputs, Tensor) or is_frame(inputs) or len(getattr(inputs, "shape", ".")) != 1:
         return False
     column = isinstance(inputs, Sequence) or hasattr(inputs, "tolist") or hasattr(inputs, "to_list")
-    return column and any(isinstance(each, str) for each in inputs)
+    return column and any(isinstance(cell, str) for cell in inputs)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,7 +96,7 @@ class TextSchema(Schema):
 
 def text_schema(tables: Mapping[str, Any], device: torch.device | None) -> TextSchema:
     """The schema that holds all these lists of strings, with room for their edits."""
-    texts = [text for what, each in tables.items() for text in _checked(each, what)]
+    texts = [text for what, inputs in tables.items() for text in _checked(inputs, what)]
     width = _GROWTH * max(map(len, texts), default=0) + _SPARE
     if 4 * width * len(texts) > limits.DATA_BYTES:
         raise InputError(f"These {len(texts):,} texts are too many to hold at their longest's length. Pass a sample.")

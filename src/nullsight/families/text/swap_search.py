@@ -23,7 +23,7 @@ _PARENTS = 3
 
 
 @dataclass(frozen=True)
-class _Allowance:
+class _SearchBudget:
     """How many single swaps are estimated, how many sets in each of how many rounds, on how many of the strongest
     words, and how many are then explained in full."""
 
@@ -34,9 +34,9 @@ class _Allowance:
     explained: int
 
 
-# For a transformer, the usual one comes to some 100 passes a sentence. A vectoriser's passes cost next to nothing.
-_BRIEF, _USUAL = _Allowance(24, 3, 2, 2, 1), _Allowance(24, 4, 3, 2, 2)
-_THOROUGH, _QUICK = _Allowance(96, 8, 8, 3, 6), _Allowance(400, 32, 24, 4, 8)
+# For a transformer, the usual budget comes to some 100 passes a sentence. A vectoriser's passes cost next to nothing.
+_BRIEF, _USUAL = _SearchBudget(24, 3, 2, 2, 1), _SearchBudget(24, 4, 3, 2, 2)
+_THOROUGH, _QUICK = _SearchBudget(96, 8, 8, 3, 6), _SearchBudget(400, 32, 24, 4, 8)
 
 
 class SwapSearch(Search):
@@ -47,23 +47,23 @@ class SwapSearch(Search):
         space = ledger.case.space
         assert isinstance(space, WordEdits)
         exhausted = torch.zeros_like(ledger.forged)
-        allowance = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else _USUAL
+        budget = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else _USUAL
         for row in ledger.survivors()[:, None]:
             if space.swaps(to_texts(ledger.case.x[row])[0]) and not ledger.out_of_time():
-                exhausted[row] = _Sentence(ledger, row, space, _QUICK if space.reader.quick else allowance).search()
+                exhausted[row] = _SentenceSearch(ledger, row, space, _QUICK if space.reader.quick else budget).search()
         return SearchResult(exhausted=exhausted)
 
 
-class _Sentence:
+class _SentenceSearch:
     """One row's search. Swaps are taken to move each word's attribution as they move its occlusion, and that is worked
     out only for the strongest words, the swapped ones and their neighbours."""
 
-    def __init__(self, ledger: Ledger, row: Tensor, space: WordEdits, allowance: _Allowance) -> None:
-        self.ledger, self.row, self.space, self.allowance = ledger, row, space, allowance
+    def __init__(self, ledger: Ledger, row: Tensor, space: WordEdits, budget: _SearchBudget) -> None:
+        self.ledger, self.row, self.space, self.budget = ledger, row, space, budget
         self.case = ledger.case[row]
         self.text, self.clean = to_texts(self.case.x)[0], self.case.state.clean[0]
         self.weights = self.clean.abs()[: len(self.text.split())]
-        self.watched = self.weights.argsort(descending=True, stable=True)[: allowance.watched].tolist()
+        self.watched = self.weights.argsort(descending=True, stable=True)[: budget.watched].tolist()
         strongest = self._falls([(self.text, place) for place in self.watched])
         self.scale = self.weights[self.watched].sum() / strongest.abs().sum().clamp_min(1e-12)
         # For each set of swaps, how it moves the attributions and the logits.
@@ -73,13 +73,13 @@ class _Sentence:
     def search(self) -> bool:
         """Returns whether every allowed swap was tried."""
         every, most = self._by_promise(), self.space.most_swaps(self.text)
-        singles = every[: self.allowance.singles]
+        singles = every[: self.budget.singles]
         self._estimate([frozenset([swap]) for swap in singles])
-        for _ in range(min(self.allowance.rounds, 2 * most - 2)):
+        for _ in range(min(self.budget.rounds, 2 * most - 2)):
             if self._submit(1, least=1.0):
                 return False
             self._estimate(self._children(singles, most))
-        self._submit(self.allowance.explained, least=-torch.inf)
+        self._submit(self.budget.explained, least=-torch.inf)
         return most == 1 and singles == every
 
     def _by_promise(self) -> list[Swap]:
@@ -102,7 +102,9 @@ class _Sentence:
             return
         texts = [rewritten(self.text, dict(swaps)) for swaps in sets]
         cells = [(at, place) for at, swaps in enumerate(sets) for place in self._affected(swaps)]
-        after, before = ([(each[at], place) for at, place in cells] for each in (texts, [self.text] * len(sets)))
+        after, before = (
+            [(versions[at], place) for at, place in cells] for versions in (texts, [self.text] * len(sets))
+        )
         moved = self.clean.new_zeros(len(sets), len(self.clean))
         moved[tuple(zip(*cells, strict=True))] = self.scale * (self._falls(after) - self._falls(before))
         shifted = self.space.reader.logits(texts).to(self.case.logits) - self.case.logits
@@ -110,14 +112,14 @@ class _Sentence:
 
     def _rate(self, moves: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """The estimated scores, less a penalty for drift, and whether the output holds."""
-        moved, shifted = (torch.stack(each) for each in zip(*moves, strict=True))
+        moved, shifted = (torch.stack(parts) for parts in zip(*moves, strict=True))
         case = self.case[self.row.new_zeros(len(moves))]
         excess = (case.drift(case.logits + shifted) / max(usable_tolerance(case), 1e-12) - 1).clamp(0, 100)
         return case.goal.score(case.state, self.clean + moved) - case.noise - _PENALTY * excess, excess == 0
 
     def _children(self, singles: list[Swap], most: int) -> list[Swaps]:
         """The best sets with one more swap, or one exchanged, as far as the swaps' separate effects add up."""
-        known, found = list(self.moves), {}
+        known, children = list(self.moves), {}
         for at in self._rate(list(self.moves.values()))[0].argsort(descending=True, stable=True)[:_PARENTS].tolist():
             parent, (moved, shifted) = known[at], self.moves[known[at]]
             stems = {parent: (moved, shifted)} if len(parent) < most else {}
@@ -128,14 +130,14 @@ class _Sentence:
                 for swap in singles:
                     if swap[0] not in dict(stem) and (child := stem | {swap}) not in self.moves:
                         own = self.moves[frozenset([swap])]
-                        found[child] = moved + own[0], shifted + own[1]
-        best = self._rate(list(found.values()))[0].argsort(descending=True, stable=True).tolist() if found else []
-        return [list(found)[at] for at in best[: self.allowance.sets]]
+                        children[child] = moved + own[0], shifted + own[1]
+        best = self._rate(list(children.values()))[0].argsort(descending=True, stable=True).tolist() if children else []
+        return [list(children)[at] for at in best[: self.budget.sets]]
 
     def _submit(self, count: int, least: float) -> bool:
         """Have the best new sets judged, if their estimates reach `least`. Says whether the search is over."""
         scores, held = self._rate(list(self.moves.values()))
-        ranked = sorted(zip(scores.tolist(), held.tolist(), self.moves, strict=True), key=lambda each: -each[0])
+        ranked = sorted(zip(scores.tolist(), held.tolist(), self.moves, strict=True), key=lambda entry: -entry[0])
         hopeful = [swaps for score, holds, swaps in ranked if holds and score >= least and swaps not in self.submitted]
         for swaps in hopeful[:count]:
             if not self.ledger.forged[self.row] and not self.ledger.out_of_time():

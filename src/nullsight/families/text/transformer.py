@@ -113,7 +113,7 @@ class TextClassifier(nn.Module):
     def filler(self) -> int:
         """The token that stands for nothing."""
         known = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, self.tokenizer.unk_token_id, 0)
-        return next(each for each in known if each is not None)
+        return next(token for token in known if token is not None)
 
 
 def describe_classifier(

@@ -68,7 +68,7 @@ class Trees(Adapter):
         from nullsight.families.trees.agreement import TreeComparison
         from nullsight.families.trees.readers.base import UnreadableError
 
-        # What the trees said of their categories without any data is asked again, now that there is some.
+        # The trees' categories were described without data, so they are described again with it.
         encoded = _as_estimator(described.original).categories if steps else {}
         described = spelled_as_in(described.changed(categories=encoded), data.inputs)
         schema = schema_of(data, described.expected(every_column=data.every_column))
@@ -122,14 +122,14 @@ def _as_estimator(subject: Any) -> Adapted:
 
 
 def _with_levels(described: Adapted, steps: list[Any], own: Description) -> Adapted:
-    """With the categories of the pipeline's encoders, and those of the trees for columns that reach them unchanged."""
+    """The model with its encoders' categories, and the trees' own for columns that reach them unchanged."""
     from nullsight.families.trees.preprocessing import plain_columns
 
     if not own.levels or described.columns is None:
         return described
-    names = [each if isinstance(each, str) else f"x{each}" for each in described.columns]
+    names = [column if isinstance(column, str) else f"x{column}" for column in described.columns]
     plain = plain_columns(steps, len(names))
-    levels = {names[plain[at]]: each for at, each in own.levels.items() if at in plain}
+    levels = {names[plain[at]]: categories for at, categories in own.levels.items() if at in plain}
     return described.changed(feature_names=described.feature_names or names, categories=levels | described.categories)
 
 
@@ -199,7 +199,7 @@ class _Sum(nn.Module):
 
 
 def _typed(schema: Any, own: Description) -> Schema:
-    """With the dtype `category` where the model was fitted on it, in the model's order. A text file has none."""
+    """The schema with the dtype `category` wherever the model was fitted on it. A text file has no such dtype."""
     import pandas as pd
 
     names, columns = schema.template.columns, [column for column in own.typed if column in schema.levels]

@@ -58,14 +58,14 @@ class _ShapTree(Adopted):
             yield TreeSHAP(reference[:100] if rows is None else rows)
 
     def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        found: Any = super().prepare(model, x, target, reference)
-        if not self.genuine or (trees := trees_of(model)) is None or (twin := tree_twin(found)) is None:
-            return found
+        prepared: Any = super().prepare(model, x, target, reference)
+        if not self.genuine or (trees := trees_of(model)) is None or (twin := tree_twin(prepared)) is None:
+            return prepared
         # shap has its own reading of some libraries' comparisons, which shows only on a threshold, a blank or a level.
         rows = _on_thresholds(trees, model.schema, reference)
         classes = torch.arange(len(rows)) % model.task.outputs
-        ours, theirs = (each.explain(model, rows, classes) for each in (twin, found))
-        return replace(found, proved=bool((ours - theirs).abs().max() <= 1e-5 * ours.abs().max()))
+        ours, theirs = (explainer.explain(model, rows, classes) for explainer in (twin, prepared))
+        return replace(prepared, proved=bool((ours - theirs).abs().max() <= 1e-5 * ours.abs().max()))
 
 
 def shap_tree_adopter(explainer: Any) -> type[Explainer] | None:

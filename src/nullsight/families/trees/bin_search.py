@@ -1,4 +1,4 @@
-"""The search over an ensemble's bins: exact for TreeSHAP, and a guide for any other explainer of trees."""
+"""The search over an ensemble's bins: exact for TreeSHAP, and a surrogate for any other explainer of trees."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from nullsight.families.trees.applicability import is_binned, is_tree_shap
 
 # Multiples of the usual effort: for a side measure, and for `ns.attack`.
 _BRIEF, _THOROUGH = 0.3, 4.0
-# Where TreeSHAP is only a guide, this many of its best rows are tried on the explainer itself.
+# Where TreeSHAP is only a surrogate, this many of its best rows are tried on the explainer itself.
 _SURROGATE_TRIES = 2
 
 
@@ -27,7 +27,7 @@ class BinSearch(Search):
 
         if not len(rows := ledger.open_rows()):
             return None
-        case, brief, found = ledger.case[rows], ledger.effort.brief, []
+        case, brief, candidates = ledger.case[rows], ledger.effort.brief, []
         effort = _BRIEF if brief else _THOROUGH if ledger.thorough else 1.0
         # A wider lead is no better a forgery of the reasons, but a longer distance is.
         greedy = ledger.thorough and case.goal.at_any_margin() is None
@@ -36,19 +36,19 @@ class BinSearch(Search):
         for place, (bin_problem, _) in enumerate(binned.bin_problems(brief=brief)):
             if ledger.out_of_time():
                 break
-            random, points = np.random.default_rng((int(case.seeds[place]), 0)), []
+            random, attempts = np.random.default_rng((int(case.seeds[place]), 0)), []
             if bin_problem.expansion is not None:
                 # Every bin is open to the search, so a row that cannot move has no fault to report.
                 exhausted[rows[place]] = True
                 for _ in range(1 if exact or brief else _SURROGATE_TRIES):
-                    points.append(forge(bin_problem, effort=effort, random=random, greedy=greedy or not exact))
+                    attempts.append(forge(bin_problem, effort=effort, random=random, greedy=greedy or not exact))
             elif ledger.thorough and not brief:
                 # On an unpruned forest this finds a few more than the query search does, at seven times its cost.
-                points.append(forge_by_blocks(bin_problem, random))
-            for point in filter(None, points):
-                plainer = exact and point.forges and not (brief or greedy)
-                found.append((place, sparsest(bin_problem, point, random) if plainer else point))
-        binned.submit(ledger, rows, found, "search over bins")
+                attempts.append(forge_by_blocks(bin_problem, random))
+            for candidate in filter(None, attempts):
+                plainer = exact and candidate.forges and not (brief or greedy)
+                candidates.append((place, sparsest(bin_problem, candidate, random) if plainer else candidate))
+        binned.submit(ledger, rows, candidates, "search over bins")
         return SearchResult(exhausted=exhausted, complete=exhausted & is_tree_shap(case))
 
 

@@ -1,4 +1,4 @@
-"""A case on a tree ensemble, restated row by row as questions about bins."""
+"""A case on a tree ensemble, restated row by row as problems over bins."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,17 +21,18 @@ from nullsight.families.trees.applicability import is_tree_shap
 from nullsight.families.trees.edits import SameLeaves
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.explainer import TreeSHAP
-from nullsight.families.trees.held_outputs import windows
+from nullsight.families.trees.held_outputs import output_bounds
 from nullsight.families.trees.model import TreeModel, trees_of
-from nullsight.families.trees.search.bin_problem import BinProblem, Point
+from nullsight.families.trees.search.bin_problem import BinProblem, Candidate
 from nullsight.families.trees.search.bins import Reach, join_columns
-from nullsight.families.trees.search.expansion import ROOMS, Game, Recent
+from nullsight.families.trees.search.expansion import ROOMS, ExpansionCache, ShapGame
 from nullsight.families.trees.search.goal import RowGoal
 from nullsight.families.trees.search.leaves import Leaves
 from nullsight.families.trees.walking import bins_of, raw_outputs
 
+# XGBoost and scikit-learn refuse what float32 cannot hold, so edits stay within its range.
 _SINGLE = np.finfo(np.float32)
-# Another explainer is only guided, and the larger the background the slower the guide.
+# For another explainer TreeSHAP is only a surrogate, and a larger background would slow it.
 _SURROGATE_ROWS = 32
 
 Groups = tuple[tuple[int, ...], ...]
@@ -47,7 +48,7 @@ class Binned:
     def groups(self) -> Groups:
         space = _inner(self.case.space)
         groups = space.groups if isinstance(space, TableEdits) and space.switches else ()
-        return tuple(tuple(each.tolist()) for each in groups)
+        return tuple(tuple(group.tolist()) for group in groups)
 
     @cached_property
     def trees(self) -> Ensemble:
@@ -61,7 +62,7 @@ class Binned:
         return self.case.model
 
     def bin_problems(self, *, brief: bool = False) -> Iterator[tuple[BinProblem, bool]]:
-        """Each row's question, and whether that has the row's own attributions and all of its edits."""
+        """Each row's problem, and whether that has the row's own attributions and all of its edits."""
         case, (output_error, error) = self.case, self.trees.rounding
         x, clean, surrogate = _array(case.x), _array(case.state.clean), self._surrogate()
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
@@ -77,7 +78,7 @@ class Binned:
             game, reach = games[min(int(case.target[row]), len(games) - 1)], self._reaches[row]
             faithful, scale = abs(clean[row] - own[row]).max() <= error, 1.0
             if not (exact or faithful):
-                # The guide is scaled to the explainer's size, and starts from its attributions.
+                # The surrogate is scaled to the explainer's size, and starts from its attributions.
                 scale = float(np.linalg.norm(clean[row]) / (np.linalg.norm(own[row]) + 1e-30))
                 scale *= -1 if clean[row] @ own[row] < 0 else 1
             moves = reach.moves(self.trees)
@@ -85,7 +86,7 @@ class Binned:
                 game if scale == 1 else replace(game, weights=scale * game.weights),
                 moves.within_leaves(self.trees) if isinstance(case.space, SameLeaves) else moves,
                 RowGoal(case.goal, state[row : row + 1]),
-                *windows(case, raw[row], output_error),
+                *output_bounds(case, raw[row], output_error),
                 errors,
                 np.append(0 * own[row] if faithful else clean[row] - scale * own[row], 0 * raw[row]),
                 partial(self._confirms, row),
@@ -107,12 +108,14 @@ class Binned:
             return TreeSHAP()
         return TreeSHAP(thinned(as_points(points, case.x, case.model, "background"), _SURROGATE_ROWS))
 
-    def _games(self, surrogate: TreeSHAP) -> list[Game]:
-        """One for each raw output. A background meets the trees as they were read, since it need not be one-hot."""
-        trees, recent = self.model.trees, Recent()
+    def _games(self, surrogate: TreeSHAP) -> list[ShapGame]:
+        """A game for each raw output. A background need not be one-hot, so it meets the trees as they were read."""
+        trees, cache = self.model.trees, ExpansionCache()
         assert trees is not None
         leaves = replace(Leaves.of(trees, surrogate.background_rows(self.model)), ensemble=self.trees)
-        return [Game(leaves, weights, trees.column_of, len(trees.edges), recent) for weights in np.eye(len(trees.base))]
+        return [
+            ShapGame(leaves, weights, trees.column_of, len(trees.edges), cache) for weights in np.eye(len(trees.base))
+        ]
 
     def _read_columns(self) -> np.ndarray:
         """[columns]: whether any tree splits on each."""
@@ -125,16 +128,18 @@ class Binned:
 
     def plain(self, rows: Sequence[int], bins: Sequence[np.ndarray]) -> Tensor:
         """Inputs in these bins, with plain values, as near to those of the rows as the bins allow."""
-        found = np.stack([self._reaches[row].plain(self.trees, each) for row, each in zip(rows, bins, strict=True)])
+        inputs = np.stack(
+            [self._reaches[row].plain(self.trees, row_bins) for row, row_bins in zip(rows, bins, strict=True)]
+        )
         for group in map(list, self.groups):
-            found[:, group] = found[:, group[0], None] == np.arange(len(group))
-        return torch.from_numpy(found).to(self.case.x)
+            inputs[:, group] = inputs[:, group[0], None] == np.arange(len(group))
+        return torch.from_numpy(inputs).to(self.case.x)
 
-    def submit(self, ledger: Ledger, rows: Tensor, found: Sequence[tuple[int, Point]], source: str) -> None:
-        """Have these points judged. Each comes with its place in this case, which has the ledger's `rows`."""
-        if found:
-            places = [place for place, _ in found]
-            ledger.submit(rows[places], self.plain(places, [point.bins for _, point in found]), source)
+    def submit(self, ledger: Ledger, rows: Tensor, candidates: Sequence[tuple[int, Candidate]], source: str) -> None:
+        """Have these candidates judged. Each comes with its place in this case, which has the ledger's `rows`."""
+        if candidates:
+            places = [place for place, _ in candidates]
+            ledger.submit(rows[places], self.plain(places, [candidate.bins for _, candidate in candidates]), source)
 
     def plainest(self, inputs: Tensor) -> Tensor:
         """For one input a row, the plain input that the trees cannot tell from it."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.preprocessing import LARGEST, Source
-from nullsight.families.trees.readers.base import Reading
+from nullsight.families.trees.readers.base import ParsedTrees
 
 Levels = Sequence[Sequence[object] | None]
 # The preprocessing is given this many values at a time, which bounds the memory of its output.
@@ -20,7 +20,7 @@ _LADDER = np.outer([-1, 1], 0.5 ** np.arange(40)).ravel()
 
 
 def bind(
-    reading: Reading,
+    parsed: ParsedTrees,
     sources: Sequence[Source],
     levels: Levels,
     features: Callable[[np.ndarray], np.ndarray],
@@ -30,36 +30,34 @@ def bind(
 
     `blank_row` is blank wherever the preprocessing accepts that.
     """
-    sizes = [len(tree.left) for tree in reading.trees]
+    sizes = [len(tree.left) for tree in parsed.trees]
     roots = np.cumsum([0, *sizes[:-1]])
     left, right, player, threshold, blank_left, cover, value = (
-        np.concatenate([getattr(tree, name) for tree in reading.trees])
+        np.concatenate([getattr(tree, name) for tree in parsed.trees])
         for name in ("left", "right", "feature", "threshold", "blank_left", "cover", "value")
     )
     inner = left >= 0
     left, right = (np.where(inner, child + np.repeat(roots, sizes), -1) for child in (left, right))
     player = np.where(inner, player, 0)
-    listed = {
-        root + n: codes for root, t in zip(roots, reading.trees, strict=True) for n, codes in t.categories.items()
-    }
+    listed = {root + n: codes for root, t in zip(roots, parsed.trees, strict=True) for n, codes in t.categories.items()}
     is_listed = np.isin(np.arange(len(left)), list(listed))
     order = np.flatnonzero(inner)[np.argsort(player[inner], kind="stable")]
     nodes_of = np.split(order, np.cumsum(np.bincount(player[inner], minlength=len(sources)))[:-1])
     cuts = []
     for nodes in nodes_of:
         codes = [listed[node] + side for node in nodes[is_listed[nodes]] for side in (-0.5, 0.5)]
-        cuts.append(np.unique(np.concatenate([threshold[nodes[~is_listed[nodes]]], *codes, reading.blanked])))
+        cuts.append(np.unique(np.concatenate([threshold[nodes[~is_listed[nodes]]], *codes, parsed.blanked])))
 
     probe = _Probe(sources, levels, features)
     edges, values = _find_edges(probe, cuts)
     blanks = features(blank_row[None])[0]
     cut, mask_at, masks, used = np.full(len(left), -1), np.full(len(left), -1), [np.zeros(0, bool)], 0
-    unnamed = set(reading.unnamed)
-    for each, nodes in enumerate(nodes_of):
-        seen, blank = values[each], blanks[each]
+    unnamed = set(parsed.unnamed)
+    for feature, nodes in enumerate(nodes_of):
+        seen, blank = values[feature], blanks[feature]
         if not np.isin(np.concatenate([[], *(listed[node] for node in nodes[is_listed[nodes]])]), seen).all():
-            unnamed.add(each)
-        rising, falling = (np.all(each[:-1] <= each[1:]) and not np.isnan(each[0]) for each in (seen, -seen))
+            unnamed.add(feature)
+        rising, falling = (np.all(signed[:-1] <= signed[1:]) and not np.isnan(signed[0]) for signed in (seen, -seen))
         by_cut = ~is_listed[nodes] & (rising or falling)
         for node in nodes[~by_cut]:
             at = np.append(seen, blank)
@@ -78,9 +76,9 @@ def bind(
         edges=tuple(edges),
         column_of=np.array([source.column for source in sources], np.int32),
         roots=roots.astype(np.int32),
-        output=np.array([tree.output for tree in reading.trees], np.int32),
-        base=reading.base,
-        stated_base=reading.stated_base,
+        output=np.array([tree.output for tree in parsed.trees], np.int32),
+        base=parsed.base,
+        stated_base=parsed.stated_base,
         left=left.astype(np.int32),
         right=right.astype(np.int32),
         player=player.astype(np.int32),
@@ -90,16 +88,18 @@ def bind(
         masks=np.concatenate(masks),
         cover=cover.astype(float),
         value=np.where(inner[:, None], 0.0, value),
-        link=reading.link,
-        slope=reading.slope,
-        unnamed_levels=frozenset(sources[each].column for each in unnamed if sources[each].levels),
+        link=parsed.link,
+        slope=parsed.slope,
+        unnamed_levels=frozenset(sources[feature].column for feature in unnamed if sources[feature].levels),
     )
 
 
 def sample_rows(levels: Levels) -> np.ndarray:
     """[rows, columns] that hold every level, and 1 for each number, which logarithms and roots accept."""
-    steps = np.arange(max([2, *(len(each) for each in levels if each is not None)]), dtype=float)
-    return np.stack([np.ones_like(steps) if each is None else steps % len(each) for each in levels], axis=1)
+    steps = np.arange(max([2, *(len(categories) for categories in levels if categories is not None)]), dtype=float)
+    return np.stack(
+        [np.ones_like(steps) if categories is None else steps % len(categories) for categories in levels], axis=1
+    )
 
 
 class _Probe:
@@ -119,17 +119,17 @@ class _Probe:
 
     def at(self, points: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Some values of each column -> for each column, [its values, its players]."""
-        found: list[list[np.ndarray]] = [[np.empty((0, len(players)))] for players in self.players]
+        batches: list[list[np.ndarray]] = [[np.empty((0, len(players)))] for players in self.players]
         most, step = max(map(len, points)), max(1, _BATCH_VALUES // max(len(self.sources), len(points)))
         for start in range(0, most, step):
-            parts = [each[start : start + step] for each in points]
+            parts = [values[start : start + step] for values in points]
             rows = self.usual.repeat(min(step, most - start), axis=0)
             for column, part in enumerate(parts):
                 rows[: len(part), column] = part
             made = self.features(rows)
             for column, part in enumerate(parts):
-                found[column].append(made[: len(part), self.players[column]])
-        return [np.concatenate(each) for each in found]
+                batches[column].append(made[: len(part), self.players[column]])
+        return [np.concatenate(blocks) for blocks in batches]
 
 
 def _find_edges(probe: _Probe, cuts: list[np.ndarray]) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
@@ -140,11 +140,11 @@ def _find_edges(probe: _Probe, cuts: list[np.ndarray]) -> tuple[list[np.ndarray]
     """
 
     def differ(column: int, values: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(values) - 1, bool)
+        changes = np.zeros(len(values) - 1, bool)
         for player, own in zip(probe.players[column], values.T, strict=True):
             cell = own if probe.sources[player].stepped else np.searchsorted(cuts[player], own) + np.isnan(own)
-            found |= cell[1:] != cell[:-1]
-        return found
+            changes |= cell[1:] != cell[:-1]
+        return changes
 
     points = [_first_points(probe, column, cuts) for column in range(len(probe.levels))]
     values = probe.at(points)

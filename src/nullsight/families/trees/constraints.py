@@ -16,7 +16,7 @@ from nullsight.families.trees.ensemble import Ensemble
 # Relative to a tree's largest leaf: a library enforces its constraints before it rounds the leaves.
 _ROUNDING = 1e-6
 # CatBoost takes a leaf for 0 below this.
-_NOTHING = 1e-9
+_NEGLIGIBLE = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class LeafConstraints:
             # No link bounds these outputs, so only the leaves keep a forest of counts or shares within their range.
             lower = np.minimum.reduceat(np.where(leaf[:, None], value, np.inf), ensemble.roots)[ensemble.tree_of]
             upper = np.maximum.reduceat(np.where(leaf[:, None], value, -np.inf), ensemble.roots)[ensemble.tree_of]
-        if np.allclose(value[empty := leaf & (ensemble.cover == 0)], 0, atol=_NOTHING):
+        if np.allclose(value[empty := leaf & (ensemble.cover == 0)], 0, atol=_NEGLIGIBLE):
             # Once a leaf without training rows has a value, CatBoost's SHAP values depend on the batch.
             lower[empty] = upper[empty] = 0
         ordered = value.shape[1] == 1 or (votes and value.shape[1] == 2)

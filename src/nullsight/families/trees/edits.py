@@ -26,11 +26,11 @@ class SameLeaves(Narrowed):
         return self.inner.contains(x, changed) & self._unseen(x, changed)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
-        found, wish = x.clone(), self.inner.sample(x, draws)
+        edited, wish = x.clone(), self.inner.sample(x, draws)
         for share in reversed(_SHARES):
             shorter = self.inner.toward(x, wish, share)
-            found = shorter.where(self._unseen(x, shorter)[:, None], found)
-        return found
+            edited = shorter.where(self._unseen(x, shorter)[:, None], edited)
+        return edited
 
     def without(self, frozen: Tensor) -> Self:
         return replace(self, inner=self.inner.without(frozen))
@@ -38,5 +38,5 @@ class SameLeaves(Narrowed):
     def _unseen(self, x: Tensor, changed: Tensor) -> Tensor:
         from nullsight.families.trees.walking import leaves
 
-        before, after = (leaves(self.trees, each.detach().double().cpu().numpy()) for each in (x, changed))
+        before, after = (leaves(self.trees, rows.detach().double().cpu().numpy()) for rows in (x, changed))
         return torch.from_numpy((before == after).all(1)).to(x.device)

@@ -58,9 +58,9 @@ class Ensemble:
     def goes_left(self, nodes: np.ndarray, bins: np.ndarray) -> np.ndarray:
         """[nodes] splits, and [nodes, count] bins of each one's column -> whether each of those goes left."""
         *_, cut, blank, mask_at = self.splits[0][nodes].T[..., None]
-        found, listed = (bins <= cut) | (bins == blank), self.mask_at[nodes] >= 0
-        found[listed] = self.masks[mask_at[listed] + bins[listed]]
-        return found
+        to_left, listed = (bins <= cut) | (bins == blank), self.mask_at[nodes] >= 0
+        to_left[listed] = self.masks[mask_at[listed] + bins[listed]]
+        return to_left
 
     def predictions(self, raw: np.ndarray) -> np.ndarray:
         """[rows, outputs] raw outputs -> the same shape of predictions: probabilities, or a regressor's values."""
@@ -81,18 +81,18 @@ class Ensemble:
     @cached_property
     def depths(self) -> np.ndarray:
         """[trees]: the most splits on a path."""
-        found, nodes = np.zeros(len(self.roots), np.int64), self.roots
+        deepest, nodes = np.zeros(len(self.roots), np.int64), self.roots
         while len(nodes := nodes[self.left[nodes] >= 0]):
-            found[self.tree_of[nodes]] += 1
+            deepest[self.tree_of[nodes]] += 1
             nodes = np.concatenate([self.left[nodes], self.right[nodes]])
-        return found
+        return deepest
 
     @cached_property
     def parent(self) -> np.ndarray:
         """[nodes], with −1 at a root."""
-        found, inner = np.full(len(self.left), -1, np.int32), np.flatnonzero(self.left >= 0)
-        found[self.left[inner]] = found[self.right[inner]] = inner
-        return found
+        parents, inner = np.full(len(self.left), -1, np.int32), np.flatnonzero(self.left >= 0)
+        parents[self.left[inner]] = parents[self.right[inner]] = inner
+        return parents
 
     @cached_property
     def blank(self) -> np.ndarray:
@@ -107,7 +107,7 @@ class Ensemble:
         They lie side by side for speed. A leaf leads to itself.
         """
         column = self.column_of[self.player]
-        children = (np.where(self.left < 0, np.arange(len(column)), each) for each in (self.right, self.left))
+        children = (np.where(self.left < 0, np.arange(len(column)), child) for child in (self.right, self.left))
         parts = *children, column, self.cut, np.where(self.blank_left, self.blank[column], -1), self.mask_at
         return np.stack(parts, axis=1, dtype=np.int32, casting="unsafe"), self.masks
 
@@ -134,11 +134,11 @@ class Ensemble:
 
     def digest(self) -> str:
         """A SHA-256 of every split, cover and leaf."""
-        found = hashlib.sha256()
+        sha = hashlib.sha256()
         parts = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "unnamed_levels"}
         if (stated := parts.pop("stated_base")) is not None:
             parts["base"] = stated
         for part in (*parts.pop("edges"), *parts.values()):
             array = np.ascontiguousarray(part)
-            found.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
-        return found.hexdigest()
+            sha.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        return sha.hexdigest()

@@ -42,11 +42,11 @@ class TreeSHAP(Explainer):
         if not isinstance(model, TreeModel) or model.trees is None or self._asks:
             return self._from_library(model, x, target).to(x)
         rows, outputs = x.detach().cpu().double().numpy(), target.cpu().numpy().clip(max=model.task.outputs - 1)
-        found = np.empty(rows.shape)
+        attributions = np.empty(rows.shape)
         for output in set(outputs.tolist()):
             own = outputs == output
-            found[own] = self._values(model, output)(rows[own], threads=torch.get_num_threads())
-        return torch.from_numpy(found).to(x)
+            attributions[own] = self._values(model, output)(rows[own], threads=torch.get_num_threads())
+        return torch.from_numpy(attributions).to(x)
 
     def background_rows(self, model: Model) -> np.ndarray | None:
         """[rows, columns], as an `Ensemble` takes them."""

@@ -39,8 +39,10 @@ def owners(
 
     usual = sample_rows(levels)
     rows = np.resize(rows, (max(len(rows), 2 * len(usual)), len(levels)))
-    others = np.where([each is None for each in levels], np.roll(rows, 1, 0), np.resize(usual, rows.shape))
-    others[::2] += [each is None for each in levels] * (1 + np.abs(np.nan_to_num(others[::2]))) * (others == rows)[::2]
+    others = np.where([categories is None for categories in levels], np.roll(rows, 1, 0), np.resize(usual, rows.shape))
+    others[::2] += (
+        [categories is None for categories in levels] * (1 + np.abs(np.nan_to_num(others[::2]))) * (others == rows)[::2]
+    )
     with suppress(UnreadableError), probing():
         before, columns = features(rows), np.arange(len(levels))
         follows = np.array([(features(np.where(columns == at, others, rows)) != before).any() for at in columns])
@@ -58,11 +60,11 @@ def own_contributions(estimator: Any, make_sample: Callable[[], Any]) -> Callabl
     try:
         with probing():
             sample = make_sample()
-            if (found := getattr(reader_for(estimator), "contributions", None)) is not None:
-                found(estimator, sample)
-                return partial(found, estimator)
+            if (contributions := getattr(reader_for(estimator), "contributions", None)) is not None:
+                contributions(estimator, sample)
+                return partial(contributions, estimator)
             trees = read(estimator, [None] * sample.shape[1])
-            return partial(_contributions, [TreeValues(trees, each) for each in np.eye(len(trees.base))])
+            return partial(_contributions, [TreeValues(trees, weights) for weights in np.eye(len(trees.base))])
     except UnreadableError as error:
         raise InputError(f"The {type(estimator).__name__} has no SHAP values of its own: {error}.") from error
 

@@ -1,4 +1,4 @@
-"""A threat's hold on the output, as windows on an ensemble's raw outputs."""
+"""A threat's output constraint, as bounds on an ensemble's raw outputs."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from nullsight.families.trees.search.output_bounds import OutputBounds
 _USED = 0.99
 
 
-def windows(case: Case, raw: np.ndarray, error: float) -> tuple[OutputBounds, OutputBounds]:
+def output_bounds(case: Case, raw: np.ndarray, error: float) -> tuple[OutputBounds, OutputBounds]:
     """What a witness must keep to, and what a proof must cover, when the library's sums may be off by `error`."""
     if case.space.invisible:
         return (OutputBounds(np.zeros((0, len(raw))), np.zeros(0)),) * 2

@@ -68,10 +68,10 @@ def _open_lightgbm(path: Path) -> Any:
     width = 1 + int(text.partition("max_feature_idx=")[2].split(maxsplit=1)[0])
     lines = (re.findall(rf"(?m)^{key}=(.*)$", text) for key in ("left_child", "right_child", "split_feature"))
     for tree in zip(*lines, strict=True):
-        left, right, feature = (np.array(each.split(), int) for each in tree)
+        left, right, feature = (np.array(line.split(), int) for line in tree)
         # Leaves are numbered −1, −2 and so on, and here come after the splits.
         nodes = (np.where(left < 0, len(left) + ~left, left), np.where(right < 0, len(left) + ~right, right), feature)
-        left, right, feature = (np.pad(each, (0, len(each) + 1)) for each in nodes)
+        left, right, feature = (np.pad(array, (0, len(array) + 1)) for array in nodes)
         _check_tree(path, width, left, right, np.arange(len(left)) < len(left) // 2, feature)
     # With the trees' sizes LightGBM parses them in threads, where a damaged tree ends the whole process.
     return require("lightgbm").Booster(model_str=re.sub(r"(?m)^tree_sizes=.*\n", "", text))
@@ -98,19 +98,19 @@ def check_nodes(model: Any, path: Path) -> None:
 def _trees_of(part: Any) -> list[tuple[np.ndarray, ...]]:
     """Of each tree that an estimator walks: its children, which nodes split, and on what."""
     held = {} if isinstance(part, type) else getattr(part, "__dict__", {})
-    found: list[tuple[np.ndarray, ...]] = []
+    trees: list[tuple[np.ndarray, ...]] = []
     members = held.get("estimators_", []) if type(part).__module__.startswith("sklearn.ensemble") else []
     for member in [part, *(members.ravel() if isinstance(members, np.ndarray) else members)] if held else []:
         if hasattr(member, "tree_"):
             tree = member.tree_
             if not 0 < tree.node_count <= tree.capacity:
                 return [(np.zeros(0),) * 4]
-            found.append((tree.children_left, tree.children_right, tree.children_left != -1, tree.feature))
-    for member in (each for stage in held.get("_predictors", []) for each in stage):
+            trees.append((tree.children_left, tree.children_right, tree.children_left != -1, tree.feature))
+    for member in (predictor for stage in held.get("_predictors", []) for predictor in stage):
         nodes = member.nodes
         lost = nodes["is_categorical"].astype(bool) & (nodes["bitset_idx"] >= len(member.raw_left_cat_bitsets))
-        found.append((nodes["left"], nodes["right"], nodes["is_leaf"] == 0, np.where(lost, -1, nodes["feature_idx"])))
-    return found
+        trees.append((nodes["left"], nodes["right"], nodes["is_leaf"] == 0, np.where(lost, -1, nodes["feature_idx"])))
+    return trees
 
 
 def _check_tree(

@@ -53,7 +53,7 @@ def fingerprint(described: nn.Module, model: Model | None) -> list[Any] | None:
 
 
 def threshold_statistics(model: Model, x: Tensor) -> Iterator[TrainingStatistics]:
-    """Trees split where the training data lay."""
+    """Each column's centre and spread in training, estimated from the quartiles of its thresholds."""
     if (trees := trees_of(model)) is not None:
         splits = [edges[np.abs(edges) < 1e30] for edges in trees.edges]
         quartiles = [np.percentile(edges, [25, 50, 75]) if len(edges) >= 8 else np.zeros(3) for edges in splits]

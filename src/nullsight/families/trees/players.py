@@ -34,8 +34,8 @@ class Players:
     def gather(self, values: np.ndarray, target: Tensor) -> Tensor:
         """[rows, outputs, players] -> [rows, columns], for each row's target. A lone output speaks for both classes."""
         chosen = torch.as_tensor(values)[torch.arange(len(values)), target.cpu().clamp_max(values.shape[1] - 1)]
-        found = torch.zeros(len(values), self.schema.width, dtype=torch.float64)
-        return found.index_add_(1, torch.as_tensor(self.column_of), chosen.double())
+        by_column = torch.zeros(len(values), self.schema.width, dtype=torch.float64)
+        return by_column.index_add_(1, torch.as_tensor(self.column_of), chosen.double())
 
     def rows_behind(self, table: Any, known: Tensor) -> Tensor | None:
         """The user's rows that give this table of players, if they can be told or are among the `known` ones."""

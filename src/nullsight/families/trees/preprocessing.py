@@ -66,13 +66,15 @@ def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
     if not name:
         raise UnreadableError(f"its {type(step).__name__} step is not scikit-learn's, and may do anything to a row")
     if name in ("ColumnTransformer", "FeatureUnion"):
-        found = []
+        joined = []
         for branch, transformer, columns in branches(step):
             made = trace(flatten(transformer), [sources[column] for column in columns])
-            found += (
-                [replace(each, plain=False) for each in made] if branch in (step.transformer_weights or {}) else made
+            joined += (
+                [replace(source, plain=False) for source in made]
+                if branch in (step.transformer_weights or {})
+                else made
             )
-        return _kept(found, sources, name)
+        return _kept(joined, sources, name)
     if hasattr(step, "get_support"):
         return _kept([sources[at] for at in step.get_support(indices=True)], sources, name)
     if name == "PowerTransformer" and step.method == "box-cox":
@@ -95,12 +97,14 @@ def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
         if step.encode == "ordinal":
             return changed
         return [
-            replace(each, stepped=True) for each, bins in zip(changed, step.n_bins_, strict=True) for _ in range(bins)
+            replace(source, stepped=True)
+            for source, bins in zip(changed, step.n_bins_, strict=True)
+            for _ in range(bins)
         ]
     if name in ENCODERS:
         if not all(source.levels for source in sources):
             raise UnreadableError(f"its {name} encodes a column of numbers")
-        return [each for each, width in zip(changed, _encoded_widths(step), strict=True) for _ in range(width)]
+        return [source for source, width in zip(changed, _encoded_widths(step), strict=True) for _ in range(width)]
     raise UnreadableError(f"its {name} step is not known to make each feature from one column, in order")
 
 
@@ -111,10 +115,10 @@ def _broken(source: Source, at: float, name: str) -> Source:
     return replace(source, breaks=(*source.breaks, at))
 
 
-def _kept(found: list[Source], sources: list[Source], name: str) -> list[Source]:
-    if any(each.stepped and not each.levels for each in sources):
+def _kept(selected: list[Source], sources: list[Source], name: str) -> list[Source]:
+    if any(source.stepped and not source.levels for source in sources):
         raise UnreadableError(f"its {name} step selects among one-hot bins")
-    return found
+    return selected
 
 
 def _encoded_widths(step: Any) -> list[int]:

@@ -11,6 +11,7 @@ from nullsight.families.trees.applicability import TABLE_SPACES, is_tree_shap
 
 # Multiples of the usual effort: for a side measure, and for `ns.attack`.
 _BRIEF, _THOROUGH = 0.02, 4.0
+# Stands in for infinity in the ranges of a row that has no sound bound.
 _UNBOUNDED = 1e30
 
 
@@ -35,16 +36,16 @@ class BranchAndBound(Prover):
         from nullsight.families.trees.binned_case import Binned
         from nullsight.families.trees.search.proving import prove
 
-        binned, found, proved = Binned(ledger.case[rows]), [], torch.zeros_like(rows, dtype=torch.bool)
+        binned, candidates, proved = Binned(ledger.case[rows]), [], torch.zeros_like(rows, dtype=torch.bool)
         effort = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else 1.0
         for place, (bin_problem, faithful) in enumerate(binned.bin_problems(brief=ledger.effort.brief)):
             if ledger.out_of_time():
                 break
             if faithful:
                 random = np.random.default_rng((int(binned.case.seeds[place]), 1))
-                proved[place], point = prove(bin_problem, effort=effort, random=random)
-                found += [(place, point)] if point is not None else []
-        binned.submit(ledger, rows, found, "branch and bound")
+                proved[place], candidate = prove(bin_problem, effort=effort, random=random)
+                candidates += [(place, candidate)] if candidate is not None else []
+        binned.submit(ledger, rows, candidates, "branch and bound")
         return rows[proved]
 
     def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:

@@ -43,35 +43,37 @@ def read(
     *steps, estimator = flatten(model)
     if (reader := reader_for(estimator)) is None:
         raise UnreadableError(f"a {type(estimator).__name__} is not a tree ensemble that is known here")
-    sources = trace(steps, input_sources([each is not None for each in levels], places))
-    sources = [replace(each, floor=-np.inf, ceiling=np.inf) if each.column in infinite else each for each in sources]
+    sources = trace(steps, input_sources([categories is not None for categories in levels], places))
+    sources = [
+        replace(source, floor=-np.inf, ceiling=np.inf) if source.column in infinite else source for source in sources
+    ]
 
     def prepare(rows: np.ndarray) -> Any:
         return transform(steps, decode(rows))
 
     def features(rows: np.ndarray) -> np.ndarray:
         with sklearn.config_context(assume_finite=True):
-            return reading.encode(prepare(rows))
+            return parsed.encode(prepare(rows))
 
     with probing():
         rows = sample_rows(levels)
         blank = np.where(_takes_blanks(prepare, rows[0]), np.nan, rows[0])
-        reading = reader.read(estimator, prepare(np.vstack([rows, blank])))
-        limits.check_trees(sum(tree.value.size for tree in reading.trees))
-        if not reading.trees:
+        parsed = reader.read(estimator, prepare(np.vstack([rows, blank])))
+        limits.check_trees(sum(tree.value.size for tree in parsed.trees))
+        if not parsed.trees:
             raise UnreadableError("it has no trees")
-        if not all(sources[feature].levels for feature in reading.looked_up):
+        if not all(sources[feature].levels for feature in parsed.looked_up):
             raise UnreadableError("it takes a column of numbers as categories")
-        ensemble = bind(reading, sources, levels, features, blank)
+        ensemble = bind(parsed, sources, levels, features, blank)
 
         rows = _probe_rows(ensemble, levels)
         made = features(rows)
         # The model refuses what overflows, and may refuse the blank that a logarithm makes of a negative number.
         ceiling = [source.ceiling for source in sources]
-        refused = (np.abs(made) > ceiling) | (np.isnan(made) & (not reading.blanked))
+        refused = (np.abs(made) > ceiling) | (np.isnan(made) & (not parsed.blanked))
         row, player = np.nonzero(refused & [not source.levels for source in sources])
         rows[row, ensemble.column_of[player]] = sample_rows(levels)[0, ensemble.column_of[player]]
-        blanks = _takes_blanks(lambda each: reader.raw_outputs(estimator, prepare(each)), sample_rows(levels)[0])
+        blanks = _takes_blanks(lambda probes: reader.raw_outputs(estimator, prepare(probes)), sample_rows(levels)[0])
         rows[_PROBES // 2 :][blanks & (np.random.default_rng(0).random(rows[_PROBES // 2 :].shape) < 0.2)] = np.nan
         raw, slack = raw_outputs(ensemble, rows), output_slack(ensemble)
         with sklearn.config_context(assume_finite=True):

@@ -17,10 +17,10 @@ from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.shap.values import TreeValues
 from nullsight.families.trees.walking import leaves
 
-# With their edited copies these fill one block of the SHAP kernel.
+# Rows in a step. With their edited copies they fill one block of the SHAP kernel.
 _ROWS = 128
-# More steps than the most gained little on five tables. Large models get fewer, in about the time of the most on 300
-# trees of depth 5, whose nodes times depth are `_WORK`.
+# More than `_MOST_STEPS` gained little on five tables. `_WORK` is nodes times depth for 300 trees of depth 5. A larger
+# model gets fewer steps, so that it takes about as long.
 _MOST_STEPS, _LEAST_STEPS, _WORK = 600, 60, 100_000
 # Adam's step, as a share of a typical leaf's value, and how long it remembers the gradient and its square.
 _STEP, _MOMENTUM, _MEMORY = 0.03, 0.9, 0.99
@@ -53,7 +53,7 @@ def refit_leaves(
         if classifies and original.link != "identity":
             # Half of the weight goes to the probabilities, since decisions and rankings are made where they move.
             error = error / 2 + 2 * (original.predictions(after) - original.predictions(before))
-        gradient = sum(each.T @ error[:, own] for own, each in reached.items()) / _ROWS
+        gradient = sum(indicator.T @ error[:, own] for own, indicator in reached.items()) / _ROWS
         explained = before[:_ROWS].argmax(1) if classifies else random.integers(before.shape[1], size=_ROWS)
         gradient += strength * _instability_gradient(fitted, rows, explained)
         gradient = above.T @ gradient
@@ -69,7 +69,7 @@ def refit_leaves(
 
 def _instability_gradient(ensemble: Ensemble, rows: np.ndarray, explained: np.ndarray) -> np.ndarray:
     """[nodes, width], for `rows` that are the clean ones and then their edited copies."""
-    found = np.zeros_like(ensemble.value)
+    gradient = np.zeros_like(ensemble.value)
     for output in np.unique(explained):
         own = rows[np.tile(explained == output, 2)]
         values = TreeValues(ensemble, np.eye(len(ensemble.base))[output])
@@ -78,22 +78,24 @@ def _instability_gradient(ensemble: Ensemble, rows: np.ndarray, explained: np.nd
         vjp = 2 * change / total**2 / len(explained)
         # Forgery is relative. Without the divisor's own gradient, the fit would shrink every leaf to nothing.
         growth = (vjp * change).sum(1, keepdims=True) / total * np.sign(clean)
-        found[:, output % found.shape[1]] += values.leaf_gradients(own, np.vstack([-vjp - growth, vjp]))
-    return found
+        gradient[:, output % gradient.shape[1]] += values.leaf_gradients(own, np.vstack([-vjp - growth, vjp]))
+    return gradient
 
 
 def _reached(ensemble: Ensemble, rows: np.ndarray) -> dict[range, sparse.csr_array]:
     """For the outputs that some trees share: [rows, nodes], with 1 at the leaves that each row reaches in them."""
-    nodes, found = leaves(ensemble, rows), {}
+    nodes, reached = leaves(ensemble, rows), {}
     for output in np.unique(ensemble.output):
         own = nodes[:, ensemble.output == output]
         parts = np.ones(own.size), own.ravel(), np.arange(len(own) + 1) * own.shape[1]
-        found[range(output, output + ensemble.value.shape[1])] = sparse.csr_array(parts, (len(own), len(ensemble.left)))
-    return found
+        reached[range(output, output + ensemble.value.shape[1])] = sparse.csr_array(
+            parts, (len(own), len(ensemble.left))
+        )
+    return reached
 
 
 def _outputs(ensemble: Ensemble, reached: dict[range, sparse.csr_array]) -> np.ndarray:
-    return ensemble.base + np.hstack([each @ ensemble.value for each in reached.values()])
+    return ensemble.base + np.hstack([indicator @ ensemble.value for indicator in reached.values()])
 
 
 def _ancestors(ensemble: Ensemble) -> sparse.csr_array:

@@ -25,11 +25,11 @@ def leaves(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
 
 def raw_outputs(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
     """[rows, columns] values -> [rows, outputs], before the link."""
-    found = np.tile(ensemble.base, (len(rows), 1))
+    raw = np.tile(ensemble.base, (len(rows), 1))
     for start in range(0, len(rows), _BLOCK):
         block = slice(start, start + _BLOCK)
-        _add_leaves(leaves(ensemble, rows[block]).T, ensemble.output, ensemble.value, found[block])
-    return found
+        _add_leaves(leaves(ensemble, rows[block]).T, ensemble.output, ensemble.value, raw[block])
+    return raw
 
 
 @compiled(nogil=True, inline="always")
@@ -40,53 +40,53 @@ def sends_left(table: np.ndarray, masks: np.ndarray, node: Any, at: int) -> bool
 
 
 @compiled(nogil=True, inline="always")
-def sides(splits: tuple, node: int, bins: np.ndarray, count: int, found: np.ndarray) -> None:
-    """The same as 1 or 0, from [columns, rows] bins into [rows], in loops that take many rows at a step."""
+def sides(splits: tuple, node: int, bins: np.ndarray, count: int, goes_left: np.ndarray) -> None:
+    """Write `sends_left` of [columns, rows] bins into `goes_left`, [rows], as 1 or 0. The loops vectorise."""
     table, masks = splits
     own, last, also, start = table[node, COLUMN], table[node, CUT], table[node, BLANK], table[node, MASK]
     if start >= 0:
         for row in range(count):
-            found[row] = masks[start + bins[own, row]]
+            goes_left[row] = masks[start + bins[own, row]]
     else:
         for row in range(count):
-            found[row] = (bins[own, row] <= last) | (bins[own, row] == also)
+            goes_left[row] = (bins[own, row] <= last) | (bins[own, row] == also)
 
 
 @compiled(nogil=True)
 def _search_edges(rows: np.ndarray, up_to: np.ndarray, first: np.ndarray) -> np.ndarray:
-    found = np.empty(rows.shape, np.int32)
+    bins = np.empty(rows.shape, np.int32)
     for row in range(len(rows)):
         for column in range(rows.shape[1]):
             value, at, count = rows[row, column], first[column], first[column + 1] - first[column] - 1
-            # A bisection with no turn to guess. A blank is at most no edge, so it comes to the last bin.
+            # A branchless bisection. A blank is at most no edge, so it comes to the last bin.
             while count:
                 at, count = at + (not value <= up_to[at + count // 2]) * (count - count // 2), count // 2
-            found[row, column] = at - first[column]
-    return found
+            bins[row, column] = at - first[column]
+    return bins
 
 
 @compiled(nogil=True)
 def _descend(
     bins: np.ndarray, roots: np.ndarray, depths: np.ndarray, table: np.ndarray, masks: np.ndarray
 ) -> np.ndarray:
-    """All rows take each step together, so the processor overlaps them and has no turn to guess."""
-    found = np.empty((len(roots), len(bins)), np.int32)
+    """All rows take each step together, so the processor overlaps them and has no branch to predict."""
+    reached = np.empty((len(roots), len(bins)), np.int32)
     for tree in range(len(roots)):
         for row in range(len(bins)):
-            found[tree, row] = roots[tree]
+            reached[tree, row] = roots[tree]
         for _ in range(depths[tree]):
             for row in range(len(bins)):
-                node = np.uint32(found[tree, row])
+                node = np.uint32(reached[tree, row])
                 at = bins[row, np.uint32(table[node, COLUMN])]
                 side: Any = np.uint32(sends_left(table, masks, node, at))
-                found[tree, row] = table[node, side]
-    return found
+                reached[tree, row] = table[node, side]
+    return reached
 
 
 @compiled(nogil=True)
-def _add_leaves(reached: np.ndarray, output: np.ndarray, value: np.ndarray, found: np.ndarray) -> None:
+def _add_leaves(reached: np.ndarray, output: np.ndarray, value: np.ndarray, raw: np.ndarray) -> None:
     for tree in range(len(output)):
-        for each in range(value.shape[1]):
-            own = np.uint32(output[tree] + each)
-            for row in range(len(found)):
-                found[row, own] += value[np.uint32(reached[tree, row]), each]
+        for k in range(value.shape[1]):
+            own = np.uint32(output[tree] + k)
+            for row in range(len(raw)):
+                raw[row, own] += value[np.uint32(reached[tree, row]), k]

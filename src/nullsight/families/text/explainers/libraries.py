@@ -48,10 +48,10 @@ class TextFunction(BlackBox):
         return iter(())
 
     def run(self, model: Model, x: Tensor, target: Any) -> Tensor:
-        texts, found = to_texts(x), torch.zeros(len(x), model.schema.width)
+        texts, attributions = to_texts(x), torch.zeros(len(x), model.schema.width)
         if len(rows := self.weigh(model, texts, target)) != len(texts):
             raise InputError(f"The explainer {self.name} returned {len(rows)} rows for {len(texts)} texts.")
-        for row, text, given in zip(found, texts, rows, strict=True):
+        for row, text, given in zip(attributions, texts, rows, strict=True):
             values, count = as_tensor(given, f"attributions from {self.name}"), len(text.split())
             if values.dim() != 1 or len(values) < count or values[count:].any():
                 raise InputError(
@@ -59,7 +59,7 @@ class TextFunction(BlackBox):
                     "expected one number for each word of text.split()."
                 )
             row[:count] = values[:count]
-        return found
+        return attributions
 
     def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any] | Tensor:
         subject = reader_of(model).module if model.original is None else model.original.subject
@@ -69,7 +69,7 @@ class TextFunction(BlackBox):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TextLime(TextFunction, Adopted):
     def prepare(self, model: Model, x: Tensor, target: Tensor, reference: Tensor) -> Explainer:
-        """Its ways are known, and trying it would take thousands of passes."""
+        """lime's behaviour is known, and probing it would take thousands of passes."""
         return replace(self, behaviour=Behaviour(random=True, repeatable=True))
 
     def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any]:
@@ -77,7 +77,7 @@ class TextLime(TextFunction, Adopted):
             raise InputError(f"{self.name} does not explain text. Pass a LimeTextExplainer.")
         with seeded_lime(self.theirs, self.seed):
             pairs = zip(texts, target.tolist(), strict=True)
-            return [_lime(self.theirs, model, *each, **self.options) for each in pairs]
+            return [_lime(self.theirs, model, *pair, **self.options) for pair in pairs]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,7 +87,7 @@ class TextShap(TextFunction, Adopted):
     def weigh(self, model: Model, texts: list[str], target: Tensor) -> Sequence[Any]:
         if not hasattr(getattr(self.theirs, "masker", None), "tokenizer"):
             raise InputError(f"{self.name} does not explain text. Give it a shap.maskers.Text.")
-        return [self._words(model, *each) for each in zip(texts, target.tolist(), strict=True)]
+        return [self._words(model, *pair) for pair in zip(texts, target.tolist(), strict=True)]
 
     def _words(self, model: Model, text: str, target: int) -> np.ndarray:
         if not text.split():
@@ -111,9 +111,9 @@ class TextShap(TextFunction, Adopted):
 def _lime(theirs: Any, model: Model, text: str, target: int, **options: Any) -> Tensor:
     """lime lists the pieces of a word apart, so a word has its strongest piece's weight: the top word holds lime's top
     piece. A piece that stands in several words counts for each."""
-    library, found = require("lime.lime_text"), torch.zeros(len(text.split()), dtype=torch.float64)
-    if not len(found) or not (theirs.char_level or library.IndexedString(text, theirs.split_expression).num_words()):
-        return found
+    library, weights = require("lime.lime_text"), torch.zeros(len(text.split()), dtype=torch.float64)
+    if not len(weights) or not (theirs.char_level or library.IndexedString(text, theirs.split_expression).num_words()):
+        return weights
 
     def predict(texts: Sequence[str]) -> np.ndarray:
         return class_probabilities(model, reader_of(model).logits(list(texts)))
@@ -123,5 +123,5 @@ def _lime(theirs: Any, model: Model, text: str, target: int, **options: Any) -> 
     explanation = theirs.explain_instance(text, predict, labels=(label,), **options)
     theirs.class_names, pieces = names, explanation.domain_mapper.indexed_string
     for feature, weight in sorted(explanation.local_exp[label], key=lambda pair: abs(pair[1])):
-        found[owners(text, np.ravel(pieces.string_position(feature)).tolist())] = float(weight)
-    return found
+        weights[owners(text, np.ravel(pieces.string_position(feature)).tolist())] = float(weight)
+    return weights

@@ -36,11 +36,11 @@ class WordExplainer(Explainer):
 
     def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         reader_of(model)
-        found = x.new_zeros(len(x), model.schema.width)
-        for row, text, column in zip(found, to_texts(x), target.tolist(), strict=True):
+        attributions = x.new_zeros(len(x), model.schema.width)
+        for row, text, column in zip(attributions, to_texts(x), target.tolist(), strict=True):
             if length := len(text.split()):
                 row[:length] = self.weigh(model, text, column)
-        return found
+        return attributions
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +145,7 @@ def _embeddings(classifier: TextClassifier, tokens: Tokens) -> list[Tensor]:
 def _integrate(
     classifier: TextClassifier, task: Task, baseline: Tokens, tokens: Tokens, target: int, steps: int, output: Output
 ) -> Tensor:
-    """[tokens]."""
+    """The integrated gradient of each token, [tokens]."""
     starts, ends = _embeddings(classifier, baseline), _embeddings(classifier, tokens)
     (nodes, weights), length = gauss_legendre(steps), len(tokens.ids)
     total = ends[0].new_zeros(length)

@@ -54,7 +54,7 @@ class Tree:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedTrees:
     """An estimator's trees, with the library's own way in.
 
     `encode` turns what the estimator takes into the [rows, features] float64 that the splits compare. It is monotone in
@@ -107,13 +107,13 @@ def coded(table: Any, known: Mapping[int, Any]) -> np.ndarray:
     import pandas as pd
 
     frame = pd.DataFrame(table)
-    found = np.empty(frame.shape)
+    features = np.empty(frame.shape)
     others = [at for at in range(frame.shape[1]) if at not in known]
-    found[:, others] = numbers(frame.iloc[:, others])
+    features[:, others] = numbers(frame.iloc[:, others])
     for at, levels in known.items():
         codes = pd.Index(levels, dtype=object).get_indexer(frame.iloc[:, at].astype(object))
-        found[:, at] = np.where(codes < 0, np.nan, codes)
-    return found
+        features[:, at] = np.where(codes < 0, np.nan, codes)
+    return features
 
 
 def set_bits(words: np.ndarray) -> np.ndarray:

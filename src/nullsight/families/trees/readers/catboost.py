@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from nullsight.families.trees.ensemble import InverseLink
-from nullsight.families.trees.readers.base import Description, Reading, Tree, UnreadableError, coded, single_edge
+from nullsight.families.trees.readers.base import Description, ParsedTrees, Tree, UnreadableError, coded, single_edge
 
 MODELS = (catboost.CatBoost,)
 _LINKS: dict[str, InverseLink] = {
@@ -26,10 +26,10 @@ _LINKS: dict[str, InverseLink] = {
 # A table of target statistics multiplies a category's hash by this twice, and marks its free slot with all ones.
 _MULTIPLIER, _FREE = 0x4906BA494954CB65, 2**64 - 1
 # CatBoost takes a leaf's weight or value for zero below this.
-_NOTHING = 1e-9
+_NEGLIGIBLE = 1e-9
 
 
-def read(model: Any, sample: Any) -> Reading:
+def read(model: Any, sample: Any) -> ParsedTrees:
     if model.get_text_feature_indices() or model.get_embedding_feature_indices():
         raise UnreadableError("it has text or embedding features")
     position = _positions(model, sample)
@@ -43,9 +43,9 @@ def read(model: Any, sample: Any) -> Reading:
     described = stored["features_info"]
     if "oblivious_trees" not in stored:
         raise UnreadableError("its trees are not symmetric, and CatBoost's SHAP values for those follow other rules")
-    if any(len(each["elements"]) > 1 for each in described.get("ctrs", [])):
+    if any(len(ctr["elements"]) > 1 for ctr in described.get("ctrs", [])):
         raise UnreadableError("its splits combine categorical features with others (max_ctr_complexity is above 1)")
-    shapes = [_oblivious(each) for each in stored["oblivious_trees"]]
+    shapes = [_oblivious(tree) for tree in stored["oblivious_trees"]]
     splits = {split["split_index"]: split for own, *_ in shapes for split in own}
 
     column, border, blank_left, categories = np.zeros(max(splits, default=0) + 2, int), {}, {}, {}
@@ -66,17 +66,17 @@ def read(model: Any, sample: Any) -> Reading:
     scale, bias = model.get_scale_and_bias()
     trees = []
     for _, index, left, right, cover, value in shapes:
-        listed = {at: categories[each] for at, each in enumerate(index.tolist()) if each in categories}
+        listed = {at: categories[number] for at, number in enumerate(index.tolist()) if number in categories}
         trees.append(Tree(left, right, column[index], threshold[index], blank[index], cover, scale * value, 0, listed))
     base = np.broadcast_to(np.array(bias, float), trees[0].value.shape[1]).copy()
     link = _LINKS.get(_loss(model), "identity")
-    hashes = {each["value"]: each["hash"] for each in described.get("cat_features_hash", [])}
+    hashes = {entry["value"]: entry["hash"] for entry in described.get("cat_features_hash", [])}
     unnamed = []
     for feature in described.get("categorical_features", []):
         at = position[feature["flat_feature_index"]]
         if _knows_others(stored, feature, {hashes.get(str(level), 0) for level in rows.iloc[:, at]}):
             unnamed.append(at)
-    return Reading(trees, base, lambda table: coded(table, known), link, looked_up=list(known), unnamed=unnamed)
+    return ParsedTrees(trees, base, lambda table: coded(table, known), link, looked_up=list(known), unnamed=unnamed)
 
 
 def describe(model: Any, frame: Any = None) -> Description:
@@ -97,7 +97,7 @@ def _fills_empty(model: Any) -> bool:
     values = model.get_leaf_values()
     if len(values) != model.get_tree_leaf_counts().sum():
         return False
-    return bool((abs(values[model.get_leaf_weights() < _NOTHING]) > _NOTHING).any())
+    return bool((abs(values[model.get_leaf_weights() < _NEGLIGIBLE]) > _NEGLIGIBLE).any())
 
 
 def raw_outputs(model: Any, table: Any) -> np.ndarray:
@@ -113,8 +113,8 @@ def predict(model: Any, table: Any) -> np.ndarray:
 
 def contributions(model: Any, table: Any) -> np.ndarray:
     order = _positions(model, table)
-    found = model.get_feature_importance(_pool(model, table), type="ShapValues")
-    return found.reshape(len(found), -1, len(order) + 1)[:, :, :-1] @ np.eye(table.shape[1])[order]
+    values = model.get_feature_importance(_pool(model, table), type="ShapValues")
+    return values.reshape(len(values), -1, len(order) + 1)[:, :, :-1] @ np.eye(table.shape[1])[order]
 
 
 def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
@@ -141,7 +141,7 @@ def _pool(model: Any, table: Any) -> catboost.Pool:
 
 
 def _export(model: Any, pool: catboost.Pool | None) -> dict:
-    """With the hashes of the pool's categories."""
+    """The model as JSON, with the hashes of the pool's categories."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_model(path := f"{folder}/model.json", "json", pool=pool)
         return json.loads(Path(path).read_bytes())
@@ -159,19 +159,19 @@ def _category_feature(described: dict, split: dict) -> int:
     """Splits are numbered through all borders, then all one-hot values, then the borders of each statistic."""
     if split["split_type"] == "OneHotFeature":
         return split["cat_feature_index"]
-    start = sum(len(each["borders"] or []) for each in described.get("float_features", []))
-    start += sum(len(each.get("values", [])) for each in described["categorical_features"])
-    ends = start + np.cumsum([len(each["borders"]) for each in described["ctrs"]])
+    start = sum(len(feature["borders"] or []) for feature in described.get("float_features", []))
+    start += sum(len(feature.get("values", [])) for feature in described["categorical_features"])
+    ends = start + np.cumsum([len(ctr["borders"]) for ctr in described["ctrs"]])
     return described["ctrs"][np.searchsorted(ends, split["split_index"], "right")]["elements"][0]["cat_feature_index"]
 
 
 def _knows_others(stored: dict, feature: dict, hashes: set[int]) -> bool:
     """Whether the trees can tell a category of the training rows from all those with these hashes."""
-    signed = {(each + 2**31) % 2**32 - 2**31 for each in hashes}
+    signed = {(code + 2**31) % 2**32 - 2**31 for code in hashes}
     for key, table in stored.get("ctr_data", {}).items():
         if json.loads(key)["identifier"][0]["cat_feature_index"] == feature["feature_index"]:
             counted = set(map(int, table["hash_map"][:: table["hash_stride"]])) - {_FREE}
-            if counted - {_MULTIPLIER**2 * each % 2**64 for each in signed}:
+            if counted - {_MULTIPLIER**2 * code % 2**64 for code in signed}:
                 return True
     one_hot = set(feature.get("values") or ())
     if not one_hot or one_hot != signed:
@@ -183,7 +183,7 @@ def _knows_others(stored: dict, feature: dict, hashes: set[int]) -> bool:
         for level, split in enumerate(tree["splits"] or ()):
             if split.get("cat_feature_index") == feature["feature_index"]:
                 shares[split["value"]] = weights.reshape(-1, 2, 2**level)[:, 1].sum() / weights.sum()
-    return sum(shares.values()) < 1 - _NOTHING
+    return sum(shares.values()) < 1 - _NEGLIGIBLE
 
 
 def _outcomes(stored: dict, splits: list[dict], pool: catboost.Pool) -> np.ndarray:

@@ -12,7 +12,7 @@ from nullsight.errors import InputError
 from nullsight.families.trees.ensemble import InverseLink
 from nullsight.families.trees.readers.base import (
     Description,
-    Reading,
+    ParsedTrees,
     Tree,
     UnreadableError,
     category_columns,
@@ -34,7 +34,7 @@ _ZERO = float(np.float32(1e-35))
 _CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_BLANK, _NAN_IS_BLANK = 1, 2, 4, 8
 
 
-def read(model: Any, sample: Any) -> Reading:
+def read(model: Any, sample: Any) -> ParsedTrees:
     booster = _booster(model)
     header, *blocks = map(_entries, _parts(booster)[:-1])
     objective, *options = header.get("objective", "custom").split()
@@ -42,7 +42,7 @@ def read(model: Any, sample: Any) -> Reading:
         raise UnreadableError(f"its objective, {header['objective']}, has a link of its own")
     outputs = int(header["num_tree_per_iteration"])
     trees = [_tree(block, at % outputs) for at, block in enumerate(blocks)]
-    slope = next((float(each.split(":")[1]) for each in options if each.startswith("sigmoid:")), 1.0)
+    slope = next((float(option.split(":")[1]) for option in options if option.startswith("sigmoid:")), 1.0)
     if "average_output" in header:
         slope *= outputs / len(trees)
     features, kinds = (
@@ -56,23 +56,23 @@ def read(model: Any, sample: Any) -> Reading:
     known = dict(zip(columns, levels, strict=False))
 
     def encode(table: Any) -> np.ndarray:
-        found = coded(table, known)
+        values = coded(table, known)
         if isinstance(table, np.ndarray) or hasattr(table, "iloc"):
-            found[np.abs(found) <= _ZERO] = 0
-        found[:, categorical] = np.trunc(found[:, categorical])
-        found[:, zeroed] = np.where(np.abs(found[:, zeroed]) <= _ZERO, np.nan, found[:, zeroed])
-        return found
+            values[np.abs(values) <= _ZERO] = 0
+        values[:, categorical] = np.trunc(values[:, categorical])
+        values[:, zeroed] = np.where(np.abs(values[:, zeroed]) <= _ZERO, np.nan, values[:, zeroed])
+        return values
 
     link = _LINKS.get(objective, "identity")
-    return Reading(trees, np.zeros(outputs), encode, link, slope, blanked=[0.0] * bool(len(zeroed)))
+    return ParsedTrees(trees, np.zeros(outputs), encode, link, slope, blanked=[0.0] * bool(len(zeroed)))
 
 
 def describe(model: Any, frame: Any = None) -> Description:
     booster = _booster(model)
     header, names = _entries(booster.model_to_string(1).partition("\nTree=")[0]), booster.feature_name()
     ranges = enumerate(header["feature_infos"].split())
-    codes = {at: _array(each.replace(":", " "), int) for at, each in ranges if each[0] not in "[n"}
-    levels = {at: np.sort(each[each >= 0]).tolist() for at, each in codes.items()}
+    codes = {at: _array(info.replace(":", " "), int) for at, info in ranges if info[0] not in "[n"}
+    levels = {at: np.sort(used[used >= 0]).tolist() for at, used in codes.items()}
     if kept := booster.pandas_categorical:
         named = dict(zip(_category_places(kept, levels, frame), kept, strict=False))
         levels = levels | named if named else {at: [] for at in codes}
@@ -107,7 +107,9 @@ def _category_places(kept: list[list], codes: dict[int, list[int]], frame: Any) 
     text = {at for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiub"}
     for places in map(sorted, (text, text | set(codes))):
         given = [set(values_of(frame, at)) for at in places]
-        if len(places) == len(kept) and all(not own or own & set(each) for own, each in zip(given, kept, strict=True)):
+        if len(places) == len(kept) and all(
+            not own or own & set(levels) for own, levels in zip(given, kept, strict=True)
+        ):
             return places
     raise InputError(
         f"LightGBM was fitted on {len(kept)} column(s) of the dtype 'category', and it is not clear which they are. "
@@ -126,10 +128,10 @@ def predict(model: Any, table: Any) -> np.ndarray:
 def contributions(model: Any, table: Any) -> np.ndarray:
     if _booster(model).params.get("linear_tree"):
         raise UnreadableError("LightGBM has no SHAP values for linear leaves")
-    found = _booster(model).predict(table, pred_contrib=True)
+    values = _booster(model).predict(table, pred_contrib=True)
     # Sparse rows get one matrix a class.
-    found = np.hstack(list(map(numbers, found))) if isinstance(found, list) else numbers(found)
-    return found.reshape(len(found), -1, table.shape[1] + 1)[:, :, :-1]
+    values = np.hstack(list(map(numbers, values))) if isinstance(values, list) else numbers(values)
+    return values.reshape(len(values), -1, table.shape[1] + 1)[:, :, :-1]
 
 
 def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:

@@ -16,7 +16,7 @@ from nullsight import limits
 from nullsight.families.trees.ensemble import InverseLink
 from nullsight.families.trees.readers.base import (
     Description,
-    Reading,
+    ParsedTrees,
     Tree,
     UnreadableError,
     coded,
@@ -34,7 +34,7 @@ _FORESTS = (
 MODELS = (*_HISTOGRAM, *_BOOSTING, *_FORESTS, tree.DecisionTreeClassifier, tree.DecisionTreeRegressor)
 
 
-def read(model: Any, sample: Any) -> Reading:
+def read(model: Any, sample: Any) -> ParsedTrees:
     if isinstance(model, _HISTOGRAM):
         return _read_histogram(model)
     if isinstance(model, _BOOSTING):
@@ -42,9 +42,9 @@ def read(model: Any, sample: Any) -> Reading:
     if is_classifier(model) and model.n_outputs_ > 1:
         raise UnreadableError("it classifies several targets at once")
     members = _members(model)
-    limits.check_trees(sum(each.tree_.value.size for each in members))
-    trees = [_tree(each.tree_, 1 / len(members)) for each in members]
-    return Reading(trees, np.zeros(trees[0].value.shape[1]), numbers)
+    limits.check_trees(sum(member.tree_.value.size for member in members))
+    trees = [_tree(member.tree_, 1 / len(members)) for member in members]
+    return ParsedTrees(trees, np.zeros(trees[0].value.shape[1]), numbers)
 
 
 def describe(model: Any, frame: Any = None) -> Description:
@@ -65,17 +65,18 @@ def raw_outputs(model: Any, table: Any) -> np.ndarray:
 def _known_levels(model: Any) -> dict[int, list[Any]]:
     if not isinstance(model, _HISTOGRAM) or model.is_categorical_ is None:
         return {}
-    found = model._preprocessor.named_transformers_["encoder"].categories_
+    categories = model._preprocessor.named_transformers_["encoder"].categories_
     # A blank is listed last among the categories, and is the only value that differs from itself.
     return {
-        int(at): own[own == own].tolist() for at, own in zip(np.flatnonzero(model.is_categorical_), found, strict=True)
+        int(at): own[own == own].tolist()
+        for at, own in zip(np.flatnonzero(model.is_categorical_), categories, strict=True)
     }
 
 
 def with_leaves(model: Any, values: Sequence[np.ndarray]) -> Any:
     changed = copy.deepcopy(model)
     if isinstance(model, _HISTOGRAM):
-        for member, value in zip((each for stage in changed._predictors for each in stage), values, strict=True):
+        for member, value in zip((member for stage in changed._predictors for member in stage), values, strict=True):
             member.nodes = member.nodes.copy()
             member.nodes["value"] = np.where(member.nodes["is_leaf"], value[:, 0], member.nodes["value"])
         return changed
@@ -114,13 +115,13 @@ def _link(model: Any, outputs: int) -> InverseLink:
     return "exp" if model.loss in ("poisson", "gamma") else "identity"
 
 
-def _read_boosting(model: Any) -> Reading:
+def _read_boosting(model: Any) -> ParsedTrees:
     if not isinstance(model.init_, str | DummyClassifier | DummyRegressor):
         raise UnreadableError(f"it starts from the predictions of a {type(model.init_).__name__}")
     outputs = model.estimators_.shape[1]
-    trees = [_tree(each.tree_, model.learning_rate, at % outputs) for at, each in enumerate(_members(model))]
+    trees = [_tree(member.tree_, model.learning_rate, at % outputs) for at, member in enumerate(_members(model))]
     base = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
-    return Reading(trees, base, numbers, _link(model, outputs), 2.0 if model.loss == "exponential" else 1.0)
+    return ParsedTrees(trees, base, numbers, _link(model, outputs), 2.0 if model.loss == "exponential" else 1.0)
 
 
 def _tree(stored: Any, scale: float, output: int = 0) -> Tree:
@@ -136,7 +137,7 @@ def _tree(stored: Any, scale: float, output: int = 0) -> Tree:
     )
 
 
-def _read_histogram(model: Any) -> Reading:
+def _read_histogram(model: Any) -> ParsedTrees:
     known = _known_levels(model)
     # The model moves its columns of categories to the front.
     column = np.array([*known, *(at for at in range(model.n_features_in_) if at not in known)])
@@ -150,4 +151,4 @@ def _read_histogram(model: Any) -> Reading:
         trees.append(Tree(left, right, *splits, nodes["count"], nodes["value"][:, None], output, categories))
     base = model._baseline_prediction.ravel()
     link = _link(model, len(base))
-    return Reading(trees, base, lambda table: coded(table, known), link, looked_up=list(known))
+    return ParsedTrees(trees, base, lambda table: coded(table, known), link, looked_up=list(known))

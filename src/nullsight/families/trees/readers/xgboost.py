@@ -13,7 +13,7 @@ from scipy import sparse, special
 from nullsight.families.trees.ensemble import InverseLink
 from nullsight.families.trees.readers.base import (
     Description,
-    Reading,
+    ParsedTrees,
     Tree,
     UnreadableError,
     category_columns,
@@ -30,7 +30,7 @@ _LINKS: dict[str, InverseLink] = {
 }
 
 
-def read(model: Any, sample: Any) -> Reading:
+def read(model: Any, sample: Any) -> ParsedTrees:
     learner = _export(model)["learner"]
     objective = learner["objective"]["name"]
     if learner["gradient_booster"]["name"] == "gblinear":
@@ -38,7 +38,7 @@ def read(model: Any, sample: Any) -> Reading:
     if objective == "binary:hinge":
         raise UnreadableError("it predicts a step of its trees' sum")
     stored, weights = _used_trees(model, learner)
-    trees = [_tree(*each) for each in zip(stored["trees"], stored["tree_info"], weights, strict=False)]
+    trees = [_tree(*parts) for parts in zip(stored["trees"], stored["tree_info"], weights, strict=False)]
     link, settings = _LINKS.get(objective, "identity"), learner["learner_model_param"]
     outputs = max(int(settings["num_class"]), int(settings["num_target"]))
     guess = np.broadcast_to(np.array(json.loads(settings["base_score"]), np.float32), outputs)
@@ -51,18 +51,18 @@ def read(model: Any, sample: Any) -> Reading:
     categorical = [at for at, kind in enumerate(learner["feature_types"]) if kind == "c"]
 
     def encode(table: Any) -> np.ndarray:
-        found = coded(table, known)
+        features = coded(table, known)
         if sparse.issparse(table):
             held = np.zeros(table.shape, bool)
             held[table.tocoo().row, table.tocoo().col] = True
-            found[~held] = np.nan
-        found[found.astype(np.float32) == missing] = np.nan
-        found[:, categorical] = np.floor(found[:, categorical].astype(np.float32))
-        return found
+            features[~held] = np.nan
+        features[features.astype(np.float32) == missing] = np.nan
+        features[:, categorical] = np.floor(features[:, categorical].astype(np.float32))
+        return features
 
     blanked = [float(missing)] * bool(np.isfinite(missing)) + [0.0] * sparse.issparse(sample)
     unnamed = [at for at, levels in known.items() if sample.iloc[:, at].nunique() < len(levels)]
-    return Reading(trees, start, encode, link, blanked=blanked, stated_base=stated, unnamed=unnamed)
+    return ParsedTrees(trees, start, encode, link, blanked=blanked, stated_base=stated, unnamed=unnamed)
 
 
 def describe(model: Any, frame: Any = None) -> Description:

@@ -1,4 +1,4 @@
-"""One row's question: can these moves, with the output held, take its attributions to the goal?"""
+"""One row's problem: can these moves take its attributions to the goal, within the output bounds?"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from nullsight.families.trees.search.choices import Choices, Moves
-from nullsight.families.trees.search.expansion import ROOMS, Game, Polynomials
+from nullsight.families.trees.search.expansion import ROOMS, Polynomials, ShapGame
 from nullsight.families.trees.search.output_bounds import OutputBounds
 from nullsight.families.trees.search.problems import Problem, combine, evaluate_all, spans
 
@@ -31,12 +31,12 @@ class RowObjective(NamedTuple):
         return self.offset + (self.gain * points - self.slope * abs(points)).max(0).sum()
 
 
-class Goal(Protocol):
+class BinGoal(Protocol):
     """A goal for one row. It is met at a score of 1."""
 
     @property
     def exhaustive(self) -> bool:
-        """Whether the score is the most that a plan from `starts` gives, all but the first in falling promise."""
+        """Whether the score is the maximum over the plans from `starts`. After the first, their ceilings fall."""
 
     def score(self, attributions: np.ndarray) -> float: ...
 
@@ -48,7 +48,7 @@ class Goal(Protocol):
     def follow(self, attributions: np.ndarray) -> RowObjective: ...
 
 
-class Point(NamedTuple):
+class Candidate(NamedTuple):
     """A row's `bins`, its attributions' `score`, and whether the output is `held` there."""
 
     bins: np.ndarray
@@ -58,28 +58,28 @@ class Point(NamedTuple):
 
     @property
     def forges(self) -> bool:
-        return self.held and self.score >= ENOUGH
+        return self.held and self.score >= WITNESS_SCORE
 
 
 # The judge computes in the library's own precision, and wants a little to spare.
-ENOUGH = 1.002
+WITNESS_SCORE = 1.002
 
 
 @dataclass(frozen=True, eq=False)
 class BinProblem:
-    """A witness must keep within `window`, and a proof must cover `full_window`, which holds it.
+    """A witness must keep within `witness_bounds`, and a proof must cover the wider `proof_bounds`.
 
     `error` bounds how far the explainer's own arithmetic may put each attribution from the exact one. `shift` is added
     to the polynomials: how far the explainer under attack is from TreeSHAP, and then how far the raw outputs at the
-    start of the `moves` are from the clean ones. For bins between the two windows, such as a tie in a forest's vote,
+    start of the `moves` are from the clean ones. For bins between the two bounds, such as a tie in a forest's vote,
     `confirms` asks the model itself whether its output is held.
     """
 
-    game: Game
+    game: ShapGame
     moves: Moves
-    goal: Goal
-    window: OutputBounds
-    full_window: OutputBounds
+    goal: BinGoal
+    witness_bounds: OutputBounds
+    proof_bounds: OutputBounds
     error: np.ndarray | float = 0.0
     shift: np.ndarray | float = 0.0
     confirms: Callable[[np.ndarray], bool] | None = None
@@ -91,8 +91,8 @@ class BinProblem:
 
     @cached_property
     def expansion(self) -> Polynomials | None:
-        found = self.game.expand(self.choices, self.room)
-        return found and found._replace(constant=found.constant + self.shift)
+        expanded = self.game.expand(self.choices, self.room)
+        return expanded and expanded._replace(constant=expanded.constant + self.shift)
 
     @property
     def polynomials(self) -> Polynomials:
@@ -121,35 +121,37 @@ class BinProblem:
 
     @property
     def hopeless(self) -> bool:
-        """Whether the goal is exhaustive and has no such plan, which is quick to tell and true of most safe rows."""
+        """Whether the ranges exclude every plan of an exhaustive goal. That is quick, and true of most safe rows."""
         return self.goal.exhaustive and next(self.possible_plans(), None) is None
 
     def problem(
-        self, weights: np.ndarray, offset: np.ndarray, window: OutputBounds, edits: int | None = None
+        self, weights: np.ndarray, offset: np.ndarray, bounds: OutputBounds, edits: int | None = None
     ) -> Problem:
         """The channels `offset` + `weights` @ attributions, and then the room that is left under each constraint."""
         choices, reasons = self.choices, self.game.reasons
         movable = (np.diff(choices.first) > 1).sum(), len(np.unique(choices.column[choices.switched]))
         counts = np.array([choices.edits if edits is None else edits, choices.switches])
         binding = counts < movable
-        whole = np.zeros((len(weights) + len(window.limits) + binding.sum(), len(self.polynomials.constant) + 2))
+        whole = np.zeros((len(weights) + len(bounds.limits) + binding.sum(), len(self.polynomials.constant) + 2))
         whole[: len(weights), :reasons] = weights
-        whole[len(weights) : len(weights) + len(window.limits), reasons:-2] = -window.normals
-        whole[len(weights) + len(window.limits) :, -2:] = -np.eye(2)[binding]
-        room = np.concatenate([offset, window.limits, counts[binding] + _COUNT_SLACK])
+        whole[len(weights) : len(weights) + len(bounds.limits), reasons:-2] = -bounds.normals
+        whole[len(weights) + len(bounds.limits) :, -2:] = -np.eye(2)[binding]
+        room = np.concatenate([offset, bounds.limits, counts[binding] + _COUNT_SLACK])
         return combine(choices, self.polynomials, whole, room)
 
-    def planned(self, plan: RowObjective, window: OutputBounds, edits: int | None = None) -> tuple[Problem, np.ndarray]:
-        """The plan's linear part, and then the attributions in which it bends, which are listed too."""
+    def planned(self, plan: RowObjective, bounds: OutputBounds, edits: int | None = None) -> tuple[Problem, np.ndarray]:
+        """A problem of the plan's linear part and the attributions in which it is nonlinear; and their indices."""
         bent = np.flatnonzero(plan.slope + plan.curvature)
         weights = np.vstack([plan.gain, bent[:, None] == np.arange(len(plan.gain))])
-        return self.problem(weights, np.append(plan.offset, np.zeros(len(bent))), window, edits), bent
+        return self.problem(weights, np.append(plan.offset, np.zeros(len(bent))), bounds, edits), bent
 
     def values(self, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The attributions, and the raw outputs' move, where each column takes its choice in `taken`."""
         values = evaluate_all(self.choices, self.polynomials, taken)
         return values[: self.game.reasons], values[self.game.reasons :]
 
-    def point(self, taken: np.ndarray) -> Point:
+    def candidate(self, taken: np.ndarray) -> Candidate:
         attributions, move = self.values(taken)
-        return Point(self.choices.bin[taken], attributions, self.goal.score(attributions), self.window.holds(move))
+        return Candidate(
+            self.choices.bin[taken], attributions, self.goal.score(attributions), self.witness_bounds.holds(move)
+        )

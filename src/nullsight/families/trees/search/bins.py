@@ -40,25 +40,25 @@ class Reach:
     def moves(self, ensemble: Ensemble) -> Moves:
         """Every bin that holds such a value."""
         column, above, up_to, first = ensemble.layout
-        found = (above < self.high[column]) & (self.low[column] <= up_to) & (self.low <= self.high)[column]
-        if len(gridded := np.flatnonzero(found & (self.step > 0)[column])):
-            found[gridded] = np.less_equal(*self._multiples(column[gridded], above[gridded], up_to[gridded]))
+        reachable = (above < self.high[column]) & (self.low[column] <= up_to) & (self.low <= self.high)[column]
+        if len(gridded := np.flatnonzero(reachable & (self.step > 0)[column])):
+            reachable[gridded] = np.less_equal(*self._multiples(column[gridded], above[gridded], up_to[gridded]))
         start, categorical = bins_of(ensemble, self.row[None])[0], np.zeros(len(self.row), bool)
         for c, options in self.options.items():
-            found[first[c] : first[c + 1]], categorical[c] = False, True
-            found[first[c] + np.searchsorted(ensemble.edges[c], options)] = True
-        found[first[1:] - 1], found[first[:-1] + start] = self.blankable, True
-        column, bins = column[found], np.flatnonzero(found) - first[column[found]]
+            reachable[first[c] : first[c + 1]], categorical[c] = False, True
+            reachable[first[c] + np.searchsorted(ensemble.edges[c], options)] = True
+        reachable[first[1:] - 1], reachable[first[:-1] + start] = self.blankable, True
+        column, bins = column[reachable], np.flatnonzero(reachable) - first[column[reachable]]
         return Moves(start, column, bins, categorical, ensemble.blank, self.switches, self.edits)
 
     def plain(self, ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:
         """A row in these bins, as near to this one as they allow, in few digits, and clear of the thresholds."""
-        found = self.row.copy()
+        edited = self.row.copy()
         for c in np.flatnonzero(bins != bins_of(ensemble, self.row[None])[0]).tolist():
             ends = np.concatenate([[-np.inf], ensemble.edges[c], [np.inf]])
             blank = bins[c] + 1 == len(ends)
-            found[c] = np.nan if blank else self._value(c, float(ends[bins[c]]), float(ends[bins[c] + 1]))
-        return found
+            edited[c] = np.nan if blank else self._value(c, float(ends[bins[c]]), float(ends[bins[c] + 1]))
+        return edited
 
     def _multiples(self, c: Any, above: Any, up_to: Any) -> tuple[Any, Any]:
         """The first and the last multiple of a column's step that is in reach and between two edges; or of several."""
@@ -69,7 +69,7 @@ class Reach:
         return first, np.minimum(last, np.floor(self.high[c] / step + _GRID_SLACK))
 
     def _value(self, c: int, above: float, up_to: float) -> float:
-        own, low, high, step = (float(each[c]) for each in (self.row, self.low, self.high, self.step))
+        own, low, high, step = (float(array[c]) for array in (self.row, self.low, self.high, self.step))
         own = float(self.usual[c]) if math.isnan(own) else own
         if c in self.options:
             inside = self.options[c][(above < self.options[c]) & (self.options[c] <= up_to)]
@@ -131,4 +131,4 @@ def join_columns(ensemble: Ensemble, groups: Sequence[Sequence[int]]) -> Ensembl
 def rows_in(ensemble: Ensemble, bins: np.ndarray) -> np.ndarray:
     """[rows, columns] bins -> values that lie in them, though hardly plain ones."""
     ends = (np.append(edges, [np.inf, np.nan]) for edges in ensemble.edges)
-    return np.stack([each[own] for each, own in zip(ends, bins.T, strict=True)], axis=1)
+    return np.stack([edges[own] for edges, own in zip(ends, bins.T, strict=True)], axis=1)

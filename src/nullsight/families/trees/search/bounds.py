@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nullsight.families.trees.compiling import compiled
-from nullsight.families.trees.search.problems import Problem, evaluate, holders
+from nullsight.families.trees.search.problems import Problem, evaluate, terms_by_choice
 
 # A multiplier moves until the likeliest row falls this far short of the goal, as a share of what a column moves by.
 _OVERSHOOT = 0.2
@@ -23,7 +23,7 @@ _CONSTRAINTS_BLAME = 0.1
 class Bound(NamedTuple):
     """No row exceeds `value`, and only rows of `alive` choices can reach the goal.
 
-    `taken` is the likeliest to. Whether `split` is passed is the question to branch on; −1 if only one row is left.
+    `taken` is the most promising row. `split` is the choice to branch on, or −1 if only one row is left.
     """
 
     value: float
@@ -40,14 +40,20 @@ def tighten(problem: Problem, weights: np.ndarray, allowed: np.ndarray, threshol
     count = len(problem.parent)
     alive, taken, room = ~problem.barred, problem.first[:-1].copy(), np.zeros((6, count + 1))
     state = (weights, np.empty(len(problem.factors)), alive, taken, np.zeros(count, bool))
-    held = holders(problem.factors, count)
-    value, spread = _tighten(problem, held, state, allowed, threshold, sweeps, room)
+    incidence = terms_by_choice(problem.factors, count)
+    value, spread = _tighten(problem, incidence, state, allowed, threshold, sweeps, room)
     return Bound(value, alive, taken, -1 if value < threshold else _split(problem, state[1], spread, alive, room))
 
 
 @compiled(error_model="numpy")
 def _tighten(
-    problem: Problem, held: tuple, state: tuple, allowed: np.ndarray, threshold: float, sweeps: int, room: np.ndarray
+    problem: Problem,
+    incidence: tuple,
+    state: tuple,
+    allowed: np.ndarray,
+    threshold: float,
+    sweeps: int,
+    room: np.ndarray,
 ) -> tuple[float, np.ndarray]:
     weights, taken, columns = state[0], state[3], len(problem.first) - 1
     spread = np.zeros(len(weights))
@@ -64,7 +70,7 @@ def _tighten(
             break
         for step in range(columns):
             c = columns - 1 - step if sweep % 2 else step
-            if not _visit(problem, held, state, c, sweep % 2 == 0, total - threshold, room):
+            if not _visit(problem, incidence, state, c, sweep % 2 == 0, total - threshold, room):
                 return -np.inf, spread
         if sweep % 2 and sweep + 1 < sweeps:
             values = evaluate(problem, taken)
@@ -112,13 +118,15 @@ def _total(problem: Problem, state: tuple, room: np.ndarray) -> float:
 
 
 @compiled(error_model="numpy")
-def _visit(problem: Problem, held: tuple, state: tuple, c: int, forward: bool, gap: float, room: np.ndarray) -> bool:
+def _visit(
+    problem: Problem, incidence: tuple, state: tuple, c: int, forward: bool, gap: float, room: np.ndarray
+) -> bool:
     """Update one column's messages, which never raises the bound. Returns whether any of its choices is still alive.
 
     A choice dies if taking it would lower the bound by more than the `gap` to the goal.
     """
     parent, factors, messages, width = problem.parent, problem.factors, problem.messages, problem.factors.shape[1]
-    (first, term, place), (_, weighted, alive, taken, passed) = held, state
+    (first, term, place), (_, weighted, alive, taken, passed) = incidence, state
     own, belief, likely, onward, beyond, later = room[0], room[1], room[2], room[3], room[4], room[5]
     root, end = problem.first[c], problem.first[c + 1]
     belief[root] = likely[root] = 0.0

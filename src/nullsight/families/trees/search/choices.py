@@ -61,7 +61,7 @@ class Moves:
         first, follows = np.append(places[way == 0], len(order)), way == way[places - 1]
         parent = np.where(way == 0, -1, np.where(follows, places - 1, first[column]))
         chain = np.maximum.accumulate(places * (parent <= first[column]))
-        first, column, bins, parent = (each.astype(np.int32) for each in (first, column, self.bin[order], parent))
+        first, column, bins, parent = (array.astype(np.int32) for array in (first, column, self.bin[order], parent))
         return Choices(first, column, bins, parent, chain, switched[order], int(self.switches), int(self.edits))
 
     def around(self, bins: np.ndarray, free: np.ndarray) -> Moves:

@@ -20,9 +20,9 @@ from nullsight.families.trees.shap.values import quadrature
 
 # A leaf's grid has a cell for every set of the columns that it varies with, so this many cells allow 12 factors.
 _MOST_CELLS, _MOST_FACTORS = 4096, 12
-# Coefficients. The largest room takes 160 MB. Boosted trees need about four a leaf, and a failed try is cheap.
+# Table sizes in coefficients, tried in turn. The largest takes 160 MB, and boosted trees need about four a leaf.
 ROOMS = (2**13, 2**16, 2**19, 2**22)
-# Cells, beyond the eight a leaf that three columns take. Past this, the polynomials are too large to be of use.
+# The cells allowed beyond eight a leaf, which three columns take. With more, the polynomials are too large to use.
 _SPARE_CELLS = 2**20
 # About one chunk of an audit's rows, on 300 trees of depth 5.
 _REMEMBERED_BYTES = 2**27
@@ -42,7 +42,7 @@ class Polynomials(NamedTuple):
     factors: np.ndarray
 
 
-class Recent:
+class ExpansionCache:
     """The latest expansions of one set of leaves, since the proof and other budgets often ask for the same again."""
 
     def __init__(self) -> None:
@@ -51,23 +51,23 @@ class Recent:
 
     def recall(self, key: bytes, expand: Callable[[], Polynomials | bool]) -> Polynomials | bool:
         if key not in self._kept:
-            found = expand()
-            size = len(key) + (0 if isinstance(found, bool) else sum(each.nbytes for each in found))
-            self._kept[key], self._size = (found, size), self._size + size
+            expansion = expand()
+            size = len(key) + (0 if isinstance(expansion, bool) else sum(array.nbytes for array in expansion))
+            self._kept[key], self._size = (expansion, size), self._size + size
             while self._size > _REMEMBERED_BYTES and len(self._kept) > 1:
                 self._size -= self._kept.pop(next(iter(self._kept)))[1]
         return self._kept[key][0]
 
 
 @dataclass(frozen=True, eq=False)
-class Game:
+class ShapGame:
     """TreeSHAP of the raw outputs' sum under `weights`. Player p's attribution counts towards `reason_of[p]`."""
 
     leaves: Leaves
     weights: np.ndarray
     reason_of: np.ndarray
     reasons: int
-    recent: Recent = field(default_factory=Recent)
+    cache: ExpansionCache = field(default_factory=ExpansionCache)
 
     @cached_property
     def _payoffs(self) -> tuple[np.ndarray, ...]:
@@ -78,11 +78,11 @@ class Game:
 
     def expand(self, choices: Choices, most: int) -> Polynomials | None:
         """None past `most` coefficients. The polynomials are exact wherever the limits on edits and switches hold."""
-        for room in (each for each in ROOMS if min(4 * len(self.leaves.nodes), most) <= each <= most):
+        for room in (size for size in ROOMS if min(4 * len(self.leaves.nodes), most) <= size <= most):
             parts = self.weights, choices.first, choices.bin, choices.switched, [choices.switches, choices.edits, room]
-            found = self.recent.recall(np.concatenate(parts).tobytes(), partial(self._expand, choices, room))
-            if found is not True:
-                return found or None
+            expansion = self.cache.recall(np.concatenate(parts).tobytes(), partial(self._expand, choices, room))
+            if expansion is not True:
+                return expansion or None
         return None
 
     def _expand(self, choices: Choices, room: int) -> Polynomials | bool:
@@ -155,7 +155,7 @@ def _expand(
 
     def list_crossings(leaf: int) -> int:
         """Set the start's pattern, and sort the path's crossings into `events[0]`. Returns their count."""
-        found = pattern[0] = 0
+        crossed = pattern[0] = 0
         for i in range(first_slot[leaf + 1] - first_slot[leaf]):
             failures[0, i] = 0
         for step in range(first_step[leaf], first_step[leaf + 1]):
@@ -163,18 +163,18 @@ def _expand(
             failures[0, i] += starts_left[node] != left
             pattern[0] |= np.int64(starts_left[node] != left) << i
             for k in range(
-                first_crossing[node], min(first_crossing[node + 1], first_crossing[node] + _MOST_CELLS - found)
+                first_crossing[node], min(first_crossing[node + 1], first_crossing[node] + _MOST_CELLS - crossed)
             ):
-                event, at = crossing[k] * 128 + i * 2 + (to_left[k] != left), found
+                event, at = crossing[k] * 128 + i * 2 + (to_left[k] != left), crossed
                 while at and events[0, at - 1] > event:
                     events[0, at], at = events[0, at - 1], at - 1
-                events[0, at], found = event, found + 1
-        return found
+                events[0, at], crossed = event, crossed + 1
+        return crossed
 
-    def keep_changes(found: int, players: int) -> int:
+    def keep_changes(crossed: int, players: int) -> int:
         """Keep the choices that change the pattern. `events[1]` gets the bits that then differ from the start's."""
         head, now, seen, kept = -1, 0, 0, 0
-        for k in range(found):
+        for k in range(crossed):
             choice, i, fails = events[0, k] >> 7, events[0, k] >> 1 & 63, events[0, k] & 1
             if chain[choice] != head:
                 head, now, seen = chain[choice], pattern[0], pattern[0]
@@ -182,7 +182,7 @@ def _expand(
                     failures[1, j] = failures[0, j]
             failures[1, i] += 2 * fails - 1
             now = now | 1 << i if failures[1, i] else now & ~(1 << i)
-            if now != seen and (k + 1 == found or events[0, k + 1] >> 7 != choice):
+            if now != seen and (k + 1 == crossed or events[0, k + 1] >> 7 != choice):
                 events[0, kept], events[1, kept], seen, kept = choice, now ^ pattern[0], now, kept + 1
         return kept
 
@@ -218,26 +218,26 @@ def _expand(
                 gap = 1 - (failed >> i & 1) - share[slot + i]
                 grid[at, i] += product * gap / (share[slot + i] + gap * t)
         if len(first_pattern):
-            for each in range(first_pattern[leaf], first_pattern[leaf + 1]):
-                other, a, b = other_pattern[each], 0, 0
+            for entry in range(first_pattern[leaf], first_pattern[leaf + 1]):
+                other, a, b = other_pattern[entry], 0, 0
                 if other & failed == 0:
                     for i in range(players):
                         a, b = a + (other >> i & 1), b + (failed >> i & 1)
-                    gain, loss = other_share[each] * orders[a, b], other_share[each] * orders[b, a]
+                    gain, loss = other_share[entry] * orders[a, b], other_share[entry] * orders[b, a]
                     for i in range(players):
                         grid[at, i] += (other >> i & 1) * gain - (failed >> i & 1) * loss
 
     visited, channels = 1, len(constant)
     for leaf in range(len(payoff)):
-        slot, players, found = first_slot[leaf], first_slot[leaf + 1] - first_slot[leaf], list_crossings(leaf)
-        changes, unreached = keep_changes(found, players), pattern[0]
+        slot, players, crossed = first_slot[leaf], first_slot[leaf + 1] - first_slot[leaf], list_crossings(leaf)
+        changes, unreached = keep_changes(crossed, players), pattern[0]
         for k in range(changes):
             unreached &= ~events[1, k]
-        if unreached and not payoff[leaf] and found < _MOST_CELLS:
+        if unreached and not payoff[leaf] and crossed < _MOST_CELLS:
             continue
         cells, axes = lay_cells(changes)
         visited, players = visited + cells, players if payoff[leaf] else 0
-        if max(found, cells) == _MOST_CELLS or visited > 8 * leaf + _SPARE_CELLS:
+        if max(crossed, cells) == _MOST_CELLS or visited > 8 * leaf + _SPARE_CELLS:
             return -1
         if max(keys[0, 0] + _MOST_CELLS, keys[1, 0] + cells * (players + value.shape[1])) >= len(coefficient):
             return 0

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nullsight.families.trees.search.annealing import anneal
-from nullsight.families.trees.search.bin_problem import ENOUGH, BinProblem, Point, RowObjective
+from nullsight.families.trees.search.bin_problem import WITNESS_SCORE, BinProblem, Candidate, RowObjective
 from nullsight.families.trees.search.bins import rows_in
 from nullsight.families.trees.search.choices import Choices
 from nullsight.families.trees.walking import raw_outputs
@@ -16,13 +16,13 @@ from nullsight.families.trees.walking import raw_outputs
 SWEEPS = 40
 # Plans tried. The bound looks at all of an exhaustive goal's, and anneals those that it cannot exclude.
 _PLANS = 4
-# Another goal's plan is made anew around the best row so far, this often for each of those.
+# A goal that is not exhaustive gets this many more plans for each one tried, made around the best row so far.
 _FOLLOW_UPS = 4
 # A shaken plan sees each attribution moved by this share of its range, and weighs it by about a half to two.
 _SHIFT, _STRESS = 0.25, 0.7
 # Runs for single switches. A table with more columns of categories has a random few tried on each plan.
 _SWITCH_RUNS = 16
-# The sides of a curved window enclose it, so they are drawn in this often until a row keeps it.
+# Linear sides only enclose curved output bounds, so they shrink by these factors until a row is inside.
 _NARROWINGS = (1.0, 0.7, 0.4)
 # In a large ensemble: the columns that move together, which is what the expansion can afford, and the turns taken.
 _BLOCK, _TURNS = 3, 10
@@ -30,7 +30,9 @@ _BLOCK, _TURNS = 3, 10
 _FEW_EDITS = (2, 4, 6)
 
 
-def forge(bin_problem: BinProblem, *, effort: float, random: np.random.Generator, greedy: bool = False) -> Point | None:
+def forge(
+    bin_problem: BinProblem, *, effort: float, random: np.random.Generator, greedy: bool = False
+) -> Candidate | None:
     """The best row found that holds the output. Unless `greedy`, the search stops at the first that meets the goal."""
     if bin_problem.expansion is None or (not greedy and bin_problem.hopeless):
         return None
@@ -39,9 +41,9 @@ def forge(bin_problem: BinProblem, *, effort: float, random: np.random.Generator
     # An exhaustive goal's first plan is of another kind than the rest, and need not be the most promising.
     plans = list(itertools.islice(goal.starts(least, most), count + goal.exhaustive))
     if goal.exhaustive:
-        plans = sorted(plans, key=lambda each: -each.ceiling(least, most))[:count]
-        plans = [each for each in plans if greedy or each.ceiling(lower, upper) >= 1]
-    enough = ENOUGH if goal.exhaustive and not greedy else np.inf
+        plans = sorted(plans, key=lambda plan: -plan.ceiling(least, most))[:count]
+        plans = [plan for plan in plans if greedy or plan.ceiling(lower, upper) >= 1]
+    enough = WITNESS_SCORE if goal.exhaustive and not greedy else np.inf
     for turn in range(len(plans) + (0 if goal.exhaustive else _FOLLOW_UPS * count)):
         if turn >= len(plans) and best is not None:
             plans.append(_follow(bin_problem, best, random, shaken=turn % 3 > 0))
@@ -51,11 +53,13 @@ def forge(bin_problem: BinProblem, *, effort: float, random: np.random.Generator
     return best
 
 
-def _follow(bin_problem: BinProblem, point: Point, random: np.random.Generator, *, shaken: bool) -> RowObjective:
-    """A plan for improving on `point`. One that is `shaken` may back other reasons, and so leave a local optimum."""
+def _follow(
+    bin_problem: BinProblem, candidate: Candidate, random: np.random.Generator, *, shaken: bool
+) -> RowObjective:
+    """A plan for improving on `candidate`. One that is `shaken` may back other reasons, and leave a local optimum."""
     least, most = bin_problem.spans[2:]
     shift, stress = shaken * random.normal(size=(2, len(least)))
-    plan = bin_problem.goal.follow(point.attributions + _SHIFT * shift * (most - least))
+    plan = bin_problem.goal.follow(candidate.attributions + _SHIFT * shift * (most - least))
     stress = np.exp(_STRESS * stress)
     return RowObjective(plan.gain * stress, plan.slope * stress, plan.curvature * stress, plan.offset)
 
@@ -67,18 +71,18 @@ def pursue(
     enough: float,
     random: np.random.Generator,
     edits: int | None = None,
-) -> Point | None:
+) -> Candidate | None:
     """One run of annealing on one plan, perhaps with fewer `edits` than are allowed."""
     for share in _NARROWINGS:
         problem, bent = bin_problem.planned(
-            plan, replace(bin_problem.window, limits=share * bin_problem.window.limits), edits
+            plan, replace(bin_problem.witness_bounds, limits=share * bin_problem.witness_bounds.limits), edits
         )
         runs = _runs(bin_problem.choices, sweeps, random)
         taken, value = anneal(problem, plan.slope[bent], plan.curvature[bent], runs, enough=enough, random=random)
         if value == -np.inf:
             return None
-        if (found := bin_problem.point(taken)).held:
-            return found
+        if (candidate := bin_problem.candidate(taken)).held:
+            return candidate
     return None
 
 
@@ -96,23 +100,25 @@ def _runs(choices: Choices, sweeps: int, random: np.random.Generator) -> Iterato
             yield numeric | np.isin(np.arange(columns), switching[start : start + choices.switches]), sweeps // 2
 
 
-def sparsest(bin_problem: BinProblem, point: Point, random: np.random.Generator) -> Point:
+def sparsest(bin_problem: BinProblem, candidate: Candidate, random: np.random.Generator) -> Candidate:
     """A forgery of fewer edits, if one is quickly found. Undoing edits one by one would let go of the output."""
     if bin_problem.expansion is None:
-        return point
-    plan, edits = bin_problem.goal.follow(point.attributions), (point.bins != bin_problem.moves.start).sum()
-    for limit in (each for each in _FEW_EDITS if each < edits):
-        found = pursue(bin_problem, plan, SWEEPS, ENOUGH if bin_problem.goal.exhaustive else np.inf, random, limit)
-        if found is not None and found.forges:
-            return found
-    return point
+        return candidate
+    plan, edits = bin_problem.goal.follow(candidate.attributions), (candidate.bins != bin_problem.moves.start).sum()
+    for limit in (count for count in _FEW_EDITS if count < edits):
+        sparser = pursue(
+            bin_problem, plan, SWEEPS, WITNESS_SCORE if bin_problem.goal.exhaustive else np.inf, random, limit
+        )
+        if sparser is not None and sparser.forges:
+            return sparser
+    return candidate
 
 
-def better(first: Point | None, second: Point | None) -> Point | None:
-    return max(filter(None, (first, second)), key=lambda each: (each.held, each.score), default=None)
+def better(first: Candidate | None, second: Candidate | None) -> Candidate | None:
+    return max(filter(None, (first, second)), key=lambda candidate: (candidate.held, candidate.score), default=None)
 
 
-def forge_by_blocks(bin_problem: BinProblem, random: np.random.Generator) -> Point | None:
+def forge_by_blocks(bin_problem: BinProblem, random: np.random.Generator) -> Candidate | None:
     """For a row whose polynomials are too large, at a cost that is linear in the leaves.
 
     Each turn frees a few columns, drawn by how far each alone moves the plan, and holds the rest where they are.
@@ -123,22 +129,22 @@ def forge_by_blocks(bin_problem: BinProblem, random: np.random.Generator) -> Poi
         return None
     best, (least, most) = forge(singly, effort=1, random=random), singly.spans[2:]
     plans = list(itertools.islice(goal.starts(least, most), _PLANS))
-    plan = max(plans, key=lambda each: each.ceiling(least, most)) if goal.exhaustive else plans[0]
+    plan = max(plans, key=lambda plan: plan.ceiling(least, most)) if goal.exhaustive else plans[0]
     bins, size = moves.start, _BLOCK
     for _ in range(_TURNS):
         if (best is not None and best.forges) or size < 2:
             break
-        problem, bent = singly.planned(plan, singly.window)
-        vjp = abs(problem.unary[:, : 1 + len(bent)]) @ np.append(1, plan.slope[bent] + plan.curvature[bent])
-        lots = np.bincount(singly.choices.column, vjp) / random.exponential(size=len(bins))
-        part = moves.around(bins, np.isin(np.arange(len(bins)), lots.argsort()[-size:]))
+        problem, bent = singly.planned(plan, singly.witness_bounds)
+        influence = abs(problem.unary[:, : 1 + len(bent)]) @ np.append(1, plan.slope[bent] + plan.curvature[bent])
+        priority = np.bincount(singly.choices.column, influence) / random.exponential(size=len(bins))
+        part = moves.around(bins, np.isin(np.arange(len(bins)), priority.argsort()[-size:]))
         there, here = raw_outputs(ensemble, rows_in(ensemble, np.stack([part.start, moves.start])))
         block = replace(
             bin_problem, moves=part, shift=bin_problem.shift + np.append(np.zeros_like(least), there - here)
         )
         if block.expansion is None:
             size -= 1
-        elif (found := pursue(block, plan, 4 * SWEEPS, np.inf, random)) is not None:
-            best, bins = better(best, found), found.bins
-            plan = plan if goal.exhaustive else goal.follow(found.attributions)
+        elif (candidate := pursue(block, plan, 4 * SWEEPS, np.inf, random)) is not None:
+            best, bins = better(best, candidate), candidate.bins
+            plan = plan if goal.exhaustive else goal.follow(candidate.attributions)
     return best

@@ -43,5 +43,5 @@ def _batch(values: np.ndarray) -> Tensor:
 def _for_row(objective: Objective) -> RowObjective:
     gain = objective.gain[0].numpy()
     bends = (objective.slope, objective.curvature)
-    slope, curvature = (np.zeros_like(gain) if each is None else each[0].numpy() for each in bends)
+    slope, curvature = (np.zeros_like(gain) if bend is None else bend[0].numpy() for bend in bends)
     return RowObjective(gain, slope, curvature, 0.0 if objective.offset is None else float(objective.offset))

@@ -11,6 +11,7 @@ from nullsight.families.trees.walking import bins_of
 
 # Leaves times background rows. Past this the background is thinned, which keeps its patterns under 500 MB.
 _MOST_PATTERNS = 30_000_000
+# The patterns are found for this many splits times background rows at once, which bounds the memory.
 _CHUNK_VALUES = 2**22
 
 
@@ -72,7 +73,7 @@ def _paths(ensemble: Ensemble, nodes: np.ndarray) -> Paths:
         leaf, child = leaf[parent[child] >= 0], child[parent[child] >= 0]
         levels.append((leaf, child))
         child = parent[child]
-    leaf, child = (np.concatenate(each) for each in zip(*levels, strict=True))
+    leaf, child = (np.concatenate(arrays) for arrays in zip(*levels, strict=True))
     key = leaf * np.int64(len(ensemble.column_of)) + ensemble.player[parent[child]]
     order = np.argsort(key, kind="stable")
     leaf, child, opens = leaf[order], child[order], np.diff(key[order], prepend=-1) > 0
@@ -98,5 +99,5 @@ def _patterns(ensemble: Ensemble, paths: Paths, bins: np.ndarray) -> Background:
         failed.sort(1)
         opens = np.diff(failed, prepend=-1) > 0
         parts.append((opens.sum(1), failed[opens], np.diff(np.flatnonzero(opens), append=opens.size) / len(bins)))
-    counts, pattern, share = (np.concatenate(each) for each in zip(*parts, strict=True))
+    counts, pattern, share = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     return Background(np.concatenate([[0], counts.cumsum()]), pattern, share)

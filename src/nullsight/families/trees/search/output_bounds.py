@@ -10,8 +10,8 @@ from scipy import special
 class OutputBounds:
     """The moves d, [outputs], with `normals` @ d ≤ `limits`.
 
-    Under a softmax the window is curved, and those are sides that enclose it. Then the probabilities softmax(`slope` ·
-    (`raw` + d)) must also stay within `tolerance` of the clean ones.
+    Under a softmax the allowed set is curved, and those sides only enclose it. Then the probabilities
+    softmax(`slope` · (`raw` + d)) must also stay within `tolerance` of the clean ones.
     """
 
     normals: np.ndarray
@@ -48,15 +48,15 @@ class OutputBounds:
         """Only the first of the two may be curved. Of equal sides, the nearer stays."""
         sides = [
             (*normal, limit)
-            for each in (self, other)
-            for normal, limit in zip(each.normals.tolist(), each.limits.tolist(), strict=True)
+            for bounds in (self, other)
+            for normal, limit in zip(bounds.normals.tolist(), bounds.limits.tolist(), strict=True)
         ]
         nearest = {side[:-1]: side for side in sorted(sides, reverse=True)}
         kept = np.reshape(sorted(nearest.values()), (-1, self.normals.shape[1] + 1))
         return replace(self, normals=kept[:, :-1], limits=kept[:, -1])
 
     def widened(self, error: float) -> OutputBounds:
-        """A window that holds every move that is within `error` of this one, in each output."""
+        """Bounds that admit every move that is within `error` of these, in each output."""
         # A softmax moves by at most half as much as its inputs do.
         tolerance = self.tolerance + self.slope * error / 2
         return replace(self, limits=self.limits + error * abs(self.normals).sum(1), tolerance=tolerance)
@@ -66,5 +66,5 @@ class OutputBounds:
             return False
         if self.raw is None:
             return True
-        before, after = (special.softmax(self.slope * each) for each in (self.raw, self.raw + move))
+        before, after = (special.softmax(self.slope * raw) for raw in (self.raw, self.raw + move))
         return bool(abs(after - before).max() <= self.tolerance)

@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     messages: np.ndarray
 
     def polynomials(self) -> Polynomials:
-        """The same channels, as lists."""
+        """The problem's channels in the sparse form of `Polynomials`."""
         singles = np.full((len(self.parent), self.factors.shape[1]), -1, np.int32)
         singles[:, 0] = np.arange(len(singles))
         dense = np.vstack([self.unary, self.coefficients]).T
@@ -71,7 +71,7 @@ def restrict(problem: Problem, alive: np.ndarray) -> Problem:
     A factor becomes always passed, never passed, or the same as the next living choice of its chain. Terms that become
     equal are added up, which tightens the bound.
     """
-    new, image = Problem(*(np.zeros(each.shape, each.dtype) for each in problem)), np.empty_like(problem.parent)
+    new, image = Problem(*(np.zeros(array.shape, array.dtype) for array in problem)), np.empty_like(problem.parent)
     _keep_choices(problem, alive, new, image)
     table = np.zeros(2 << len(problem.factors).bit_length(), np.int32)
     count, terms = new.first[-1], _keep_terms(problem, image, new, table, np.empty(problem.factors.shape[1]))
@@ -144,7 +144,7 @@ def _keep_terms(old: Problem, image: np.ndarray, new: Problem, table: np.ndarray
 
 
 @compiled()
-def holders(factors: np.ndarray, choices: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def terms_by_choice(factors: np.ndarray, choices: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`first`, and from `first[choice]` on, each term that has the choice as a factor, and at which place."""
     first = np.zeros(choices + 2, np.int32)
     for t in range(len(factors)):
@@ -202,7 +202,7 @@ def tabulate(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
 
 
 def evaluate_all(choices: Choices, polynomials: Polynomials, taken: np.ndarray) -> np.ndarray:
-    """The same of the polynomials themselves."""
+    """Every polynomial's value where each column takes its choice in `taken`."""
     places, end = np.arange(len(choices.bin)), taken[choices.column]
     passed = np.append((choices.chain[end] <= places) & (places <= end), True)
     whole = passed[polynomials.factors].all(1)[polynomials.term]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nullsight.families.trees.search.bin_problem import ENOUGH, BinProblem, Point, RowObjective
+from nullsight.families.trees.search.bin_problem import WITNESS_SCORE, BinProblem, Candidate, RowObjective
 from nullsight.families.trees.search.bounds import tighten
 from nullsight.families.trees.search.forging import SWEEPS, better, pursue
 from nullsight.families.trees.search.problems import Problem, evaluate, restrict, spans, tabulate
@@ -19,36 +19,36 @@ _SWEEPS = 4
 # A node that loses this share of its choices is bounded again before it is split.
 _WORTH_REPEATING = 0.2
 # Multipliers stay under this, so that the bound's own rounding stays under the slack in the constraints.
-_DEAREST = 1e9
+_MAX_DUAL = 1e9
 # A row with no attributions to speak of has plans that would overflow.
-_STEEPEST = 1e30
+_MAX_COEFFICIENT = 1e30
 # Multiples of how far annealing moved each attribution, as ranges to prove. The widest that excludes the goal is used.
 _STRETCHES = np.geomspace(1.02, 8, 24)
 # A node of the branching on ranges asks the goal itself, which costs as much as this many nodes do otherwise.
 # Asking the user's model costs more still.
-_ASKING, _CONFIRMING = 5, 30
-# Values in a part that is listed row by row where there are only ranges to go by, and rows where the bound is at work.
+_GOAL_COST, _MODEL_COST = 5, 30
+# A part this small is enumerated: in values when branching on ranges, and in rows when branching on the dual bound.
 _LISTED, _LISTED_EARLY = 2**17, 1000
 # Digits in the number of rows up to which branching on ranges gets all the work. It seldom ends where there are more.
 _FEW_ROWS = 8
 
 
-class Outcome(NamedTuple):
+class ProofResult(NamedTuple):
     """Whether the goal is `proved` out of reach, and the best row that the proof came upon."""
 
     proved: bool
-    point: Point | None
+    candidate: Candidate | None
 
 
-def prove(bin_problem: BinProblem, *, effort: float, random: np.random.Generator) -> Outcome:
+def prove(bin_problem: BinProblem, *, effort: float, random: np.random.Generator) -> ProofResult:
     if bin_problem.expansion is None or not bin_problem.game.leaves.exact:
-        return Outcome(False, None)
+        return ProofResult(False, None)
     lower, upper = bin_problem.ranges
     if bin_problem.hopeless or bin_problem.goal.ceiling(lower[None], upper[None])[0] < 1:
-        return Outcome(True, None)
+        return ProofResult(True, None)
     proof = _Proof(bin_problem, _WORK * effort, random)
     proved = proof.by_plans() if bin_problem.goal.exhaustive else proof.by_ranges(lower, upper)
-    return Outcome(proved, proof.best)
+    return ProofResult(proved, proof.best)
 
 
 @dataclass
@@ -69,7 +69,7 @@ class _Proof:
     bin_problem: BinProblem
     work: float
     random: np.random.Generator
-    best: Point | None = None
+    best: Candidate | None = None
     doubted: bool = False
 
     @property
@@ -79,9 +79,9 @@ class _Proof:
     def by_plans(self) -> bool:
         """Bound every plan of an exhaustive goal."""
         plans = list(self.bin_problem.possible_plans())
-        if not all(abs(np.concatenate([each.gain, each.slope])).max() < _STEEPEST for each in plans):
+        if not all(abs(np.concatenate([plan.gain, plan.slope])).max() < _MAX_COEFFICIENT for plan in plans):
             return False
-        plans.sort(key=lambda each: -each.ceiling(*self.bin_problem.spans[2:]))
+        plans.sort(key=lambda plan: -plan.ceiling(*self.bin_problem.spans[2:]))
         waiting = []
         for plan in plans:
             if self.over:
@@ -89,7 +89,7 @@ class _Proof:
             if not self._exclude(branches := self._open(plan), _SHORT_LOOK):
                 waiting.append((self._anneal(plan, 2 * SWEEPS), branches))
         # The plan that came nearest is the likeliest to hold a witness, and to use up the work if it holds none.
-        waiting.sort(key=lambda each: -each[0])
+        waiting.sort(key=lambda pair: -pair[0])
         for _, branches in waiting:
             while not (self._exclude(branches, _LONG_LOOK) or self.over):
                 self._anneal(branches.plan, 8 * SWEEPS)
@@ -123,13 +123,13 @@ class _Proof:
         bin_problem, reasons, error = self.bin_problem, self.bin_problem.game.reasons, self.bin_problem.error
         if reasons * (len(bin_problem.choices.bin) + len(bin_problem.polynomials.factors)) > self.work:
             return False
-        whole = bin_problem.problem(np.eye(reasons), np.zeros(reasons), bin_problem.full_window)
+        whole = bin_problem.problem(np.eye(reasons), np.zeros(reasons), bin_problem.proof_bounds)
         nodes = [(whole, ~whole.barred)]
         self.work /= max(1.0, np.log10(_rows(whole)) - _FEW_ROWS) ** 2
         while nodes and not self.over:
             if (problem := self._enter(*nodes.pop())) is None:
                 continue
-            self.work -= _ASKING * _NODE + problem.unary.size + problem.coefficients.size
+            self.work -= _GOAL_COST * _NODE + problem.unary.size + problem.coefficients.size
             lower, upper = spans(bin_problem.choices, problem.polynomials(), problem)[:2]
             box = lower[None, :reasons] - error, upper[None, :reasons] + error
             if (upper[reasons:] < 0).any() or bin_problem.goal.ceiling(*box)[0] < 1:
@@ -146,11 +146,11 @@ class _Proof:
         return not (nodes or self.doubted)
 
     def _open(self, plan: RowObjective) -> _Branches:
-        """−slope·|a| is at most μ·a for any μ within ±slope, and a constraint's room counts at any price."""
-        problem, bent = self.bin_problem.planned(plan, self.bin_problem.full_window)
+        """−slope·|a| is at most μ·a for any μ within ±slope, and a constraint's slack may have any dual ≥ 0."""
+        problem, bent = self.bin_problem.planned(plan, self.bin_problem.proof_bounds)
         duals = np.zeros(len(problem.constant) - 1 - len(bent))
         slope = plan.slope[bent]
-        allowed = np.array([[1, *-slope, *duals], [1, *slope, *(duals + _DEAREST)]])
+        allowed = np.array([[1, *-slope, *duals], [1, *slope, *(duals + _MAX_DUAL)]])
         weights = np.concatenate([[1], -slope * np.sign(problem.constant[1 : 1 + len(bent)]), duals])
         threshold = 1 - (self.bin_problem.error * (abs(plan.gain) + plan.slope)).sum()
         self.work -= _NODE + len(self.bin_problem.polynomials.term) / 4
@@ -202,7 +202,7 @@ class _Proof:
     def _list(self, problem: Problem, scored: int, lead: Callable[[np.ndarray], np.ndarray]) -> None:
         """Try every row. The first `scored` channels give its `lead` over the goal, and the rest are constraints."""
         taken, values = tabulate(problem)
-        self.work -= _ASKING * _NODE + values.size + taken.size
+        self.work -= _GOAL_COST * _NODE + values.size + taken.size
         kept = (values[:, scored:] >= 0).all(1)
         leads = lead(values[kept, :scored])
         for row in taken[kept][np.argsort(-leads)[: (~(leads < 0)).sum()]]:
@@ -212,31 +212,31 @@ class _Proof:
             self._consider(problem.source[row])
 
     def _consider(self, taken: np.ndarray) -> None:
-        """Weigh a row that may meet the goal within rounding."""
+        """Check a row that may meet the goal within rounding."""
         self.work -= _NODE + len(self.bin_problem.polynomials.term) / 2
-        if not self.bin_problem.full_window.holds(self.bin_problem.values(taken)[1]):
+        if not self.bin_problem.proof_bounds.holds(self.bin_problem.values(taken)[1]):
             return
-        self.work -= _ASKING * _NODE
-        point = self.bin_problem.point(taken)
-        if not point.held and self.bin_problem.confirms is not None:
-            self.work -= _CONFIRMING * _NODE
-            if not self.bin_problem.confirms(point.bins):
+        self.work -= _GOAL_COST * _NODE
+        candidate = self.bin_problem.candidate(taken)
+        if not candidate.held and self.bin_problem.confirms is not None:
+            self.work -= _MODEL_COST * _NODE
+            if not self.bin_problem.confirms(candidate.bins):
                 return
-            point = point._replace(held=True)
-        self.doubted, self.best = True, better(self.best, point)
+            candidate = candidate._replace(held=True)
+        self.doubted, self.best = True, better(self.best, candidate)
 
     def _anneal(self, plan: RowObjective, sweeps: int) -> float:
         """The plan's value at the best row found."""
         if self.over:
             return -np.inf
         self.work -= 4 * _NODE + sweeps * len(self.bin_problem.choices.bin)
-        found = pursue(
-            self.bin_problem, plan, sweeps, ENOUGH if self.bin_problem.goal.exhaustive else np.inf, self.random
+        candidate = pursue(
+            self.bin_problem, plan, sweeps, WITNESS_SCORE if self.bin_problem.goal.exhaustive else np.inf, self.random
         )
-        if found is None:
+        if candidate is None:
             return -np.inf
-        self.best = better(self.best, found)
-        return plan.ceiling(found.attributions, found.attributions)
+        self.best = better(self.best, candidate)
+        return plan.ceiling(candidate.attributions, candidate.attributions)
 
 
 def _rows(problem: Problem) -> float:

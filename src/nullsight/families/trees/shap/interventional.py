@@ -14,6 +14,7 @@ from nullsight.families.trees.walking import COLUMN, sides
 
 # A set of players is the bits of one integer, of which one more says which way the row goes.
 MOST_PLAYERS = 62
+# Rows that fail the same players share one result, in a table with keys of this many bits.
 _CACHE_BITS = 10
 _SIZES = np.arange(MOST_PLAYERS + 1)
 # At [a, b]: (a − 1)!·b!/(a + b)!
@@ -29,9 +30,9 @@ def add_values(
     depth: int,
     nodes: tuple,
     splits: tuple,
-    found: np.ndarray,
+    attributions: np.ndarray,
 ) -> None:
-    """Add SHAP values to `found`, [rows, columns]. `bins` is [columns, backgrounds + rows].
+    """Add SHAP values to `attributions`, [rows, columns]. `bins` is [columns, backgrounds + rows].
 
     `shares` is `SHARES` over the number of background rows.
     """
@@ -80,15 +81,17 @@ def add_values(
                         cached[entry, place] = 0.0
                     for side in range(2):
                         own = failed[2 * level + 1 + side, row]
-                        for each in range(distinct[side]):
-                            other = sets[side, each]
+                        for index in range(distinct[side]):
+                            other = sets[side, index]
                             if own & other == 0:
                                 a, b = _size(other), _size(own)
-                                gain, loss = counts[side, each] * shares[a, b], counts[side, each] * shares[b, a]
+                                gain, loss = counts[side, index] * shares[a, b], counts[side, index] * shares[b, a]
                                 for place in range(known):
                                     cached[entry, place] += (other >> place & 1) * gain - (own >> place & 1) * loss
                 for place in range(known):
-                    found[np.uint64(row - backgrounds), np.uint64(columns[place])] += cached[np.uint64(entry), place]
+                    attributions[np.uint64(row - backgrounds), np.uint64(columns[place])] += cached[
+                        np.uint64(entry), place
+                    ]
 
 
 @compiled(nogil=True)

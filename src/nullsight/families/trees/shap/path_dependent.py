@@ -29,9 +29,9 @@ def add_values(
     depth: int,
     nodes: tuple,
     splits: tuple,
-    found: np.ndarray,
+    attributions: np.ndarray,
 ) -> None:
-    """Add the SHAP values of [columns, rows] bins to `found`, of the same shape.
+    """Add the SHAP values of [columns, rows] bins to `attributions`, of the same shape.
 
     `rows` is their number, or None for one, which numba then knows as it compiles.
     """
@@ -68,7 +68,7 @@ def add_values(
                         credit_a, credit_b = to_a * gain_a + from_b * loss, to_b * gain_b + from_a * loss
                         for row in range(count):
                             carried, in_a, in_b = product[here, point, row], met[a, row], met[b, row]
-                            found[own, row] += carried * (in_a * credit_a + in_b * credit_b)
+                            attributions[own, row] += carried * (in_a * credit_a + in_b * credit_b)
                             product[here, point, row] = carried * (out + in_a * sum_a + in_b * sum_b)
                         continue
                     credits[level, point, 0], credits[level, point, 1], credits[level, point, 2] = gain_a, gain_b, loss
@@ -88,7 +88,7 @@ def add_values(
                     for row in range(count):
                         below_a, below_b = product[a, point, row], product[b, point, row]
                         credit_a, credit_b = below_a * gain_a + below_b * loss, below_b * gain_b + below_a * loss
-                        found[own, row] += met[a, row] * credit_a + met[b, row] * credit_b
+                        attributions[own, row] += met[a, row] * credit_a + met[b, row] * credit_b
                         product[here, point, row] = below_a + below_b
                 level -= 1
 
@@ -103,9 +103,9 @@ def add_leaf_gradients(
     depth: int,
     nodes: tuple,
     splits: tuple,
-    found: np.ndarray,
+    gradient: np.ndarray,
 ) -> None:
-    """The transpose of `add_values`: add to `found`, [nodes], the gradient of Σ pull·SHAP in each leaf's value."""
+    """The transpose of `add_values`: add to `gradient`, [nodes], that of Σ vjp·SHAP in each leaf's value."""
     left, right, player, cover, _ = nodes
     column, count = splits[0][:, COLUMN], bins.shape[1]
     product, credited = np.empty((2 * depth + 1, len(rule), count)), np.zeros((2 * depth + 1, len(rule), count))
@@ -144,7 +144,7 @@ def add_leaf_gradients(
                     factor = out + comes * (to - out) + goes * (away - out)
                     credit = credited[here, point, row] + carried * vjp[own, row] * (comes * gain + goes * loss)
                     product[slot, point, row], credited[slot, point, row] = factor * carried, factor * credit
-            found[child] += total
+            gradient[child] += total
             if left[child] >= 0:
                 level += 1
                 path[level], slots[level], visits[level] = child, slot, 0

@@ -58,31 +58,31 @@ class TreeValues:
             return np.concatenate(list(pool.map(explain, blocks)))
 
     def leaf_gradients(self, rows: np.ndarray, vjp: np.ndarray) -> np.ndarray:
-        """[nodes]: the gradient of Σ pull·(path-dependent values) in what each leaf adds to the explained sum."""
-        bins, found = bins_of(self.ensemble, rows), np.zeros(len(self.ensemble.left))
+        """[nodes]: the gradient of Σ vjp·(path-dependent values) in what each leaf adds to the explained sum."""
+        bins, gradient = bins_of(self.ensemble, rows), np.zeros(len(self.ensemble.left))
         for start in range(0, len(rows), _BLOCK):
-            block, own = (np.ascontiguousarray(each[start : start + _BLOCK].T) for each in (bins, vjp))
-            path_dependent.add_leaf_gradients(block, own, *self._arrays(), found)
-        return found
+            block, own = (np.ascontiguousarray(array[start : start + _BLOCK].T) for array in (bins, vjp))
+            path_dependent.add_leaf_gradients(block, own, *self._arrays(), gradient)
+        return gradient
 
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, tuple, tuple]:
         rule = quadrature((self._players + 1) // 2)
         return self._roots, self._orders, rule, self._depth, self._nodes, self.ensemble.splits
 
     def _path_dependent(self, block: np.ndarray) -> np.ndarray:
-        bins, found = np.ascontiguousarray(block.T), np.zeros(block.shape[::-1])
-        path_dependent.add_values(bins, None if len(block) == 1 else len(block), *self._arrays(), found)
-        return found.T
+        bins, attributions = np.ascontiguousarray(block.T), np.zeros(block.shape[::-1])
+        path_dependent.add_values(bins, None if len(block) == 1 else len(block), *self._arrays(), attributions)
+        return attributions.T
 
     def _interventional(self, block: np.ndarray) -> np.ndarray:
         assert self._background is not None
-        bins, found = np.ascontiguousarray(np.vstack([self._background, block]).T), np.zeros(block.shape)
+        bins, attributions = np.ascontiguousarray(np.vstack([self._background, block]).T), np.zeros(block.shape)
         count = len(self._background)
         shares = interventional.SHARES / count
         interventional.add_values(
-            bins, count, self._roots, shares, self._depth, self._nodes, self.ensemble.splits, found
+            bins, count, self._roots, shares, self._depth, self._nodes, self.ensemble.splits, attributions
         )
-        return found
+        return attributions
 
 
 @cache
