@@ -1,19 +1,14 @@
 """The demos: train a small model on data that ships with scikit-learn, and audit it."""
 
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 from nullsight.core.goals.topk import TopK
 from nullsight.core.models.opening import adapt
-from nullsight.errors import InputError, suggest
-
-NAMES = ("breast-cancer", "digits", "trees")
 
 
-def demo(name: str) -> tuple[str, dict[str, Any]]:
+def demo(name: Literal["breast-cancer", "digits", "trees"]) -> tuple[str, dict[str, Any]]:
     """A sentence about the demo, and the arguments of its audit. A network is the paper's: two layers of 16 ReLUs."""
-    if name not in NAMES:
-        raise InputError(f"There is no demo called {name!r}. {suggest(name, NAMES)}")
     if name == "trees":
         return _trees()
     from sklearn import datasets, exceptions, model_selection, neural_network, pipeline, preprocessing

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from nullsight.concepts.activations.reader import open_reader
 from nullsight.concepts.visualization.facets import channel_means
-from nullsight.errors import InputError, require
+from nullsight.errors import require
 from nullsight.families.networks.passes.layers import Layer, find_layer
 
 
@@ -24,8 +24,6 @@ def frechet_distances(
 ) -> dict[str, float]:
     """torchmetrics' FID from `reference` to each set of pictures, on the channel means of the extractor's layer."""
     metrics = require("torchmetrics.image.fid")
-    if min(map(len, (reference, *others.values()))) < 2:
-        raise InputError("A Fréchet distance needs at least two pictures in every set.")
     shape = getattr(extractor, "input_shape", None) or reference.shape[1:]
 
     def resized(pictures: Tensor) -> Tensor:
