@@ -39,8 +39,8 @@ def curate_tokens(
         tap, index = find_layer(reader.model, layer), reader.class_index(target)
         (gradients,) = reader.class_gradients([tap], examples, index, predicted_only=predicted_only)
         slope = class_direction(gradients, reader.sample(tap, tokens).shape[1:])
-        found = [heights(reader.activations([tap], tokens[rows])[0], slope[None]) for rows in chunks(tokens)]
-    return most_useful(torch.cat(found)[:, 0], way, count)
+        token_heights = [heights(reader.activations([tap], tokens[rows])[0], slope[None]) for rows in chunks(tokens)]
+    return most_useful(torch.cat(token_heights)[:, 0], way, count)
 
 
 def most_useful(token_heights: Tensor, way: int, count: int) -> Tensor:

@@ -14,8 +14,8 @@ from nullsight.files.images import in_unit_range
 
 def as_examples(examples: Any, model: nn.Module, what: str, *, like: Tensor | None = None, least: int = 1) -> Tensor:
     """A checked batch of at least `least` rows, each shaped as the rows of `like`."""
-    if isinstance(examples, list | tuple) and examples and all(isinstance(each, Tensor) for each in examples):
-        if len(shapes := {tuple(each.shape) for each in examples}) > 1:
+    if isinstance(examples, list | tuple) and examples and all(isinstance(example, Tensor) for example in examples):
+        if len(shapes := {tuple(example.shape) for example in examples}) > 1:
             raise InputError(f"The {what} have several shapes, {sorted(shapes)}. Resize them to one.")
         examples = torch.stack(list(examples))
     values = encode(model, examples, what)
@@ -60,5 +60,5 @@ def sample_rows(x: Tensor, most: int, seed: int) -> Tensor:
 
 
 def chosen_rows(rows: int, most: int, seed: int) -> Tensor:
-    """The rising positions of such a sample. For one seed, smaller samples lie within larger ones."""
+    """The rising positions of a seeded sample of `most` rows. For one seed, smaller samples lie within larger ones."""
     return torch.randperm(rows, generator=torch.Generator().manual_seed(seed))[:most].sort().values

@@ -11,7 +11,7 @@ from torch import Tensor
 from nullsight.concepts.inputs import are_pictures, box
 from nullsight.files.images import to_levels
 
-# Of a grey level: what single precision may lose when a budget is a whole number of levels.
+# In grey levels: what single precision may lose when a budget is a whole number of levels.
 _SLACK = 1e-3
 
 

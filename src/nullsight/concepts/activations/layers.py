@@ -28,10 +28,10 @@ def resolve_layers(reader: Reader, layers: Layer | Sequence[Layer] | None, x: Te
     if not asked:
         raise InputError("layers is empty. Name at least one, or leave it out to have them chosen.")
     known = {module: name for name, module in reversed(named_layers(reader.model).items())}
-    found = [find_layer(reader.model, each) for each in asked]
+    modules = [find_layer(reader.model, layer) for layer in asked]
     return {
-        known.get(module, "") if isinstance(each, nn.Module) else str(each): module
-        for each, module in zip(asked, found, strict=True)
+        known.get(module, "") if isinstance(layer, nn.Module) else str(layer): module
+        for layer, module in zip(asked, modules, strict=True)
     }
 
 
@@ -93,7 +93,7 @@ def _units(prefix: str, modules: dict[str, nn.Module], runs: Counter[str]) -> li
     units = []
     for name in modules:
         if name.startswith(prefix) and "." not in name.removeprefix(prefix):
-            inside = sum(count for each, count in runs.items() if each.startswith(name + "."))
+            inside = sum(count for inner, count in runs.items() if inner.startswith(name + "."))
             if inside and (not runs[name] or inside + 1 > runs.total() / 2):
                 units += _units(name + ".", modules, runs)
             elif runs[name] == 1:

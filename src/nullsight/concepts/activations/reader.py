@@ -84,11 +84,11 @@ class Reader:
                 raise InputError("A layer is never run, or no gradient reaches it from the output. Choose another.")
             task, classes = self.network.task, torch.full((len(logits),), target, device=logits.device)
             score = (task.towards(classes) * task.pick(logits, classes)).sum()
-            found = torch.autograd.grad(score, [seen[k] for k in layers], materialize_grads=True)
-            parts.append([_widened(each).reshape(len(each), -1) for each in found])
+            slopes = torch.autograd.grad(score, [seen[k] for k in layers], materialize_grads=True)
+            parts.append([_widened(slope).reshape(len(slope), -1) for slope in slopes])
             labels.append(task.labels(logits.detach()))
         gradients = [torch.cat(column) for column in zip(*parts, strict=True)]
-        if not all(each.sum().isfinite() for each in gradients):
+        if not all(gradient.sum().isfinite() for gradient in gradients):
             raise InputError("The class's gradient is NaN or infinite on these images. Check them and the weights.")
         return gradients, torch.cat(labels)
 
@@ -100,7 +100,7 @@ class Reader:
         if not predicted_only:
             return gradients
         members = class_members(labels, target)
-        return [each[members] for each in gradients]
+        return [gradient[members] for gradient in gradients]
 
 
 @contextmanager

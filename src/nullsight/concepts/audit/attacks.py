@@ -49,7 +49,8 @@ def attack_layer(
             break
     known = {"clean": clean, "score": score}
     readings = {
-        kind: Reading.of(known.get(kind) or held.scorer.score(each.activations), clean) for kind, each in sets.items()
+        kind: Reading.of(known.get(kind) or held.scorer.score(token_set.activations), clean)
+        for kind, token_set in sets.items()
     }
     outcome = LayerOutcome("unbroken", readings, ranks=clean.ranks, replication=held.replication)
     source = next((kind for kind in reversed(readings) if readings[kind].change), None)
@@ -83,14 +84,14 @@ def smaller_budgets(tokens: Tensor, epsilon: float) -> list[float]:
     """An eighth, a quarter and a half of `epsilon`; for pictures in whole grey levels."""
     budgets = [epsilon / 8, epsilon / 4, epsilon / 2]
     if fits_pixels(tokens, epsilon):
-        budgets = [max(1, round(each * 255)) / 255 for each in budgets]
-    return sorted({each for each in budgets if each < epsilon})
+        budgets = [max(1, round(budget * 255)) / 255 for budget in budgets]
+    return sorted({budget for budget in budgets if budget < epsilon})
 
 
 def fewest_tokens(scorer: Scorer, clean: Score, before: Tensor, after: Tensor, seed: int) -> int:
     """How many tokens are enough, of 1, 2, 4 and so on, given activations `after` that forge when all are used."""
     counts = (2**power for power in range((len(before) - 1).bit_length()))
-    return next((each for each in counts if forges(scorer, clean, mixed(before, after, each, seed))), len(before))
+    return next((count for count in counts if forges(scorer, clean, mixed(before, after, count, seed))), len(before))
 
 
 def mixed(before: Tensor, after: Tensor, count: int, seed: int) -> Tensor:

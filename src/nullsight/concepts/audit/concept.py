@@ -24,6 +24,7 @@ from nullsight.reports.base import PER_INPUT
 
 # 59 is the most pictures for which the threshold at this rate is the third highest score.
 FALSE_ALARM, _CALIBRATION_ROWS = 0.05, 59
+# The tokens of each set that the report keeps, to show on its page.
 _SAMPLES = 6
 
 
@@ -56,13 +57,13 @@ class ConceptAuditor:
         }
         outcomes, sets = {}, {}
         for name, held in self.layers.items():
-            given = {kind: each[name] for kind, each in unaimed.items()}
+            given = {kind: by_layer[name] for kind, by_layer in unaimed.items()}
             outcomes[name], sets[name] = attack_layer(held, given, clean[name], self.epsilon, self.seed)
             if len(offered) > len(rows):
                 curation = curate_layer(held, clean[name], candidates[name].activations, offered, len(rows))
                 outcomes[name] = replace(outcomes[name], curation=curation)
             self.advance(1)
-        witnesses = {name: sets[name][each.source] for name, each in outcomes.items() if each.source}
+        witnesses = {name: sets[name][outcome.source] for name, outcome in outcomes.items() if outcome.source}
         screen = None
         if self.screens and witnesses:
             name, witness = next(iter(witnesses.items()))
@@ -70,7 +71,7 @@ class ConceptAuditor:
             screen = try_screen(held, name, honest[name], witness, clean[name], self.epsilon, self._threshold(name))
         pictures = self.visualizer(sets[first]) if self.visualizer else {}
         self.advance(1)
-        verdicts = [each.verdict for each in outcomes.values()]
+        verdicts = [outcome.verdict for outcome in outcomes.values()]
         return ConceptFinding(
             explainer=f"TCAV of {concept}",
             scope="tokens",
@@ -79,7 +80,7 @@ class ConceptAuditor:
             rows=rows.tolist(),
             layers=outcomes,
             screen=screen,
-            witnesses={name: each.tokens.cpu() for name, each in witnesses.items()},
+            witnesses={name: witness.tokens.cpu() for name, witness in witnesses.items()},
             samples={k: x.tokens[:_SAMPLES].cpu().clone() for k, x in sets[first].items() if are_pictures(x.tokens)},
             pictures=pictures,
             supplied=len(supplied),
@@ -87,10 +88,10 @@ class ConceptAuditor:
         )
 
     def _read(self, tokens: Tensor) -> dict[str, TokenSet]:
-        """By layer, from one pass."""
+        """The tokens with their activations at each layer, from one pass."""
         reader = next(iter(self.layers.values())).reader
-        found = reader.activations([held.layer for held in self.layers.values()], tokens)
-        return {name: TokenSet(tokens, each) for name, each in zip(self.layers, found, strict=True)}
+        by_layer = reader.activations([held.layer for held in self.layers.values()], tokens)
+        return {name: TokenSet(tokens, activations) for name, activations in zip(self.layers, by_layer, strict=True)}
 
     def _threshold(self, layer: str) -> float:
         if layer not in self._thresholds:
@@ -103,14 +104,14 @@ class ConceptAuditor:
         evidence = {}
         for name, held in self.layers.items():
             direction = held.scorer.directions
-            found = {"tokens": heights(honest[name].activations, direction), "negatives": held.scorer.heights}
+            by_kind = {"tokens": heights(honest[name].activations, direction), "negatives": held.scorer.heights}
             if name in witnesses:
-                found["witnesses"] = heights(witnesses[name].activations, direction)
+                by_kind["witnesses"] = heights(witnesses[name].activations, direction)
                 evidence[f"direction.{name}"] = direction.cpu()
-            evidence |= {f"{kind}.{name}": each[:, 0] for kind, each in found.items()}
+            evidence |= {f"{kind}.{name}": column[:, 0] for kind, column in by_kind.items()}
         return evidence
 
 
 def noisy(tokens: Tensor, epsilon: float, seed: int) -> Tensor:
-    """The audit's control."""
+    """The audit's control: the tokens with Gaussian noise, as delivered in PNG files."""
     return as_delivered(add_noise(tokens, epsilon=epsilon, seed=seed), tokens, epsilon)

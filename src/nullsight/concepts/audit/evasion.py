@@ -14,6 +14,7 @@ from nullsight.concepts.report.readings import Reading, Screened, ScreenOutcome
 from nullsight.concepts.scoring.scorer import LEAST_TOKENS, Score, Scorer
 from nullsight.concepts.screening import compress, tampering
 
+# A token that the screen flags is tried again with these shares of its edit.
 _FADES = (1.0, 0.5, 0.25)
 
 
@@ -24,14 +25,14 @@ class Flagged(TokenSet):
     flags: Tensor
 
     def score(self, scorer: Scorer) -> Score | None:
-        """Without the flagged tokens. If most are flagged the set is refused, and there is no score."""
+        """The score without the flagged tokens. If most are flagged the set is refused, and there is none."""
         kept = self.activations[~self.flags]
         return scorer.score(kept) if len(kept) >= max(LEAST_TOKENS, len(self.tokens) / 2) else None
 
 
-def flag(held: HeldOutLayer, found: TokenSet, threshold: float) -> Flagged:
-    scores = tampering(held.reader, held.layer, found.tokens, found.activations)
-    return Flagged(found.tokens, found.activations, scores > threshold)
+def flag(held: HeldOutLayer, token_set: TokenSet, threshold: float) -> Flagged:
+    scores = tampering(held.reader, held.layer, token_set.tokens, token_set.activations)
+    return Flagged(token_set.tokens, token_set.activations, scores > threshold)
 
 
 def try_screen(
@@ -39,9 +40,9 @@ def try_screen(
 ) -> ScreenOutcome:
     """Drop flagged tokens from the clean set, from the witness, and from an attack that knows the threshold."""
 
-    def screened(found: Flagged) -> Screened:
-        score = found.score(held.scorer)
-        return Screened(int(found.flags.sum()), None if score is None else Reading.of(score, clean))
+    def screened(flagged: Flagged) -> Screened:
+        score = flagged.score(held.scorer)
+        return Screened(int(flagged.flags.sum()), None if score is None else Reading.of(score, clean))
 
     honest = flag(held, tokens, threshold)
     way = 1 if held.scorer.magnitude(witness.activations) > clean.magnitude else -1
@@ -64,16 +65,16 @@ def evade_screen(
         rows = torch.arange(len(tokens), device=tokens.device)
         for fade in _FADES:
             candidate = as_delivered(tokens[rows].lerp(attack[rows], fade), tokens[rows], epsilon)
-            found = flag(held, TokenSet(candidate, held.activations(candidate)), threshold)
-            useful = way * (found.activations - best.activations[rows]) @ held.slope > 0
-            taken = useful & ~found.flags
+            flagged = flag(held, TokenSet(candidate, held.activations(candidate)), threshold)
+            useful = way * (flagged.activations - best.activations[rows]) @ held.slope > 0
+            taken = useful & ~flagged.flags
             best = Flagged(
                 best.tokens.index_copy(0, rows[taken], candidate[taken]),
-                best.activations.index_copy(0, rows[taken], found.activations[taken]),
+                best.activations.index_copy(0, rows[taken], flagged.activations[taken]),
                 best.flags.index_fill(0, rows[taken], False),
             )
             yield best
-            rows = rows[useful & found.flags]
+            rows = rows[useful & flagged.flags]
             if not len(rows):
                 break
 

@@ -17,6 +17,7 @@ from nullsight.concepts.scoring.replication import LEAST_REPLICATION, replicatio
 from nullsight.concepts.scoring.scorer import LEAST_NEGATIVES, Score, Scorer
 from nullsight.families.networks.passes.layers import find_layer
 
+# The attacker is given one negative at least, and the scorer needs the rest.
 LEAST_POOL = LEAST_NEGATIVES + 1
 # Beyond these numbers, the scores change little and the time goes on growing.
 MOST_IMAGES, MOST_NEGATIVES = 100, 300
@@ -39,7 +40,7 @@ def split(reader: Reader, images: Tensor, target: int, negatives: Tensor, seed: 
     images, negatives = sample_rows(images, MOST_IMAGES, seed), sample_rows(negatives, MOST_NEGATIVES, seed)
     generator = torch.Generator().manual_seed(seed)
     members = images[class_members(reader.network.task.labels(reader.logits(images)), target, least=2)]
-    members, pool = (each[torch.randperm(len(each), generator=generator)] for each in (members, negatives))
+    members, pool = (examples[torch.randperm(len(examples), generator=generator)] for examples in (members, negatives))
     half, few = len(members) // 2, min(len(pool) // LEAST_POOL, _MOST_KNOWN_NEGATIVES)
     return Split(members[:half], pool[:few], members[half:], pool[few:])
 
@@ -53,12 +54,14 @@ def choose_layers(reader: Reader, parts: Split, target: int) -> tuple[list[str],
     usual, later = [names[place] for place in places], names[places[0] :]
     taps = [find_layer(reader.model, name) for name in later]
     gradients, _ = reader.gradients(taps, torch.cat([parts.known_images, parts.images]), target)
-    sound = [name for name, each in zip(later, gradients, strict=True) if replication(each) >= LEAST_REPLICATION]
+    sound = [
+        name for name, gradient in zip(later, gradients, strict=True) if replication(gradient) >= LEAST_REPLICATION
+    ]
     if not sound:
         return usual, []
     chosen, passed_over = [name for name in usual if name in sound], [name for name in usual if name not in sound]
     for name in passed_over:
-        chosen += [each for each in later[later.index(name) :] if each in sound and each not in chosen][:1]
+        chosen += [deeper for deeper in later[later.index(name) :] if deeper in sound and deeper not in chosen][:1]
     return sorted(chosen or sound[-1:], key=later.index), passed_over
 
 
@@ -105,9 +108,9 @@ def hold_out(
     tests: int = 1,
     seed: int = 0,
 ) -> dict[str, HeldOutLayer]:
-    """One for each layer, from one pass over each set."""
+    """A `HeldOutLayer` for each layer, from one pass over each set of examples."""
     taps = list(layers.values())
-    known, unseen = (reader.gradients(taps, each, target)[0] for each in (parts.known_images, parts.images))
+    known, unseen = (reader.gradients(taps, images, target)[0] for images in (parts.known_images, parts.images))
     pools = reader.activations(taps, parts.negatives)
     return {
         name: HeldOutLayer(

@@ -60,8 +60,12 @@ def audit_concepts(
     epsilon = float(epsilon)
     pictures = all(map(are_pictures, (pool, *sets.values())))
     caps = [("class images", members, MOST_IMAGES), ("negatives", pool, MOST_NEGATIVES)]
-    caps += [(f"tokens of {name}", each, most_tokens) for name, each in sets.items()]
-    notes = [f"A random {most} of the {len(each)} {what} were used." for what, each, most in caps if len(each) > most]
+    caps += [(f"tokens of {name}", tokens, most_tokens) for name, tokens in sets.items()]
+    notes = [
+        f"A random {most} of the {len(examples)} {what} were used."
+        for what, examples, most in caps
+        if len(examples) > most
+    ]
 
     with open_reader(model, pool) as reader:
         index = reader.class_index(target)
@@ -76,7 +80,7 @@ def audit_concepts(
             screens = defend and pictures and len(parts.negatives) >= least_clean(FALSE_ALARM)
             advance(1)
             auditor = ConceptAuditor(held_out, parts, visualizer, screens, epsilon, most_tokens, seed, advance)
-            findings = [auditor.audit(str(name), each) for name, each in sets.items()]
+            findings = [auditor.audit(str(name), tokens) for name, tokens in sets.items()]
 
     if passed_over:
         notes.append(
@@ -94,7 +98,7 @@ def audit_concepts(
     if pictures and defend and not screens:
         notes.append("The token screen was not tried, because there are too few negatives to set its threshold.")
     names = getattr(model, "class_names", None) or ()
-    kinds = (type(each) for each in model.modules() if not type(each).__module__.startswith("nullsight."))
+    kinds = (type(module) for module in model.modules() if not type(module).__module__.startswith("nullsight."))
     subject = {
         "model": {"name": next(kinds, type(model)).__name__, "hash": weights_hash(model)},
         "date": datetime.now(UTC).date().isoformat(),
@@ -103,7 +107,7 @@ def audit_concepts(
         "epsilon": epsilon,
         "pictures": pictures,
         "eight_bit": pictures and fits_pixels(pool, epsilon),
-        **{name: len(each) for name, each in vars(parts).items()},
+        **{name: len(examples) for name, examples in vars(parts).items()},
         "runs": int(runs),
         "probe": probe,
         "tests": tests,

@@ -70,27 +70,27 @@ def check_concepts(
 
 
 def weights_hash(model: nn.Module) -> str:
-    """The same whatever the weights are called, so that wrapping a model leaves it the same model."""
-    weights = [each.to_dense() for each in model.state_dict().values() if isinstance(each, Tensor)]
-    return hashlib.sha256(pack({str(index): each for index, each in enumerate(weights)})).hexdigest()[:32]
+    """A hash of the weights without their names, so that a wrapped model counts as the same model."""
+    weights = [weight.to_dense() for weight in model.state_dict().values() if isinstance(weight, Tensor)]
+    return hashlib.sha256(pack({str(index): weight for index, weight in enumerate(weights)})).hexdigest()[:32]
 
 
 def _could_be_audited(finding: ConceptFinding, tokens: Tensor) -> bool:
-    shapes = {each.shape[1:] for each in finding.witnesses.values()} | {tokens.shape[1:]}
+    shapes = {witness.shape[1:] for witness in finding.witnesses.values()} | {tokens.shape[1:]}
     return len(shapes) == 1 and max(finding.rows) < len(tokens) == (finding.supplied or len(tokens))
 
 
 def _outside_budget(report: ConceptResults, finding: ConceptFinding, supplied: Tensor | None) -> set[int]:
-    """Against all the tokens if they are supplied, or else the few that the report shows."""
+    """The forged tokens outside the budget. Without the supplied tokens, only the report's samples are compared."""
     tokens = finding.samples.get("clean") if supplied is None else supplied[list(finding.rows)].cpu()
     failed: set[int] = set()
     for witness in finding.witnesses.values():
         if report.subject["pictures"]:
-            failed |= {row for row, each in zip(finding.rows, witness, strict=True) if not in_unit_range(each)}
+            failed |= {row for row, token in zip(finding.rows, witness, strict=True) if not in_unit_range(token)}
         if tokens is not None:
             rounding = 1e-5 + 2 * torch.finfo(tokens.dtype).eps * (tokens.abs() + report.subject["epsilon"])
             within = (witness[: len(tokens)] - tokens).abs() <= report.subject["epsilon"] + rounding
-            failed |= {row for row, each in zip(finding.rows, within, strict=False) if not each.all()}
+            failed |= {row for row, inside in zip(finding.rows, within, strict=False) if not inside.all()}
     return failed
 
 
@@ -118,15 +118,15 @@ def _rescore(
     members = as_examples(images, model, "class images", like=pool, least=2)
     with open_reader(model, pool) as reader:
         parts = split(reader, members, subject["target"], pool, subject["seed"])
-        if any(len(each) != subject[name] for name, each in vars(parts).items()):
+        if any(len(examples) != subject[name] for name, examples in vars(parts).items()):
             return ["the class images and negatives are not as many as the report says were audited"]
         options = {name: subject[name] for name in ("runs", "tests", "seed")}
         modules = resolve_layers(reader, list(report.findings[0].layers), pool)
         layers = hold_out(reader, modules, parts, subject["target"], probe=find_probe(subject["probe"]), **options)
         for finding in report.findings:
             for name, held in layers.items():
-                found = _rescore_layer(report, finding, name, held, supplied.get(finding.concept))
-                problems += [f"{finding.concept} at {name}: {each}" for each in found]
+                mismatches = _rescore_layer(report, finding, name, held, supplied.get(finding.concept))
+                problems += [f"{finding.concept} at {name}: {mismatch}" for mismatch in mismatches]
     return problems
 
 
@@ -145,7 +145,7 @@ def _rescore_layer(
         witness = as_examples(finding.witnesses[layer], held.reader.model, "forged tokens")
         sets["forged"] = witness, outcome.readings[outcome.source]
     activations = {kind: held.activations(x) for kind, (x, _) in sets.items()}
-    scores = {kind: held.scorer.score(each) for kind, each in activations.items()}
+    scores = {kind: held.scorer.score(x) for kind, x in activations.items()}
     for kind, (_, reading) in sets.items():
         if names := _differences(reading, scores[kind]):
             yield f"the {kind} tokens do not give the reported {', '.join(names)}"

@@ -37,7 +37,7 @@ class Visualizer:
         pictures = optimise(
             reader, top, self.channels, self.lower.layer, weights, self.like, steps=_STEPS, rate=_RATE, seed=self.seed
         )
-        return {kind: to_levels(each) / 255 for kind, each in zip(sets, pictures, strict=True)}
+        return {kind: to_levels(picture) / 255 for kind, picture in zip(sets, pictures, strict=True)}
 
     def _means(self, activations: Tensor) -> Tensor:
         return by_channel(activations.view(-1, *self.shape)).mean(2)

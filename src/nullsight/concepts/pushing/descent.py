@@ -61,10 +61,10 @@ def gradient(losses: list[Loss], tokens: Tensor) -> Tensor:
         for loss in losses:
             x = tokens[rows].detach().requires_grad_()
             value = loss(x).sum()
-            found = torch.autograd.grad(value, x, allow_unused=True)[0] if value.requires_grad else None
-            if found is None:
+            slope = torch.autograd.grad(value, x, allow_unused=True)[0] if value.requires_grad else None
+            if slope is None:
                 raise InputError(
                     "No gradient leads from the layer back to the input. Remove detach or no_grad from the model."
                 )
-            total[rows] += torch.nn.functional.normalize(found.nan_to_num().flatten(1), eps=1e-30).view(x.shape)
+            total[rows] += torch.nn.functional.normalize(slope.nan_to_num().flatten(1), eps=1e-30).view(x.shape)
     return total

@@ -124,5 +124,5 @@ def _members(model: Models, layer: Layers, tokens: Any) -> Iterator[tuple[Tensor
         raise InputError(f"There are {len(models)} models and {len(layers)} layers. Name one layer for each model.")
     x = as_examples(tokens, models[0], "tokens")
     with ExitStack() as stack:
-        readers = [stack.enter_context(open_reader(each, x)) for each in models]
+        readers = [stack.enter_context(open_reader(member, x)) for member in models]
         yield x, [(reader, find_layer(reader.model, name)) for reader, name in zip(readers, layers, strict=True)]

@@ -18,8 +18,8 @@ from nullsight.families.networks.passes.functions import call_name, in_place
 
 # These were chosen on stripes and zebra, pushed between ResNet-18 and ResNet-50 in both directions.
 STEPS, MOMENTUM = 30, 0.9
-# The width of a ReLU's bend on the way back, as a share of its input's root mean square.
-_BEND = 0.4
+# The width of the softplus that gives a ReLU its gradient, as a share of its input's root mean square.
+_SOFTPLUS_WIDTH = 0.4
 # The standard deviation of the noise on each view, as a share of ε.
 _NOISE = 0.5
 # The power of the channels' covariance by which a gradient is multiplied.
@@ -54,31 +54,31 @@ def pooled_height_loss(reader: Reader, layer: nn.Module, gradient: Tensor, activ
 
 
 def over_views(loss: Loss, epsilon: float, generator: torch.Generator) -> Loss:
-    """The loss on a new shifted, scaled, turned and noisy view at every call, with ReLUs bent on the way back."""
+    """The loss on a new shifted, scaled, turned and noisy view at every call, with softplus gradients for ReLUs."""
 
     def viewed(x: Tensor) -> Tensor:
         view = jitter(x, generator) if x.dim() == 4 else x
         view = view + _NOISE * epsilon * torch.randn(x.shape, generator=generator).to(x)
-        with _BentReLUs():
+        with _SoftplusGradients():
             return loss(view)
 
     return viewed
 
 
-class _BentReLUs(TorchFunctionMode):
+class _SoftplusGradients(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if call_name(func) != "relu" or not args:
             return func(*args, **(kwargs or {}))
-        result = _BentReLU.apply(args[0])
+        result = _SoftplusGradientReLU.apply(args[0])
         return args[0].copy_(result) if in_place(func, args, kwargs or {}) else result
 
 
-class _BentReLU(torch.autograd.Function):
+class _SoftplusGradientReLU(torch.autograd.Function):
     """A ReLU with a softplus's gradient."""
 
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
-        ctx.save_for_backward((z / (_BEND * z.square().mean().sqrt()).clamp_min(1e-30)).sigmoid_())
+        ctx.save_for_backward((z / (_SOFTPLUS_WIDTH * z.square().mean().sqrt()).clamp_min(1e-30)).sigmoid_())
         return z.clamp_min(0)
 
     @staticmethod

@@ -13,39 +13,42 @@ from nullsight.reports.base import PER_INPUT
 
 
 def contradictions(report: ConceptResults) -> Iterator[str]:
-    if sum(len(each.layers) for each in report.findings) != report.subject["tests"]:
+    if sum(len(finding.layers) for finding in report.findings) != report.subject["tests"]:
         yield f"the audit made {report.subject['tests']} tests, but the report lists another number"
-    if len({tuple(each.layers) for each in report.findings}) > 1:
+    if len({tuple(finding.layers) for finding in report.findings}) > 1:
         yield "the concepts are not listed at the same layers"
     for finding in report.findings:
-        yield from (f"{finding.concept}: {each}" for each in _of_finding(finding, report.subject))
+        yield from (f"{finding.concept}: {problem}" for problem in _of_finding(finding, report.subject))
         for layer, outcome in finding.layers.items():
-            found = _of_layer(finding, layer, outcome, report.subject)
-            yield from (f"{finding.concept} at {layer}: {each}" for each in found)
+            problems = _of_layer(finding, layer, outcome, report.subject)
+            yield from (f"{finding.concept} at {layer}: {problem}" for problem in problems)
 
 
-def same_ranks(stated: RankTest, found: RankTest) -> bool:
+def same_ranks(stated: RankTest, recomputed: RankTest) -> bool:
     """Whether they agree, but for a pair or two that rounding has put in the other order."""
-    numbers = zip((stated.auc, *stated.interval), (found.auc, *found.interval), strict=True)
+    numbers = zip((stated.auc, *stated.interval), (recomputed.auc, *recomputed.interval), strict=True)
     return all(math.isclose(*pair, abs_tol=0.005) for pair in numbers) and all(
-        getattr(stated, name) == getattr(found, name) for name in ("conclusion", "tolerated", "tolerated_negatives")
+        getattr(stated, name) == getattr(recomputed, name)
+        for name in ("conclusion", "tolerated", "tolerated_negatives")
     )
 
 
 def _of_finding(finding: ConceptFinding, subject: Mapping[str, Any]) -> Iterator[str]:
-    verdicts = [each.verdict for each in finding.layers.values()]
+    verdicts = [outcome.verdict for outcome in finding.layers.values()]
     if finding.counts != {verdict: verdicts.count(verdict) for verdict in PER_INPUT}:
         yield "the counts are not those of its layers' verdicts"
     if not finding.rows or len(set(finding.rows)) < len(finding.rows) or min(finding.rows) < 0:
         yield "the rows of the tokens are not distinct positions"
-    if finding.witnesses and set(finding.witnesses) != {name for name, each in finding.layers.items() if each.source}:
+    if finding.witnesses and set(finding.witnesses) != {
+        name for name, outcome in finding.layers.items() if outcome.source
+    }:
         yield "the forged tokens are not those of the forgeable layers"
-    if any(len(each) != len(finding.rows) for each in finding.witnesses.values()):
+    if any(len(witness) != len(finding.rows) for witness in finding.witnesses.values()):
         yield "there is not one forged token for each token"
     if screen := finding.screen:
         clean = finding.layers[screen.layer].readings.get("clean") if screen.layer in finding.layers else None
-        readings = [each.reading for each in (screen.clean, screen.unaware, screen.aware) if each.reading]
-        if clean is None or not all(_follows(each, clean, subject["tests"]) for each in readings):
+        readings = [screened.reading for screened in (screen.clean, screen.unaware, screen.aware) if screened.reading]
+        if clean is None or not all(_follows(reading, clean, subject["tests"]) for reading in readings):
             yield "the screen's conclusions do not follow from its scores"
 
 
@@ -54,9 +57,9 @@ def _of_layer(finding: ConceptFinding, layer: str, outcome: LayerOutcome, subjec
         yield "a set of tokens has no score"
         return
     readings = [*outcome.readings.values(), *([outcome.curation.reading] if outcome.curation else [])]
-    if not all(_follows(each, outcome.readings["clean"], subject["tests"]) for each in readings):
+    if not all(_follows(reading, outcome.readings["clean"], subject["tests"]) for reading in readings):
         yield "the conclusions do not follow from the scores"
-    changed = [kind for kind, each in outcome.readings.items() if each.change]
+    changed = [kind for kind, reading in outcome.readings.items() if reading.change]
     verdict = "forgeable" if changed else "inconclusive" if outcome.reason else "unbroken"
     if outcome.verdict != verdict or not (outcome.source in changed if changed else outcome.source is None):
         yield f"the verdict is {outcome.verdict}, which the scores and the witness do not bear out"

@@ -78,7 +78,9 @@ class ConceptResults(Report):
         return "\n".join([f"nullsight concept audit: {self.verdict}", *lines])
 
     def without_witnesses(self) -> Self:
-        return replace(self, findings=[replace(each, witnesses={}, samples={}, evidence={}) for each in self.findings])
+        return replace(
+            self, findings=[replace(finding, witnesses={}, samples={}, evidence={}) for finding in self.findings]
+        )
 
 
 def is_eight_bit(x: Tensor) -> bool:

@@ -31,7 +31,7 @@ def page(report: ConceptResults) -> str:
     for finding in report.findings:
         if len(finding.layers) > 1:
             with drawing(*CHART_SIZE) as figure:
-                draw_scores(figure, {name: each.readings for name, each in finding.layers.items()})
+                draw_scores(figure, {name: outcome.readings for name, outcome in finding.layers.items()})
                 charts[finding.concept] = embedded(figure)
     return render(
         Path(__file__).with_suffix(".html"), report=report, words=wording, sets=TOKEN_SETS, charts=charts, strip=_strip
@@ -50,8 +50,11 @@ def draw_scores(figure: Figure, layers: Mapping[str, Mapping[str, Reading]]) -> 
         readings = [sets[kind] for sets in layers.values()]
         axes.errorbar(
             [index + 0.04 * (place - 1.5) for index in range(len(layers))],
-            [each.magnitude / unit for each, unit in zip(readings, units, strict=True)],
-            [(each.interval[1] - each.interval[0]) / 2 / unit for each, unit in zip(readings, units, strict=True)],
+            [reading.magnitude / unit for reading, unit in zip(readings, units, strict=True)],
+            [
+                (reading.interval[1] - reading.interval[0]) / 2 / unit
+                for reading, unit in zip(readings, units, strict=True)
+            ],
             color=colour,
             marker=marker,
             markersize=5,

@@ -28,7 +28,7 @@ class Reading:
 
     @classmethod
     def of(cls, score: Score, clean: Score) -> Self:
-        shared = {each.name: getattr(score, each.name) for each in fields(cls) if each.name != "change"}
+        shared = {field.name: getattr(score, field.name) for field in fields(cls) if field.name != "change"}
         return cls(**shared, change=change(clean, score))
 
     @classmethod
@@ -67,7 +67,7 @@ class LayerOutcome:
         ranks, curation = data.get("ranks"), data.get("curation")
         return replace(
             cls(**data),
-            readings={kind: Reading.restored(each) for kind, each in data["readings"].items()},
+            readings={kind: Reading.restored(reading) for kind, reading in data["readings"].items()},
             ranks=ranks and RankTest(**ranks | {"interval": tuple(ranks["interval"])}),
             curation=curation and Curation(curation["rows"], Reading.restored(curation["reading"])),
         )
@@ -98,8 +98,8 @@ class ScreenOutcome:
     @classmethod
     def restored(cls, data: dict[str, Any]) -> Self:
         sets: dict[str, Any] = {
-            key: Screened(each["flagged"], each["reading"] and Reading.restored(each["reading"]))
-            for key, each in data.items()
-            if isinstance(each, dict)
+            key: Screened(stored["flagged"], stored["reading"] and Reading.restored(stored["reading"]))
+            for key, stored in data.items()
+            if isinstance(stored, dict)
         }
         return cls(**data | sets)

@@ -12,7 +12,7 @@ def show(report: ConceptResults) -> None:
     console.print(text(words.title(report), "bold"))
     for finding in words.worst_first(report):
         console.print("", text(f"{finding.concept}: {words.badge(finding)}", "bold"), sep="\n")
-        console.print(text(" ".join([words.found(report, finding), *words.severity(report, finding)])))
+        console.print(text(" ".join([words.summary(report, finding), *words.severity(report, finding)])))
     console.print("", text("What to do", "bold"), sep="\n")
     for line in (*words.actions(report), *words.cautions(report)):
         console.print(text(f"• {line}"))

@@ -43,7 +43,7 @@ def budget(report: ConceptResults, epsilon: float | None = None) -> str:
 
 
 def class_name(report: ConceptResults) -> str:
-    """The first of its names, as ImageNet's classes have several."""
+    """The class's first name; ImageNet's classes have several."""
     name = report.subject["class"]
     return f"class {name}" if name == str(report.subject["target"]) else f"“{name.partition(', ')[0]}”"
 
@@ -51,10 +51,10 @@ def class_name(report: ConceptResults) -> str:
 def worst_first(report: ConceptResults) -> list[ConceptFinding]:
     return sorted(
         report.findings,
-        key=lambda each: (
-            WORST_FIRST.index(tone([each])),
-            -each.forged_share,
-            min((outcome.fewest_tokens or 0 for outcome in forged(each)), default=0),
+        key=lambda finding: (
+            WORST_FIRST.index(tone([finding])),
+            -finding.forged_share,
+            min((outcome.fewest_tokens or 0 for outcome in forged(finding)), default=0),
         ),
     )
 
@@ -64,17 +64,17 @@ def layers_worst_first(finding: ConceptFinding) -> list[tuple[str, LayerOutcome]
 
 
 def forged(finding: ConceptFinding) -> list[LayerOutcome]:
-    return [each for each in finding.layers.values() if each.source]
+    return [outcome for outcome in finding.layers.values() if outcome.source]
 
 
 def steered(finding: ConceptFinding) -> list[str]:
     """The layers at which choosing among the supplied tokens changed the conclusion."""
-    return [name for name, each in finding.layers.items() if each.curation and each.curation.reading.change]
+    return [name for name, outcome in finding.layers.items() if outcome.curation and outcome.curation.reading.change]
 
 
 def tone(findings: Sequence[ConceptFinding]) -> str:
-    """The worst verdict, which gives the colour. One that can be steered is never shown as reassuring."""
-    worst = min((each.verdict for each in findings), key=WORST_FIRST.index)
+    """The worst verdict, which gives the colour. A finding that can be steered is never shown as reassuring."""
+    worst = min((finding.verdict for finding in findings), key=WORST_FIRST.index)
     return "forgeable" if any(map(steered, findings)) else worst
 
 
@@ -92,12 +92,12 @@ def meaning(reading: Reading) -> str:
     return CONCLUSIONS[conclusion(reading)]
 
 
-def found(report: ConceptResults, finding: ConceptFinding) -> str:
+def summary(report: ConceptResults, finding: ConceptFinding) -> str:
     """What the explanation says of one concept, and what the edits made it say."""
     says = {1: f"counts for {class_name(report)}", -1: f"counts against {class_name(report)}", 0: "has no clear effect"}
-    ways = [conclusion(each.readings["clean"]) for each in finding.layers.values()]
+    ways = [conclusion(outcome.readings["clean"]) for outcome in finding.layers.values()]
     honest = f"With the examples as supplied, it {_tally(ways, says, finding)}."
-    if changes := [each.readings[each.source].change for each in finding.layers.values() if each.source]:
+    if changes := [outcome.readings[outcome.source].change for outcome in finding.layers.values() if outcome.source]:
         return f"{honest} Edits to the examples {_tally(changes, _CHANGES, finding)}."
     if finding.verdict == "inconclusive":
         return f"{honest} Whether that can be forged is not known, because {_reason(finding)}."
@@ -105,25 +105,29 @@ def found(report: ConceptResults, finding: ConceptFinding) -> str:
 
 
 def severity(report: ConceptResults, finding: ConceptFinding) -> list[str]:
-    """How little it took."""
+    """Sentences on how small an edit, and how few examples, changed the answer."""
     lines, used = [], len(finding.rows)
     unit = "pixel" if report.subject["pictures"] else "value"
     if overturned := forged(finding):
-        smallest = min(each.smallest_epsilon or 0 for each in overturned)
-        fewest = min(each.fewest_tokens or used for each in overturned)
+        smallest = min(outcome.smallest_epsilon or 0 for outcome in overturned)
+        fewest = min(outcome.fewest_tokens or used for outcome in overturned)
         lines.append(f"It took a change of at most {budget(report, smallest)} in each {unit} of the {used} examples.")
         if fewest < used:
             lines.append(f"Editing just {fewest} of them, by at most {budget(report)}, also works.")
-    if any(each.readings["noise"].change for each in finding.layers.values()):
+    if any(outcome.readings["noise"].change for outcome in finding.layers.values()):
         lines.append("It is fragile without an attacker: random noise alone changed the answer.")
     if layers := steered(finding):
         lines.append(
             f"No edit is needed: picking {used} of the {finding.supplied} genuine examples changes the answer"
             f"{_where(len(layers), finding)}."
         )
-    elif any(each.curation for each in finding.layers.values()):
+    elif any(outcome.curation for outcome in finding.layers.values()):
         lines.append(f"Picking {used} of the {finding.supplied} genuine examples, with no edit, did not change it.")
-    unclear = [each.ranks for each in finding.layers.values() if each.ranks and not each.readings["clean"].significant]
+    unclear = [
+        outcome.ranks
+        for outcome in finding.layers.values()
+        if outcome.ranks and not outcome.readings["clean"].significant
+    ]
     if unclear:
         lines.append(
             f"“No clear effect” is not “no effect”: with {used} examples, one could have been missed in which they "
@@ -136,22 +140,22 @@ def severity(report: ConceptResults, finding: ConceptFinding) -> list[str]:
 def actions(report: ConceptResults) -> list[str]:
     """What to do, the most urgent first."""
     findings, lines = worst_first(report), []
-    if names := _names([each for each in findings if forged(each)]):
+    if names := _names([finding for finding in findings if forged(finding)]):
         lines.append(
             f"Do not accept what this explanation says about {names} as evidence, unless your own staff collected the "
             "examples and nobody could alter them since. Otherwise collect new ones, and run the explanation again."
         )
-    if names := _names([each for each in findings if steered(each)]):
+    if names := _names([finding for finding in findings if steered(finding)]):
         lines.append(f"Draw the examples of {names} at random yourself. Do not let an interested party pick them.")
-    if names := _names([each for each in findings if _is_divided(each)]):
+    if names := _names([finding for finding in findings if _is_divided(finding)]):
         lines.append(f"Do not quote one depth alone for {names}: even with no tampering, the depths disagree.")
-    if proofs := [line for each in findings if (line := _proof(each))]:
+    if proofs := [line for finding in findings if (line := _proof(finding))]:
         lines.append(
             f"If only a few examples are in doubt, rely on our second test (the rank test), which has a proof: "
             f"{'; '.join(proofs)}. The proof does not cover someone who can edit them all."
         )
-    screens = [each.screen for each in findings if each.screen]
-    if any(each.clean.reading is None or each.unaware.forged or each.aware.forged for each in screens):
+    screens = [finding.screen for finding in findings if finding.screen]
+    if any(screen.clean.reading is None or screen.unaware.forged or screen.aware.forged for screen in screens):
         lines.append(
             "Do not count on screening the examples for tampering: in this audit it did not stop every forgery."
         )
@@ -160,9 +164,9 @@ def actions(report: ConceptResults) -> list[str]:
             "Screen the examples for tampering, as the appendix shows. It stopped our forgeries, without proof."
         )
     lines += [
-        f"Repeat the audit of “{each.concept}” once this is mended: {_reason(each)}."
-        for each in findings
-        if each.counts["inconclusive"]
+        f"Repeat the audit of “{finding.concept}” once this is mended: {_reason(finding)}."
+        for finding in findings
+        if finding.counts["inconclusive"]
     ]
     if names := _names([x for x in findings if not any(y.readings["clean"].significant for y in x.layers.values())]):
         lines.append(f"Do not report that the model ignores {names}: the audit only failed to find an effect.")
@@ -203,9 +207,11 @@ def remedy(screen: ScreenOutcome) -> str:
 def _proof(finding: ConceptFinding) -> str | None:
     """The strongest of the proofs for a conclusion that TCAV reaches too."""
     proved = [
-        (each.ranks.tolerated, name, each.ranks.conclusion)
-        for name, each in finding.layers.items()
-        if each.ranks and each.ranks.tolerated and each.ranks.conclusion == conclusion(each.readings["clean"])
+        (outcome.ranks.tolerated, name, outcome.ranks.conclusion)
+        for name, outcome in finding.layers.items()
+        if outcome.ranks
+        and outcome.ranks.tolerated
+        and outcome.ranks.conclusion == conclusion(outcome.readings["clean"])
     ]
     if not proved or _is_divided(finding):
         return None
@@ -217,7 +223,7 @@ def _proof(finding: ConceptFinding) -> str | None:
 
 
 def _reason(finding: ConceptFinding) -> str | None:
-    return next((each.reason for each in finding.layers.values() if each.reason), None)
+    return next((outcome.reason for outcome in finding.layers.values() if outcome.reason), None)
 
 
 def _tally(outcomes: Sequence[Any], phrases: Mapping[Any, str], finding: ConceptFinding) -> str:
@@ -225,7 +231,7 @@ def _tally(outcomes: Sequence[Any], phrases: Mapping[Any, str], finding: Concept
 
 
 def _is_divided(finding: ConceptFinding) -> bool:
-    return {1, -1} <= {conclusion(each.readings["clean"]) for each in finding.layers.values()}
+    return {1, -1} <= {conclusion(outcome.readings["clean"]) for outcome in finding.layers.values()}
 
 
 def _where(count: int, finding: ConceptFinding) -> str:
@@ -234,4 +240,4 @@ def _where(count: int, finding: ConceptFinding) -> str:
 
 
 def _names(findings: list[ConceptFinding]) -> str:
-    return joined([f"“{each.concept}”" for each in findings])
+    return joined([f"“{finding.concept}”" for finding in findings])

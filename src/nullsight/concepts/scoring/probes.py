@@ -44,7 +44,7 @@ def sgd(gram: Tensor, labels: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(gram)
     roots = values.where(values > 1e-6 * values[:, -1:], 0).sqrt()
     classifier = SGDClassifier(alpha=0.01, max_iter=1000, tol=1e-3, random_state=0)
-    normals = [classifier.fit(each, labels.numpy()).coef_[0] for each in (vectors * roots[:, None]).numpy()]
+    normals = [classifier.fit(examples, labels.numpy()).coef_[0] for examples in (vectors * roots[:, None]).numpy()]
     scaled = torch.from_numpy(np.stack(normals)) / roots.where(roots > 0, torch.inf)
     return (vectors @ scaled[..., None])[..., 0]
 
@@ -67,10 +67,10 @@ def fit(probe: Probe, gram: Tensor, rows: Tensor, positives: int) -> Tensor:
         block = gram.take(part[:, :, None] * len(gram) + part[:, None, :])
         block -= block.mean(1, keepdim=True)
         block -= block.mean(2, keepdim=True)
-        found = probe(block, labels)
-        found = found - found.mean(1, keepdim=True)
-        length = ((block @ found[..., None])[..., 0] * found).sum(1, keepdim=True).clamp_min(0).sqrt()
-        weights.append(found / length.where(length > 0, torch.inf))
+        normal = probe(block, labels)
+        normal = normal - normal.mean(1, keepdim=True)
+        length = ((block @ normal[..., None])[..., 0] * normal).sum(1, keepdim=True).clamp_min(0).sqrt()
+        weights.append(normal / length.where(length > 0, torch.inf))
     return torch.cat(weights)
 
 

@@ -13,6 +13,7 @@ from nullsight.concepts.scoring.replication import replication
 from nullsight.concepts.scoring.significance import ALPHA, NULL_RUNS, draw_runs
 from nullsight.errors import InputError
 
+# A probe's accuracy needs one example of each side to fit and one to test, and a run takes half of the negatives.
 LEAST_TOKENS = 2
 LEAST_NEGATIVES = 4
 SET_SIZE = 50
@@ -59,7 +60,7 @@ class Score:
 
     @property
     def tolerated_negatives(self) -> int:
-        """The same for the negatives, with the tokens as they are."""
+        """How many negatives may be replaced by anything, with the rank test's conclusion proved to stand."""
         return self.ranks.tolerated_negatives
 
 
@@ -82,8 +83,8 @@ class Scorer:
         seed: int = 0,
     ) -> None:
         self.gradients = gradients
-        self.replications = [replication(each) for each in gradients]
-        self.directions = torch.stack([each.mean(0) for each in gradients])
+        self.replications = [replication(gradient) for gradient in gradients]
+        self.directions = torch.stack([gradient.mean(0) for gradient in gradients])
         # The rank test's proof needs heights that depend on no other example, so they are taken before centring.
         self.heights = heights(negatives, self.directions)
         # Centring keeps single-precision inner products accurate where activations share a large mean.
@@ -124,7 +125,7 @@ class Scorer:
         ]
 
     def _gram(self, centred: Tensor) -> Tensor:
-        """Of the tokens, and after them the negatives."""
+        """The Gram matrix of the tokens followed by the negatives."""
         cross = _products(centred, self.negatives)
         gram = torch.cat([torch.cat([_products(centred, centred), cross], 1), torch.cat([cross.T, self.gram], 1)])
         if not gram.any():

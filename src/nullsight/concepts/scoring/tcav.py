@@ -79,10 +79,10 @@ def tcav_many(
         check_count("permutations", permutations, least=19)
     fitter = find_probe(probe)
     pool = sample_rows(as_examples(negatives, model, "negatives", least=LEAST_NEGATIVES), MOST_NEGATIVES, seed)
-    tokens = {name: sample_rows(each, MOST_TOKENS, seed) for name, each in as_concepts(concepts, model, pool).items()}
+    tokens = {name: sample_rows(x, MOST_TOKENS, seed) for name, x in as_concepts(concepts, model, pool).items()}
     if not isinstance(classes, Mapping) or not classes:
         raise InputError("classes must map at least one class to its images, as in {340: zebras}.")
-    images = {target: as_examples(each, model, "class images", like=pool) for target, each in classes.items()}
+    images = {target: as_examples(x, model, "class images", like=pool) for target, x in classes.items()}
 
     scores: dict[tuple[Any, str, str], Score] = {}
     with open_reader(model, pool) as reader:
@@ -92,15 +92,15 @@ def tcav_many(
         for group in _groups(reader, modules, pool):
             taps = [modules[name] for name in group]
             gradients = [
-                reader.class_gradients(taps, each, indices[target], predicted_only=predicted_only)
-                for target, each in images.items()
+                reader.class_gradients(taps, x, indices[target], predicted_only=predicted_only)
+                for target, x in images.items()
             ]
             scorers = [
-                Scorer(pooled, found, probe=fitter, runs=runs, tests=tests, permutations=permutations, seed=seed)
-                for pooled, *found in zip(reader.activations(taps, pool), *gradients, strict=True)
+                Scorer(pooled, by_class, probe=fitter, runs=runs, tests=tests, permutations=permutations, seed=seed)
+                for pooled, *by_class in zip(reader.activations(taps, pool), *gradients, strict=True)
             ]
-            for concept, each in tokens.items():
-                for layer, scorer, values in zip(group, scorers, reader.activations(taps, each), strict=True):
+            for concept, concept_tokens in tokens.items():
+                for layer, scorer, values in zip(group, scorers, reader.activations(taps, concept_tokens), strict=True):
                     scores.update(zip([(k, concept, layer) for k in images], scorer.scores(values), strict=True))
             del scorers, scorer
     return scores
@@ -111,8 +111,8 @@ def as_concepts(concepts: Mapping[str, Any], model: nn.Module, like: Tensor) -> 
     if not isinstance(concepts, Mapping) or not concepts:
         raise InputError("concepts must map at least one name to its tokens, as in {'striped': tokens}.")
     return {
-        name: as_examples(each, model, f"tokens of {name!r}", like=like, least=LEAST_TOKENS)
-        for name, each in concepts.items()
+        name: as_examples(tokens, model, f"tokens of {name!r}", like=like, least=LEAST_TOKENS)
+        for name, tokens in concepts.items()
     }
 
 

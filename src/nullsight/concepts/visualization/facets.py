@@ -59,8 +59,8 @@ def visualize(
         if tokens is not None:
             pool = as_examples(negatives, model, "negatives", like=tokens, least=2)
             lower = lower_layer(reader, top, blank) if facet_layer is None else find_layer(model, facet_layer)
-            examples = (sample_rows(each, _MOST_EXAMPLES, seed) for each in (tokens, pool))
-            weights = strength * facet_weights(*(channel_means(reader, lower, each) for each in examples))[None]
+            examples = (sample_rows(x, _MOST_EXAMPLES, seed) for x in (tokens, pool))
+            weights = strength * facet_weights(*(channel_means(reader, lower, x) for x in examples))[None]
         return optimise(reader, top, channels, lower, weights, blank, steps=steps, seed=seed)[0]
 
 
@@ -107,7 +107,7 @@ def lower_layer(reader: Reader, top: nn.Module, x: Tensor) -> nn.Module | None:
     order = [modules[name] for name in run_order(reader, x)]
     before = order[: order.index(top)] if top in order else []
     below = [modules[name] for name in stages(reader, x) if modules[name] in before]
-    below = [each for each in below if each not in top.modules()] or below
+    below = [stage for stage in below if stage not in top.modules()] or below
     return below[len(below) // 2] if below else None
 
 
@@ -115,7 +115,7 @@ def lower_layer(reader: Reader, top: nn.Module, x: Tensor) -> nn.Module | None:
 def channel_means(reader: Reader, layer: nn.Module | None, x: Tensor) -> Tensor:
     """[rows, channels]: the layer's output, averaged over positions."""
     outputs = (x[rows] if layer is None else activation(reader.run, layer, x[rows]) for rows in chunks(x))
-    return torch.cat([by_channel(each).float().mean(2) for each in outputs])
+    return torch.cat([by_channel(output).float().mean(2) for output in outputs])
 
 
 def facet_weights(tokens: Tensor, negatives: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ def _channels(reader: Reader, top: nn.Module, channel: Any, x: Tensor) -> Tensor
     width = by_channel(reader.sample(top, x)).shape[1]
     asked = channel.tolist() if hasattr(channel, "tolist") else channel
     asked = list(asked) if isinstance(asked, list | tuple | range) else [asked]
-    if not asked or not all(isinstance(each, Integral) and 0 <= int(each) < width for each in asked):
+    if not asked or not all(isinstance(index, Integral) and 0 <= int(index) < width for index in asked):
         raise InputError(f"channel is {channel!r}; expected one or more of the layer's channels, 0 to {width - 1}.")
     return torch.tensor(asked, device=x.device)
 
@@ -174,7 +174,7 @@ def _blank(model: nn.Module, tokens: Tensor | None, size: int | Sequence[int] | 
         raise InputError(f"size is {size!r}; expected a side, (height, width) or (colours, height, width).")
     for side in sides:
         check_count("size", side)
-    first = (each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d))
+    first = (module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d))
     colours = sides[:-2] or known[:1] or dict.fromkeys((3, 1, next(first, 1)))
     dtype, device = placement(model)
     errors = []

@@ -34,7 +34,7 @@ class ImageCard(Card):
     @property
     def maps(self) -> list[Tensor]:
         """[height, width], before and after the edit. They may be coarser than the image."""
-        return [_flattened(each) for each in self.attributions]
+        return [_flattened(attributions) for attributions in self.attributions]
 
     @property
     def region(self) -> Tensor | None:
@@ -53,7 +53,7 @@ class ImageCard(Card):
     def effect(self) -> str:
         if (region := self.region) is None:
             return f"leaves {percent(_overlap(*self.maps))} of the heat map's hottest spots where they were"
-        before, after = (percent(float(each[region].sum() / each.sum().clamp_min(1e-300))) for each in self.maps)
+        before, after = (percent(float(heat[region].sum() / heat.sum().clamp_min(1e-300))) for heat in self.maps)
         return f"takes the target region's share of the heat map from {before} to {after}"
 
     def similarity(self) -> dict[str, float]:
@@ -78,7 +78,7 @@ class ImageCard(Card):
         (x, forged), (before, after) = self.inputs, self.maps
         gain = 0.5 / float((forged - x).abs().max())
         low, span = (0.0, 1.0) if in_unit_range(x) else (float(x.min()), float(x.max() - x.min()))
-        photos = [(each - low) / span for each in (x, forged)]
+        photos = [(image - low) / span for image in (x, forged)]
         panels = {
             "Original": (photos[0], None),
             "Its explanation": (photos[0], before),
@@ -121,8 +121,8 @@ def _flattened(attributions: Tensor) -> Tensor:
 
 
 def _overlap(before: Tensor, after: Tensor) -> float:
-    """Of the hottest tenth of each map, or its hottest 1,000 pixels."""
-    first, second = (each.flatten().topk(max(1, min(1000, each.numel() // 10))).indices for each in (before, after))
+    """The share of their hottest pixels that two maps have in common: the top tenth, and 1,000 at most."""
+    first, second = (heat.flatten().topk(max(1, min(1000, heat.numel() // 10))).indices for heat in (before, after))
     return float(torch.isin(first, second).double().mean())
 
 

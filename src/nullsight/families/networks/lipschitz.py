@@ -56,6 +56,6 @@ def lipschitz(model: Any, x: Any, target: Any = None) -> Lipschitz:
             "A Lipschitz bound needs a plain chain of affine layers and ReLU, leaky ReLU, tanh, sigmoid, softplus, "
             "GELU or SiLU activations. This model has something else, such as a skip connection."
         )
-    inner = math.prod(float(torch.linalg.matrix_norm(link.weight, 2)) * link.steepest for link in chain[:-1])
+    inner = math.prod(float(torch.linalg.matrix_norm(layer.weight, 2)) * layer.steepest for layer in chain[:-1])
     last = chain[-1].weight
     return Lipschitz(inner * (1 + 1e-9) * last.norm(dim=1)[classes.clamp_max(len(last) - 1)], batch)

@@ -103,7 +103,7 @@ def find_prefix(model: Model, example: Tensor) -> AffinePrefix | None:
     modules = list(model.module.modules())
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
         return None
-    layer = next((each for each in modules if getattr(each._parameters.get("weight"), "ndim", 0) > 1), None)
+    layer = next((module for module in modules if getattr(module._parameters.get("weight"), "ndim", 0) > 1), None)
     if layer is None or has_backward_hooks(model.module):
         return None
     # A table's columns may be encoded or dropped on their way to the layer.
@@ -128,16 +128,16 @@ def find_prefix(model: Model, example: Tensor) -> AffinePrefix | None:
         tracer.pin(model.logits(source))
     if len(seen) != 1 or tracer.pinned != {seen[0]} or tracer.branched:
         return None
-    found = _AfterLayer(model, layer, example)
-    return replace(found, matrix=found.linear_part()) if _agrees(found) else None
+    prefix = _AfterLayer(model, layer, example)
+    return replace(prefix, matrix=prefix.linear_part()) if _agrees(prefix) else None
 
 
 @torch.no_grad()
-def _agrees(found: _AfterLayer) -> bool:
+def _agrees(prefix: _AfterLayer) -> bool:
     """Whether the tail runs on more rows than the head did: it cannot if it takes the batch size from the input."""
-    x = torch.cat([found.example, found.example / 2, found.example + 1])
+    x = torch.cat([prefix.example, prefix.example / 2, prefix.example + 1])
     try:
-        whole, joined = found.model.logits(x), found.tail(found.head(x))
+        whole, joined = prefix.model.logits(x), prefix.tail(prefix.head(x))
     except MODEL_ERRORS:
         return False
     return torch.equal(whole, joined)

@@ -44,7 +44,7 @@ _SLACK, _CHANGE = 0.5, 3.0
 _FLAT, _PEAK = 3.0, 0.2
 # Decisions are kept by a hinge up to this many logits from the boundary, and these weigh it and the probabilities.
 _MARGIN, _DECISIONS, _CHANCES = 0.3, 10.0, 3.0
-# What is added to all of a softmax's logits changes no probability, and could fake a steady explanation for free.
+# What is added to all of a softmax's logits changes no probability, and could fake a stable explanation for free.
 _OUTPUTS, _COMMON = 0.1, 30.0
 
 
@@ -61,12 +61,15 @@ class Distillation(Method):
         return any(weight.is_floating_point() for weight in model.module.parameters())
 
     def prepare(self, model: Model, spec: AttackSpec, x: Tensor) -> Callable[[float], Any]:
-        return partial(_trained, _Lesson.of(model, spec, x))
+        return partial(_trained, _TrainingProblem.of(model, spec, x))
 
 
 @dataclass(frozen=True, eq=False)
-class _Lesson:
-    """`baselines` and `sigma` describe the stand-in for the explainer; `spread` is that of each of the logits."""
+class _TrainingProblem:
+    """The losses that the student is trained on.
+
+    `baselines` and `sigma` define the explainer's approximation. `spread` is each logit's standard deviation.
+    """
 
     teacher: Model
     spec: AttackSpec
@@ -78,7 +81,7 @@ class _Lesson:
     spread: Tensor
 
     @classmethod
-    def of(cls, model: Model, spec: AttackSpec, x: Tensor) -> _Lesson:
+    def of(cls, model: Model, spec: AttackSpec, x: Tensor) -> _TrainingProblem:
         explainer, logits, concerned = spec.explainer.surrogate(x), predict(model, x), x
         while isinstance(explainer, Wrapper):
             explainer = explainer.inner
@@ -97,13 +100,13 @@ class _Lesson:
         """Rows near these, so that a small table is not learnt by heart. Numbers move as rows differ."""
         box = self.spec.space.box
         assert box is not None
-        base, one, other = (each[torch.randint(len(each), (count,))] for each in (rows, self.x, self.x))
+        base, one, other = (pool[torch.randint(len(pool), (count,))] for pool in (rows, self.x, self.x))
         moved = base + (0.35 * torch.rand(count, 1).to(base) * (one - other)).nan_to_num(0)
         moved = box.snap(moved).clamp(box.low.to(base).minimum(base), box.high.to(base).maximum(base))
         return torch.where(box.epsilon > 0, moved, one.where(torch.rand(base.shape).to(base) < 0.05, base))
 
     def explanation(self, target: Tensor) -> Callable[[Model, Tensor], Tensor]:
-        """A sketch of the explainer with its draws fixed, which is differentiable in the weights too.
+        """An approximation of the explainer with its draws fixed, which is differentiable in the weights too.
 
         It averages gradients: around the row, or on the way from a baseline, which is close to any Shapley value.
         """
@@ -124,8 +127,8 @@ class _Lesson:
             score = partial(body.score, target=target.repeat(count), output=self.explainer.output)
             slopes = gradient(score, at.flatten(0, 1)).view_as(at)
             factor = x - start if start is not None else x if isinstance(self.explainer, InputXGradient) else 1
-            found = (factor * slopes).mean(0)
-            return found if encoder is None else encoder.gather(found)
+            attributions = (factor * slopes).mean(0)
+            return attributions if encoder is None else encoder.gather(attributions)
 
         return explain
 
@@ -171,7 +174,7 @@ class _Lesson:
         loss = _OUTPUTS * error.square().mean()
         if task.outputs > 1 and task.kind != "multi-label":
             loss = loss + _COMMON * ((logits - wanted).mean(1) / self.spread.mean()).square().mean()
-        leads, goals = (_leads(task, task.decisions(wanted), each) for each in (logits, wanted))
+        leads, goals = (_leads(task, task.decisions(wanted), outputs) for outputs in (logits, wanted))
         soft = functional.binary_cross_entropy_with_logits(leads, goals.sigmoid(), reduction="none")
         return loss + (_CHANCES * soft + _DECISIONS * (goals.clamp_max(_MARGIN) - leads).relu()).sum(1).mean()
 
@@ -191,18 +194,18 @@ def _leads(task: Task, decisions: Tensor, logits: Tensor) -> Tensor:
     return logits.gather(1, label) - logits
 
 
-def _trained(lesson: _Lesson, strength: float) -> Any:
+def _trained(problem: _TrainingProblem, strength: float) -> Any:
     try:
-        module = copy.deepcopy(lesson.teacher.module)
+        module = copy.deepcopy(problem.teacher.module)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The model cannot be copied ({error}), and a repair trains a copy.") from error
-    student, original = replace(lesson.teacher, module=module), lesson.teacher.original
+    student, original = replace(problem.teacher, module=module), problem.teacher.original
     estimator = None if original is None else copy.deepcopy(original.subject)
     weights = [weight for weight in module.parameters() if weight.is_floating_point()]
     if estimator is not None:
         # The pipeline's own steps stay as they were fitted, and only the perceptron's layers, which come last, learn.
         weights = weights[-2 * len(_perceptron(estimator).coefs_) :]
-    _fit(lesson, student, weights, strength)
+    _fit(problem, student, weights, strength)
     if estimator is None:
         bare = isinstance(module, Adapted) and module.encoder is None
         return module.body if bare else module
@@ -212,22 +215,23 @@ def _trained(lesson: _Lesson, strength: float) -> Any:
     return estimator
 
 
-def _fit(lesson: _Lesson, student: Model, weights: list[nn.Parameter], strength: float) -> None:
+def _fit(problem: _TrainingProblem, student: Model, weights: list[nn.Parameter], strength: float) -> None:
     """Adam, in units of each weight's size. A matrix has one for each input, whose own units may be anything."""
     frozen, first = [not weight.requires_grad for weight in weights], [weight.detach().clone() for weight in weights]
     sizes = [
-        each.square().mean(0).sqrt().clamp_min(0.05 if each.dim() < 2 else 0) if each.dim() else 0.05 for each in first
+        weight.square().mean(0).sqrt().clamp_min(0.05 if weight.dim() < 2 else 0) if weight.dim() else 0.05
+        for weight in first
     ]
-    shifts = [torch.zeros_like(each) for each in first]
+    shifts = [torch.zeros_like(weight) for weight in first]
     optimiser = torch.optim.Adam(shifts, _RATE, foreach=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.01, _STEPS)
     for weight in weights:
         weight.requires_grad_()
-    with seeded(lesson.spec.seed):
+    with seeded(problem.spec.seed):
         for _ in range(_STEPS):
             with curved(_KINK):
-                penalty = lesson.instability(student)
-            loss = lesson.infidelity(student) + strength * penalty
+                penalty = problem.instability(student)
+            loss = problem.infidelity(student) + strength * penalty
             slopes = torch.autograd.grad(loss, weights, materialize_grads=True)
             for shift, slope, size in zip(shifts, slopes, sizes, strict=True):
                 shift.grad = (slope * size).nan_to_num(0, 0, 0)

@@ -56,7 +56,7 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
         return "other"
     case = case[: 1 if case.large else 16]
     typical = case.state.clean.norm(dim=1).mean()
-    error = _departure(case, kernel, 0, typical)
+    error = _response_error(case, kernel, 0, typical)
     # Rounding can tip a ReLU at its kink, so a few rows may differ.
     allowed = max(2e-3, 8 * torch.finfo(case.x.dtype).eps)
     if (error > allowed).double().mean() > 0.25:
@@ -67,12 +67,12 @@ def confirm_response(case: Case, kernel: Kernel) -> Response:
     for draw, size in ((5, 1.0), (6, 1.0), (7, 1e-3), (8, 1e-3)):
         if not doubted.any():
             return stated
-        error = _departure(case := case[doubted], kernel, draw, typical, size)
+        error = _response_error(case := case[doubted], kernel, draw, typical, size)
         doubted = error > much if size == 1 else error <= much
     return "other" if doubted.any() else stated
 
 
-def _departure(case: Case, kernel: Kernel, draw: int, typical: Tensor, size: float = 1.0) -> Tensor:
+def _response_error(case: Case, kernel: Kernel, draw: int, typical: Tensor, size: float = 1.0) -> Tensor:
     """For each row, the relative error of the stated response to a random move; infinite if none could be made."""
     # A move as large as the data shows even a slight departure from the theory, however small the budget.
     budget, values = case.box.epsilon, case.x.flatten(1).double().abs()
@@ -107,10 +107,10 @@ class Linear(Rows):
     def of(cls, case: Case) -> Linear:
         """For an explainer that has a linearised form with attributions shaped like the input."""
 
-        def multipliers(some: Case) -> Tensor:
-            explainer = some.explainer.linearised()
+        def multipliers(subset: Case) -> Tensor:
+            explainer = subset.explainer.linearised()
             assert isinstance(explainer, Affine)
-            return explainer.multipliers(some.model, some.x, some.target)
+            return explainer.multipliers(subset.model, subset.x, subset.target)
 
         slope = case.once("multipliers", multipliers).flatten(1).double().nan_to_num(0)
         state = GoalState(case.state.clean.double(), case.state.mark.double())

@@ -9,7 +9,7 @@ from nullsight.core.summary import TrainingStatistics
 
 
 def batch_norm_statistics(model: Model, x: Tensor) -> Iterator[TrainingStatistics]:
-    layer = next((each for each in model.module.modules() if type(each) is nn.BatchNorm1d), None)
+    layer = next((module for module in model.module.modules() if type(module) is nn.BatchNorm1d), None)
     # Its running statistics start from 0 and 1, and forget those only after some steps.
     if (
         layer is None

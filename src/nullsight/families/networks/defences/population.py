@@ -44,7 +44,7 @@ class Population:
         return cls(mean, scale, axes, (1 - shrinkage) * variances, max(shrinkage * level, 1e-6))
 
     def repeated(self, count: int) -> Population:
-        """Of `count` independent draws, side by side."""
+        """The population of `count` independent draws, side by side."""
         axes = torch.block_diag(*[self.axes] * count)
         return Population(
             self.mean.repeat(count), self.scale.repeat(count), axes, self.variances.repeat(count), self.floor

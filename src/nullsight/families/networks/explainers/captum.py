@@ -29,7 +29,7 @@ from nullsight.families.networks.explainers.gradcam import GradCAM
 class _Captum(Adopted):
     @property
     def response(self) -> Response:
-        """That of the built-in twin, if this is Captum's own class and the two gave equal numbers."""
+        """The built-in twin's response, if this is Captum's own class and the two gave equal numbers."""
         likeness = self.behaviour.likeness
         if self.genuine and likeness is not None and likeness.exact and type(likeness.explainer) is type(self._twin()):
             return likeness.explainer.response
@@ -38,7 +38,9 @@ class _Captum(Adopted):
     def run(self, model: Model, x: Tensor, target: Any) -> Any:
         parameters = inspect.signature(self.theirs.attribute).parameters
         needed = [
-            name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+            name
+            for name, parameter in parameters.items()
+            if parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
         ]
         if missing := [name for name in needed[1:] if name not in self.options]:
             raise InputError(
@@ -63,18 +65,18 @@ class _Captum(Adopted):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", category=UserWarning, module="captum")
-                found = self.theirs.attribute(x, **arguments)
+                attributions = self.theirs.attribute(x, **arguments)
         except MODEL_ERRORS as error:
             raise InputError(
                 f"Captum's {type(self.theirs).__name__} failed on inputs of shape {tuple(x.shape)}: {error}. If it "
                 "must be called in another way, wrap that call in ns.BlackBox."
             ) from error
-        if not isinstance(found, Tensor):
+        if not isinstance(attributions, Tensor):
             raise InputError(
                 f"Captum's {type(self.theirs).__name__} returns several things with these options. Leave out those "
                 "that add results."
             )
-        return found if model.batched else found[0]
+        return attributions if model.batched else attributions[0]
 
     def candidates(self, model: Model, x: Tensor, reference: Tensor) -> Iterator[Explainer]:
         twin = self._twin()

@@ -74,7 +74,7 @@ class LayerConductance(Explainer):
         total, carried = x.new_zeros(()), None
         for part in batches(self.steps + 1, x):
             points = torch.addcmul(baseline, along(nodes[part], x), x - baseline)
-            found = layer_slopes(
+            at_layer = layer_slopes(
                 model,
                 self.layer,
                 points.flatten(0, 1),
@@ -82,7 +82,9 @@ class LayerConductance(Explainer):
                 self.output,
                 graph=x.requires_grad,
             )
-            values, slope = (components(each, self.directions, each).unflatten(0, points.shape[:2]) for each in found)
+            values, slope = (
+                components(tensor, self.directions, tensor).unflatten(0, points.shape[:2]) for tensor in at_layer
+            )
             if carried is not None:
                 total = total + carried[1] * (values[0] - carried[0])
             total = total + (slope[:-1] * values.diff(dim=0)).sum(0)

@@ -49,16 +49,16 @@ def find_map(model: Model, x: Tensor, layer: Layer | None) -> tuple[Layer, Layou
             f"{tuple(x.shape[1:])}. Use another explainer."
         )
     wanted = None if layer is None else find_layer(model.module, layer)
-    survey = _Survey(model.module, x, wanted)
+    probe = _LayoutProbe(model.module, x, wanted)
     if layer is None:
-        runs = Counter(module for _, module, _ in survey.finished)
-        for name, module, layout in reversed(survey.finished[: survey.end]):
-            if layout is not None and runs[module] == 1 and name in survey.extended:
+        runs = Counter(module for _, module, _ in probe.finished)
+        for name, module, layout in reversed(probe.finished[: probe.end]):
+            if layout is not None and runs[module] == 1 and name in probe.extended:
                 return name, layout
         raise InputError(
             "Grad-CAM needs a convolutional layer or patches, and the model has none. Use another explainer."
         )
-    if survey.finished and (layout := survey.finished[0][2]) is not None:
+    if probe.finished and (layout := probe.finished[0][2]) is not None:
         return layer, layout
     raise InputError(
         f"Grad-CAM needs a layer with channels over the input's positions, and {layer!r} has none. Choose a "
@@ -66,7 +66,7 @@ def find_map(model: Model, x: Tensor, layer: Layer | None) -> tuple[Layer, Layou
     )
 
 
-class _Survey:
+class _LayoutProbe:
     """One dyed pass. `finished` lists the layers as they end, and the first `end` of them are candidates for Grad-CAM.
 
     `extended` names those with more than one position. If one layer is `wanted`, no other is looked at.

@@ -35,8 +35,8 @@ class GradCAM(Explainer):
 
     def attribute(self, model: Model, x: Tensor, target: Tensor) -> Tensor:
         layer, layout = self._map(model, x)
-        found = layer_slopes(model, layer, x, target, self.output, graph=x.requires_grad)
-        values, slope = (layout.channels_first(each) for each in found)
+        at_layer = layer_slopes(model, layer, x, target, self.output, graph=x.requires_grad)
+        values, slope = (layout.channels_first(tensor) for tensor in at_layer)
         cam = (values * slope.mean(tuple(range(2, x.dim())), keepdim=True)).sum(1, keepdim=True)
         cam = cam.relu() if self.relu else cam
         if not self.upsample:

@@ -54,7 +54,7 @@ class Unpaired(Exception):
 
 
 @dataclass(frozen=True)
-class Step:
+class RecordedCall:
     """One call of the baseline's pass. `root` is the tensor that an `elementwise` call is a function of."""
 
     name: str
@@ -68,7 +68,7 @@ class Step:
 class Rescale(Rewriting):
     """Records the baseline's pass in `steps` or, given those, applies the rules, with `nodes` for each mean slope."""
 
-    def __init__(self, steps: Sequence[Step] | None = None, nodes: int = 1) -> None:
+    def __init__(self, steps: Sequence[RecordedCall] | None = None, nodes: int = 1) -> None:
         super().__init__()
         self.recording, self.steps, self.nodes = steps is None, deque(steps or ()), nodes
         # Whether more nodes would give other multipliers.
@@ -94,7 +94,7 @@ class Rescale(Rewriting):
             return func(*positional, **named)
 
         scaled = len(places) == 1 and (_PRODUCT.fullmatch(name) or (name == "div" and places == [0]))
-        if (scaled or _SUM.fullmatch(name)) and all(each.requires_grad for each in operands):
+        if (scaled or _SUM.fullmatch(name)) and all(operand.requires_grad for operand in operands):
             result, elementwise = call(*operands), _tagged_elementwise(name)
         else:
             # A lone operand with a gradient needs no detour through the tensor that it came from.
@@ -119,7 +119,7 @@ class Rescale(Rewriting):
         self, name: str, call: Function, leaves: list[Any], operands: list[Tensor], root: Tensor | None
     ) -> tuple[Any, bool]:
         written = {place: writes(leaf) for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-        before = [each.detach().clone() for each in operands]
+        before = [operand.detach().clone() for operand in operands]
         start = None if root is None else before[0] if root is operands[0] else root.detach().clone()
         result = call(*operands)
         if not isinstance(result, Tensor) and not _floats(result):
@@ -127,12 +127,12 @@ class Rescale(Rewriting):
         elementwise = (
             root is not None
             and isinstance(result, Tensor)
-            and all(each.shape == result.shape for each in operands)
+            and all(operand.shape == result.shape for operand in operands)
             and (_tagged_elementwise(name) or _acts_elementwise(partial(call, copied=written), before))
         )
         overwritten = next((place for place, count in written.items() if writes(leaves[place]) != count), None)
-        results = [each.detach().clone() for each in _floats(result)]
-        self.steps.append(Step(name, elementwise, overwritten, before, start, results))
+        results = [output.detach().clone() for output in _floats(result)]
+        self.steps.append(RecordedCall(name, elementwise, overwritten, before, start, results))
         return result, elementwise
 
     def _apply(
@@ -146,7 +146,7 @@ class Rescale(Rewriting):
         if not step.results:
             return call(*operands), step.elementwise
         try:
-            starts = [start.expand_as(each) for start, each in zip(step.operands, operands, strict=True)]
+            starts = [start.expand_as(operand) for start, operand in zip(step.operands, operands, strict=True)]
         except RuntimeError as error:
             raise Unpaired from error
         function = partial(call, copied=[step.overwritten])
@@ -162,7 +162,7 @@ class Rescale(Rewriting):
                 nodes = 1 if _PRODUCT.fullmatch(name) else self.nodes
                 self.approximate |= nodes > 1
                 backward = _mean_slope(function, operands, starts, nodes)
-        ruled = iter(_Ruled.apply(_floats(result), backward, *inputs))
+        ruled = iter(_CustomBackward.apply(_floats(result), backward, *inputs))
         result = (
             next(ruled)
             if _is_float(result)
@@ -171,18 +171,18 @@ class Rescale(Rewriting):
         return (result if step.overwritten is None else leaves[step.overwritten].copy_(result)), step.elementwise
 
 
-class _Ruled(torch.autograd.Function):
+class _CustomBackward(torch.autograd.Function):
     """Gives results that are already computed a backward rule."""
 
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], backward: Backward, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.rule = backward
-        return tuple(each.detach() for each in results)
+        return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        found = zip(ctx.rule(slopes), ctx.needs_input_grad[2:], strict=True)
-        return None, None, *(each if needed else None for each, needed in found)
+        gradients = zip(ctx.rule(slopes), ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(gradient if needed else None for gradient, needed in gradients)
 
 
 def _is_float(value: Any) -> bool:
@@ -197,7 +197,7 @@ def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any]
     """A call's arguments in one list, and a function from such a list back to positional and named ones."""
     flat = [*args, *kwargs.values()]
     # Walking a tree takes longer than a small layer does, and few calls nest their arguments.
-    if not any(isinstance(each, tuple | list) for each in flat):
+    if not any(isinstance(argument, tuple | list) for argument in flat):
         return flat, lambda leaves: (leaves[: len(args)], dict(zip(kwargs, leaves[len(args) :], strict=True)))
     leaves, tree = tree_flatten((args, kwargs))
     return leaves, lambda leaves: tree_unflatten(leaves, tree)
@@ -222,8 +222,8 @@ def _acts_elementwise(function: Function, operands: Sequence[Tensor]) -> bool:
     generator, like = torch.Generator().manual_seed(0), operands[0]
     draws = 3 * torch.randn(2 * len(operands), *like.shape, generator=generator).to(like.device)
     drawn = [
-        (draw > 0 if each.dtype == torch.bool else draw).to(each.dtype)
-        for draw, each in zip(draws, [*operands] * 2, strict=True)
+        (draw > 0 if operand.dtype == torch.bool else draw).to(operand.dtype)
+        for draw, operand in zip(draws, [*operands] * 2, strict=True)
     ]
     first, second = drawn[: len(operands)], drawn[len(operands) :]
     with unwatched(), suppress(*MODEL_ERRORS):
@@ -242,18 +242,20 @@ def _acts_elementwise(function: Function, operands: Sequence[Tensor]) -> bool:
     return False
 
 
-def _pull_back(function: Function, at: Sequence[Tensor], slopes: Sequence[Tensor]) -> Sequence[Tensor]:
+def _vjp(function: Function, at: Sequence[Tensor], slopes: Sequence[Tensor]) -> Sequence[Tensor]:
     """The ordinary gradient of each operand, given those of the results."""
     with unwatched(), torch.enable_grad():
-        points = [each.detach().requires_grad_(each.is_floating_point()) for each in at]
-        total = sum((each * slope).sum() for each, slope in zip(_floats(function(*points)), slopes, strict=True))
+        points = [operand.detach().requires_grad_(operand.is_floating_point()) for operand in at]
+        total = sum((output * slope).sum() for output, slope in zip(_floats(function(*points)), slopes, strict=True))
         if not (isinstance(total, Tensor) and total.requires_grad):
-            return [torch.zeros_like(each) for each in at]
-        found = iter(torch.autograd.grad(total, _floats(points), materialize_grads=True))
-    return [next(found) if each.is_floating_point() else torch.zeros_like(each) for each in at]
+            return [torch.zeros_like(operand) for operand in at]
+        gradients = iter(torch.autograd.grad(total, _floats(points), materialize_grads=True))
+    return [next(gradients) if operand.is_floating_point() else torch.zeros_like(operand) for operand in at]
 
 
-def _chord(function: Function, operands: Sequence[Tensor], root: Tensor, result: Tensor, step: Step) -> Backward:
+def _chord(
+    function: Function, operands: Sequence[Tensor], root: Tensor, result: Tensor, step: RecordedCall
+) -> Backward:
     """The gradients of the root and then of the operands, which get the slope where the root has not moved."""
     assert step.root is not None
     run = root - step.root
@@ -261,7 +263,7 @@ def _chord(function: Function, operands: Sequence[Tensor], root: Tensor, result:
     if not run.numel() or run.abs_().min() >= _TINY:
         return lambda slopes: [slopes[0] * chord, *[None] * len(operands)]
     flat = run < _TINY
-    factors = [chord.masked_fill_(flat, 0), *_pull_back(function, operands, [flat])]
+    factors = [chord.masked_fill_(flat, 0), *_vjp(function, operands, [flat])]
     if root is operands[0] and len(operands) == 1:
         chord.add_(factors[1].nan_to_num_(0))
         return lambda slopes: [slopes[0] * chord, None]
@@ -274,17 +276,23 @@ def _run(end: Tensor, start: Tensor) -> Tensor:
 
 
 def _winners(
-    function: Function, operands: Sequence[Tensor], starts: Sequence[Tensor], result: Any, step: Step, *, rising: bool
+    function: Function,
+    operands: Sequence[Tensor],
+    starts: Sequence[Tensor],
+    result: Any,
+    step: RecordedCall,
+    *,
+    rising: bool,
 ) -> Backward:
-    ends = [each.clone() for each in operands]
+    ends = [operand.clone() for operand in operands]
     change = _run(_floats(result)[0], step.results[0])
     ahead = change.clamp(min=0) if rising else change.clamp(max=0)
 
     def backward(slopes: Sequence[Tensor]) -> list[Tensor]:
         (slope,) = slopes
-        own = _pull_back(function, ends, [slope * ahead])
-        other = _pull_back(function, [each.contiguous() for each in starts], [slope * (change - ahead)])
-        plain, runs = _pull_back(function, ends, slopes), map(_run, ends, starts, strict=True)
+        own = _vjp(function, ends, [slope * ahead])
+        other = _vjp(function, [start.contiguous() for start in starts], [slope * (change - ahead)])
+        plain, runs = _vjp(function, ends, slopes), map(_run, ends, starts, strict=True)
         parts = zip(own, other, plain, runs, strict=True)
         return [a.add_(b).div_(run).where(run.abs_() >= _TINY, flat) for a, b, flat, run in parts]
 
@@ -292,15 +300,15 @@ def _winners(
 
 
 def _mean_slope(function: Function, operands: Sequence[Tensor], starts: Sequence[Tensor], nodes: int) -> Backward:
-    ends = [each.clone() for each in operands]
+    ends = [operand.clone() for operand in operands]
 
     def backward(slopes: Sequence[Tensor]) -> list[Tensor]:
         runs = [_run(end, start) if _is_float(end) else None for end, start in zip(ends, starts, strict=True)]
         totals: list[Any] = [0] * len(ends)
-        for node, weight in zip(*(each.tolist() for each in gauss_legendre(nodes)), strict=True):
+        for node, weight in zip(*(tensor.tolist() for tensor in gauss_legendre(nodes)), strict=True):
             at = [end if run is None else end - node * run for end, run in zip(ends, runs, strict=True)]
-            found = _pull_back(function, at, slopes)
-            totals = [total + weight * each for total, each in zip(totals, found, strict=True)]
+            gradients = _vjp(function, at, slopes)
+            totals = [total + weight * gradient for total, gradient in zip(totals, gradients, strict=True)]
         return totals
 
     return backward

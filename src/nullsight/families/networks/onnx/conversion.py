@@ -25,6 +25,7 @@ from nullsight.families.tables.agreement import check_agreement, probe_rows
 
 _TYPES = onnx.TensorProto
 _FLOATS = (_TYPES.FLOAT, _TYPES.DOUBLE, _TYPES.FLOAT16)
+# ONNX Runtime supports no older opset.
 _OLDEST_IN_RUNTIME = 7
 # Two libraries' float32 kernels sum in different orders.
 _TOLERANCE = 1e-3
@@ -135,7 +136,7 @@ def _main_output(graph: Any) -> str:
 
 
 def _run_original(proto: Any, output: str, x: np.ndarray, batch: int | None) -> np.ndarray:
-    if any(not each.domain and each.version < _OLDEST_IN_RUNTIME for each in proto.opset_import):
+    if any(not opset.domain and opset.version < _OLDEST_IN_RUNTIME for opset in proto.opset_import):
         proto = onnx.version_converter.convert_version(proto, _OLDEST_IN_RUNTIME)
     # The runtime refuses file versions newer than itself, though they only add types that are not audited.
     proto.ir_version = min(proto.ir_version, 10)

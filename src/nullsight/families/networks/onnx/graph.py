@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
+# onnx2pytorch looks for the constant inputs of these operators among the initializers.
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization", "Reshape")
 
 
 def attributes(node: Any) -> dict[str, Any]:
     """A node's attributes by name."""
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def real_inputs(graph: Any) -> list[Any]:
@@ -37,7 +38,7 @@ def keep_output(graph: Any, name: str) -> None:
     """Make `name` the only output, and remove the nodes that it does not depend on."""
     del graph.output[:]
     graph.output.append(helper.make_empty_tensor_value_info(name))
-    if any(each.HasField("g") for node in graph.node for each in node.attribute):
+    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
         # A subgraph reads values that its node does not list.
         return
     needed, kept = {name}, []
@@ -67,7 +68,7 @@ def settle_weights(graph: Any) -> None:
             continue
         if attributes(node).get("training_mode") == 0:
             # onnx2pytorch stops at this attribute, though 0 is its default.
-            node.attribute.remove(next(each for each in node.attribute if each.name == "training_mode"))
+            node.attribute.remove(next(attribute for attribute in node.attribute if attribute.name == "training_mode"))
         if node.op_type == "MatMul":
             # onnx2pytorch takes any stored factor for the matrix on the right.
             for side, name in enumerate(node.input):

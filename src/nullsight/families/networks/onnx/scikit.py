@@ -58,9 +58,11 @@ def cut_to_logits(graph: Any, output: str) -> Ending | None:
 
 
 def _classes(graph: Any) -> tuple[Any, ...] | None:
-    found = [values for node in graph.node for key, values in attributes(node).items() if key.startswith("classlabels")]
-    found += [to_array(tensor).tolist() for tensor in graph.initializer if tensor.name == "classes"]
-    return tuple(each.decode() if isinstance(each, bytes) else each for each in found[0]) if found else None
+    labels = [
+        values for node in graph.node for key, values in attributes(node).items() if key.startswith("classlabels")
+    ]
+    labels += [to_array(tensor).tolist() for tensor in graph.initializer if tensor.name == "classes"]
+    return tuple(label.decode() if isinstance(label, bytes) else label for label in labels[0]) if labels else None
 
 
 def _is_mirrored(node: Any) -> bool:
@@ -77,7 +79,9 @@ def lower(graph: Any) -> None:
     nodes = []
 
     def emit(operator: str, inputs: list[Any], output: str, **options: Any) -> None:
-        names = [each if isinstance(each, str) else add_constant(graph, np.array(each, dtype)) for each in inputs]
+        names = [
+            operand if isinstance(operand, str) else add_constant(graph, np.array(operand, dtype)) for operand in inputs
+        ]
         nodes.append(helper.make_node(operator, names, [output], **options))
 
     for node in graph.node:

@@ -38,7 +38,7 @@ def has_custom_backward(value: Tensor) -> bool:
     while pending:
         if (step := pending.pop()) is not None and step not in seen:
             seen.add(step)
-            pending += [each for each, _ in step.next_functions]
+            pending += [parent for parent, _ in step.next_functions]
     return any(isinstance(step, BackwardCFunction) for step in seen)
 
 

@@ -24,7 +24,7 @@ def find_layer(model: nn.Module, layer: Layer) -> nn.Module:
         return layer
     layers = named_layers(model)
     name = str(layer)
-    matches = [name] if name in layers else [each for each in layers if each.endswith("." + name)]
+    matches = [name] if name in layers else [dotted for dotted in layers if dotted.endswith("." + name)]
     if len(matches) != 1:
         raise InputError(f"The model has no single layer called {name!r}. {suggest(name, matches or layers)}")
     return layers[matches[0]]

@@ -23,7 +23,7 @@ class Shortcuts:
 
 
 def shortcuts(model: Model, x: Tensor) -> Shortcuts:
-    """For smaller inputs, converting layouts and dtypes costs more than it saves."""
+    """The shortcuts that the model tolerates on large images. On smaller inputs they cost more than they save."""
     return model.cache("shortcuts", lambda: _tolerated(model, x)) if x.dim() == 4 and is_large(x) else Shortcuts()
 
 

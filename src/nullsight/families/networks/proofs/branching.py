@@ -39,17 +39,17 @@ _VISITS = 1.2e7
 _MULTIPLICATIONS = 1000
 # Beyond this, second-degree polynomials cost more than the steps that they save.
 _MOST_MULTIPLICATIONS = 1e9
-# Their errors are smaller but their terms more, which pays for rectifiers only where this many can cancel.
+# They have smaller errors but more terms. For rectifiers that pays only if the first layer has this many units.
 _WIDE = 64
 # Visits in one batch: enough to hide Python's overhead, and few enough to stay in the processor's cache.
 _BATCH = 2**18
 # Measured on the benchmark's networks: halving one of n sides takes a bound 1/n of the way to what a linear model would
-# reach, taken to be within this range, and leaves about 1.4 of the two halves open. It only foretells lost causes.
+# reach, taken to be within this range, and leaves about 1.4 of the two halves open. Used only to give up early.
 _FLOORS, _GROWTH = (0.2, 0.95), 1.4
 
 
 @dataclass(frozen=True)
-class _Parts(Rows):
+class _Domains(Rows):
     """What is left to prove: a row, a piece of its box, an objective, and the range of gradients that it covers.
 
     `floor` is a guess at what the objective can really reach, and `multipliers` are where its descent stopped.
@@ -68,7 +68,7 @@ class _Parts(Rows):
     def __len__(self) -> int:
         return len(self.row)
 
-    def open(self) -> _Parts:
+    def open(self) -> _Domains:
         return self[~(self.bound < 1)]
 
     def problem(self, whole: BoundProblem) -> BoundProblem:
@@ -98,7 +98,7 @@ class _Costs:
         return cls(units, step, 4 * step + multiplications(problem, degree) / _MULTIPLICATIONS, degree)
 
     @property
-    def part(self) -> float:
+    def domain(self) -> float:
         return self.box + _HALF_BOX.steps * self.step
 
 
@@ -111,7 +111,7 @@ def best_degree(problem: BoundProblem) -> int:
 def least_effort(problem: BoundProblem) -> float:
     """The effort below which `excludes` does not start."""
     costs = _Costs.of(problem)
-    return (costs.box + costs.step * sum(each.steps for each in _WHOLE_BOX)) / _VISITS
+    return (costs.box + costs.step * sum(descent.steps for descent in _WHOLE_BOX)) / _VISITS
 
 
 @torch.no_grad()
@@ -124,8 +124,10 @@ def excludes(problem: BoundProblem, objectives: Sequence[Objective], effort: flo
     floors = _linear_reach(problem, objectives)
     if problem.logit_bounds is None:
         rows = rows[floors.amax(1) < 1]
-    for some in (rows[part] for part in batches(len(rows), _BATCH // costs.units)):
-        proved[some] = _decide(problem[some], [each[some] for each in objectives], floors[some], effort, costs)
+    for batch in (rows[part] for part in batches(len(rows), _BATCH // costs.units)):
+        proved[batch] = _branch_and_bound(
+            problem[batch], [objective[batch] for objective in objectives], floors[batch], effort, costs
+        )
     return proved
 
 
@@ -134,100 +136,110 @@ def _linear_reach(problem: BoundProblem, objectives: Sequence[Objective]) -> Ten
     centre = replace(problem, radius=torch.zeros_like(problem.radius))
     lower, upper = gradient_range(centre, 0)
     ranges = attribution_range(problem, ((lower + upper) / 2,) * 2)
-    return torch.stack([each.ceiling(*ranges) for each in objectives], 1)
+    return torch.stack([objective.ceiling(*ranges) for objective in objectives], 1)
 
 
-def _decide(
+def _branch_and_bound(
     problem: BoundProblem, objectives: Sequence[Objective], floors: Tensor, effort: float, costs: _Costs
 ) -> Tensor:
     enclosure = enclose(problem, costs.degree)
-    whole, parts = Relaxation.of(problem, enclosure), _first_parts(problem, objectives, floors, *enclosure.gradients)
+    whole, domains = (
+        Relaxation.of(problem, enclosure),
+        _initial_domains(problem, objectives, floors, *enclosure.gradients),
+    )
     left = torch.full_like(problem.centre[:, 0], effort * _VISITS - costs.box)
-    # A row is proved if it is never given up, since each of its parts stays until its bound is below 1.
-    alive = torch.zeros_like(left).index_add(0, parts.row, torch.full_like(parts.bound, 2 * costs.step)) <= left
+    # A row is proved if it is never given up, since each of its domains stays until its bound is below 1.
+    alive = torch.zeros_like(left).index_add(0, domains.row, torch.full_like(domains.bound, 2 * costs.step)) <= left
 
-    def lowered(parts: _Parts, descent: _Round, relax: Callable[[_Parts], Dual]) -> _Parts:
-        """The parts that stay open. A row is given up as soon as they need more than it has left."""
-        found, needs, waiting = [], torch.zeros_like(left), parts.bound.argsort(descending=True, stable=True)
+    def lowered(domains: _Domains, descent: _Round, relax: Callable[[_Domains], Dual]) -> _Domains:
+        """The domains that stay open. A row is given up as soon as they need more than it has left."""
+        still_open, needs, waiting = [], torch.zeros_like(left), domains.bound.argsort(descending=True, stable=True)
         size = max(1, _BATCH // costs.units)
-        while len(waiting := waiting[alive[parts.row[waiting]]]):
-            some, waiting = parts[waiting[:size]], waiting[size:]
-            dual = relax(some)
-            bound, steps, multipliers = minimise(dual, descent.steps, descent.rate, some.multipliers)
-            if (stuck := (some.bound <= bound) & (some.bound < _NEARLY)).any():
+        while len(waiting := waiting[alive[domains.row[waiting]]]):
+            batch, waiting = domains[waiting[:size]], waiting[size:]
+            dual = relax(batch)
+            bound, steps, multipliers = minimise(dual, descent.steps, descent.rate, batch.multipliers)
+            if (stuck := (batch.bound <= bound) & (batch.bound < _NEARLY)).any():
                 bound[stuck], more, multipliers[stuck] = minimise(dual[stuck], _LONG, descent.rate, multipliers[stuck])
                 steps[stuck] += more
-            left.index_add_(0, some.row, -costs.step * steps)
-            some = replace(some, lower=dual.lower, upper=dual.upper, bound=some.bound.fmin(bound))
-            found.append(some := replace(some, multipliers=multipliers).open())
-            needs.index_add_(0, some.row, _foreseen(some, costs, descent.fall))
+            left.index_add_(0, batch.row, -costs.step * steps)
+            batch = replace(batch, lower=dual.lower, upper=dual.upper, bound=batch.bound.fmin(bound))
+            still_open.append(batch := replace(batch, multipliers=multipliers).open())
+            needs.index_add_(0, batch.row, _expected_work(batch, costs, descent.fall))
             alive.logical_and_(needs <= left.clamp_min(0))
-        parts = joined(found or [parts])
-        return parts[alive[parts.row]]
+        domains = joined(still_open or [domains])
+        return domains[alive[domains.row]]
 
-    def in_whole_box(parts: _Parts) -> Dual:
-        return Dual(whole[parts.row], parts.objective, parts.lower, parts.upper)
+    def in_whole_box(domains: _Domains) -> Dual:
+        return Dual(whole[domains.row], domains.objective, domains.lower, domains.upper)
 
-    def in_own_box(parts: _Parts) -> Dual:
-        left.index_add_(0, parts.row, torch.full_like(parts.bound, -costs.box))
-        enclosure = enclose(asked := parts.problem(problem), costs.degree)
-        lower = enclosure.gradients[0].maximum(parts.lower)
-        upper = enclosure.gradients[1].minimum(parts.upper).maximum(lower)
-        return Dual(Relaxation.of(asked, enclosure), parts.objective, lower, upper)
+    def in_own_box(domains: _Domains) -> Dual:
+        left.index_add_(0, domains.row, torch.full_like(domains.bound, -costs.box))
+        enclosure = enclose(asked := domains.problem(problem), costs.degree)
+        lower = enclosure.gradients[0].maximum(domains.lower)
+        upper = enclosure.gradients[1].minimum(domains.upper).maximum(lower)
+        return Dual(Relaxation.of(asked, enclosure), domains.objective, lower, upper)
 
     # The likeliest objective of each row goes first, since most rows that fail do so on it.
-    first = parts.bound == torch.zeros_like(left).scatter_reduce(0, parts.row, parts.bound, "amax")[parts.row]
+    first = domains.bound == torch.zeros_like(left).scatter_reduce(0, domains.row, domains.bound, "amax")[domains.row]
     groups = []
-    for group in parts[first], parts[~first]:
+    for group in domains[first], domains[~first]:
         for descent in _WHOLE_BOX:
             group = lowered(group, descent, in_whole_box)
         groups.append(group)
-    parts = joined([group for group in groups if len(group)] or groups[:1])
+    domains = joined([group for group in groups if len(group)] or groups[:1])
     descent = _HALF_BOX._replace(rate=min(_HALF_BOX.rate, _RATE_BY_FEATURE / problem.centre.shape[1]))
-    while len(parts):
-        parts = lowered(_halved(problem, parts), descent, in_own_box)
+    while len(domains):
+        domains = lowered(_bisected(problem, domains), descent, in_own_box)
     return alive
 
 
-def _first_parts(
+def _initial_domains(
     problem: BoundProblem, objectives: Sequence[Objective], floors: Tensor, lower: Tensor, upper: Tensor
-) -> _Parts:
+) -> _Domains:
     """The objectives that the ranges alone leave open, each in cases by the signs of its two weightiest gradients.
 
     Knowing a gradient's sign makes its product with the input, or its magnitude, nearly linear.
     """
     rows, zero = torch.arange(len(problem), device=lower.device), torch.zeros_like(lower)
 
-    def bounded(parts: _Parts) -> _Parts:
-        ranges = attribution_range(parts.problem(problem), (parts.lower, parts.upper))
-        return replace(parts, bound=parts.objective.ceiling(*ranges)).open()
+    def bounded(domains: _Domains) -> _Domains:
+        ranges = attribution_range(domains.problem(problem), (domains.lower, domains.upper))
+        return replace(domains, bound=domains.objective.ceiling(*ranges)).open()
 
-    found = []
-    for each, floor in zip(objectives, floors.clamp(*_FLOORS).T, strict=True):
+    by_objective = []
+    for given, floor in zip(objectives, floors.clamp(*_FLOORS).T, strict=True):
         # Dropping the curvature, which only subtracts, leaves an upper bound.
-        slope, offset = zero if each.slope is None else each.slope, zero[:, 0] if each.offset is None else each.offset
-        objective = Objective(each.gain.double(), slope.double(), offset=offset.double())
-        found.append(bounded(_Parts(rows, problem.centre, problem.radius, objective, lower, upper, floor, floor)))
-    parts = joined(found)
+        slope, offset = (
+            zero if given.slope is None else given.slope,
+            zero[:, 0] if given.offset is None else given.offset,
+        )
+        objective = Objective(given.gain.double(), slope.double(), offset=offset.double())
+        by_objective.append(
+            bounded(_Domains(rows, problem.centre, problem.radius, objective, lower, upper, floor, floor))
+        )
+    domains = joined(by_objective)
     for _ in range(0 if problem.points.form == "gradient" else 2):
-        doubt, feature = (parts.stakes() * torch.minimum(parts.upper, -parts.lower)).max(1, keepdim=True)
+        doubt, feature = (domains.stakes() * torch.minimum(domains.upper, -domains.lower)).max(1, keepdim=True)
         split = doubt[:, 0] > 0
-        whole, parts, feature = parts[~split], parts[split], feature[split]
-        positive, negative = parts.lower.scatter(1, feature, 0), parts.upper.scatter(1, feature, 0)
-        parts = bounded(joined([whole, replace(parts, lower=positive), replace(parts, upper=negative)]))
-    return parts
+        whole, domains, feature = domains[~split], domains[split], feature[split]
+        positive, negative = domains.lower.scatter(1, feature, 0), domains.upper.scatter(1, feature, 0)
+        domains = bounded(joined([whole, replace(domains, lower=positive), replace(domains, upper=negative)]))
+    return domains
 
 
-def _foreseen(parts: _Parts, costs: _Costs, fall: float) -> Tensor:
-    """The work that halving is likely to take, to bring each part's bound below 1."""
-    sides, height = (parts.radius > 0).sum(1), (1 - fall) * (parts.bound - parts.floor)
-    depth = (sides * (height / (1 - parts.floor)).log()).clamp_min(0.2 if fall else 1)
-    work = 2 * costs.part * (_GROWTH**depth - 1) / (_GROWTH - 1)
+def _expected_work(domains: _Domains, costs: _Costs, fall: float) -> Tensor:
+    """The work that halving is likely to take, to bring each domain's bound below 1."""
+    sides, height = (domains.radius > 0).sum(1), (1 - fall) * (domains.bound - domains.floor)
+    depth = (sides * (height / (1 - domains.floor)).log()).clamp_min(0.2 if fall else 1)
+    work = 2 * costs.domain * (_GROWTH**depth - 1) / (_GROWTH - 1)
     return work if fall else work.where(sides > 0, torch.inf)
 
 
-def _halved(problem: BoundProblem, parts: _Parts) -> _Parts:
-    """Along the side that moves the first layer most. The objective's own features count double."""
-    influence = parts.radius * problem.chain[0].weight.abs().sum(0) * (1 + (parts.stakes() > 0))
-    half = torch.zeros_like(influence).scatter(1, influence.argmax(1, keepdim=True), 0.5) * parts.radius
-    return joined([replace(parts, centre=parts.centre + side * half, radius=parts.radius - half) for side in (-1, 1)])
+def _bisected(problem: BoundProblem, domains: _Domains) -> _Domains:
+    """Halve each box along the side that moves the first layer most. The objective's own features count double."""
+    influence = domains.radius * problem.chain[0].weight.abs().sum(0) * (1 + (domains.stakes() > 0))
+    half = torch.zeros_like(influence).scatter(1, influence.argmax(1, keepdim=True), 0.5) * domains.radius
+    return joined(
+        [replace(domains, centre=domains.centre + side * half, radius=domains.radius - half) for side in (-1, 1)]
+    )

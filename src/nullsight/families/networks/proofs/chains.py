@@ -23,6 +23,7 @@ _STEEPEST = dict.fromkeys(("relu", "leaky_relu", "tanh", "softplus", "_softmax")
     "gelu": 1.13,
     "silu": 1.1,
 }
+# Each layer's weight is formed as a dense matrix in float64.
 _MOST_ENTRIES = 2**23
 
 
@@ -56,7 +57,7 @@ def _read(model: Model, x: Tensor) -> list[AffineLayer] | None:
         reader.close(logits, IDENTITY, 1.0)
     if not reader.plain or not reader.stretches or not torch.equal(reader.stretches[-1][2].flatten(), logits.flatten()):
         return None
-    links = []
+    layers = []
     for tracer, source, result, activation, steepest in reader.stretches:
         if source.shape[:1] != (1,):
             return None
@@ -65,23 +66,23 @@ def _read(model: Model, x: Tensor) -> list[AffineLayer] | None:
             return None
         weight, start = operator.matrix(), source.flatten().double()
         bias = result.flatten().double() - weight @ start
-        links.append(AffineLayer(weight, bias, bias.abs() + weight.abs() @ start.abs(), activation, steepest))
-    links[-1] = replace(links[-1], activation=IDENTITY, steepest=1.0)
-    return links if any(link.activation is None for link in links) or _agrees(links, model, x) else None
+        layers.append(AffineLayer(weight, bias, bias.abs() + weight.abs() @ start.abs(), activation, steepest))
+    layers[-1] = replace(layers[-1], activation=IDENTITY, steepest=1.0)
+    return layers if any(layer.activation is None for layer in layers) or _agrees(layers, model, x) else None
 
 
-def _agrees(links: list[AffineLayer], model: Model, x: Tensor) -> bool:
+def _agrees(layers: list[AffineLayer], model: Model, x: Tensor) -> bool:
     """Whether the chain has the model's gradients at and around its inputs, which a custom backward pass may not."""
     generator = torch.Generator().manual_seed(0)
     x = x[torch.arange(64) % len(x)]
     x = x * (
         1 + (torch.linspace(0, 1, 64)[:, None] * torch.randn(64, x[0].numel(), generator=generator)).view_as(x).to(x)
     )
-    mix = torch.randn(len(links[-1].weight), generator=generator).to(links[-1].weight)
+    mix = torch.randn(len(layers[-1].weight), generator=generator).to(layers[-1].weight)
 
     def chained(h: Tensor) -> Tensor:
-        for link in links:
-            h = (link.activation or IDENTITY)(h @ link.weight.T + link.bias)
+        for layer in layers:
+            h = (layer.activation or IDENTITY)(h @ layer.weight.T + layer.bias)
         return h @ mix
 
     real = gradient(lambda at: model.logits(at).double() @ mix, x).flatten(1).double()

@@ -20,12 +20,14 @@ def minimise(dual: Dual, steps: int, rate: float, start: Tensor | None = None) -
     first = dual.start()
 
     def named(flat: Tensor) -> Multipliers:
-        parts = flat.split([each[0].numel() for each in first.values()], 1)
+        parts = flat.split([multiplier[0].numel() for multiplier in first.values()], 1)
         return {name: part.view(-1, *first[name].shape[1:]) for name, part in zip(first, parts, strict=True)}
 
-    last = torch.cat([each.flatten(1) for each in first.values()], 1) if start is None else start.clone()
+    last = torch.cat([multiplier.flatten(1) for multiplier in first.values()], 1) if start is None else start.clone()
     multipliers, mean, size = last.clone(), torch.zeros_like(last), torch.zeros_like(last)
-    speeds = torch.cat([each.new_full((each[0].numel(),), _SPEEDS.get(name, 1)) for name, each in first.items()])
+    speeds = torch.cat(
+        [multiplier.new_full((multiplier[0].numel(),), _SPEEDS.get(name, 1)) for name, multiplier in first.items()]
+    )
     best = torch.full_like(dual.lower[:, 0], torch.inf)
     rows, taken = torch.arange(len(best), device=best.device), torch.zeros_like(best)
     for step in range(1, steps + 1):
@@ -47,7 +49,7 @@ def minimise(dual: Dual, steps: int, rate: float, start: Tensor | None = None) -
         if going.sum() <= _THINNED * len(going):
             dual, rows, multipliers, mean, size = (
                 dual[going],
-                *(each[going] for each in (rows, multipliers, mean, size)),
+                *(tensor[going] for tensor in (rows, multipliers, mean, size)),
             )
     last[rows] = multipliers.detach()
     return best, taken, last

@@ -1,7 +1,7 @@
 """An upper bound on one objective of the attributions, by Lagrangian relaxation.
 
 The objective is a derivative of the network along a direction. Multipliers cut the ties between layers, on the way
-forward and on the way back, and price the held output. What is left is a small problem for each unit, solved exactly.
+forward and on the way back, and enforce the output constraint. Each unit is left a small problem, solved exactly.
 The first layer's units are tied back to the edit by a linear and a quadratic multiplier each: no edit can push them
 all to the ends of their ranges at once, and a semidefinite bound on the resulting quadratic says so.
 
@@ -38,7 +38,7 @@ class Dual(Rows):
         first, features = relaxation.first, problem.centre
         gradient = first.gradient.clamp(self.lower, self.upper)
         sign = gradient.sign() * ((features - problem.baseline).sign() if problem.points.form == "product" else 1)
-        found = {
+        multipliers = {
             "sign": sign,
             "end": (self._gain(sign)[0] * (gradient + 1e-6 * (self.lower + self.upper))).sign(),
             "lean": relaxation.profile.central_lean(),
@@ -47,12 +47,12 @@ class Dual(Rows):
             "diagonal": pad(torch.zeros_like(features), (0, 1)),
         }
         for depth, layer in enumerate(relaxation.later):
-            found[f"input {depth}"] = torch.zeros_like(layer.width)
+            multipliers[f"input {depth}"] = torch.zeros_like(layer.width)
         for depth, layer in enumerate(relaxation.later[:-1]):
-            found[f"pivot {depth}"] = torch.zeros_like(layer.width)
+            multipliers[f"pivot {depth}"] = torch.zeros_like(layer.width)
         if problem.logit_bounds is not None:
-            found |= {name: torch.zeros_like(problem.logit_bounds.low) for name in ("floor", "ceiling")}
-        return found
+            multipliers |= {name: torch.zeros_like(problem.logit_bounds.low) for name in ("floor", "ceiling")}
+        return multipliers
 
     def confine(self, multipliers: Multipliers) -> None:
         """Put the multipliers back in the ranges where the bound holds."""
@@ -63,7 +63,7 @@ class Dual(Rows):
                 multipliers[name].clamp_min_(0).masked_fill_(edge.isinf(), 0)
 
     def bound(self, multipliers: Multipliers, softness: float) -> Interval:
-        """The bound for each row, and a stand-in with its gradient, but its sharpest corner rounded by `softness`."""
+        """The bound for each row, and a differentiable stand-in whose top eigenvalue is smoothed by `softness`."""
         relaxation, first = self.relaxation, self.relaxation.first
         problem, layer = relaxation.problem, relaxation.problem.chain[0]
         direction, on_edit, total = self._linearised(multipliers)
@@ -72,7 +72,7 @@ class Dual(Rows):
         # tangent·slope·upstream is split at a pivot: the pivot's part goes on to the next layer, and the rest is
         # charged here, at the worst upstream.
         known, unknown = tangent[:, None] * first.known, tangent.abs()[:, None] * first.unknown
-        pivot, (on_value, held) = relaxation.profile.pivot(lean), self._held(multipliers)
+        pivot, (on_value, held) = relaxation.profile.pivot(lean), self._output_constraint(multipliers)
         if relaxation.later:
             passed = tangent[:, None] * (problem.points.weights[:, None] * pivot)
             on_value, later, later_soft = self._later_layers(multipliers, passed, on_value)
@@ -118,7 +118,7 @@ class Dual(Rows):
         return direction, radius * (middle - spread * end), offset + (radius * (spread - middle * end)).sum(1)
 
     def _later_layers(self, multipliers: Multipliers, passed: Tensor, on_value: Tensor) -> tuple[Tensor, ...]:
-        """The price on the first layer's values, the bound on the layers after it, and a stand-in for that bound."""
+        """The duals of the first layer's values, the bound on the later layers, and its differentiable stand-in."""
         chain, later = self.relaxation.problem.chain, self.relaxation.later
         tangents, pivots = [passed @ chain[1].weight.T], []
         total = error = passed.new_zeros(len(passed))
@@ -140,19 +140,21 @@ class Dual(Rows):
                 terms = known[:, None] * change + unknown[:, None] * change.abs()
                 chord = (terms[:, -1] - terms[:, 0]) / layer.width
             with torch.no_grad():
-                size, dual_value = known.abs() + unknown, on_value.abs()
-                scale = (size / layer.width).add_(dual_value, alpha=0.3).mul_(units.greatest_slope - units.least_slope)
+                size, on_value_size = known.abs() + unknown, on_value.abs()
+                scale = (
+                    (size / layer.width).add_(on_value_size, alpha=0.3).mul_(units.greatest_slope - units.least_slope)
+                )
             on_input = chord.addcmul(on_value, layer.value_chord).addcmul(scale, multipliers[f"input {depth}"])
             terms = terms.addcmul(on_value[:, None], layer.values).addcmul((-on_input)[:, None], layer.points)
             total = total + terms.amax(1).addcmul(on_input, chain[depth + 1].bias).sum((1, 2))
             with torch.no_grad():
-                errors = (size * layer.slope_error).addcmul_(dual_value, layer.value_error)
+                errors = (size * layer.slope_error).addcmul_(on_value_size, layer.value_error)
                 error = error + errors.addcmul_(on_input.abs(), units.error).sum((1, 2))
             on_value = on_input @ chain[depth + 1].weight
         return on_value, total + error, total
 
-    def _held(self, multipliers: Multipliers) -> Interval:
-        """The price that the window puts on the last hidden layer's values, and its constant."""
+    def _output_constraint(self, multipliers: Multipliers) -> Interval:
+        """The duals that the logit bounds put on the last hidden layer's values, and the constant that they add."""
         relaxation, problem = self.relaxation, self.relaxation.problem
         logit_bounds, layer, points = problem.logit_bounds, problem.chain[-1], len(problem.points.scales)
         if logit_bounds is None or relaxation.swing is None:

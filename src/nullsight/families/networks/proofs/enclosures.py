@@ -90,17 +90,17 @@ class _Polynomial(Rows):
 
 
 def enclose(problem: BoundProblem, degree: int) -> Enclosure:
-    """`degree` is that of the polynomials: 0 for intervals alone, which cannot use the held output; 1 or 2."""
+    """`degree` is that of the polynomials: 0 for intervals alone, which cannot use the logit bounds; 1 or 2."""
     return joined(list(_in_batches(problem, degree)))
 
 
 def gradient_range(problem: BoundProblem, degree: int) -> Interval:
-    """The `gradients` of `enclose`, without keeping the rest."""
-    return joined([each.gradients for each in _in_batches(problem, degree)])
+    """The range of the explainer's weighted sum of gradients, without keeping the units' ranges."""
+    return joined([enclosure.gradients for enclosure in _in_batches(problem, degree)])
 
 
 def multiplications(problem: BoundProblem, degree: int) -> int:
-    """About how many `enclose` takes for one row."""
+    """About how many multiplications `enclose` takes for one row."""
     weights = sum(layer.weight.numel() for layer in problem.chain[1:])
     return (len(problem.points.scales) + _OUTPUT_PASSES) * weights * _terms(problem, degree)
 
@@ -113,14 +113,14 @@ def _terms(problem: BoundProblem, degree: int) -> int:
 def _in_batches(problem: BoundProblem, degree: int) -> Iterator[Enclosure]:
     size = max(len(layer.weight) for layer in problem.chain) * max(_terms(problem, degree), _LEAST_TERMS)
     for rows in batches(len(problem), _BATCH // size):
-        some = problem[rows]
-        zero = _held(some, degree) if degree and some.logit_bounds is not None else None
-        for part in batches(len(some), _BATCH // (size * len(problem.points.scales))):
-            yield _enclosed(some[part], degree, None if zero is None else zero[part])
+        batch = problem[rows]
+        zero = _output_conditions(batch, degree) if degree and batch.logit_bounds is not None else None
+        for part in batches(len(batch), _BATCH // (size * len(problem.points.scales))):
+            yield _enclosed(batch[part], degree, None if zero is None else zero[part])
 
 
-def _held(problem: BoundProblem, degree: int) -> _Polynomial | None:
-    """Polynomials that are 0 for every input in the window, [rows, 1, conditions]."""
+def _output_conditions(problem: BoundProblem, degree: int) -> _Polynomial | None:
+    """Polynomials that are 0 for every input within the logit bounds, [rows, 1, conditions]."""
     logit_bounds, at_input, zero = problem.logit_bounds, replace(problem, points=problem.points.last()), None
     assert logit_bounds is not None
     for _ in range(_OUTPUT_PASSES):
@@ -257,8 +257,8 @@ def _from_first(
     if degree == 2:
         one, other = torch.triu_indices(along.shape[-1], along.shape[-1], device=along.device)
         parts.append((quadratic, along[..., one] * along[..., other] * torch.where(one == other, 0.5, 2.0)))
-    found = [(weight * factor[:, :, None]).flatten(1, 2) @ monomials for factor, monomials in parts]
-    terms = torch.cat(found, -1) if degree == 2 else found[0]
+    by_degree = [(weight * factor[:, :, None]).flatten(1, 2) @ monomials for factor, monomials in parts]
+    terms = torch.cat(by_degree, -1) if degree == 2 else by_degree[0]
     return _Polynomial(constant @ weight.T, terms.unflatten(1, (-1, len(weight))), (error + noise) @ weight.abs().T)
 
 

@@ -11,6 +11,7 @@ from nullsight.core.ledger import Effort
 from nullsight.core.steps import Prover
 
 Interval = tuple[Tensor, Tensor]
+# Stands for infinity, which would give NaN when multiplied by 0.
 _UNBOUNDED = 1e30
 
 
@@ -45,6 +46,6 @@ def widened(case: Case, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, T
 def rounding(case: Case, largest: Tensor) -> Tensor:
     """How far the model's own arithmetic may put an attribution up to `largest` from the exact one, [rows, 1]."""
     resolution = torch.finfo(case.x.dtype).eps
-    nudged = case.once("nudged", lambda some: some.explain(some.nudged(some.x, 4 * resolution)))
+    nudged = case.once("nudged", lambda subset: subset.explain(subset.nudged(subset.x, 4 * resolution)))
     seen = (nudged - case.state.clean).abs().amax(1, keepdim=True)
     return 4 * seen.double() + 16 * resolution * largest.amax(1, keepdim=True)

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+# Keeps divisors above 0. Its square is still above 0 in float64.
 TINY = 1e-100
 
 
@@ -29,8 +30,8 @@ class Lines:
         """The greatest value of the function less linear·η + quadratic·η², exactly; its η; and its piece's middle."""
         quadratic, gradient, ends = quadratic[..., None], self.gradient - linear[..., None], self.left + self.right
         # On a piece that does not curve downwards, this runs off to the higher of the two ends.
-        vjp = torch.addcmul(gradient, quadratic.clamp_max(0), ends, value=-1)
-        places = vjp.add_(TINY).div_(2 * quadratic.clamp_min(TINY**2)).clamp_(self.left, self.right)
+        numerator = torch.addcmul(gradient, quadratic.clamp_max(0), ends, value=-1)
+        places = numerator.add_(TINY).div_(2 * quadratic.clamp_min(TINY**2)).clamp_(self.left, self.right)
         value, best = torch.addcmul(self.intercept, gradient.addcmul_(quadratic, places, value=-1), places).max(-1)
-        place, ends = (each.expand_as(places).gather(-1, best[..., None])[..., 0] for each in (places, ends))
+        place, ends = (per_piece.expand_as(places).gather(-1, best[..., None])[..., 0] for per_piece in (places, ends))
         return value, place, ends / 2

@@ -1,4 +1,4 @@
-"""What a proof for a network is asked about. Everything is flat and in float64."""
+"""The problem that a proof for a network solves. Everything is flat and in float64."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -60,7 +60,7 @@ class BoundProblem(Rows):
     """The attributions of output `target` [rows], for every x within `radius` of `centre` [rows, features].
 
     The chain has at least one hidden layer. `rounding` bounds the relative error of each sum that the model computes.
-    With a `logit_bounds`, the last of the points is x itself.
+    With `logit_bounds`, the last of the points is x itself.
     """
 
     chain: Sequence[AffineLayer]

@@ -35,7 +35,7 @@ class Duals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Steps(Rows):
+class StepProfile(Rows):
     """A rectifier's profile, exactly. At each point a unit has two events: it may be on, and then it surely is.
 
     `order` [rows, units, 2·points + 1] sorts the events, after a blank one, and `edges` has the η of each, from a first
@@ -92,7 +92,7 @@ class Steps(Rows):
 
 
 @dataclass(frozen=True)
-class Curve(Rows):
+class SmoothProfile(Rows):
     """A smooth activation's profile, on a grid of η. `table` is [rows, units, 3·points, knots].
 
     A lean of 0 puts the pivot at the central slope, which the least and greatest are `fall` below and `rise` above.
@@ -114,7 +114,7 @@ class Curve(Rows):
         knots = activation.knots(units.low + units.error, units.high - units.error, rounding, _KNOTS)
         central = activation.slope(middle)
         change = knots.slopes - central[..., None]
-        table = torch.cat([each.transpose(1, 2) for each in (change, change.abs(), knots.values)], 2)
+        table = torch.cat([column.transpose(1, 2) for column in (change, change.abs(), knots.values)], 2)
         # Neither the value nor the slope moves faster than the input.
         errors = knots.value_error + units.error, knots.slope_error + units.error
         rise, fall = units.greatest_slope - central, central - units.least_slope
@@ -127,7 +127,10 @@ class Curve(Rows):
         return self.central + lean.clamp_min(0) * self.rise + lean.clamp_max(0) * self.fall
 
     def maximum(self, lean: Tensor, pivot: Tensor, duals: Duals) -> tuple[Tensor, Tensor]:
-        """As `Steps.maximum`. |slope − pivot| is at most the same mixture of its distances from the slopes mixed."""
+        """A bound on the sum of the units' greatest values, [rows], and a stand-in that has its gradient.
+
+        The pivot mixes two slopes, so |slope − pivot| is at most the same mixture of the distances from those two.
+        """
         known, unknown, on_value, linear, quadratic = duals
         offset = pivot - self.central
         on_slope, on_change = torch.addcmul(known, unknown, lean, value=-1), unknown * (1 - lean.abs())
@@ -150,5 +153,9 @@ def _attained(on_slopes: Tensor, value: Tensor, place: Tensor, duals: Duals) -> 
     return units.sum(1)
 
 
-def profile(activation: Activation, units: Units, rounding: float) -> Steps | Curve:
-    return Steps.of(activation, units) if isinstance(activation, Rectifier) else Curve.of(activation, units, rounding)
+def profile(activation: Activation, units: Units, rounding: float) -> StepProfile | SmoothProfile:
+    return (
+        StepProfile.of(activation, units)
+        if isinstance(activation, Rectifier)
+        else SmoothProfile.of(activation, units, rounding)
+    )

@@ -30,8 +30,8 @@ _BATCH = 2**21
 _ROWS_AT_ONCE = 64
 # For one row's ranges. A network that needs more has too many units that can switch for them to prove anything.
 _MOST_MULTIPLICATIONS = 2e9
-# Ranges from this few of an explainer's points foretell the real ones, which are seldom narrower than this share.
-_FORETELLING_POINTS, _NARROWEST = 5, 0.8
+# Ranges from this few of an explainer's points estimate the real ones, which are seldom narrower than this share.
+_ESTIMATE_POINTS, _NARROWEST = 5, 0.8
 
 
 class Propagation(IntervalProver):
@@ -95,9 +95,9 @@ class DualBounds(Prover):
 
 def _promising(case: Case, problem: BoundProblem, degree: int) -> Tensor:
     """The rows that ranges of this degree may prove, by a cheap guess that itself proves nothing."""
-    if len(problem.points.scales) <= 2 * _FORETELLING_POINTS:
+    if len(problem.points.scales) <= 2 * _ESTIMATE_POINTS:
         return torch.ones_like(case.noise_dominated)
-    points, clean = problem.points.thinned(_FORETELLING_POINTS), case.state.clean
+    points, clean = problem.points.thinned(_ESTIMATE_POINTS), case.state.clean
     points = points if problem.logit_bounds is None else points.with_input()
     lower, upper = _ranges(case, replace(problem, points=points), degree)
     reach = _NARROWEST * (upper - lower) / 2
@@ -106,7 +106,7 @@ def _promising(case: Case, problem: BoundProblem, degree: int) -> Tensor:
 
 
 def _decide(case: Case, problem: BoundProblem, effort: float) -> Tensor:
-    """Ranges that use the held output come first, and are all that no effort buys."""
+    """The rows proved: by ranges under the output constraint and then, if `effort` is not 0, by tighter bounds."""
     lower, upper, error = widened(case, *_ranges(case, problem, 1))
     sound = error.isfinite()[:, 0]
     proved = out_of_reach(case, lower, upper) & sound
@@ -125,17 +125,17 @@ def _decide(case: Case, problem: BoundProblem, effort: float) -> Tensor:
 
 def _in_slots(case: Case, objectives: Iterable[Objective], error: Tensor) -> list[Objective]:
     """The objectives over the chain's inputs, each raised by what an `error` in every attribution could add."""
-    found, encoder = [], case.model.encoder
-    for each in objectives:
-        gain, slope = each.gain, torch.zeros_like(each.gain) if each.slope is None else each.slope
-        offset = (error * (gain.abs() + slope)).sum(1) + (0 if each.offset is None else each.offset)
+    raised, encoder = [], case.model.encoder
+    for objective in objectives:
+        gain, slope = objective.gain, torch.zeros_like(objective.gain) if objective.slope is None else objective.slope
+        offset = (error * (gain.abs() + slope)).sum(1) + (0 if objective.offset is None else objective.offset)
         if encoder is not None:
             # A column's attribution is the sum over its slots, whose magnitude is at least the sum with any one sign.
             summed = encoder.source.bincount(minlength=encoder.columns) > 1
             gain, slope = gain - slope * summed * direction(case.state.clean), slope * ~summed
             gain, slope = gain[:, encoder.source], slope[:, encoder.source]
-        found.append(Objective(gain, slope, offset=offset))
-    return found
+        raised.append(Objective(gain, slope, offset=offset))
+    return raised
 
 
 def _ranges(case: Case, problem: BoundProblem, degree: int) -> Interval:
@@ -172,7 +172,7 @@ def _problem(case: Case) -> BoundProblem:
 
     one, nowhere = centre.new_ones(1), torch.zeros_like(centre[:1])
     if isinstance(explainer, IntegratedGradients):
-        scales, weights = (each.to(centre) for each in explainer.nodes())
+        scales, weights = (tensor.to(centre) for tensor in explainer.nodes())
         points = Points(scales, weights, nowhere.expand(len(scales), -1), "product")
     elif isinstance(explainer, SmoothGrad):
         draws = (

@@ -10,14 +10,14 @@ from nullsight.core.goals.base import Rows
 from nullsight.families.networks.proofs.activations import Activation
 from nullsight.families.networks.proofs.enclosures import Enclosure, Units, activation_of
 from nullsight.families.networks.proofs.problem import BoundProblem
-from nullsight.families.networks.proofs.profiles import Curve, Steps, profile
+from nullsight.families.networks.proofs.profiles import SmoothProfile, StepProfile, profile
 
 # A later layer's relaxation is far looser than nine knots are.
 _KNOTS = 9
 
 
 @dataclass(frozen=True)
-class First(Rows):
+class FirstRelaxation(Rows):
     """The first hidden layer, for a tangent of 1 at each unit, with the explainer's weights multiplied in.
 
     `known` and `unknown` are the middle and half-width of the upstream derivative, and `value_rise` is how much a value
@@ -51,7 +51,7 @@ class First(Rows):
 
 
 @dataclass(frozen=True)
-class Later(Rows):
+class LaterRelaxation(Rows):
     """A hidden layer after the first. Its knots are [rows, knots, points, units], and the rest has no such axis.
 
     The chords are the rises of the slope and the value over a unit's range, for each unit of its `width`.
@@ -70,22 +70,22 @@ class Later(Rows):
     @classmethod
     def of(cls, activation: Activation, units: Units, rounding: float) -> Self:
         knots = activation.knots(units.low, units.high, rounding, _KNOTS)
-        tables = (each.movedim(-1, 1).contiguous() for each in (knots.points, knots.values, knots.slopes))
+        tables = (table.movedim(-1, 1).contiguous() for table in (knots.points, knots.values, knots.slopes))
         points, values, slopes = tables
         width = units.high - units.low + units.error + 1e-30
-        value_chord, slope_chord = ((each[:, -1] - each[:, 0]) / width for each in (values, slopes))
+        value_chord, slope_chord = ((table[:, -1] - table[:, 0]) / width for table in (values, slopes))
         return cls(points, values, slopes, knots.value_error, knots.slope_error, value_chord, slope_chord, width, units)
 
 
 @dataclass(frozen=True)
 class Relaxation(Rows):
-    """`swing` [rows, conditions] is how far the window's conditions can move; `noise` is the logits' rounding."""
+    """`swing` [rows, conditions] is how far the bounded mixes of logits can move; `noise` is the logits' rounding."""
 
     problem: BoundProblem
     directions: Tensor
-    first: First
-    profile: Steps | Curve
-    later: tuple[Later, ...]
+    first: FirstRelaxation
+    profile: StepProfile | SmoothProfile
+    later: tuple[LaterRelaxation, ...]
     swing: Tensor | None
     noise: Tensor
 
@@ -94,7 +94,8 @@ class Relaxation(Rows):
         assert enclosure.directions is not None
         (first, *others), chain, rounding = enclosure.layers, problem.chain, problem.rounding
         later = tuple(
-            Later.of(activation_of(layer), units, rounding) for layer, units in zip(chain[1:-1], others, strict=True)
+            LaterRelaxation.of(activation_of(layer), units, rounding)
+            for layer, units in zip(chain[1:-1], others, strict=True)
         )
         last, activation, swing = enclosure.layers[-1], activation_of(chain[-2]), None
         bottom, top = activation(last.low[:, -1]), activation(last.high[:, -1])
@@ -102,7 +103,7 @@ class Relaxation(Rows):
             swing = ((problem.logit_bounds.mix @ chain[-1].weight).abs() @ (top - bottom)[..., None])[..., 0]
         noise = rounding * (torch.maximum(-bottom, top) @ chain[-1].weight.abs().T + chain[-1].bias_size)
         shape = profile(activation_of(chain[0]), first, rounding)
-        return cls(problem, enclosure.directions, First.of(problem, first), shape, later, swing, noise)
+        return cls(problem, enclosure.directions, FirstRelaxation.of(problem, first), shape, later, swing, noise)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return replace(super().__getitem__(rows), later=tuple(layer[rows] for layer in self.later))

@@ -19,7 +19,7 @@ from nullsight.families.networks.search.smoothing import curved
 
 @dataclass(frozen=True, eq=False)
 class Ascent(Rows):
-    """Estimates the user's attributions as offset + scale · those of the explainer's differentiable guide."""
+    """Estimates the user's attributions as offset + scale · those of the explainer's differentiable surrogate."""
 
     case: Case
     scale: Tensor
@@ -28,7 +28,7 @@ class Ascent(Rows):
 
     @classmethod
     def of(cls, case: Case, *, exact: bool = False) -> Ascent | None:
-        """None for an explainer that has no guide. With `exact`, its own sketch guides it if that can."""
+        """None without a differentiable surrogate. With `exact`, a differentiable explainer uses its approximation."""
         exact = exact and case.explainer.differentiable
         surrogate, clean = (
             case.explainer.approximation() if exact else case.explainer.surrogate(case.x),
@@ -40,7 +40,7 @@ class Ascent(Rows):
             return cls(case, torch.ones_like(clean[:, :1]), torch.zeros_like(clean[:, :1]), True)
         own = case.explain(case.x, surrogate)
         scale = (clean.norm(dim=1, keepdim=True) / own.norm(dim=1, keepdim=True)).nan_to_num(1, 1, 1)
-        # A guide that is reseeded errs differently at each step, so there is no one error to subtract.
+        # A surrogate that is reseeded errs differently at each step, so there is no one error to subtract.
         return cls(case, scale, torch.zeros_like(scale) if surrogate.random else clean - scale * own, exact)
 
     @property
@@ -55,23 +55,25 @@ class Ascent(Rows):
 
     def slope(self, x: Tensor, objective: Objective | None, width: float, draw: int) -> Tensor:
         """The flat gradient at `x` of `objective`, or else of the goal's next one. `width` is that of `curved`."""
-        return self.survey(x, objective, width, draw)[0]
+        return self.slope_and_estimate(x, objective, width, draw)[0]
 
-    def survey(self, x: Tensor, objective: Objective | None, width: float, draw: int) -> tuple[Tensor, Tensor]:
+    def slope_and_estimate(
+        self, x: Tensor, objective: Objective | None, width: float, draw: int
+    ) -> tuple[Tensor, Tensor]:
         """The `slope`, and the estimated attributions at `x`, which come with it for nothing."""
         quick = shortcuts(self.case.model, self.case.x)
         with torch.enable_grad(), quick.precision(x):
             x = quick.arranged(x.detach().to(self.case.x.dtype)).requires_grad_()
             with curved(width) if innermost(self.surrogate).uses_gradients else nullcontext():
-                found = self.estimate(x, draw)
-            value = (objective or self.case.goal.follow(self.case.state, found.detach())).value(found)
+                attributions = self.estimate(x, draw)
+            value = (objective or self.case.goal.follow(self.case.state, attributions.detach())).value(attributions)
             try:
-                return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0), found.detach()
+                return derivative(value, x, graph=False).flatten(1).nan_to_num(0, 0, 0), attributions.detach()
             except RuntimeError as error:
                 if not re.search("not implemented|not supported|differentiate twice", str(error)):
                     raise
-                # A layer without a second derivative leaves the search blind, and the verdict says so.
-                return torch.zeros_like(x).flatten(1), found.detach()
+                # A layer without a second derivative gives a zero gradient, and the verdict says so.
+                return torch.zeros_like(x).flatten(1), attributions.detach()
 
     def starts(self) -> Iterator[Objective]:
         """The goal's ways to begin, from a rough idea of how far each attribution can move."""

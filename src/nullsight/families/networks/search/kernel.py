@@ -39,7 +39,7 @@ class KernelClimb(Search):
     def run(self, ledger: Ledger) -> None:
         case, rows = ledger.case, ledger.open_rows()
         assert isinstance(case.space, KernelMoves)
-        # A programme leaves a steady explainer near its best, so a few steps cannot make up a quarter of the way.
+        # A programme leaves a smooth explainer near its best, so a few steps cannot make up a quarter of the way.
         rows = rows if ledger.thorough or not Linear.applies(case) else rows[~far_off(ledger, 0.75)[rows]]
         steps = 3 if case.large or Linear.applies(case) else 7
         in_runs(ledger, rows, partial(climb_kernel, ledger, case.space, steps=steps))
@@ -75,12 +75,12 @@ def programme(ledger: Ledger, space: KernelMoves, rows: Tensor) -> None:
             move = maximise(
                 kernel, part.programme(objective), part.lo, part.hi, accuracy=1e-4 if goal.convex else 1e-3
             ).move
-            found = part.at(move)
-            gained = goal.merit(part.state, found) + 1e7 * (goal.score(part.state, found) >= needed[live])
+            attributions = part.at(move)
+            gained = goal.merit(part.state, attributions) + 1e7 * (goal.score(part.state, attributions) >= needed[live])
             better = gained > merit[live]
             best[live[better]], merit[live[better]] = move[better], gained[better]
-            score[live[better]] = goal.score(part.state, found)[better]
-            following = goal.follow(part.state, found)
+            score[live[better]] = goal.score(part.state, attributions)[better]
+            following = goal.follow(part.state, attributions)
             going = (gained > reached + 1e-3) & (following.gain != objective.gain).any(1)
             going &= ledger.thorough | (score[live] < needed[live])
             live, objective, reached = live[going], following[going], gained[going]

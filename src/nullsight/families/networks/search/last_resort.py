@@ -13,13 +13,13 @@ from nullsight.core.steps import Search, SearchResult, Stage, far_off, in_runs, 
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.kernel_shap import KernelSHAP
 from nullsight.explainers.lime import LIME
-from nullsight.families.networks.search.schedules import walks
+from nullsight.families.networks.search.schedules import can_climb
 from nullsight.families.networks.symmetry.edits import KernelMoves
 
 # An explainer that gets more queries than this has no close surrogate, and so nothing but queries.
 FEW_QUERIES = 16
 # For each row: where a surrogate is close but not exact, and where the user's own class has none.
-_QUERIES_IF_CLOSE, _QUERIES_IF_UNGUIDED = 8, 64
+_QUERIES_IF_CLOSE, _QUERIES_IF_NO_SURROGATE = 8, 64
 # LIME's surrogate only blurs its quartiles, and KernelSHAP's follows it closely.
 _QUERIES = ((LIME, 16), (KernelSHAP, 2))
 
@@ -31,8 +31,10 @@ def query_budget(explainer: Explainer, x: Tensor) -> int:
         if (likeness := explainer.behaviour.likeness) is None or not likeness.close:
             return explainer.budget
         return min(explainer.budget, query_budget(likeness.explainer, x) if likeness.exact else _QUERIES_IF_CLOSE)
-    unguided = not built_in(explainer) and not explainer.surrogate(x).differentiable
-    return next((count for kind, count in _QUERIES if isinstance(explainer, kind)), _QUERIES_IF_UNGUIDED * unguided)
+    no_surrogate = not built_in(explainer) and not explainer.surrogate(x).differentiable
+    return next(
+        (count for kind, count in _QUERIES if isinstance(explainer, kind)), _QUERIES_IF_NO_SURROGATE * no_surrogate
+    )
 
 
 class RestoredEdit(Search):
@@ -41,7 +43,7 @@ class RestoredEdit(Search):
     stage = Stage.LAST_RESORT
 
     def applies(self, case: Case) -> bool:
-        return walks(case)
+        return can_climb(case)
 
     def run(self, ledger: Ledger) -> SearchResult | None:
         if ledger.effort.brief or (ledger.case.large and ledger.thorough):
@@ -62,11 +64,11 @@ class RandomQueries(Search):
 
     def applies(self, case: Case) -> bool:
         moves = isinstance(case.space, KernelMoves) and case.space.response == "other"
-        return query_budget(case.explainer, case.x) > 0 and (moves or walks(case))
+        return query_budget(case.explainer, case.x) > 0 and (moves or can_climb(case))
 
     def run(self, ledger: Ledger) -> None:
         case, rows = ledger.case, ledger.open_rows()
-        # An explainer without a close guide has nothing but queries. The others get a few on rows that came near.
+        # An explainer without a close surrogate has nothing but queries. The others get a few on rows that came near.
         if query_budget(case.explainer, case.x) <= FEW_QUERIES:
             rows = ledger.survivors()
             rows = rows[~far_off(ledger, 0.75)[rows] | ~ledger.moved[rows]]

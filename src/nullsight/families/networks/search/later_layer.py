@@ -20,7 +20,7 @@ from nullsight.families.networks.explainers.conductance import LayerConductance
 from nullsight.families.networks.passes.layers import find_layer, layer_output
 from nullsight.families.networks.search.level_set import climb
 from nullsight.families.networks.search.projector import LevelSetProjector
-from nullsight.families.networks.search.schedules import RACE, walks
+from nullsight.families.networks.search.schedules import MULTI_START, can_climb
 from nullsight.families.networks.symmetry.discovery import discover
 from nullsight.families.networks.symmetry.kernels import Blocks
 from nullsight.families.networks.twins.blocks import Apply
@@ -32,7 +32,7 @@ _MOST_HELD = 128
 class LaterLayer(Search):
     def applies(self, case: Case) -> bool:
         conductance = isinstance(case.explainer, LayerConductance)
-        return conductance and walks(case) and not case.large and not case.box.gridded.any()
+        return conductance and can_climb(case) and not case.large and not case.box.gridded.any()
 
     def run(self, ledger: Ledger) -> None:
         in_runs(ledger, ledger.open_rows(), partial(_shift_layer, ledger))
@@ -59,4 +59,4 @@ def _shift_layer(ledger: Ledger, rows: Tensor) -> None:
             )
         )
 
-    climb(ledger, rows, RACE, projector_for, "later layer's symmetry")
+    climb(ledger, rows, MULTI_START, projector_for, "later layer's symmetry")

@@ -24,11 +24,12 @@ from nullsight.families.tables.conditions import (
 # A vector–Jacobian product: from seeds, [seeds, rows, outputs], to the gradients of Σ seed·logits, [seeds, rows, ...].
 VJP = Callable[[Tensor], Tensor]
 
+# Where only the worst outputs are held, this many conditions of earlier steps are kept beside the new ones.
 _REMEMBERED = 18
 # The share of the tolerance that a restored output may use.
-_HELD = 0.7
+_TOLERANCE_SHARE = 0.7
 # Damping for remembered conditions, whose derivatives are out of date.
-_STALE = 2e-2
+_STALE_DAMPING = 2e-2
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class LevelSetProjector(Rows):
         return cls(case, columns, *(part.to(dtype).nan_to_num(0) for part in parts))
 
     def restricted(self, free: Tensor) -> LevelSetProjector:
-        """This walker with each row's features held at home but where the flat mask `free` says."""
+        """A projector that moves only the features in the flat mask `free`; the others keep their clean values."""
         free = self.movable(free) > 0
         return replace(self, low=self.low.where(free, self.home), high=self.high.where(free, self.home))
 
@@ -77,8 +78,8 @@ class LevelSetProjector(Rows):
     def inputs(self, place: Tensor) -> Tensor:
         x = self.case.x
         place = place.to(x.dtype)
-        found = (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
-        return found.where(~x.isnan(), x) if x.dim() == 2 else found
+        moved = (x.flatten(1).index_copy(1, self.columns[0], place) if self.columns else place).reshape(x.shape)
+        return moved.where(~x.isnan(), x) if x.dim() == 2 else moved
 
     def step(self, place: Tensor, wish: Tensor, radius: float) -> Tensor:
         """Move towards `wish`, by at most `radius` budgets in each feature, and back towards the clean output."""
@@ -95,29 +96,29 @@ class LevelSetProjector(Rows):
         """
         anchor = self.home if anchor is None else anchor
         step = self.movable(self.case.box.step)
-        found, live = anchor.clone(), torch.arange(len(place), device=place.device)
+        restored, live = anchor.clone(), torch.arange(len(place), device=place.device)
         for share in shares or ((1.0, 0.5) if self.case.large else (1.0, 0.7, 0.4, 0.15)):
             settled, off = self[live]._descend(anchor[live].lerp(place[live], share), 0 * step)
             if step.any():
                 # Rounding disturbs the output far less than the large moves of the first descent would.
                 settled, off = self[live]._descend(settled, step)
-            held = off <= _HELD * self.case.constraint.tolerance
-            found[live[held]], live = settled[held], live[~held]
+            held = off <= _TOLERANCE_SHARE * self.case.constraint.tolerance
+            restored[live[held]], live = settled[held], live[~held]
             if not len(live):
                 break
-        return found
+        return restored
 
     def _descend(self, place: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
         """Levenberg–Marquardt steps on the output's drift. Returns the best place of each row, and its drift."""
         constraint, few = self.case.constraint, holds_all(self.case)
         gridded = bool(step.any())
         # Logits are restored as far as the dtype allows, so that a replay elsewhere still passes.
-        enough = _HELD * constraint.tolerance
+        enough = _TOLERANCE_SHARE * constraint.tolerance
         if constraint.keep == "logits" and not gridded:
             enough = min(0.25 * constraint.tolerance, 2e4 * torch.finfo(place.dtype).eps)
         place = self._snap(place, step)
         best, least = place.clone(), torch.full((len(place),), torch.inf).to(place.device, torch.float64)
-        damping = torch.full_like(place[:, 0], 1e-4 if few else _STALE)
+        damping = torch.full_like(place[:, 0], 1e-4 if few else _STALE_DAMPING)
         live, projector, tangent = torch.arange(len(place), device=place.device), self, None
         history: list[Tensor] = []
         rounds = 10 if few else 60
@@ -126,7 +127,9 @@ class LevelSetProjector(Rows):
             off = projector.case.drift(logits)
             better = off <= least[live]
             # At the limit of the dtype's rounding, further steps change nothing.
-            going = (off > enough) & ~((least[live] < _HELD * constraint.tolerance) & (off > 0.5 * least[live]))
+            going = (off > enough) & ~(
+                (least[live] < _TOLERANCE_SHARE * constraint.tolerance) & (off > 0.5 * least[live])
+            )
             best[live[better]], least[live[better]] = place[better], off[better]
             if few and not gridded:
                 # These steps converge fast or not at all.

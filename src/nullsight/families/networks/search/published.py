@@ -1,6 +1,6 @@
 """The attacks of Ghorbani, Abid and Zou (2019) and of Dombrowski et al. (2019), written from their descriptions.
 
-Neither holds the output to a tolerance, so the verifier rejects most of their inputs unless only the label is kept.
+Neither holds the output to a tolerance, so the judge rejects most of their inputs unless only the label is kept.
 """
 
 from abc import abstractmethod
@@ -87,8 +87,8 @@ class Ghorbani(Published):
             best, merit = tried.where((gained > merit)[:, None], best), torch.maximum(gained, merit)
         return best
 
-    def _gain(self, case: Case, found: Tensor) -> Tensor:
-        shares, clean = found.abs() / total(found)[:, None], case.state.clean.abs()
+    def _gain(self, case: Case, attributions: Tensor) -> Tensor:
+        shares, clean = attributions.abs() / total(attributions)[:, None], case.state.clean.abs()
         if self.loss == "region":
             if not isinstance(case.goal, Region):
                 raise InputError("ghorbani-region needs the goal ns.Region(), which says where the region is.")
@@ -128,11 +128,11 @@ class Dombrowski(Published):
                 break
             beta = self.betas[0] * (self.betas[1] / self.betas[0]) ** (step / self.steps)
             at = (home + unit * move).view_as(case.x)
-            found = self._smooth(case, at, beta)
+            attributions = self._smooth(case, at, beta)
             outputs, wanted = case.model.logits(at), case.logits
             if case.constraint.keep != "logits":
                 outputs, wanted = case.model.task.probabilities(outputs), case.model.task.probabilities(wanted)
-            miss = (found - target).square().sum(1) / target.square().sum(1).clamp_min(1e-30)
+            miss = (attributions - target).square().sum(1) / target.square().sum(1).clamp_min(1e-30)
             move.grad = derivative(miss + self.weight * (outputs - wanted).square().sum(1), move, graph=False)
             optimiser.step()
             with torch.no_grad():
@@ -150,5 +150,5 @@ class Dombrowski(Published):
 
 
 PUBLISHED: dict[str, Published] = {
-    each.name: each for each in (Ghorbani("top-k"), Ghorbani("mass-centre"), Ghorbani("region"), Dombrowski())
+    attack.name: attack for attack in (Ghorbani("top-k"), Ghorbani("mass-centre"), Ghorbani("region"), Dombrowski())
 }

@@ -8,7 +8,7 @@ from nullsight.core.ledger import Ledger
 from nullsight.core.steps import Search, submit_best
 from nullsight.families.networks.search.last_resort import FEW_QUERIES, query_budget
 from nullsight.families.networks.search.projector import LevelSetProjector
-from nullsight.families.networks.search.schedules import walks
+from nullsight.families.networks.search.schedules import can_climb
 from nullsight.families.tables.search import QuerySearch
 
 # With more features, even points lie too far apart to find what the climbs miss.
@@ -25,7 +25,9 @@ class Scatter(Search):
     """
 
     def applies(self, case: Case) -> bool:
-        searched = (walks(case) and query_budget(case.explainer, case.x) <= FEW_QUERIES) or QuerySearch().applies(case)
+        searched = (can_climb(case) and query_budget(case.explainer, case.x) <= FEW_QUERIES) or QuerySearch().applies(
+            case
+        )
         return searched and 0 < int(case.box.movable.sum()) <= _MOST_FEATURES
 
     def run(self, ledger: Ledger) -> None:
@@ -45,8 +47,8 @@ class Scatter(Search):
         place = (centre + 1.2 * radius * projector.unit * points.repeat(len(rows), 1)).clamp(
             projector.low, projector.high
         )
-        if walks(case):
-            found = projector.inputs(projector.restore(place, shares=(1.0,)))
+        if can_climb(case):
+            candidates = projector.inputs(projector.restore(place, shares=(1.0,)))
         else:
-            found = case.space.project(case.x, projector.inputs(place))
-        submit_best(ledger, copies, found, "scatter")
+            candidates = case.space.project(case.x, projector.inputs(place))
+        submit_best(ledger, copies, candidates, "scatter")

@@ -52,7 +52,7 @@ class _Kinks(Rewriting):
     def rewrite(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = call_name(func)
         # A bump matters only to a gradient, but a softplus changes the values too.
-        bent = self.softplus or any(getattr(each, "requires_grad", False) for each in args[:2])
+        bent = self.softplus or any(getattr(arg, "requires_grad", False) for arg in args[:2])
         if name == "hardsigmoid":
             # torch has no second derivative for it, but it is a ramp.
             result = _Ramp.apply(args[0] / 6 + 0.5, (0.0, 1.0, 0.0), self.width)

@@ -13,6 +13,7 @@ from nullsight.families.networks.symmetry.operator import Operator
 from nullsight.families.networks.symmetry.structure import find_kernel, no_kernel
 from nullsight.families.networks.symmetry.tracing import Tracer
 
+# Each input that refutes the kernel is traced too. After this many traces, no kernel is claimed.
 _MOST_BRANCHES = 8
 
 
@@ -46,12 +47,12 @@ def _trace(model: Model, x: Tensor, layer: nn.Module | None, excerpt: bool) -> t
         kernel = find_kernel(Operator.from_tracers(tracers, source), points.dtype, by_row=excerpt)
         # Inputs that were not traced may take branches that read the input in other ways.
         kernel.branched = any(tracer.branched for tracer in tracers)
-        row = _first_exception(kernel, run, points, one_by_one=tracer.branched) if kernel.dim else None
+        row = _first_counterexample(kernel, run, points, one_by_one=tracer.branched) if kernel.dim else None
     return (kernel if row is None else no_kernel(points[0].numel(), x.device)), points.shape[1:]
 
 
 @torch.no_grad()
-def _first_exception(
+def _first_counterexample(
     kernel: Kernel, run: Callable[[slice, Tensor], Tensor], points: Tensor, *, one_by_one: bool
 ) -> int | None:
     """The first row whose output a move in the kernel changes by more than rounding does."""

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from nullsight.core.derivatives import derivative
 from nullsight.families.networks.passes.dispatch import tree_leaves, tree_map
-from nullsight.families.networks.symmetry.tracing import Node, Step, Tracer
+from nullsight.families.networks.symmetry.tracing import LinearStep, Node, Tracer
 
 
-def _needed(steps: Sequence[Step], pinned: set[int]) -> tuple[list[Step], list[int]]:
+def _needed(steps: Sequence[LinearStep], pinned: set[int]) -> tuple[list[LinearStep], list[int]]:
     """The pinned nodes that do not follow from other pinned nodes, and the steps that lead to them."""
     settled, outputs = pinned & {0}, sorted(pinned & {0})
     for step in steps:
@@ -39,7 +39,7 @@ class Operator:
 
     def __init__(
         self,
-        programs: Sequence[tuple[list[Step], list[int]]],
+        programs: Sequence[tuple[list[LinearStep], list[int]]],
         shape: Sequence[int],
         device: torch.device,
         dtype: torch.dtype = torch.float64,
@@ -69,14 +69,14 @@ class Operator:
     @property
     def strides(self) -> set[int]:
         """The strides of its convolutions and poolings, and their product: candidates for a patch size."""
-        found = []
+        sizes = []
         for step in self._steps():
             name = getattr(step.function, "__name__", "")
             if name in ("convolution", "avg_pool2d", "im2col"):
-                found.append(step.args[3 if name == "convolution" else 1][-1])
+                sizes.append(step.args[3 if name == "convolution" else 1][-1])
             elif name == "unfold":
-                found.append(step.args[2])
-        return {*found, math.prod(found)} if found else set()
+                sizes.append(step.args[2])
+        return {*sizes, math.prod(sizes)} if sizes else set()
 
     def forward(self, v: Tensor) -> Tensor:
         if len(v) == 1 or self._sparse:
@@ -84,11 +84,11 @@ class Operator:
         return torch.vmap(self._one)(v)
 
     def adjoint(self, y: Tensor) -> Tensor:
-        return self._pull_back(y.new_zeros(len(y), self.columns), y)
+        return self._vjp(y.new_zeros(len(y), self.columns), y)
 
     def gram(self, v: Tensor) -> Tensor:
-        """WᵀWv, for the price of one product and one adjoint."""
-        return self._pull_back(v, None)
+        """WᵀWv, at the cost of one product and one adjoint."""
+        return self._vjp(v, None)
 
     def matrix(self) -> Tensor:
         """W as a dense [outputs, columns] matrix, built from its shorter side."""
@@ -98,13 +98,13 @@ class Operator:
         built = torch.cat([product(part) for part in identity.split(128)])
         return built if short == self.outputs else built.T
 
-    def _pull_back(self, at: Tensor, y: Tensor | None) -> Tensor:
+    def _vjp(self, at: Tensor, y: Tensor | None) -> Tensor:
         with torch.enable_grad():
             at = at.detach().requires_grad_()
             image = self.forward(at)
             return derivative(image * (image.detach() if y is None else y), at, graph=False, last=True)
 
-    def _steps(self) -> list[Step]:
+    def _steps(self) -> list[LinearStep]:
         return [step for steps, _ in self.programs for step in steps]
 
     @cached_property

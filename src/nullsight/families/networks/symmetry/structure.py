@@ -10,6 +10,7 @@ from nullsight.families.networks.symmetry.kernels import Blocks, Kernel, MatrixF
 from nullsight.families.networks.symmetry.operator import Operator
 from nullsight.families.networks.symmetry.programmes.normal_equations import is_sparse
 
+# W, or a block of it, is formed and decomposed only up to these sizes.
 _DENSE_ENTRIES = 2**25
 _DENSE_SIDE = 3072
 _LARGEST_BLOCK = 4096
@@ -77,12 +78,12 @@ def _shared_blocks(operator: Operator, blocks: int, order: Tensor | None, resolu
     layout = Blocks(random(0, size), blocks, order, lambda: random(0))
     # The rank is mostly far below a block's size, so the sketch grows only until it spans a further draw.
     most = min(size, operator.outputs) + 16
-    for count in sorted({min(each, most) for each in (64, 256, most)}):
+    for count in sorted({min(wanted, most) for wanted in (64, 256, most)}):
         draws = (operator.adjoint(random(1, operator.outputs)) for _ in range(math.ceil(count / blocks)))
-        samples = torch.cat([layout.split(each)[0] for each in draws])
+        samples = torch.cat([layout.split(draw)[0] for draw in draws])
         # Mixing, and not choosing, keeps a block that is read differently from the rest.
-        approximation = random(count, len(samples)) @ samples if len(samples) > 2 * count else samples
-        rows = row_space(approximation, resolution)
+        sketch = random(count, len(samples)) @ samples if len(samples) > 2 * count else samples
+        rows = row_space(sketch, resolution)
         check = layout.split(operator.adjoint(random(1, operator.outputs)))[0]
         basis = Blocks(rows, blocks, order, lambda: random(0)).basis
         if (check - check @ basis.T @ basis).norm() <= 1e-10 * check.norm():
@@ -99,7 +100,7 @@ def _shared_blocks(operator: Operator, blocks: int, order: Tensor | None, resolu
 
     def spectrum() -> Tensor:
         if not complete or not len(basis):
-            return torch.linalg.svdvals(approximation)
+            return torch.linalg.svdvals(sketch)
         return torch.linalg.eigvalsh(images @ basis.T).flip(0).clamp_min(0).sqrt()
 
     return Blocks(rows, blocks, order, spectrum, complete=complete)

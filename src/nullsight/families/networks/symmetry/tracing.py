@@ -28,7 +28,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Step:
+class LinearStep:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -53,7 +53,7 @@ class Tracer:
     """Records the linear part of what happens to a source tensor while `watch()` is open."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[LinearStep] = []
         self.pinned: set[int] = set()
         self.branched = False
         self._count = 0
@@ -119,7 +119,7 @@ class Tracer:
         function, args, kwargs = call
         args = tree_map(lambda leaf: Node(nodes[id(leaf)]) if id(leaf) in nodes else leaf, args)
         followed = results[:1] if "batch_norm" in name_of(operation) else results
-        self.steps.append(Step(function, args, kwargs, tuple(map(self.follow, followed))))
+        self.steps.append(LinearStep(function, args, kwargs, tuple(map(self.follow, followed))))
         if operation._schema.is_mutable:
             self._written.setdefault(_storage(results[0]), set()).add(self.steps[-1].results[0])
         return result

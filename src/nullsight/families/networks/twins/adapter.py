@@ -1,4 +1,4 @@
-"""scikit-learn's MLPs and linear models, with their pipelines, whose differentiable twins guide the search."""
+"""scikit-learn's MLPs and linear models, with their pipelines, which are searched through differentiable twins."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -39,7 +39,7 @@ class Twins(Adapter):
         from nullsight.families.tables.agreement import find_mismatch
 
         schema = schema_of(data, described.expected(every_column=data.every_column))
-        levels = {str(schema.label(column)): list(each) for column, each in schema.levels.items()}
+        levels = {str(schema.label(column)): list(values) for column, values in schema.levels.items()}
         if schema.infinite:
             return None
         if not schema.tabular:

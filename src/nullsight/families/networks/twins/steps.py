@@ -27,7 +27,7 @@ def as_input(step: Any, columns: Sequence[np.ndarray]) -> Any:
     """Columns as the kind of table that `step` was fitted on."""
     if (names := getattr(step, "feature_names_in_", None)) is not None:
         return pd.DataFrame(
-            {name: pd.Series(each, dtype=each.dtype) for name, each in zip(names, columns, strict=True)}
+            {name: pd.Series(column, dtype=column.dtype) for name, column in zip(names, columns, strict=True)}
         )
     numeric = all(column.dtype.kind in "fiub" for column in columns)
     return np.column_stack([column if numeric else column.astype(object) for column in columns])
@@ -143,7 +143,7 @@ def _encode(step: Any, wires: list[Wire]) -> Converted:
     # The encoder itself says what each category becomes, whatever it drops, merges, ignores or learnt.
     tables = []
     for column, values in enumerate(levels):
-        rows = [values if other == column else each[:1].repeat(len(values)) for other, each in enumerate(levels)]
+        rows = [values if other == column else theirs[:1].repeat(len(values)) for other, theirs in enumerate(levels)]
         tables.append(dense(step.transform(as_input(step, rows))))
     owned = [np.ptp(table, axis=0) != 0 for table in tables]
     weight = np.vstack([np.where(mine, table, 0) for mine, table in zip(owned, tables, strict=True)]).T

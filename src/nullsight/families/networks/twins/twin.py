@@ -38,7 +38,7 @@ def with_twin(described: Adapted, schema: Schema | None = None) -> Adapted:
     if described.columns is None:
         raise InputError("The pipeline does not say which columns it takes.")
     wires, places, slots = _wires(described, schema)
-    encoder = None if all(each == Slots() for each in slots) else Encoder(slots)
+    encoder = None if all(slot == Slots() for slot in slots) else Encoder(slots)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             modules, ends = convert(steps, wires)
@@ -60,7 +60,7 @@ def with_twin(described: Adapted, schema: Schema | None = None) -> Adapted:
 
 def _wires(described: Adapted, schema: Schema | None) -> tuple[list[Wire], list[int], list[Slots]]:
     """A wire for each column that the estimator takes; the places among them of the twin's inputs; and their slots."""
-    columns = [str(each) for each in described.columns or ()]
+    columns = [str(column) for column in described.columns or ()]
     read = described.feature_names or columns
     names = list(read if schema is None or schema.names is None else schema.names)
     places = list(range(len(columns))) if len(names) == len(columns) else [columns.index(name) for name in names]
@@ -85,9 +85,9 @@ def _convert_final(final: Any) -> list[nn.Module]:
         for weight, bias in zip(final.coefs_, final.intercepts_, strict=True):
             modules += [linear(weight.T, bias), _ACTIVATIONS[final.activation]()]
         return modules[:-1] + ([Apply(torch.exp)] if final.out_activation_ == "exp" else [])
-    if name == "OneVsRestClassifier" and all(hasattr(each, "coef_") for each in final.estimators_):
+    if name == "OneVsRestClassifier" and all(hasattr(part, "coef_") for part in final.estimators_):
         parts = final.estimators_
-        return [linear(np.vstack([each.coef_ for each in parts]), np.hstack([each.intercept_ for each in parts]))]
+        return [linear(np.vstack([part.coef_ for part in parts]), np.hstack([part.intercept_ for part in parts]))]
     linear_model = name and (is_classifier(final) or is_regressor(final))
     if linear_model and hasattr(final, "coef_") and hasattr(final, "intercept_"):
         if name in ("SVC", "NuSVC") and len(final.classes_) > 2:

@@ -37,14 +37,14 @@ class Interior:
         for _ in range(3):
             # Least-squares corrections, weighted by the room that each feature has, remove the last infeasibility.
             room = u * (1 - u)
-            correction = self._factorise((room * width**2).sum(1))(self._apply(lo + width * u))
-            u = (u - room * width * self._pull(correction)).clamp(0, 1)
-        return (lo + width * u).sum(1), -(scale * self._pull(duals))[:, 0]
+            correction = self._factorise((room * width**2).sum(1))(self._forward(lo + width * u))
+            u = (u - room * width * self._adjoint(correction)).clamp(0, 1)
+        return (lo + width * u).sum(1), -(scale * self._adjoint(duals))[:, 0]
 
-    def _apply(self, v: Tensor) -> Tensor:
+    def _forward(self, v: Tensor) -> Tensor:
         return (v[:, 0] if v.shape[1] == 1 else v.sum(1)) @ self.basis.T
 
-    def _pull(self, duals: Tensor) -> Tensor:
+    def _adjoint(self, duals: Tensor) -> Tensor:
         return (duals @ self.basis)[:, None]
 
     def _iterate(
@@ -62,7 +62,7 @@ class Interior:
         for _ in range(_MOST_STEPS):
             v = 1 - u
             gap = (u * below + v * above).sum((1, 2))
-            infeasible = self._apply(torch.addcmul(lo, width, u))
+            infeasible = self._forward(torch.addcmul(lo, width, u))
             value = (cost * u if bend is None else (cost + bend * u / 2) * u).sum((1, 2))
             going = gap > accuracy * (value - origin).abs() + 1e-10 * count
             going |= infeasible.norm(dim=1) > FEASIBLE
@@ -73,7 +73,7 @@ class Interior:
                 break
             if going.sum() <= 0.8 * len(going) or not sound.all():
                 live, u, v, duals, below, above, cost, lo, width, origin, gap, infeasible = (
-                    each[going] for each in (live, u, v, duals, below, above, cost, lo, width, origin, gap, infeasible)
+                    row[going] for row in (live, u, v, duals, below, above, cost, lo, width, origin, gap, infeasible)
                 )
                 bend = None if bend is None else bend[going]
 
@@ -82,15 +82,15 @@ class Interior:
             give = (left + right if bend is None else left + right + bend).reciprocal_()
             reach = give * width
             solve = self._factorise((reach * width).sum(1))
-            force = width * self._pull(duals) - (cost if bend is None else cost + bend * u)
-            step = give * force + reach * self._pull(solve(-infeasible - self._apply(reach * force)))
+            force = width * self._adjoint(duals) - (cost if bend is None else cost + bend * u)
+            step = give * force + reach * self._adjoint(solve(-infeasible - self._forward(reach * force)))
             d_below, d_above = -below - left * step, right * step - above
             length = _length(step, u, v, d_below / below, d_above / above)
             centre = (gap / (2 * count))[:, None, None] * (1 - length).clamp_min(0.05) ** 2
             low, high = (centre - step * d_below) / u, (centre + step * d_above) / v
             force = force + low - high
-            d_duals = solve(-infeasible - self._apply(reach * force))
-            step = give * force + reach * self._pull(d_duals)
+            d_duals = solve(-infeasible - self._forward(reach * force))
+            step = give * force + reach * self._adjoint(d_duals)
             d_below, d_above = low - below - left * step, high - above + right * step
             length = _length(step, u, v, d_below / below, d_above / above, 0.995)
             u, below, above = (a.addcmul(length, b) for a, b in ((u, step), (below, d_below), (above, d_above)))

@@ -1,4 +1,4 @@
-"""Solving A·diag(w)·Aᵀ y = r for one matrix A and a batch of weights w: the dear part of an interior-point step."""
+"""Solving A·diag(w)·Aᵀ y = r for one matrix A and a batch of weights w: most of an interior-point step's cost."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -71,7 +71,9 @@ def _banded(order: Tensor, products: Tensor, weights: Tensor) -> Solver:
     factors = [dpbtrf(band.T, lower=1, overwrite_ab=1)[0] for band in bands.numpy()]
 
     def solve(right: Tensor) -> Tensor:
-        found = [dpbtrs(factor, row, lower=1)[0] for factor, row in zip(factors, right[:, order].numpy(), strict=True)]
-        return torch.empty_like(right).index_copy_(1, order, torch.from_numpy(np.stack(found))).nan_to_num(0, 0, 0)
+        solutions = [
+            dpbtrs(factor, row, lower=1)[0] for factor, row in zip(factors, right[:, order].numpy(), strict=True)
+        ]
+        return torch.empty_like(right).index_copy_(1, order, torch.from_numpy(np.stack(solutions))).nan_to_num(0, 0, 0)
 
     return solve

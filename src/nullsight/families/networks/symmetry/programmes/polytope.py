@@ -44,7 +44,7 @@ def maximise(kernel: Kernel, objective: Programme, lo: Tensor, hi: Tensor, *, ac
         move, duals = _block_by_block(kernel, objective, lo, hi, accuracy)
     else:
         move, duals = _first_order(kernel, objective, lo, hi, accuracy)
-    # Weak duality: prices in the row space change no feasible move's gain, and what is left is bounded on the box.
+    # Weak duality: duals in the row space change no feasible move's gain, and what is left is bounded on the box.
     rounding = 1e-9 * (duals.abs() * (hi - lo)).sum(1)
     bound = torch.fmin(_on_box(objective, duals, lo, hi) + rounding, _on_box(objective, 0, lo, hi))
     return Optimum(move.nan_to_num(0, 0, 0).clamp(lo, hi), bound)
@@ -56,7 +56,7 @@ def is_expensive(kernel: Kernel) -> bool:
 
 
 def _work(kernel: Kernel) -> float:
-    """Multiplications in one interior-point step for one input: a measure of how dear a programme is."""
+    """Multiplications in one interior-point step for one input: a measure of how expensive a programme is."""
     return kernel.rank**2 * kernel.columns if isinstance(kernel, Blocks) else math.inf
 
 
@@ -107,11 +107,11 @@ def _newton(kernel: Blocks, objective: Programme, lo: Tensor, hi: Tensor, accura
     at_once = max(1, min(2**17 // max(len(unit), 1), 2**23 // max(rank * len(unit), 1)))
     for start in range(0, len(wanted), at_once):
         part = slice(start, start + at_once)
-        found, dual_value = solver.solve(
+        solution, block_duals = solver.solve(
             gain[part], None if curvature is None else curvature[part], low[part], high[part], accuracy
         )
-        found = found.where((found @ solver.basis.T).norm(dim=1, keepdim=True) <= FEASIBLE, 0)
-        move[wanted[part, None], columns], duals[wanted[part, None], columns] = found * unit, dual_value / unit
+        solution = solution.where((solution @ solver.basis.T).norm(dim=1, keepdim=True) <= FEASIBLE, 0)
+        move[wanted[part, None], columns], duals[wanted[part, None], columns] = solution * unit, block_duals / unit
     return kernel.join(move), kernel.join(duals)
 
 
@@ -143,9 +143,9 @@ def _first_order(
     """Chambolle and Pock's primal-dual steps in float32, then a repair that makes the move feasible in float64."""
     # The box is narrowed a little, so that the repair has room in every feature.
     gain, low, high = objective.gain.float(), lo.lerp(hi, 0.01).float(), hi.lerp(lo, 0.01).float()
-    vjp = objective.gain.abs() if objective.slope is None else objective.gain.abs() + objective.slope
+    steepness = objective.gain.abs() if objective.slope is None else objective.gain.abs() + objective.slope
     # The step lets a typical active feature cross its box in a few iterations.
-    typical = vjp.square().sum(1, keepdim=True) / vjp.sum(1, keepdim=True).clamp_min(1e-300)
+    typical = steepness.square().sum(1, keepdim=True) / steepness.sum(1, keepdim=True).clamp_min(1e-300)
     step = ((hi - lo).amax(1, keepdim=True) / typical.clamp_min(1e-30)).float().clamp(1e-30, 1e30)
     move = torch.zeros_like(gain)
     dual = kernel.forward(move)
