@@ -10,10 +10,9 @@ from nullsight.core.models.model import Model, is_large
 from nullsight.core.models.readout import plain
 from nullsight.explainers.calculus import gradient
 from nullsight.families.networks.passes.dispatch import Watch, tree_leaves
-from nullsight.families.networks.passes.functions import ESCAPES, Calls, has_backward_hooks
+from nullsight.families.networks.passes.functions import ESCAPES, Calls, call_name, has_backward_hooks
 from nullsight.families.networks.proofs.activations import IDENTITY, LOGISTIC, TANH, Activation, Rectifier
 from nullsight.families.networks.shared_input import SharedInput
-from nullsight.families.networks.symmetry.operations import name_of
 from nullsight.families.networks.symmetry.operator import Operator
 from nullsight.families.networks.symmetry.tracing import Tracer
 
@@ -112,7 +111,7 @@ class _Reader:
         self.plain &= not (self._tracer.varies(tensor) or self._is_stale(tensor))
 
     def handle(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = name_of(operation)
+        name = call_name(operation)
         if not self.plain:
             return operation(*args, **kwargs)
         # Autograd itself detaches what it saves, and the search for a final softmax looks at the output.

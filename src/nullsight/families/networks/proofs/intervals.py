@@ -9,8 +9,8 @@ from nullsight.core.case import Case
 from nullsight.core.goals.base import GoalState
 from nullsight.core.ledger import Effort
 from nullsight.core.steps import Prover
+from nullsight.families.networks.proofs.activations import Interval
 
-Interval = tuple[Tensor, Tensor]
 # Stands for infinity, which would give NaN when multiplied by 0.
 _UNBOUNDED = 1e30
 

@@ -11,7 +11,8 @@ from nullsight.core.edits import Box
 from nullsight.core.goals.base import Objective
 from nullsight.core.ledger import Effort
 from nullsight.core.steps import Stage
-from nullsight.families.networks.proofs.intervals import Interval, IntervalProver, out_of_reach, rounding
+from nullsight.families.networks.proofs.activations import Interval
+from nullsight.families.networks.proofs.intervals import IntervalProver, out_of_reach, rounding
 from nullsight.families.networks.response import Linear
 from nullsight.families.networks.symmetry.edits import KernelMoves
 from nullsight.families.networks.symmetry.kernels import Kernel

@@ -16,11 +16,11 @@ from nullsight.explainers.gradient import Gradient, InputXGradient
 from nullsight.explainers.integrated_gradients import IntegratedGradients
 from nullsight.explainers.prefix import AffinePrefix
 from nullsight.explainers.smoothgrad import SmoothGrad
-from nullsight.families.networks.proofs.activations import IDENTITY
+from nullsight.families.networks.proofs.activations import IDENTITY, Interval
 from nullsight.families.networks.proofs.branching import best_degree, excludes, least_effort
 from nullsight.families.networks.proofs.chains import AffineLayer, read_chain
 from nullsight.families.networks.proofs.enclosures import attribution_range, gradient_range, multiplications
-from nullsight.families.networks.proofs.intervals import Interval, IntervalProver, out_of_reach, widened
+from nullsight.families.networks.proofs.intervals import IntervalProver, out_of_reach, widened
 from nullsight.families.networks.proofs.problem import BoundProblem, LogitBounds, Points, batches
 from nullsight.families.tables.edits import TableEdits
 

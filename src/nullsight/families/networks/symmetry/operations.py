@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nullsight.families.networks.passes.dispatch import tree_leaves, tree_map
+from nullsight.families.networks.passes.functions import call_name
 
 aten = torch.ops.aten
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -36,14 +37,9 @@ _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_leg
 _SHAPE_ONLY = "isnan empty_like full_like new_empty new_empty_strided new_full new_ones new_zeros ones_like zeros_like"
 
 
-def name_of(operation: Any) -> str:
-    """The operation's name, the same for its in-place form."""
-    return str(operation.overloadpacket.__name__).removesuffix("_")
-
-
 def reads_values(operation: Any) -> bool:
     """False for an operation that uses only its argument's shape and dtype."""
-    return name_of(operation) not in _SHAPE_ONLY.split()
+    return call_name(operation) not in _SHAPE_ONLY.split()
 
 
 def linear_part(
@@ -57,7 +53,7 @@ def linear_part(
 
     `follows` is true of tensors that are affine in the input; `varies` of all that depend on it in any way.
     """
-    name = name_of(operation)
+    name = call_name(operation)
     if name in _BATCH_NORMS:
         return _batch_norm(name, args, varies)
     if name not in _ROLES or kwargs.get("rounding_mode") or any(map(varies, tree_leaves(kwargs))):

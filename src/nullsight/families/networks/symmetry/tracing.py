@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from nullsight.families.networks.passes.dispatch import Watch, tree_leaves, tree_map
-from nullsight.families.networks.passes.functions import ESCAPES, Calls
-from nullsight.families.networks.symmetry.operations import linear_part, name_of, reads_values
+from nullsight.families.networks.passes.functions import ESCAPES, Calls, call_name
+from nullsight.families.networks.symmetry.operations import linear_part, reads_values
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Tracer:
             return result
         function, args, kwargs = call
         args = tree_map(lambda leaf: Node(nodes[id(leaf)]) if id(leaf) in nodes else leaf, args)
-        followed = results[:1] if "batch_norm" in name_of(operation) else results
+        followed = results[:1] if "batch_norm" in call_name(operation) else results
         self.steps.append(LinearStep(function, args, kwargs, tuple(map(self.follow, followed))))
         if operation._schema.is_mutable:
             self._written.setdefault(_storage(results[0]), set()).add(self.steps[-1].results[0])
