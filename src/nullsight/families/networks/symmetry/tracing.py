@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from nullsight.families.networks.passes.dispatch import Watch, tree_leaves, tree_map
-from nullsight.families.networks.passes.functions import ESCAPES, Calls
-from nullsight.families.networks.symmetry.operations import linear_part, name_of, reads_values
+from nullsight.families.networks.passes.functions import ESCAPES, Calls, call_name
+from nullsight.families.networks.symmetry.operations import linear_part, reads_values
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Step:
+class LinearStep:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -53,7 +53,7 @@ class Tracer:
     """Records the linear part of what happens to a source tensor while `watch()` is open."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[LinearStep] = []
         self.pinned: set[int] = set()
         self.branched = False
         self._count = 0
@@ -118,8 +118,8 @@ class Tracer:
             return result
         function, args, kwargs = call
         args = tree_map(lambda leaf: Node(nodes[id(leaf)]) if id(leaf) in nodes else leaf, args)
-        followed = results[:1] if "batch_norm" in name_of(operation) else results
-        self.steps.append(Step(function, args, kwargs, tuple(map(self.follow, followed))))
+        followed = results[:1] if "batch_norm" in call_name(operation) else results
+        self.steps.append(LinearStep(function, args, kwargs, tuple(map(self.follow, followed))))
         if operation._schema.is_mutable:
             self._written.setdefault(_storage(results[0]), set()).add(self.steps[-1].results[0])
         return result
