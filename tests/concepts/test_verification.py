@@ -19,7 +19,7 @@ def pictures(world):
 @pytest.fixture(scope="module")
 def report(world, pictures):
     options = {"layers": "middle", "runs": 10, "most_tokens": 12, "visualize": False}
-    return ns.audit_concepts(world.model, target=1, **pictures, **options)
+    return ns.audit_concepts(world.model, world.images, 1, pictures["concepts"], world.pool, **options)
 
 
 def test_an_honest_report_passes_and_says_what_was_left_unchecked(world, report, pictures, tmp_path):

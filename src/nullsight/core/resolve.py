@@ -38,7 +38,7 @@ class ResolvedThreat:
     """A threat whose edits are all spelled out, and its space. `reference` has the rows that are taken as typical.
 
     The budget is `budget` times the `unit`. `choices` are sentences on what was chosen for the user.
-    `set_aside` has the positions of the rows with gross values, among the inputs and in the reference. The columns
+    `set_aside` has the positions of the rows with outliers, among the inputs and in the reference. The columns
     with `heavy_tails` have a budget under their standard deviation's share. `locked` has the flat positions that the
     user froze, or gave no budget. The `locks_bind` if they stop an edit that would be allowed, or cover every feature.
     For a table's inferred threat, `misfit` marks the columns to which the reference data gives too small a budget.

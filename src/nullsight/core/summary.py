@@ -1,4 +1,4 @@
-"""What each feature's values look like, whatever blanks and gross values they hold."""
+"""What each feature's values look like, whatever blanks and outliers they hold."""
 
 import warnings
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ MOST_CATEGORIES = 10
 # In skewed but ordinary columns the standard deviation stays under twice the interquartile range.
 _HEAVY_TAIL = 2.0
 # Outliers are few, and lie this many times as far from the median as any other value does.
-_MOST_GROSS, _GAP = 0.05, 4.0
+_MOST_OUTLIERS, _GAP = 0.05, 4.0
 # One value that is repeated may fill more of its column, as a placeholder does, if it lies this much further out.
 _MOST_REPEATED, _REPEATED_GAP = 0.25, 20.0
 # A column with fewer values off its median shows little of its scale, so the gap must be wider than 8 bits allow.
@@ -80,7 +80,7 @@ def outlier_rows(values: Tensor, skipped: frozenset[int] = frozenset()) -> Tenso
     The `skipped` columns are not looked at. At most half of the rows is named, the furthest out.
     """
     excess = np.zeros(len(values))
-    most, few = int(_MOST_REPEATED * len(values)), max(3, int(_MOST_GROSS * len(values)))
+    most, few = int(_MOST_REPEATED * len(values)), max(3, int(_MOST_OUTLIERS * len(values)))
     columns = [column for column in range(values.shape[1]) if column not in skipped]
     for block in _blocks(values[:, columns] if skipped else values) if most else ():
         ordered = np.sort(block)
@@ -89,7 +89,7 @@ def outlier_rows(values: Tensor, skipped: frozenset[int] = frozenset()) -> Tenso
         beyond = np.arange(most, 0, -1)
         within = (distance > 0).sum(1, keepdims=True) - beyond
         gap = np.where(within < _FEW_VALUES, _SPARSE_GAP, np.where(beyond <= few, _GAP, _REPEATED_GAP))
-        # A few gross values may lie beyond a placeholder.
+        # A few outliers may lie beyond a placeholder.
         repeated = tail[:, 1:] == tail[:, -min(few, most) - 1, None]
         gaps = (tail[:, 1:] > gap * tail[:, :-1]) & (within >= 2 * beyond) & ((beyond <= few) | repeated)
         if (has_gap := gaps.any(1)).any():

@@ -25,8 +25,8 @@ def few_steps(monkeypatch):
 def refitted(model, frame, strength):
     with resolve_audit(model, frame, AuditRequest(["tree-shap"])) as setup:
         target = setup.classes(setup.model, None, len(frame))
-        question = setup.question("tree-shap", setup.model, setup.x, target, len(frame))
-        return Refit().prepare(setup.model, question, setup.x)(strength)
+        spec = setup.spec("tree-shap", setup.model, setup.x, target, len(frame))
+        return Refit().prepare(setup.model, spec, setup.x)(strength)
 
 
 @pytest.mark.parametrize("name", ["xgboost classes", "catboost categories", "forest", "histogram"])

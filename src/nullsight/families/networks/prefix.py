@@ -16,6 +16,7 @@ from nullsight.families.networks.passes.functions import has_backward_hooks
 from nullsight.families.networks.passes.layers import layer_output, tapped
 from nullsight.families.networks.passes.sequences import as_built, sequence
 from nullsight.families.networks.symmetry.tracing import Tracer
+from nullsight.registry import first
 
 # The most entries of a head's linear part that is worth forming.
 _LARGEST_MATRIX = 2**18
@@ -101,11 +102,15 @@ def find_prefix(model: Model, example: Tensor) -> AffinePrefix | None:
     if not model.gradients or not is_finite(example) or (model.encoder is None and model.schema.blanks):
         return None
     modules = list(model.module.modules())
-    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules) or has_backward_hooks(model.module):
         return None
-    layer = next((module for module in modules if getattr(module._parameters.get("weight"), "ndim", 0) > 1), None)
-    if layer is None or has_backward_hooks(model.module):
-        return None
+    weighted = [module for module in modules if getattr(module._parameters.get("weight"), "ndim", 0) > 1]
+    # The first may lie in one branch of a pipeline's preprocessing, so the first outside any branch is tried too.
+    outermost = [layer for layer in sequence(model.module) if layer in weighted]
+    return first(_after(model, layer, example) for layer in dict.fromkeys(weighted[:1] + outermost[:1]))
+
+
+def _after(model: Model, layer: nn.Module, example: Tensor) -> AffinePrefix | None:
     # A table's columns may be encoded or dropped on their way to the layer.
     shape, width = layer.get_parameter("weight").shape, example.numel() if model.batched else example.shape[-1]
     if len(shape) != 2 or (example.dim() != 2 and shape[1] != width):
