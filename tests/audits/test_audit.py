@@ -334,3 +334,21 @@ def test_a_findings_verdict_interval_and_gate(counts, verdict):
     assert finding.interval == pytest.approx(tuple(binomtest(counts[0], 100).proportion_ci(method="wilson")))
     assert finding.worst_share == wilson(counts[0] + counts[3], 100)[1]
     assert (finding.failure(0.05) is None) == (verdict in ("certified", "unbroken"))
+
+
+def test_a_photo_is_audited_when_no_earlier_attack_moved_it():
+    model = made(
+        lambda: nn.Sequential(
+            nn.Conv2d(3, 8, 7, 2, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 4)
+        )
+    )
+    photos = (inputs(1, 3, 64, 64) * 255).round() / 255
+    report = ns.audit(
+        ns.adapt(model, task="classification"),
+        photos,
+        explainers="gradient",
+        scopes="symmetry",
+        fixes=False,
+        progress=False,
+    )
+    assert report.findings[0].counts["certified"] == 1

@@ -69,7 +69,7 @@ def test_an_edited_report_fails(world, report, pictures, tmp_path, path, value, 
     (tmp_path / "report.json").write_text(json.dumps(document))
     result = ns.verify(tmp_path, world.model, **pictures if needs_pictures else {})
     assert not result
-    assert "stripes" in result.problems[0]
+    assert "stripes" in " ".join(result.problems)
 
 
 def test_a_damaged_report_gets_a_message(world, report):

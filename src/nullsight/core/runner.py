@@ -113,6 +113,8 @@ def _inherit(ledger: Ledger, earlier: Ledger) -> None:
     """Carry over what another scope or budget found for the same rows, so that a wider one is never the weaker."""
     rows = ledger.open_rows()
     rows = rows[differs(earlier.inputs[rows], ledger.case.x[rows]).flatten(1).any(1)]
+    if not len(rows):
+        return
     rows = rows[~_carried(ledger, earlier, rows)]
     for source, subset in earlier.by_source(rows):
         case, inputs = ledger.case[subset], earlier.inputs[subset]

@@ -26,7 +26,8 @@ def masked_scores(model: Model, x: Tensor, target: Tensor, output: Output, masks
         rows_at_once, means = max(1, size // (len(background) * len(masks[part]))), []
         for rows, classes in zip(x.split(rows_at_once), target.split(rows_at_once), strict=True):
             logits = prefix.tail(mix(rows).flatten(0, 2))
-            picked = model.task.pick(logits, classes.repeat_interleave(len(logits) // len(rows)), output)
-            means.append(picked.view(len(rows), len(background), -1).mean(1))
+            values = model.task.probabilities(logits) if output == "probability" else logits
+            mean = values.reshape(len(rows), len(background), -1).mean(1).view(-1, values.shape[1])
+            means.append(model.task.pick(mean, classes.repeat_interleave(len(mean) // len(rows))).view(len(rows), -1))
         scores.append(torch.cat(means).T)
     return torch.cat(scores)

@@ -45,7 +45,9 @@ def verify(
             checks.problems, checks.unchecked = check_files(Path(str(report)), loaded)
         resolve_name(REPORT_KINDS[loaded.kind].check)(checks, loaded, model, inputs=inputs, **given)
     except (KeyError, TypeError, IndexError, AttributeError, ValueError, ZeroDivisionError) as error:
-        if not saved or isinstance(error, InputError):
+        if isinstance(error, InputError):
             raise
-        raise InputError(f"The report in {report} is damaged ({error!r}). Restore it, or audit again.") from error
+        raise InputError(
+            f"The report{f' in {report}' * saved} is damaged ({error!r}). Restore it, or audit again."
+        ) from error
     return checks.result()
