@@ -42,7 +42,7 @@ def _integrated_gradients():
             rows,
             partial(ns.IntegratedGradients(), model, x, t),
             peers,
-            2 if " " in name else 20 if rows == 10 else 75,
+            2 if " " in name or rows == 10 else 40,
         )
 
 
@@ -104,7 +104,7 @@ def _model_agnostic(name, model, x, train, predict, output):
         coalitions.cache_clear()
         return ns.KernelSHAP(background, output=output)(model, x, 1)
 
-    yield compared("KernelSHAP", name, len(x), ours, peers, 10 if "pipeline" in name else 20)
+    yield compared("KernelSHAP", name, len(x), ours, peers, 2 if "pipeline" in name else 10)
     lime = LimeTabularExplainer(train, random_state=0)
 
     def explain():

@@ -21,7 +21,7 @@ from nullsight.registry import first
 # The most entries of a head's linear part that is worth forming.
 _LARGEST_MATRIX = 2**18
 # Larger passes leave the processor's cache, and have their memory handed back to the system each time.
-_CACHED_BYTES = 2**22
+_CACHED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
