@@ -75,3 +75,6 @@ from .reports.loading import load_report as load_report
 from .reports.verification import Verification as Verification
 
 __version__: str
+
+from .core.threat import Percent as Percent
+from .core.threat import Switch as Switch

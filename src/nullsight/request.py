@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from nullsight.core.case import AttackSpec, Case, make_case
 from nullsight.core.constraint import OutputConstraint, choose_constraint
 from nullsight.core.explainer import Explainer, suited, tables_of
 from nullsight.core.goals.base import Goal
+from nullsight.core.goals.reasons import ReasonCodes
 from nullsight.core.goals.region import Region
 from nullsight.core.goals.topk import TopK
 from nullsight.core.instances import instances_of
+from nullsight.core.kinds import KindRules, find_trends
 from nullsight.core.models.model import Model, predict, rows_per_pass
 from nullsight.core.models.opening import open_model
 from nullsight.core.models.targets import as_target
@@ -23,7 +26,7 @@ from nullsight.core.resolve import ResolvedThreat, ThreatRequest, resolve
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Threat
 from nullsight.errors import InputError, check_unambiguous
-from nullsight.explainers.adopted.blackbox import prepared
+from nullsight.explainers.adopted.blackbox import is_slow, prepared
 from nullsight.explainers.adopted.libraries import adopt
 from nullsight.explainers.registry import named_explainer
 
@@ -68,6 +71,7 @@ class ResolvedAudit:
     threat_request: ThreatRequest
     resolved: ResolvedThreat
     constraint: OutputConstraint
+    default_constraint: OutputConstraint
     request: AuditRequest
     given: tuple[Any, Any]
 
@@ -101,6 +105,15 @@ class ResolvedAudit:
             ready, self.goal, self.resolved.space, self.constraint, total, self.seed, self.resolved.locks_bind
         )
 
+    def kind_rules(self, explainer: Explainer, classes: Tensor | None = None) -> KindRules | None:
+        """What tells the kinds of this explainer's forgeries apart; None unless the inputs are a table."""
+        if not self.model.schema.tabular:
+            return None
+        return KindRules(
+            find_trends(self.model, explainer, self.reference, classes, slow=is_slow(explainer) or explainer.random),
+            self.default_constraint,
+        )
+
     def case(self, explainer: Any, target: Any = None) -> Case:
         """The case of all the user's rows."""
         return self.case_of(explainer, *instances_of(self.model).pick(target))
@@ -122,15 +135,16 @@ def resolve_audit(model: Any, inputs: Any, request: AuditRequest) -> Iterator[Re
         f"{what} of {explainer.name}": table for explainer in objects for what, table in tables_of(explainer).items()
     }
     every_column = request.every_column or any(explainer.reads_every_column for explainer in objects)
-    keep = (
-        getattr(request.threat, "keep", None) or request.amendments.get("keep") or getattr(request.goal, "keep", None)
-    )
+    stated_keep = getattr(request.threat, "keep", None) or request.amendments.get("keep")
+    keep = stated_keep or getattr(request.goal, "keep", None)
     classifies = keep in ("probabilities", "label")
     with open_model(model, inputs, tables, every_column=every_column, classifies=classifies) as (opened, x):
         schema = opened.schema
-        if opened.task.regressor and getattr(request.goal, "concerns", None) is not None:
-            raise InputError("Reason codes need a classifier, and the model is a regressor. Pass one that decides.")
         goal = request.goal or (Region() if schema.things == "images" else TopK(1))
+        if opened.task.regressor and isinstance(goal, ReasonCodes):
+            if goal.adverse not in (1, None):
+                raise InputError("A regressor has no adverse class: its reasons are what raises the prediction.")
+            goal, keep = replace(goal, adverse=None), stated_keep
         others = None if reference is None else schema.encode(reference, "reference data")
         threat_request = ThreatRequest(opened, x, others, request.threat, request.amendments, request.replayed)
         resolved = resolve(threat_request)
@@ -139,9 +153,11 @@ def resolve_audit(model: Any, inputs: Any, request: AuditRequest) -> Iterator[Re
         box = resolved.space.box
         # A regressor with gradients is held tightly even on a grid, as its units give no other scale.
         jumps = not opened.gradients or box is None or (bool(box.gridded.any()) and not opened.task.regressor)
-        keep, tolerance, choices = choose_constraint(
-            keep, resolved.threat, opened.task, logits, coarse=jumps, usual=resolved.space.usual_tolerance
+        choose = partial(
+            choose_constraint, task=opened.task, logits=logits, coarse=jumps, usual=resolved.space.usual_tolerance
         )
+        keep, tolerance, choices = choose(keep, resolved.threat.tolerance)
+        default = OutputConstraint.of(*choose(None, None)[:2], opened.task)
         threat = replace(resolved.threat, keep=keep, tolerance=tolerance)
         resolved = replace(resolved, threat=threat, choices=(*resolved.choices, *choices))
         yield ResolvedAudit(
@@ -151,6 +167,7 @@ def resolve_audit(model: Any, inputs: Any, request: AuditRequest) -> Iterator[Re
             threat_request,
             resolved,
             OutputConstraint.of(keep, tolerance, opened.task),
+            default,
             request,
             (model, inputs),
         )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nullsight.audits.kinds import kind_names, worsen
 from nullsight.audits.simplify import simplify
 from nullsight.core.case import Case
 from nullsight.core.challenge import challenge
@@ -40,6 +41,7 @@ class AttackResult:
             category as its position among the column's; see `frame`.
         forged: Whether that input meets the goal's threshold.
         restated: Whether it changes the stated reasons, but by less than the goal's margin.
+        kinds: For a table, the worst kind of forgery that was found, which is that of the input; else an empty string.
         score: How far the input gets; the threshold is 1.
         clean: The explanation of x.
         attributions: The explanation of `inputs`.
@@ -51,6 +53,7 @@ class AttackResult:
     inputs: Any
     forged: Tensor
     restated: Tensor
+    kinds: tuple[str, ...]
     score: Tensor
     clean: Tensor
     attributions: Tensor
@@ -137,6 +140,7 @@ def attack(
                 (untried := Ledger(case, effort)).closed.fill_(True)
                 return Standing(untried, untried), [NO_SYMMETRY] * len(case)
             _keep_restating_inputs(standing)
+            _finish_witnesses(standing.ledger, setup, searched=method is None)
             return standing, standing.verdicts()[1]
 
         attempts = [attempt(*part) for part in parts]
@@ -171,6 +175,7 @@ def _result(standings: list[Standing], reasons: list[str], setup: ResolvedAudit,
         schema.shown(inputs),
         torch.cat([ledger.forged for ledger in ledgers]),
         torch.cat([standing.restated for standing in standings]),
+        tuple(kind for ledger in ledgers for kind in kind_names(ledger)),
         torch.cat([ledger.score for ledger in ledgers]),
         presented(lambda ledger: ledger.case.state.clean),
         presented(lambda ledger: ledger.attributions),
@@ -180,6 +185,19 @@ def _result(standings: list[Standing], reasons: list[str], setup: ResolvedAudit,
         (schema, inputs, given),
         standings,
     )
+
+
+def _finish_witnesses(ledger: Ledger, setup: ResolvedAudit, *, searched: bool) -> None:
+    case, forged = ledger.case, ledger.forged.nonzero()[:, 0]
+    # A wider lead is no better a forgery of the reasons, so the kind decides. For other goals the score does.
+    ranks = searched and case.goal.at_any_margin() is not None
+    if len(forged) and (rules := setup.kind_rules(case.explainer, case.target)) is not None:
+        ledger.kind_rules = rules
+        if ranks:
+            worsen(ledger, rules)
+    if ranks and not case.model.gradients:
+        # Searches over jumps leave edits that do nothing.
+        simplify(ledger, forged)
 
 
 def _finish_proofs(strict: Ledger) -> None:
@@ -214,10 +232,4 @@ def _ensemble(case: Case, scope: str, effort: Effort) -> Standing | None:
     ledger = None if narrow is None else run(narrow, effort if scope == "symmetry" else replace(effort, brief=True))
     if scope == "any":
         ledger = run(case, effort, earlier=[] if ledger is None else [ledger])
-    if ledger is None:
-        return None
-    standing = settle(ledger)
-    if not case.model.gradients and case.goal.at_any_margin() is not None:
-        # Searches over jumps leave edits that do nothing, and a wider lead is no better a forgery of the reasons.
-        simplify(ledger, ledger.forged.nonzero()[:, 0])
-    return standing
+    return None if ledger is None else settle(ledger)

@@ -43,6 +43,7 @@ def audit(
     switches: int | None = None,
     edits: int | None = None,
     keep: Keep | None = None,
+    tolerance: float | Sequence[float] | None = None,
     rows: int | str | None = None,
     scopes: Sequence[str] = SCOPES,
     sweep: bool = True,
@@ -61,16 +62,18 @@ def audit(
             `DataLoader`.
         explainers: Explainer objects (nullsight's, Captum's, shap's or lime's) or short names such as `"ig"`. Unset,
             the usual ones for the model.
-        threat: Taken literally. Without one it is inferred from the data.
+        threat: What the attacker may do. Without one it is inferred from the data.
         goal: What counts as forged. Unset, replacing the top reason or, for images, `Region()`.
         target: The class to explain, one for each row, or for a graph `(nodes, class)`. Unset, the predicted class.
         reference: Typical data, such as the training set, for budgets, baselines and fixes. Unset, the inputs.
         seed: The same seed gives the same report on the same device, without a time budget.
-        epsilon: Amends the inferred threat, as do `frozen`, `switches`, `edits` and `keep`. See `Threat`.
+        epsilon: Amends the inferred threat, as do the five options after it. A dict names the columns that may change,
+            as in `{"income": ns.Percent(10)}`. See `Threat`.
         frozen: Columns that may not change.
         switches: How many categories or blanks of a row may be switched.
         edits: How many columns of a row may change at all.
         keep: What must stay as it is: `"logits"`, `"probabilities"`, or `"label"` for the decision alone.
+        tolerance: How far what is kept may move.
         rows: How many rows to sample, or `"all"`. Unset: 1,000 of a table, 100 small images, 10 photos or nodes.
         scopes: `"symmetry"`, `"any"` or both. Where the first has no edits, the second is audited whatever this says.
         sweep: Whether to try other budgets, for each row's `forged_at` and `safe_below`.
@@ -84,7 +87,14 @@ def audit(
     listed = [] if explainers is None else list(explainers) if isinstance(explainers, list | tuple) else [explainers]
     if explainers is not None and not listed:
         raise InputError("explainers is empty. Pass at least one, or leave it unset for the defaults.")
-    amendments = {"epsilon": epsilon, "frozen": frozen, "switches": switches, "edits": edits, "keep": keep}
+    amendments = {
+        "epsilon": epsilon,
+        "frozen": frozen,
+        "switches": switches,
+        "edits": edits,
+        "keep": keep,
+        "tolerance": tolerance,
+    }
     coverage = Coverage(target, rows, scopes, sweep, fixes, deadline_after(time_budget))
     inputs, reference = open_source(inputs, lazy=True), open_source(reference, lazy=True)
     request = AuditRequest(listed, threat, goal, first_look(reference, seed), seed, amendments)

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from nullsight.audits.budgets import Budgets, at_headline, measure
 from nullsight.audits.column_coverage import ColumnCoverage
+from nullsight.audits.kinds import kind_names, removable_reasons, worsen
 from nullsight.audits.simplify import simplify
 from nullsight.core.case import AttackSpec, Case, make_case
 from nullsight.core.instances import instances_of
-from nullsight.core.ledger import Effort
+from nullsight.core.kinds import KindRules
+from nullsight.core.ledger import Effort, Ledger
 from nullsight.core.models.model import Model
 from nullsight.core.runner import in_scope, run
 from nullsight.core.standing import Standing, settle
@@ -37,6 +39,7 @@ class Job:
     effort: Effort
     obstacle: str = ""
     coverage: ColumnCoverage | None = None
+    kind_rules: KindRules | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,14 +97,23 @@ def audit_chunk(chunk: Chunk) -> dict[str, Outcome]:
         # The first rows had this scope. A model that turns out to be random lacks it, and so may another subgraph.
         case = in_scope(whole, scope, job.examples) or replace(whole, space=whole.space.scaled(0), locked=False)
         ledger = run(case, job.effort, earlier=[previous.ledger for previous in earlier])
-        earlier = [standing := settle(ledger, earlier=earlier)]
-        if whole.model.schema.tabular:
-            forged = ledger.forged.nonzero()[:, 0]
-            strongest = forged[ledger.score[forged].argsort(descending=True, stable=True)]
-            simplify(ledger, strongest[: _SIMPLIFIED if whole.explainer.random else None])
+        standing = settle(ledger, earlier=earlier)
+        _simplify(ledger, ledger.forged.nonzero()[:, 0])
         narrower = measure(standing, narrower) if job.sweep else at_headline(standing)
+        if job.kind_rules is not None:
+            _simplify(ledger, worsen(ledger, job.kind_rules, [previous.ledger for previous in earlier]))
+            narrower = replace(
+                narrower, forged_at=narrower.forged_at.fmin(ledger.smallest.where(ledger.forged, torch.nan))
+            )
+        earlier = [standing]
         outcomes[scope] = _outcome(chunk, whole, standing, narrower)
     return outcomes
+
+
+def _simplify(ledger: Ledger, rows: Tensor) -> None:
+    if ledger.case.model.schema.tabular:
+        strongest = rows[ledger.score[rows].argsort(descending=True, stable=True)]
+        simplify(ledger, strongest[: _SIMPLIFIED if ledger.case.explainer.random else None])
 
 
 def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) -> Outcome:
@@ -117,6 +129,7 @@ def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) ->
         "safe_below": budgets.safe_below,
     }
     rows = {"index": chunk.indices.tolist(), "verdict": verdicts, "reason": reasons, "source": ledger.sources}
+    rows |= {"kind": kind_names(ledger), "removable": removable_reasons(standing)}
     rows |= {"key": row_keys(_relevant(case), instances_of(chunk.model).picked)} | (
         chunk.job.coverage.shares(case.state.clean) if chunk.job.coverage else {}
     )

@@ -41,7 +41,9 @@ class Conclusion:
                 uncovered = lack_of_coverage(tally.rows["covered"], tally.rows["misfit"])
                 if obstacle := job.obstacle or uncovered or (_REFUTED if refuted & set(tally.proofs) else ""):
                     tally.withhold(obstacle)
-                finding = tally.finding(label, scope, model.task.class_names, budgets, ranks=ranks)
+                finding = tally.finding(
+                    label, scope, model.task.class_names, budgets, ranks=ranks, kind_rules=job.kind_rules
+                )
                 this.findings.append(finding if model.schema.tabular else replace(finding, off_grid=0))
         if model.task.regressor and model.task.outputs > 1 and plan.sample.classes is None:
             this.notes.append(Caution(_FIRST_OUTPUT))

@@ -17,7 +17,7 @@ from nullsight.core.ledger import FULL_PROOF, Effort
 from nullsight.core.models.model import examples_of
 from nullsight.core.runner import in_scope
 from nullsight.errors import Caution, InputError, listed
-from nullsight.explainers.adopted.blackbox import BlackBox
+from nullsight.explainers.adopted.blackbox import is_slow
 from nullsight.explainers.registry import default_names
 from nullsight.request import SCOPES, ResolvedAudit, check_scope
 
@@ -72,7 +72,7 @@ def plan_audit(setup: ResolvedAudit, inputs: Any, explainers: Sequence[Any], cov
     chosen = [setup.explainer(given) for given in explainers or default_names(setup.model, setup.x)]
     # Somebody's own code, or a sampling explainer that must ask the model for every point, is a hundred times as slow.
     asks = not setup.model.gradients and any(explainer.random for explainer in chosen)
-    slow = asks or any(isinstance(getattr(explainer, "inner", explainer), BlackBox) for explainer in chosen)
+    slow = asks or any(map(is_slow, chosen))
     sample = Sample.draw(setup, inputs, coverage.target, coverage.rows, slow=slow)
     few = sample.parts()[0][: 1 if setup.model.schema.large else 16]
     (model, x), target = sample.inputs(few), None if sample.classes is None else sample.classes[few]
@@ -94,7 +94,16 @@ def plan_audit(setup: ResolvedAudit, inputs: Any, explainers: Sequence[Any], cov
             notes += [note for note in said if note not in notes]
         twins = sum(job.spec.explainer.name == spec.explainer.name for job in jobs.values())
         label = f"{spec.explainer.name} ({twins + 1})" if twins else spec.explainer.name
-        jobs[label] = Job(spec, tuple(scopes), coverage.sweep, examples, effort, strange, columns)
+        jobs[label] = Job(
+            spec,
+            tuple(scopes),
+            coverage.sweep,
+            examples,
+            effort,
+            strange,
+            columns,
+            setup.kind_rules(spec.explainer, sample.classes),
+        )
         if case.explainer.repeatable and not is_random(case):
             scores = case.goal.score(case.state, case.state.clean.roll(1, 1)).nan_to_num(0, 0, 0)
             probes |= {"model's outputs": case.logits, f"results of {label}": case.state.clean}

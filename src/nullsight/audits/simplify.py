@@ -1,5 +1,7 @@
 """Witnesses that a person believes: every edit that a forgery does not need is undone, and the rest are shrunk."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,10 @@ _ONE_BY_ONE = 10
 
 
 def simplify(ledger: Ledger, rows: Tensor) -> None:
-    """Replace the witnesses of these forged rows by plainer ones. The judge confirms each."""
+    """Replace the witnesses of these forged rows by plainer ones. The judge confirms each.
+
+    Once the ledger has `kind_rules`, a witness is never replaced by one of a milder kind.
+    """
     if len(rows) and ledger.case.model.original is not None:
         # A call of a pipeline costs more than all the rest of a trial, so it sees only the result, unless that fails.
         _simplify(draft := ledger.draft(), rows)
@@ -97,6 +102,11 @@ def _try(ledger: Ledger, rows: Tensor, candidates: Tensor) -> Tensor:
     forges = torch.zeros_like(rows, dtype=torch.bool)
     if len(rows):
         candidates, verdict = ledger.examine(rows, candidates)
-        ledger.keep(rows[verdict.valid], candidates[verdict.valid], verdict, verdict.forged)
-        forges[verdict.valid] = verdict.forged
+        rows, candidates, kept = rows[verdict.valid], candidates[verdict.valid], verdict.forged
+        if ledger.kind_rules is not None and len(rows):
+            classify = partial(ledger.kind_rules.classify, ledger.case[rows])
+            now = classify(ledger.inputs[rows], ledger.attributions[rows], ledger.logits[rows])
+            kept = kept & (classify(candidates, verdict.attributions, verdict.logits) <= now)
+        ledger.keep(rows, candidates, verdict, kept)
+        forges[verdict.valid] = kept
     return forges

@@ -7,6 +7,7 @@ from statistics import median_low
 from typing import Any
 
 from nullsight.audits.chunks import Outcome
+from nullsight.core.kinds import KINDS, KindRules
 from nullsight.reports.attributions import AttributionFinding, Witnesses
 from nullsight.reports.base import ROW_VERDICTS, WORST_FIRST
 
@@ -20,7 +21,7 @@ class Tally:
         self.rows: dict[str, list[Any]] = defaultdict(list)
         self.proofs: dict[str, None] = {}
         self.refuted: set[str] = set()
-        self.cut_short = False
+        self.cut_short = self.withheld = False
         self.witnesses: Witnesses | None = None
 
     def add(self, outcome: Outcome) -> None:
@@ -35,14 +36,21 @@ class Tally:
 
     def withhold(self, reason: str) -> None:
         """Make every row inconclusive, for this reason, but those that were forged."""
-        count = len(self.rows["verdict"])
+        count, self.withheld = len(self.rows["verdict"]), True
         self.rows["verdict"] = [
             verdict if verdict == "forgeable" else "inconclusive" for verdict in self.rows["verdict"]
         ]
         self.rows["reason"], self.rows["safe_below"], self.proofs = [reason] * count, [math.nan] * count, {}
 
     def finding(
-        self, explainer: str, scope: str, class_names: Sequence[str] | None, budgets: Sequence[float], *, ranks: bool
+        self,
+        explainer: str,
+        scope: str,
+        class_names: Sequence[str] | None,
+        budgets: Sequence[float],
+        *,
+        ranks: bool,
+        kind_rules: KindRules | None,
     ) -> AttributionFinding:
         """`budgets` are those that were searched. `ranks` says whether the goal is to change reasons by a margin."""
         rows, verdicts = self.rows, self.rows["verdict"]
@@ -52,7 +60,20 @@ class Tally:
             return [value for value, own in zip(rows[column], verdicts, strict=True) if own == verdict]
 
         order = sorted(range(len(verdicts)), key=rows["index"].__getitem__)
-        measures = {name: [_number(rows[name][at]) for at in order] for name in ("forged_at", "safe_below")}
+        measures: dict[str, list[Any]] = {
+            name: [_number(rows[name][at]) for at in order] for name in ("forged_at", "safe_below")
+        }
+        if any(rows["removable"]):
+            measures["removable"] = [rows["removable"][at] and list(rows["removable"][at]) for at in order]
+        by_kind: dict[str, Any] = {}
+        if kind_rules is not None:
+            measures["kind"] = [rows["kind"][at] for at in order]
+            by_kind = {
+                "kinds": {kind: rows["kind"].count(kind) for kind in KINDS},
+                "distinct_kinds": distinct_counts(among("forgeable", "key"), among("forgeable", "kind"), KINDS),
+                "kinds_searched": not (self.cut_short or self.withheld),
+                "trends": kind_rules.trends.long().tolist(),
+            }
         return AttributionFinding(
             explainer,
             scope,
@@ -67,9 +88,12 @@ class Tally:
             weak_search=sum(rows["weak"]),
             measures={"row": sorted(rows["index"]), **measures},
             restated=verdicts.count("restated") if ranks else None,
-            distinct=distinct_counts(rows["key"], verdicts),
+            distinct=distinct_counts(
+                rows["key"], verdicts, [verdict for verdict in WORST_FIRST if verdict in ROW_VERDICTS]
+            ),
             off_grid=sum(rows["off_grid"]),
             witnesses=self.witnesses,
+            **by_kind,
         )
 
 
@@ -78,12 +102,12 @@ def room_for(witnesses: Witnesses) -> int:
     return min(MOST_WITNESSES, max(MOST_WITNESS_BYTES // sum(part[0].nbytes for part in vars(witnesses).values()), 1))
 
 
-def distinct_counts(keys: Iterable[str], verdicts: Iterable[str]) -> dict[str, int]:
+def distinct_counts(keys: Iterable[str], verdicts: Iterable[str], worst_first: Sequence[str]) -> dict[str, int]:
     """How many distinct rows have each verdict. Copies of a row that fared differently count with their worst."""
     worst: dict[str, str] = {}
     for key, verdict in zip(keys, verdicts, strict=True):
-        worst[key] = min(verdict, worst.get(key, verdict), key=WORST_FIRST.index)
-    return {verdict: list(worst.values()).count(verdict) for verdict in ROW_VERDICTS}
+        worst[key] = min(verdict, worst.get(key, verdict), key=worst_first.index)
+    return {verdict: list(worst.values()).count(verdict) for verdict in worst_first}
 
 
 def per_class(

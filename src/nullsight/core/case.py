@@ -66,7 +66,9 @@ class Case(Rows):
         return len(self.x)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(super().__getitem__(rows), explainer=self.explainer.take(rows, self.x.shape))
+        return replace(
+            super().__getitem__(rows), explainer=self.explainer.take(rows, self.x.shape), space=self.space.take(rows)
+        )
 
     @property
     def box(self) -> Box:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from nullsight.core.models.links import SCORES_ONLY
 from nullsight.core.models.task import Task
-from nullsight.core.threat import Keep, Threat, numbers
+from nullsight.core.threat import Keep, numbers
 from nullsight.errors import Caution, InputError
 
 # With more classes than this, holding every logit leaves a search little room.
@@ -67,16 +67,16 @@ NOTHING_HELD = OutputConstraint("label", torch.inf, decision=False)
 
 
 def choose_constraint(
-    keep: Keep | None, threat: Threat, task: Task, logits: Tensor, *, coarse: bool, usual: float | None = None
+    keep: Keep | None, stated: Any, *, task: Task, logits: Tensor, coarse: bool, usual: float | None
 ) -> tuple[Keep, float | Sequence[float], list[str]]:
-    """What to keep, its tolerance, and why. `logits` are typical, and move in jumps if `coarse`."""
+    """What to keep, its tolerance unless one is `stated`, and why. `logits` are typical, and jump if `coarse`."""
     if task.regressor and keep not in (None, "logits"):
         raise InputError(f"keep is {keep!r}, but the model is a regressor. Use keep='logits', which holds its outputs.")
     loose = (coarse or task.outputs > MANY_CLASSES) and keep is None
     probable = task.kind in ("classification", "multi-label") and task.link not in SCORES_ONLY
     keep = keep or ("probabilities" if loose and probable else "logits")
-    if threat.tolerance is not None:
-        return keep, numbers("tolerance", threat.tolerance).tolist(), []
+    if stated is not None:
+        return keep, numbers("tolerance", stated).tolist(), []
     values, resolution = logits.double(), 4 * torch.finfo(logits.dtype).eps
     spreads = values.std(0) if len(values) > 1 else 0 * values[0]
     spread = float(spreads[spreads > 0].min() if (spreads > 0).any() else values.abs().max())

@@ -78,6 +78,18 @@ class EditSpace(ABC):
         """The same space with the values of this flat mask frozen too. Only one that has `units` need offer it."""
         raise NotImplementedError
 
+    def restricted(self, ways: Tensor) -> Self:
+        """The same space for a batch in which each value may fall or rise only where `ways` says, [rows, 2, values].
+
+        A switch needs both. Only a space that has `units` need offer this.
+        """
+        raise NotImplementedError
+
+    def take(self, rows: Tensor | slice) -> Self:
+        """This space for some rows of its batch. It differs only if it is `restricted`."""
+        box = self.box
+        return self if box is None or box.ways is None else self.restricted(box.ways[rows])
+
     def project(self, x: Tensor, wish: Tensor, only: Tensor | None = None) -> Tensor:
         """An allowed input near `wish`, which differs from x `only` where that flat mask says."""
         return wish
@@ -91,13 +103,17 @@ class EditSpace(ABC):
 class Box(EditSpace):
     """Each number may move by its own `epsilon`, between `low` and `high`, and in multiples of `step` unless that is 0.
 
-    The tensors are flat, [values], and float64. A blank stays blank.
+    The tensors are flat, [values], and float64. A blank stays blank. Where a number may move further one way than the
+    other, or by a part of its own size, `shares` has its limits as multiples of `epsilon`, [2, 2, values]: for falling
+    and for rising, a fixed one and one for each unit of its size.
     """
 
     epsilon: Tensor
     low: Tensor
     high: Tensor
     step: Tensor
+    shares: Tensor | None = None
+    ways: Tensor | None = None
 
     @property
     def box(self) -> Box:
@@ -110,7 +126,8 @@ class Box(EditSpace):
     @property
     def movable(self) -> Tensor:
         """The features whose budget reaches at least one step."""
-        return (self.epsilon > 0) & (self.epsilon >= self.step * (1 - GRID_SLACK))
+        relative = self.shares is not None and self.shares[:, 1].any(0)
+        return (self.epsilon > 0) & ((self.epsilon >= self.step * (1 - GRID_SLACK)) | relative)
 
     @property
     def gridded(self) -> Tensor:
@@ -127,7 +144,25 @@ class Box(EditSpace):
         # An edit must end within the bounds and on the grid, but need not start there.
         on_grid = self.on_grid(reference.flatten(1))[1] | reference.flatten(1).isnan()
         unbounded = torch.full_like(self.low, torch.inf)
-        return replace(self, low=-unbounded, high=unbounded, step=self.step * on_grid.all(0))
+        shares = self.shares
+        if shares is not None:
+            # The honest value is at most the submitted one's size plus the distance d, so d ≤ a + r·(size + d).
+            rest = 1 - self.epsilon * shares[:, 1:]
+            if (rest <= 0).any():
+                raise InputError("A change of 100% or more can start from any value, so no reason can be proved.")
+            shares = (shares / rest).flip(0)
+        return replace(self, low=-unbounded, high=unbounded, step=self.step * on_grid.all(0), shares=shares)
+
+    def restricted(self, ways: Tensor) -> Self:
+        return replace(self, ways=ways)
+
+    def reach(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each of these values may fall and rise, whatever the bounds. They broadcast to [rows, values]."""
+        down = up = self.epsilon
+        if self.shares is not None:
+            size = flat.double().abs().nan_to_num(0, 0, 0)
+            down, up = (self.epsilon * (fixed + relative * size) for fixed, relative in self.shares)
+        return (down, up) if self.ways is None else (down * self.ways[:, 0], up * self.ways[:, 1])
 
     def continuous(self) -> Self:
         """Without the grid, which a move in a kernel cannot respect."""
@@ -140,7 +175,8 @@ class Box(EditSpace):
         """For each value, [rows, values]: unchanged, or else within its budget and bounds, and on its grid."""
         x, changed = x.flatten(1), changed.flatten(1)
         before, after = (self.on_grid(batch)[0] if self.step.any() else batch.double() for batch in (x, changed))
-        near = (after - before).abs() <= self.epsilon + GRID_SLACK * self.step
+        down, up = self.reach(before)
+        near = (after - before).abs() <= up.where(after > before, down) + GRID_SLACK * self.step
         return (near & self.holds(changed)) | ~differs(before, after)
 
     def holds(self, flat: Tensor) -> Tensor:
@@ -163,7 +199,8 @@ class Box(EditSpace):
         if self.step.any():
             # Four levels of 8 bits are half of eight, however the pixels were rounded to be stored.
             move = (whole := self.snap(move)).where((move - whole).abs() <= GRID_SLACK * self.step, move)
-        return (move / self.epsilon).nan_to_num(0, 0, 0).amax(1)
+        down, up = self.reach(x.flatten(1))
+        return (move / up.where((changed > x).flatten(1), down)).nan_to_num(0, 0, 0).amax(1)
 
     def project(self, x: Tensor, wish: Tensor, only: Tensor | None = None) -> Tensor:
         flat = x.flatten(1)
@@ -183,24 +220,26 @@ class Box(EditSpace):
     def moves(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The exact range lo ≤ δ ≤ hi of each feature's move, [rows, values] in float64, whatever the grid."""
         flat = x.flatten(1).double()
-        lo, hi = torch.maximum(self.low - flat, -self.epsilon), torch.minimum(self.high - flat, self.epsilon)
+        down, up = self.reach(flat)
+        lo, hi = torch.maximum(self.low - flat, -down), torch.minimum(self.high - flat, up)
         return lo.clamp_max(0).nan_to_num(0), hi.clamp_min(0).nan_to_num(0)
 
     def ends(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and highest value that a search may give each feature: on the grid, and exact in x's dtype."""
         flat = x.flatten(1)
-        exact, epsilon = flat.double(), self.epsilon
-        lo, hi = torch.maximum(exact - epsilon, self.low), torch.minimum(exact + epsilon, self.high)
+        exact = flat.double()
+        down, up = self.reach(exact)
+        lo, hi = torch.maximum(exact - down, self.low), torch.minimum(exact + up, self.high)
         # A value that lies further outside its bounds than its budget reaches cannot move at all.
         lo, hi = (end.where(lo <= hi, exact) for end in (lo.clamp_max(exact), hi.clamp_min(exact)))
         # Rounding, even in float64, may have put an end just outside the budget.
         low, high = lo.to(x.dtype), hi.to(x.dtype)
-        low = torch.where((low < lo) | (exact - low > epsilon), low.nextafter(flat), low)
-        high = torch.where((high > hi) | (high - exact > epsilon), high.nextafter(flat), high)
-        if (stepped := (self.step > 0) & (epsilon > 0)).any():
+        low = torch.where((low < lo) | (exact - low > down), low.nextafter(flat), low)
+        high = torch.where((high > hi) | (high - exact > up), high.nextafter(flat), high)
+        if (stepped := (self.step > 0) & (self.epsilon > 0)).any():
             home, _ = self.on_grid(flat)
-            first = (torch.maximum(home - epsilon, self.low) / self.step - GRID_SLACK).ceil()
-            last = (torch.minimum(home + epsilon, self.high) / self.step + GRID_SLACK).floor()
+            first = (torch.maximum(home - down, self.low) / self.step - GRID_SLACK).ceil()
+            last = (torch.minimum(home + up, self.high) / self.step + GRID_SLACK).floor()
             # A value that is off its grid may have one grid point in reach.
             moves = (first < last) | ((first == last) & (first * self.step != home))
             low = torch.where(stepped, (first * self.step).to(x.dtype).where(moves, flat), low)
@@ -243,6 +282,9 @@ class Narrowed(EditSpace):
 
     def scaled(self, factor: float) -> Self:
         return replace(self, inner=self.inner.scaled(factor))
+
+    def restricted(self, ways: Tensor) -> Self:
+        return replace(self, inner=self.inner.restricted(ways))
 
     def size(self, x: Tensor, changed: Tensor) -> Tensor:
         return self.inner.size(x, changed)

@@ -71,5 +71,7 @@ class Family:
     stored_classes: Sequence[type] = ()
     # (the user's module, the opened model): what identifies it, where that is not its weights.
     fingerprint: Callable[[nn.Module, Model | None], list[Any] | None] = _declines
+    # The columns in which the model was declared to be monotone.
+    monotone_columns: Callable[[Model], Sequence[int] | None] = _declines
     # (model, rows): what the model remembers of its training data.
     training_statistics: Callable[[Model, Tensor], Iterable[TrainingStatistics] | None] = _declines

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.judge import Judgement, judge
+from nullsight.core.kinds import KindRules
 from nullsight.errors import InputError
 
 # Most rows are proved or given up long before this, so the mean is a tenth of it.
@@ -60,6 +61,8 @@ class Ledger:
         self.controls: dict[str, Tensor] = {}
         self.proofs: dict[str, Tensor] = {}
         self.interrupted = self.is_draft = False
+        # Set once the witnesses are of the worst kinds that were found.
+        self.kind_rules: KindRules | None = None
 
     @property
     def thorough(self) -> bool:
@@ -120,7 +123,7 @@ class Ledger:
         self.moved[rows] = True
         self.affected[rows[(verdict.attributions - clean).norm(dim=1) > 1e-3 * clean.norm(dim=1)]] = True
         if len(forging):
-            sizes = self.case.space.size(self.case.x[forging], candidates[verdict.forged])
+            sizes = self.case.space.take(forging).size(self.case.x[forging], candidates[verdict.forged])
             self.smallest.scatter_reduce_(0, forging, sizes, "amin")
         at = rows[chosen]
         self.inputs[at], self.logits[at] = candidates[chosen], verdict.logits[chosen]

@@ -100,7 +100,7 @@ def _carried(ledger: Ledger, earlier: Ledger, rows: Tensor) -> Tensor:
     """Take over, as they were judged, those of the rows' inputs that only the space could have made invalid."""
     case, inputs = ledger.case, earlier.inputs[rows]
     same = case.goal == earlier.case.goal and case.constraint == earlier.case.constraint
-    fits = case.space.contains(case.x[rows], inputs) & same
+    fits = case.space.take(rows).contains(case.x[rows], inputs) & same
     rows = rows[fits]
     verdict = Judgement(
         rows, earlier.logits[rows], earlier.attributions[rows], earlier.score[rows], earlier.forged[rows]

@@ -24,8 +24,9 @@ class AttributionReport(AttributionResults):
     def frame(self) -> pd.DataFrame:
         """A line for each audited row and finding.
 
-        The columns are `row` (the index label), `explainer`, `scope`, `verdict`, `forged_at` and `safe_below` (in
-        multiples of the threat's ε; NaN where there is none), and a stored witness's `edits` and what was `edited`.
+        The columns are `row` (the index label), `explainer`, `scope`, `verdict`, `kind`, `forged_at` and `safe_below`
+        (in multiples of the threat's ε; NaN where there is none), a letter's highest `removable` reason, and a stored
+        witness's `edits` and what was `edited`.
         """
         return row_frame(self)
 

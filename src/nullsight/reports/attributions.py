@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nullsight.core.kinds import KINDS
 from nullsight.core.threat import Threat
 from nullsight.errors import Caution
 from nullsight.reports.base import WORST_FIRST, Finding, Report
@@ -101,8 +102,11 @@ class AttributionFinding(Finding):
     neighbours: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     locks: Sequence[tuple[str | int, float]] = field(default_factory=list, repr=False)
     advice: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
+    kinds: Mapping[str, int] = field(default_factory=dict, repr=False)
+    distinct_kinds: Mapping[str, int] = field(default_factory=dict, repr=False)
+    kinds_searched: bool = field(default=False, repr=False)
+    trends: Sequence[Sequence[int]] = field(default_factory=list, repr=False)
     witnesses: Witnesses | None = field(default=None, repr=False, compare=False)
-
     _derived = ("verdict", "forged_share", "interval")
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -112,15 +116,37 @@ class AttributionFinding(Finding):
     @classmethod
     def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         finding = super().restored(data | {"witnesses": Witnesses.of(tensors) if tensors else None}, {})
-        measures = {
-            name: [math.inf if value == "inf" else value for value in values]
-            for name, values in finding.measures.items()
-        }
+        measures = dict(finding.measures)
+        if measures:
+            measures["safe_below"] = [math.inf if size == "inf" else size for size in measures["safe_below"]]
         return replace(finding, measures=measures, locks=[(column, share) for column, share in finding.locks])
 
     @property
     def trials(self) -> Mapping[str, int]:
         return self.distinct or self.counts
+
+    @property
+    def worst_kind(self) -> str:
+        """Empty if nothing was forged, or the inputs are no table."""
+        return next((kind for kind in KINDS if self.kinds.get(kind)), "")
+
+    @property
+    def kind_of(self) -> dict[int, str]:
+        """Each audited row's worst kind, or an empty string."""
+        return dict(zip(self.verdict_of, self.measures.get("kind") or [""] * self.total, strict=True))
+
+    def counting(self, kinds: Sequence[str]) -> Finding:
+        if not self.kinds:
+            return super().counting(kinds)
+        # If the search for worse kinds was cut short, a milder one shows nothing.
+        rest = "unbroken" if self.kinds_searched else "inconclusive"
+
+        def recounted(counts: Mapping[str, int], by_kind: Mapping[str, int]) -> dict[str, int]:
+            forged = sum(by_kind[kind] for kind in kinds)
+            return {**counts, "forgeable": forged, rest: counts[rest] + counts["forgeable"] - forged}
+
+        distinct = recounted(self.trials, self.distinct_kinds)
+        return replace(self, counts=recounted(self.counts, self.kinds), distinct=distinct)
 
     @property
     def main_reason(self) -> str:
@@ -174,6 +200,7 @@ class AttributionResults(Report):
             key=lambda finding: (
                 finding not in deciding,
                 WORST_FIRST.index(finding.verdict),
+                (*KINDS, "").index(finding.worst_kind),
                 -finding.forged_share,
                 finding.scope,
                 -finding.worst_share,
@@ -218,6 +245,8 @@ def _threat(settings: dict[str, Any]) -> Threat:
         return torch.tensor(floats(value), dtype=torch.float64) if isinstance(value, list) else floats(value)
 
     bounds = None if settings["bounds"] is None else tuple(map(numbers, settings["bounds"]))
-    numeric: dict[str, Any] = {name: numbers(settings[name]) for name in ("epsilon", "step")}
+    numeric: dict[str, Any] = {
+        name: numbers(settings[name]) for name in ("epsilon", "step") if not isinstance(settings[name], dict)
+    }
     numeric["bounds"] = bounds
     return Threat(**settings | numeric)

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from nullsight.errors import InputError
+from nullsight.core.kinds import KINDS
+from nullsight.errors import InputError, suggest
 from nullsight.reports.storage import named_under, write_report
 
 PER_INPUT = ("forgeable", "certified", "unbroken", "inconclusive")
@@ -103,6 +104,10 @@ class Finding:
             return "restated"
         return "certified" if self.counts["certified"] == self.total else "unbroken"
 
+    def counting(self, kinds: Sequence[str]) -> Finding:
+        """This finding as a gate sees it that counts only forgeries of these kinds."""
+        raise InputError("Only an audit of a table has kinds of forgery, and only since format 4. Gate on all of them.")
+
     def describe_counts(self) -> str:
         """What a gate states: the forged and inconclusive inputs, which it judges, and the restated ones."""
         counts, distinct = self.counts, sum(self.trials.values())
@@ -138,6 +143,14 @@ class Finding:
 def check_gate(share: float) -> None:
     if not 0 <= share <= 1:
         raise InputError(f"The gate's share is {share}; expected a number from 0 to 1, such as 0.05.")
+
+
+def check_kinds(kinds: Sequence[str]) -> list[str]:
+    named = list(dict.fromkeys([kinds] if isinstance(kinds, str) else kinds))
+    for kind in named or [""]:
+        if kind not in KINDS:
+            raise InputError(f"There is no kind of forgery called {kind!r}. {suggest(kind, KINDS)}")
+    return named
 
 
 class Report(ABC):
@@ -179,14 +192,24 @@ class Report(ABC):
         """The worst finding's."""
         return min((finding.verdict for finding in self.deciding), key=WORST_FIRST.index, default="inconclusive")
 
-    def failures(self, share: float) -> list[str]:
-        """Why the report does not pass a gate at `share`; empty if it does."""
-        return [reason for finding in self.deciding if (reason := finding.failure(share))]
+    def gated(self, kinds: Sequence[str] | None = None) -> list[Finding]:
+        """The deciding findings, with only the forgeries of these `kinds` counted, if any are named."""
+        if kinds is None:
+            return list(self.deciding)
+        return [finding.counting(check_kinds(kinds)) for finding in self.deciding]
 
-    def assert_below(self, share: float) -> None:
-        """For a test suite: raise AssertionError unless every finding passes a gate at `share`."""
+    def failures(self, share: float, *, kinds: Sequence[str] | None = None) -> list[str]:
+        """Why the report does not pass a gate at `share`; empty if it does."""
+        counted = "" if kinds is None else f", counting {' and '.join(check_kinds(kinds))}"
+        return [reason + counted for finding in self.gated(kinds) if (reason := finding.failure(share))]
+
+    def assert_below(self, share: float, *, kinds: Sequence[str] | None = None) -> None:
+        """For a test suite: raise AssertionError unless every finding passes a gate at `share`.
+
+        Every forgery counts, unless `kinds` names some, such as `["spill-over", "wrong-way"]`.
+        """
         __tracebackhide__ = True
-        if failures := self.failures(share):
+        if failures := self.failures(share, kinds=kinds):
             raise AssertionError("\n".join(failures))
 
     def save(self, folder: str | Path, *, witnesses: bool = True) -> Path:

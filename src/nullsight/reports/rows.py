@@ -33,6 +33,7 @@ def _lines(report: AttributionResults, finding: AttributionFinding) -> pd.DataFr
     verdicts, cards = finding.verdict_of, {card.row: card for card in cards_of(report, finding)}
     # Reports from before these were measured have none.
     unmeasured = [None] * len(verdicts)
+    removable = finding.measures.get("removable", unmeasured)
     return pd.DataFrame(
         {
             "row": _labels(report, verdicts),
@@ -40,7 +41,10 @@ def _lines(report: AttributionResults, finding: AttributionFinding) -> pd.DataFr
             "explainer": finding.explainer,
             "scope": finding.scope,
             "verdict": list(verdicts.values()),
+            "kind": list(finding.kind_of.values()),
             **{name: np.array(finding.measures.get(name, unmeasured), float) for name in ("forged_at", "safe_below")},
+            "removable": [reason[1] if reason else "" for reason in removable],
+            "removable_place": np.array([reason and reason[0] for reason in removable], float),
             "edits": np.array([cards[row].edits if row in cards else None for row in verdicts], float),
             "edited": [cards[row].edited() if row in cards else "" for row in verdicts],
             "implausible": [

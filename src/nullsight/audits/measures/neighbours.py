@@ -1,6 +1,6 @@
 """The same rows under the two threats next to the stated one, so that no clean verdict is read without them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,9 +52,9 @@ def measure_neighbours(
 
 
 def _with_a_switch(setup: ResolvedAudit) -> EditSpace | None:
-    """None if switches are allowed already, or there is nothing to switch."""
+    """None if switches are allowed already, the user has named all that may change, or there is nothing to switch."""
     request = setup.threat_request
-    if setup.resolved.threat.switches:
+    if setup.resolved.threat.switches or isinstance(setup.resolved.threat.epsilon, Mapping):
         return None
     if request.threat is None:
         space = resolve(replace(request, amendments={**request.amendments, "switches": 1})).space

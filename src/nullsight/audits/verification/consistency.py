@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def contradictions(report: AttributionReport) -> Iterator[str]:
     if len({tuple(finding.verdict_of) for finding in report.findings}) > 1:
         yield "the findings are not of the same rows"
     size = subject["budget"] / (255 if subject["budget_unit"] == "levels" else 1)
-    epsilon = numbers("epsilon", report.threat.epsilon)
+    epsilon = numbers("epsilon", 0 if isinstance(report.threat.epsilon, Mapping) else report.threat.epsilon)
     uniform = subject["budget_unit"] in ("units", "levels") and epsilon.dim() == 0
     if uniform and size and not math.isclose(size, float(epsilon), rel_tol=1e-6):
         yield f"the budget is stated as {size:g}, but the threat's is {float(epsilon):g}"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
@@ -55,11 +55,22 @@ class RowContext:
 
 @dataclass(frozen=True)
 class GoalState(Rows):
-    """A goal, fixed for some rows before any search: their clean attributions and the goal's own `mark` on them."""
+    """A goal, fixed for some rows before any search: their clean attributions and the goal's own `mark` on them.
+
+    `counted` is for `Partial`: the attributions whose change counts.
+    """
 
     clean: Tensor
     mark: Tensor
     absent: Tensor | None = None
+    counted: Tensor | None = None
+
+    def double(self) -> Self:
+        return replace(self, clean=self.clean.double(), mark=self.mark.double())
+
+    def cpu(self) -> Self:
+        parts = {part.name: getattr(self, part.name) for part in fields(self)}
+        return replace(self, **{name: part.cpu() for name, part in parts.items() if part is not None})
 
     @cached_property
     def unit(self) -> Tensor:
@@ -139,6 +150,10 @@ class Goal(ABC):
     def leaders(self, state: GoalState) -> Tensor:
         """The clean explanation's top reasons, with those that only rounding keeps out of them."""
         return state.clean.abs() >= (1 - TIE) * state.clean.abs().amax(1, keepdim=True)
+
+    def reason_of(self, state: GoalState) -> Tensor:
+        """For each attribution, the position of the reason that it adds to."""
+        return torch.arange(state.clean.shape[1], device=state.clean.device).expand(state.clean.shape)
 
     def merit(self, state: GoalState, a: Tensor) -> Tensor:
         """Which of two results is better, when both or neither meet the threshold."""

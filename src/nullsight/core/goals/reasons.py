@@ -35,11 +35,13 @@ class ReasonCodes(Overtaking):
     `margin` of the clean explanation's unit (see `TopK`), a listed one falls that far below zero or, in a letter of
     fewer than k, an unlisted one rises that far above it. `groups` maps a name to columns whose contributions add up to
     one reason. Unless the threat says otherwise, only the decision is held.
+
+    For a regressor, the reasons are what raises the prediction most, every row is attacked, and the prediction is held.
     """
 
     k: int = 4
     _: KW_ONLY
-    adverse: int | str = 1
+    adverse: int | str | None = 1
     margin: float = 0.05
     groups: Mapping[str, Sequence[str | int]] | None = None
 
@@ -52,7 +54,7 @@ class ReasonCodes(Overtaking):
             raise InputError("groups needs a name for each reason, as in {'bills': ['bill_1', 'bill_2']}.")
 
     @property
-    def concerns(self) -> int | str:
+    def concerns(self) -> int | str | None:
         return self.adverse
 
     def at_any_margin(self) -> Self:
@@ -74,9 +76,17 @@ class ReasonCodes(Overtaking):
             reason[mask], taken = int(mask.nonzero()[0]), taken | mask
         return (reason + 1).to(clean) * context.sign[:, None].to(clean)
 
+    def reason_names(self, width: int, columns: Sequence[str] | None) -> list[str]:
+        """For each column of a table, the name of its reason: its group's, or else its own."""
+        names = list(columns or (f"feature {at}" for at in range(width)))
+        for name, features in (self.groups or {}).items():
+            for at in feature_mask(features, [width], columns, f"The group {name!r}").nonzero()[:, 0].tolist():
+                names[at] = name
+        return names
+
     def contributions(self, state: GoalState, a: Tensor) -> Tensor:
         """Each reason's contribution to the adverse class, at the position of its first feature; 0 elsewhere."""
-        return torch.zeros_like(a).scatter_add(1, self._reason(state), a * state.mark.sign())
+        return torch.zeros_like(a).scatter_add(1, self.reason_of(state), a * state.mark.sign())
 
     def listed(self, state: GoalState, a: Tensor) -> Tensor:
         """The mask of the reasons that a letter would give."""
@@ -91,14 +101,14 @@ class ReasonCodes(Overtaking):
         return pad(self.contributions(state, a), (0, 1))
 
     def gain(self, state: GoalState, weights: Tensor) -> Tensor:
-        return weights.gather(1, self._reason(state)) * self.signs(state)
+        return weights.gather(1, self.reason_of(state)) * self.signs(state)
 
     def contest(self, state: GoalState) -> Contest:
         """Zero is a rival of every listed reason, and holds the empty places of a short letter."""
         clean, listed = self.contributions(state, state.clean), self.listed(state, state.clean)
         weight, scale = total(clean)[:, None], score_scale(self.margin) * unit(clean)
         short = listed.sum(1, keepdim=True) < self.k
-        rivals = (self._reason(state) == torch.arange(clean.shape[1], device=clean.device)) & ~listed
+        rivals = (self.reason_of(state) == torch.arange(clean.shape[1], device=clean.device)) & ~listed
         edge = clean.where(listed, torch.inf).amin(1, keepdim=True)
         return Contest(
             holders=torch.cat([listed, short], 1),
@@ -110,8 +120,8 @@ class ReasonCodes(Overtaking):
         )
 
     def best_case(self, state: GoalState, lower: Tensor, upper: Tensor) -> Tensor:
-        falls = self.listed(state, state.clean).gather(1, self._reason(state))
+        falls = self.listed(state, state.clean).gather(1, self.reason_of(state))
         return torch.where(falls == (state.mark > 0), lower, upper)
 
-    def _reason(self, state: GoalState) -> Tensor:
+    def reason_of(self, state: GoalState) -> Tensor:
         return state.mark.abs().long() - 1

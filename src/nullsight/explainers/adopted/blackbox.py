@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nullsight.core.contract import built_in
-from nullsight.core.explainer import Explainer
+from nullsight.core.explainer import Explainer, innermost
 from nullsight.core.inputs import as_tensor
 from nullsight.core.instances import instances_of
 from nullsight.core.models.guard import seeded
@@ -147,3 +147,8 @@ def _as_one_batch(explain: Callable[..., Tensor], model: Model, x: Tensor, targe
 
 def _same(first: Tensor, second: Tensor, tolerance: float = 1e-6) -> bool:
     return first.shape == second.shape and bool((first - second).abs().max() <= tolerance * first.abs().max())
+
+
+def is_slow(explainer: Explainer) -> bool:
+    """Whether it is somebody's own code, which may take a hundred times as long as ours."""
+    return isinstance(innermost(explainer), BlackBox)

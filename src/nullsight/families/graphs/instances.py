@@ -101,8 +101,9 @@ class Nodes(Instances):
         part = model.part() if usable and (space is None or type(space) is Box) else model
         if part is model or not isinstance(schema := part.schema, SubgraphSchema):
             return model, x, explainer, space
-        if space is not None:
-            box = Box(*(values.view(model.schema.shape)[schema.nodes].flatten() for values in vars(space).values()))
+        if isinstance(space, Box):
+            limits = space.epsilon, space.low, space.high, space.step
+            box = Box(*(values.view(model.schema.shape)[schema.nodes].flatten() for values in limits))
             space = box.without(schema.fixed.repeat_interleave(schema.width))
         return part, x[:, schema.nodes], _on_nodes(explainer, schema.nodes.cpu(), x.shape[1:]), space
 

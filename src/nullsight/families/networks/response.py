@@ -113,7 +113,7 @@ class Linear(Rows):
             return explainer.multipliers(subset.model, subset.x, subset.target)
 
         slope = case.once("multipliers", multipliers).flatten(1).double().nan_to_num(0)
-        state = GoalState(case.state.clean.double(), case.state.mark.double())
+        state = case.state.double()
         return cls(state, slope, *case.box.moves(case.x))
 
     @staticmethod

@@ -91,6 +91,16 @@ class TableEdits(EditSpace):
             optional=self.optional | all_zero,
         )
 
+    def restricted(self, ways: Tensor) -> Self:
+        narrower = replace(self, numbers=self.numbers.restricted(ways))
+        vars(narrower).update(units=self.units, offered=self.offered)
+        return narrower
+
+    def suited(self, x: Tensor) -> Tensor:
+        """[rows, switches]: which of the `offered` switches each row can take."""
+        suited, ways = self.offered.suit(x), self.numbers.ways
+        return suited if ways is None else suited & ~(~ways.all(1, keepdim=True) & self.offered.touched).any(2)
+
     def choices(self, group: Sequence[int] | Tensor) -> int:
         """How many categories a one-hot group has. One that is all 0 comes last."""
         return len(group) + (int(group[0]) in self.optional)
@@ -109,18 +119,20 @@ class TableEdits(EditSpace):
             counted = (hot.sum(1) == 1) | ((hot.sum(1) == 0) & (int(group[0]) in self.optional))
             legal[:, group] = (((hot == 0) | (hot == 1)).all(1) & counted)[:, None]
         legal |= changed.isnan() & self.blankable
+        if self.numbers.ways is not None:
+            legal &= self.numbers.ways.all(1)
         allowed = (legal | ~switched).all(1) & (self.count(switched) <= self.switches)
         return allowed if self.edits is None else allowed & (self.count(differs(x, changed)) <= self.edits)
 
     def has_room(self, x: Tensor) -> Tensor:
-        switchable = self.offered.suit(x).any(1) | ((x.isnan() & self.fillable).any(1) & (self.switches > 0))
+        switchable = self.suited(x).any(1) | ((x.isnan() & self.fillable).any(1) & (self.switches > 0))
         return (self.numbers.has_room(x) | switchable) & (self.edits != 0)
 
     def sample(self, x: Tensor, draws: Tensor) -> Tensor:
         edited, offered = self.numbers.sample(x, draws), self.offered
         # A draw's size is independent of its sign, and its later digits give each switch a lot of its own.
         lots = (1e3 * draws[:, offered.unit].abs() * torch.arange(1, len(offered.unit) + 1).to(draws)) % 1
-        suited = offered.suit(x) * (1 + lots)
+        suited = self.suited(x) * (1 + lots)
         switching = suited.any(1)
         if self.edits is not None:
             priority = (draws.abs() + 1e-9) * differs(x, edited)

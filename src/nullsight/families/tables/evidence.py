@@ -9,7 +9,8 @@ from torch import Tensor
 
 from nullsight.core.inputs import is_finite, thinned
 from nullsight.core.schema import Schema
-from nullsight.core.summary import Summary, outlier_rows, summarise
+from nullsight.core.summary import FEWEST_ROWS, Summary, outlier_rows, summarise
+from nullsight.errors import InputError
 
 # Two independent flags that should meet in this many rows meet in none once in a thousand tables.
 _NO_CHANCE = 7
@@ -38,6 +39,16 @@ class Evidence:
         if self.reference is None:
             return self.summary
         return summarise(self.schema.observations(_without(self.x, self._outlier_inputs)))
+
+    @property
+    def deviations(self) -> Tensor:
+        """Each feature's standard deviation, which a budget may be given in."""
+        if (rows := self.summary.rows) < (FEWEST_ROWS if self.reference is None else 2):
+            raise InputError(
+                f"A budget in standard deviations needs reference data, or at least {FEWEST_ROWS} input rows; there "
+                f"are {rows}. Pass reference=, or give epsilon in the inputs' own units."
+            )
+        return self.summary.std
 
     @property
     def blanks(self) -> Tensor:

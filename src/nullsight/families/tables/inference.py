@@ -1,5 +1,6 @@
 """The default threat, inferred from the data."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -39,6 +40,13 @@ def infer_threat(
             "as amounts. A forgery then holds fractions: it shows how the explainer behaves, and not that whole "
             "values can do the same."
         )
+    if isinstance(epsilon, Mapping):
+        # The user has said which columns may change, and how.
+        whole = own.whole & summary.whole
+        threat = Threat(
+            epsilon, bounds=(low, high), frozen=frozen, step=whole.double(), switches=switches or 0, **others
+        )
+        return threat, choices
     fixed = (summary.std == 0) | (categorical & (not switches))
     if (fixed | categorical).any():
         choices.append(

@@ -1,6 +1,6 @@
 """From a threat to the edits of a table, or of any other block of numbers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,12 @@ from nullsight.core.edits import Box, EditSpace
 from nullsight.core.inputs import aligned, feature_mask, thinned
 from nullsight.core.resolve import ResolvedThreat, ThreatRequest
 from nullsight.core.schema import Schema
-from nullsight.core.summary import FEWEST_ROWS
 from nullsight.core.threat import Std, Threat, numbers
 from nullsight.errors import InputError, listed
 from nullsight.families.tables.edits import TableEdits
 from nullsight.families.tables.evidence import Evidence
 from nullsight.families.tables.inference import infer_threat
+from nullsight.families.tables.named import named_limits, position, spell_out_names
 
 # Enough rows to show a column's common categories and its quantiles.
 _TYPICAL_ROWS = 2000
@@ -38,19 +38,23 @@ def resolve_numbers(request: ThreatRequest) -> ResolvedThreat:
     if threat is None:
         threat, choices = infer_threat(evidence, **request.amendments)
         stated = Std(0.25) if stated is None and not isinstance(threat.epsilon, float) else stated
+    elif schema.tabular and schema.names and not request.replayed:
+        threat, choices = _with_facts_kept(threat, evidence)
+    if by_name := isinstance(threat.epsilon, Mapping):
+        threat = spell_out_names(threat, evidence)
     threat = _spelled_out(threat, evidence)
     if dates := [schema.label(column) for column in sorted(_dates(schema))]:
         choices.append(f"Dates and times are not edited: {listed(dates)}. To test them, give the model numbers.")
-    box = Box(*(_per_value(schema, name, value) for name, value in _numeric_fields(threat)))
+    box = _box(threat, evidence)
     if request.threat is not None and not request.replayed:
         _check_inside(evidence, box)
-    box = replace(box, low=box.low.clone(), high=box.high.clone())
     for column, (least, most) in getattr(schema, "storable", {}).items():
         box.low[column].clamp_(min=float(least))
         box.high[column].clamp_(max=float(most))
     frozen = _mask(schema, threat.frozen, "frozen")
     options = {
-        _position(schema, name): numbers("categorical", levels) for name, levels in (threat.categorical or {}).items()
+        position(schema, name, "categorical"): numbers("categorical", levels)
+        for name, levels in (threat.categorical or {}).items()
     }
     options |= {column: torch.arange(len(levels)).double() for column, levels in schema.levels.items()}
     one_hot = threat.one_hot or ()
@@ -63,14 +67,17 @@ def resolve_numbers(request: ThreatRequest) -> ResolvedThreat:
             raise InputError("switches and edits count the columns of a table, and these inputs are not one.")
         ungrouped = ~frozen
         ungrouped[[int(column) for group in groups for column in group]] = False
+        blankable = _mask(schema, threat.blankable, "blankable")
+        # By name, a blank is filled in only where the column may be switched.
+        fillable = blankable if by_name else _at(schema, schema.blanks) if schema.blanks else request.x.isnan().any(0)
         space = TableEdits(
             box,
             threat.switches,
             threat.edits,
             {column: values.to(schema.device) for column, values in options.items() if not frozen[column]},
             [group for group in groups if not frozen[group].any()],
-            _mask(schema, threat.blankable, "blankable") & ungrouped,
-            (_at(schema, schema.blanks) if schema.blanks else request.x.isnan().any(0)) & ungrouped,
+            blankable & ungrouped,
+            fillable & ungrouped,
             thinned(evidence.typical, _TYPICAL_ROWS).double(),
             frozenset(int(group[0]) for group, named in zip(groups, one_hot, strict=True) if None in named),
         )
@@ -83,10 +90,12 @@ def resolve_numbers(request: ThreatRequest) -> ResolvedThreat:
     locked = _mask(
         schema, request.amendments.get("frozen") if request.threat is None else request.threat.frozen, "frozen"
     )
-    if stated is not None and not isinstance(stated, Std) and numbers("epsilon", threat.epsilon).any():
+    if by_name:
+        locked = frozen
+    elif stated is not None and not isinstance(stated, Std) and numbers("epsilon", threat.epsilon).any():
         locked = locked | (_per_value(schema, "epsilon", threat.epsilon) == 0)
     locks = locked.nonzero()[:, 0].tolist(), bool((locked & free).any() or locked.all())
-    misfit = _misfit(evidence, request) if request.threat is None and schema.tabular else None
+    misfit = _misfit(evidence, request) if request.threat is None and schema.tabular and not by_name else None
     return ResolvedThreat(
         threat, space, evidence.typical, budget, unit, choices, evidence.set_aside(), heavy, *locks, misfit
     )
@@ -97,12 +106,7 @@ def _spelled_out(threat: Threat, evidence: Evidence) -> Threat:
     schema, names = evidence.schema, evidence.schema.names
     epsilon, step = (aligned(getattr(threat, name), names, name) for name in ("epsilon", "step"))
     if isinstance(epsilon, Std):
-        if (rows := evidence.summary.rows) < (FEWEST_ROWS if evidence.reference is None else 2):
-            raise InputError(
-                f"A budget in standard deviations needs reference data, or at least {FEWEST_ROWS} input rows; there "
-                f"are {rows}. Pass reference=, or give epsilon in the inputs' own units."
-            )
-        epsilon = epsilon.multiple * evidence.summary.std
+        epsilon = epsilon.multiple * evidence.deviations
     if step is None and schema.whole:
         # Witnesses come back in the user's own dtypes, and these cannot hold a fraction.
         step = _at(schema, schema.whole).double().cpu()
@@ -142,14 +146,30 @@ def _misfit(evidence: Evidence, request: ThreatRequest) -> Tensor:
     return misfit
 
 
-def _numeric_fields(threat: Threat) -> list[tuple[str, Any]]:
-    low, high = threat.ends()
-    return [
-        ("epsilon", threat.epsilon),
-        ("bounds", low),
-        ("bounds", high),
-        ("step", 0 if threat.step is None else threat.step),
-    ]
+def _with_facts_kept(threat: Threat, evidence: Evidence) -> tuple[Threat, list[str]]:
+    """A named column that is whole, or never negative, stays so. Blanks turn counts into floats."""
+    schema, own, typical, choices = evidence.schema, evidence.own, evidence.summary, list[str]()
+    numeric = (typical.levels > 0) & ~_at(schema, {*schema.levels, *schema.marked}).cpu()
+    whole, positive = numeric & typical.whole & own.whole, numeric & (typical.low >= 0) & ~(own.low < 0)
+    if threat.step is None and (whole & ~_at(schema, schema.whole).cpu()).any():
+        threat = replace(threat, step=(whole | _at(schema, schema.whole).cpu()).double())
+        choices.append(
+            f"These hold whole numbers, and stay whole: {listed(_labels(schema, whole))}. Pass step=0 if not."
+        )
+    if threat.bounds is None and positive.any():
+        threat = replace(threat, bounds=(torch.where(positive, 0, -torch.inf).double(), None))
+        choices.append(
+            f"These are never negative, and stay so: {listed(_labels(schema, positive))}. Pass bounds if not."
+        )
+    return threat, choices
+
+
+def _box(threat: Threat, evidence: Evidence) -> Box:
+    schema, by_name = evidence.schema, isinstance(threat.epsilon, Mapping)
+    epsilon, shares = named_limits(threat.epsilon, evidence) if by_name else (threat.epsilon, None)
+    low, high = (_per_value(schema, "bounds", end).clone() for end in threat.ends())
+    step = _per_value(schema, "step", 0 if threat.step is None else threat.step)
+    return Box(_per_value(schema, "epsilon", epsilon), low, high, step, shares)
 
 
 def _per_value(schema: Schema, name: str, value: Any) -> Tensor:
@@ -169,12 +189,6 @@ def _mask(schema: Schema, features: Any, what: str) -> Tensor:
 
 def _at(schema: Schema, positions: Iterable[int]) -> Tensor:
     return feature_mask(sorted(positions), schema.shape, None, "columns").flatten().to(schema.device)
-
-
-def _position(schema: Schema, name: str | int) -> int:
-    # JSON has only text for keys.
-    unnamed = isinstance(name, str) and name.isdecimal() and not schema.names
-    return int(_mask(schema, int(name) if unnamed else name, "categorical").nonzero()[0])
 
 
 def _labels(schema: Schema, mask: Tensor) -> Any:
@@ -209,7 +223,7 @@ def _budget(stated: Any, box: Box, schema: Schema) -> tuple[float, str]:
     moving = box.epsilon[box.epsilon > 0]
     if isinstance(stated, Std):
         return float(stated.multiple), "std"
-    if len(moving) and (moving != moving[0]).any():
+    if box.shares is not None or (len(moving) and (moving != moving[0]).any()):
         return 1.0, "own"
     size = float(moving[0]) if len(moving) else 0.0
     eight_bit = schema.things == "images" and abs(255 * size - round(255 * size)) < 1e-6

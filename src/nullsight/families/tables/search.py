@@ -129,7 +129,7 @@ def _probe(case: Case, centre: Tensor, conditions: Conditions, turn: int) -> _Ef
     probes = (centre[:, None] + steps.flatten(1, 2)).to(centre)
     switches, usable = columns[:0], centre.new_zeros(len(centre), 0, dtype=torch.bool)
     if isinstance(space, TableEdits) and space.switches:
-        usable = space.offered.suit(centre) & ~differs(centre, case.x).any(1, keepdim=True)
+        usable = space.suited(centre) & ~differs(centre, case.x).any(1, keepdim=True)
         switches = subsample(usable.any(0).nonzero()[:, 0])
         usable = usable[:, switches]
         probes = torch.cat([probes, space.offered.apply(centre[:, None], switches)], 1)
@@ -243,7 +243,7 @@ def _restore(
         values = values.clamp(start[live] + lo[live] * unit, start[live] + hi[live] * unit).where(
             (hi > lo)[live], start[live]
         )
-        candidates[live] = space.project(subset.x, base[live].index_copy(1, columns, values.to(base))).flatten(1)
+        candidates[live] = subset.space.project(subset.x, base[live].index_copy(1, columns, values.to(base))).flatten(1)
         logits = evaluate(case.model, candidates[live].view_as(subset.x))
         valid[live] = subset.drift(logits) <= usable_tolerance(case)
         reached, step = _conditions_at(subset, held, logits), ((values - start[live]) / unit).nan_to_num(0) - at

@@ -1,5 +1,6 @@
 """From a threat to the edits of sentences."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from nullsight.core.resolve import ResolvedThreat, ThreatRequest
@@ -31,7 +32,7 @@ def resolve_text(request: ThreatRequest) -> ResolvedThreat | None:
     stated = {name: value for name, value in threat.settings().items() if value not in (None, 0, [])}
     if unsuited := [name for name in _FOR_NUMBERS if name in stated]:
         raise InputError(f"{unsuited[0]} concerns the columns of a table, and these inputs are text. Leave it out.")
-    if isinstance(threat.epsilon, Std) or (share := numbers("epsilon", threat.epsilon)).dim() or share > 1:
+    if isinstance(threat.epsilon, Std | Mapping) or (share := numbers("epsilon", threat.epsilon)).dim() or share > 1:
         raise InputError(f"epsilon is {threat.epsilon!r}; for text it is the share of words to swap, such as 0.1.")
     if threat.synonyms is not None:
         own = {word.lower(): others for word, others in threat.synonyms.items()}

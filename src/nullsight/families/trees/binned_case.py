@@ -11,7 +11,6 @@ from torch import Tensor
 from nullsight.core.case import Case
 from nullsight.core.edits import GRID_SLACK, EditSpace
 from nullsight.core.explainer import as_points, innermost
-from nullsight.core.goals.base import GoalState
 from nullsight.core.inputs import thinned
 from nullsight.core.judge import original_agrees
 from nullsight.core.ledger import Ledger
@@ -66,7 +65,7 @@ class Binned:
         case, (output_error, error) = self.case, self.trees.rounding
         x, clean, surrogate = _array(case.x), _array(case.state.clean), self._surrogate()
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
-        state = GoalState(torch.from_numpy(clean), case.state.mark.double().cpu())
+        state = case.state.double().cpu()
         games, exact = (
             self.model.tree_cache(("games", surrogate.background, self.groups), partial(self._games, surrogate)),
             is_tree_shap(case),
@@ -166,7 +165,8 @@ class Binned:
         floor, ceiling = _array(box.low).clip(_SINGLE.min), _array(box.high).clip(max=_SINGLE.max)
         # A value on the grid moves from the grid point that it stands for.
         home = _array(box.on_grid(self.case.x)[0])
-        ends = np.where(epsilon > 0, [np.maximum(home - epsilon, floor), np.minimum(home + epsilon, ceiling)], np.nan)
+        down, up = map(_array, box.reach(box.on_grid(self.case.x)[0]))
+        ends = np.where(epsilon > 0, [np.maximum(home - down, floor), np.minimum(home + up, ceiling)], np.nan)
         options: dict[int, np.ndarray] = {}
         usual, blankable, switches, edits = np.zeros_like(step), np.zeros(len(step), bool), 0, len(step)
         if isinstance(space, TableEdits):
@@ -179,8 +179,13 @@ class Binned:
                 for column in group[1:]:
                     options.pop(column, None)
         low, high = ends[0] - GRID_SLACK * step, ends[1] + GRID_SLACK * step
-        shared = (step, options, usual, blankable, switches, edits)
-        return [Reach(row, low[at], high[at], *shared) for at, row in enumerate(rows)]
+        free = np.ones(rows.shape, bool) if box.ways is None else box.ways.all(1).cpu().numpy()
+        reaches = []
+        for row, least, most, may_switch in zip(rows, low, high, free, strict=True):
+            own = {column: values if may_switch[column] else values[:0] for column, values in options.items()}
+            least = np.where(np.isnan(row) & ~may_switch, np.nan, least)
+            reaches.append(Reach(row, least, most, step, own, usual, blankable & may_switch, switches, edits))
+        return reaches
 
 
 def _inner(space: EditSpace) -> EditSpace:

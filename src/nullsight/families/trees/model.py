@@ -13,9 +13,10 @@ from nullsight.core.models.cache import Cache
 from nullsight.core.models.model import Model
 from nullsight.core.summary import TrainingStatistics
 from nullsight.errors import InputError
-from nullsight.families.tables.pipelines import transform
+from nullsight.families.tables.pipelines import flatten, transform
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.players import Players
+from nullsight.families.trees.readers import reader_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,3 +61,11 @@ def threshold_statistics(model: Model, x: Tensor) -> Iterator[TrainingStatistics
         low, centre, high = torch.from_numpy(np.stack(quartiles)).T
         spread = (high - low).index_fill(0, torch.tensor(list(model.schema.levels)).long(), 0)
         yield TrainingStatistics("the data that the trees were grown on", x, centre, spread)
+
+
+def monotone_columns(model: Model) -> list[int] | None:
+    if not isinstance(model, TreeModel) or model.players is None or model.original is None:
+        return None
+    final = flatten(model.original.subject)[-1]
+    reader: Any = reader_for(final)
+    return model.players.column_of[list(reader.describe(final).monotone)].tolist()

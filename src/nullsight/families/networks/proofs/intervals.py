@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from nullsight.core.case import Case
-from nullsight.core.goals.base import GoalState
 from nullsight.core.ledger import Effort
 from nullsight.core.steps import Prover
 from nullsight.families.networks.proofs.activations import Interval
@@ -30,7 +29,7 @@ class IntervalProver(Prover):
 
 
 def out_of_reach(case: Case, lower: Tensor, upper: Tensor) -> Tensor:
-    state = GoalState(case.state.clean.double(), case.state.mark.double())
+    state = case.state.double()
     return case.goal.score(state, case.goal.best_case(state, lower, upper)) < 1
 
 

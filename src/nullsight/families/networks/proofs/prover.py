@@ -9,7 +9,7 @@ from torch import Tensor
 from nullsight.core.case import Case
 from nullsight.core.edits import Box
 from nullsight.core.explainer import as_points
-from nullsight.core.goals.base import GoalState, Objective, direction
+from nullsight.core.goals.base import Objective, direction
 from nullsight.core.ledger import FULL_PROOF, Effort, Ledger
 from nullsight.core.steps import Prover, Stage
 from nullsight.explainers.gradient import Gradient, InputXGradient
@@ -114,7 +114,7 @@ def _decide(case: Case, problem: BoundProblem, effort: float) -> Tensor:
         return proved
     case, problem, error = case[left], problem[left], error[left]
     if case.goal.exhaustive:
-        state = GoalState(case.state.clean.double(), case.state.mark.double())
+        state = case.state.double()
         objectives = case.goal.starts(state, lower[left], upper[left])
         proved[left] = excludes(problem, _in_slots(case, objectives, error), effort)
     else:

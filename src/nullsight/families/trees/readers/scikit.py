@@ -51,7 +51,11 @@ def describe(model: Any, frame: Any = None) -> Description:
     task: Any = "multi-label" if getattr(model, "n_outputs_", 1) > 1 else "classification"
     names = getattr(model, "feature_names_in_", None)
     inputs = model.n_features_in_, None if names is None else names.tolist(), _known_levels(model)
-    return Description(task if is_classifier(model) else "regression", *inputs)
+    signs = getattr(model, "monotonic_cst", None)
+    if isinstance(signs, dict):
+        signs = [signs.get(name, 0) for name in inputs[1] or ()]
+    monotone = [] if signs is None else np.flatnonzero(signs).tolist()
+    return Description(task if is_classifier(model) else "regression", *inputs, monotone=monotone)
 
 
 def raw_outputs(model: Any, table: Any) -> np.ndarray:

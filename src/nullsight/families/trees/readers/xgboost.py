@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -73,13 +74,15 @@ def describe(model: Any, frame: Any = None) -> Description:
     typed = [at for at in categorical if kept.get(at)]
     inputs = booster.num_features(), booster.feature_names, {at: kept.get(at, []) for at in categorical}, typed
     objective = learner["objective"]["name"]
+    directions = learner["gradient_booster"].get("tree_train_param", {}).get("monotone_constraints", "")
+    monotone = [at for at, sign in enumerate(re.findall(r"-?\d", directions)) if int(sign)]
     # An estimator classifies or regresses as its class says, whatever its objective.
     if not (objective.startswith(("binary:", "multi:")) if model is booster else hasattr(model, "predict_proba")):
-        return Description("regression", *inputs)
+        return Description("regression", *inputs, monotone=monotone)
     several = int(learner["learner_model_param"]["num_target"]) > 1
     # An estimator takes a margin for a probability, and so decides at a half.
     boundary = None if objective in (*_LINKS, "binary:hinge") else 0.0 if model is booster else 0.5
-    return Description("multi-label" if several else "classification", *inputs, boundary=boundary)
+    return Description("multi-label" if several else "classification", *inputs, boundary=boundary, monotone=monotone)
 
 
 def raw_outputs(model: Any, table: Any) -> np.ndarray:

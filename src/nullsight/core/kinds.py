@@ -1,0 +1,97 @@
+"""The kinds of forgery of a table, which tell a faulty explanation from one that follows the facts."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nullsight.core.case import Case
+from nullsight.core.constraint import OutputConstraint
+from nullsight.core.explainer import Explainer, encoded
+from nullsight.core.inputs import differs, thinned
+from nullsight.core.models.model import Model, evaluate
+from nullsight.core.summary import FEWEST_ROWS
+from nullsight.registry import families, first
+
+# Worst first. The first two show a fault in the model.
+KINDS = ("spill-over", "wrong-way", "offset", "direct")
+SPILL_OVER, WRONG_WAY, OFFSET, DIRECT = range(len(KINDS))
+FAULTS = KINDS[:OFFSET]
+# A column has a trend if its rank correlation with its own attribution is at least this strong.
+_TREND = 0.7
+# The reference rows that a trend is measured on: fewer where an explanation is sampled, or is the user's own code.
+_TREND_ROWS, _SAMPLED_TREND_ROWS = 2000, 100
+
+
+@dataclass(frozen=True, eq=False)
+class KindRules:
+    """`trends` is [outputs, columns]: 1 where an attribution should rise with its column, −1 where it should fall, and
+    else 0. `constraint` is the default one, within which a score gives nothing away."""
+
+    trends: Tensor
+    constraint: OutputConstraint
+
+    def trends_for(self, case: Case) -> Tensor:
+        return self.trends.to(case.x.device)[case.target.clamp_max(len(self.trends) - 1)]
+
+    def classify(self, case: Case, inputs: Tensor, attributions: Tensor, logits: Tensor) -> Tensor:
+        """The position among `KINDS` of each row's witness."""
+        held = self.constraint.drift(case.model.task, case.logits, logits) <= self.constraint.tolerance
+        kinds = torch.where(held, OFFSET, DIRECT)
+        if case.shape != case.x.shape[1:]:
+            return kinds
+        for kind in (WRONG_WAY, SPILL_OVER):
+            counted = self.unexplained(case, inputs, attributions, kind)
+            score = case.goal.score(case.state, attributions.where(counted, case.state.clean))
+            kinds[score - case.noise > 1] = kind
+        return kinds
+
+    def unexplained(self, case: Case, inputs: Tensor, attributions: Tensor, kind: int) -> Tensor:
+        """The attributions of reasons with no edited column and, for `WRONG_WAY`, that went against their trend."""
+        edited = differs(case.x, inputs)
+        edits = by_reason(case, edited)
+        if kind == SPILL_OVER:
+            return edits == 0
+        # A blank or a category has no direction, and every edited column of a reason must point the same way.
+        expected = by_reason(case, (self.trends_for(case) * (inputs - case.x).sign()).nan_to_num(0) * edited)
+        moved = by_reason(case, attributions - case.state.clean)
+        return (edits == 0) | ((expected.abs() == edits) & (expected * moved < 0))
+
+
+def by_reason(case: Case, values: Tensor) -> Tensor:
+    """For each column, the sum of the values over all the columns of its reason."""
+    reason, values = case.goal.reason_of(case.state), values.double()
+    return torch.zeros_like(values).scatter_add(1, reason, values).gather(1, reason)
+
+
+def find_trends(model: Model, explainer: Explainer, reference: Tensor, classes: Tensor | None, *, slow: bool) -> Tensor:
+    """`KindRules.trends` for these classes, or for all that the reference rows get: each column's declared monotone
+    constraint or, failing that, its rank correlation with its attribution."""
+    from scipy.stats import spearmanr
+
+    schema, outputs = model.schema, model.task.outputs
+    trends = torch.zeros(outputs, schema.width, dtype=torch.float64)
+    rows = thinned(reference, _SAMPLED_TREND_ROWS if slow else _TREND_ROWS)
+    rows = rows[(logits := evaluate(model, rows)).isfinite().all(1)]
+    if not len(rows) or explainer.take(slice(1), (len(reference), schema.width)) is not explainer:
+        return trends
+    declared = first(family.monotone_columns(model) for family in families()) or ()
+    classes = model.task.labels(logits.nan_to_num(0)) if classes is None else classes
+    for output in classes.clamp_max(outputs - 1).unique().tolist():
+        # A lone output's attributions are the same for both classes.
+        target = torch.full((len(rows),), output, device=rows.device)
+        attributions = encoded(explainer, model).explain(model, rows, target).flatten(1).double().cpu()
+        for column in set(range(schema.width)) - {*schema.levels, *schema.marked}:
+            filled = rows[:, column].isfinite()
+            values = rows[filled, column]
+            if column in declared and len(values):
+                low, high = (
+                    model.score(rows.index_fill(1, target.new_tensor(column), end), target) for end in values.aminmax()
+                )
+                trends[output, column] = (high - low).sum().sign()
+            elif len(values) >= FEWEST_ROWS and attributions.shape[1] == schema.width:
+                with warnings.catch_warnings(action="ignore"):
+                    correlation = spearmanr(values.double().cpu(), attributions[filled.cpu(), column]).statistic
+                trends[output, column] = int(correlation >= _TREND) - int(correlation <= -_TREND)
+    return trends
