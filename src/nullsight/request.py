@@ -31,6 +31,8 @@ from nullsight.explainers.adopted.libraries import adopt
 from nullsight.explainers.registry import named_explainer
 
 SCOPES = ("symmetry", "any")
+# The options of a job that amend the inferred threat.
+AMENDMENTS = ("epsilon", "frozen", "switches", "edits", "keep", "tolerance")
 
 
 @dataclass(frozen=True)
@@ -140,13 +142,15 @@ def resolve_audit(model: Any, inputs: Any, request: AuditRequest) -> Iterator[Re
     classifies = keep in ("probabilities", "label")
     with open_model(model, inputs, tables, every_column=every_column, classifies=classifies) as (opened, x):
         schema = opened.schema
-        goal = request.goal or (Region() if schema.things == "images" else TopK(1))
+        unread = set(map(str, getattr(inputs, "columns", ()))) - set(schema.names or ())
+        asked = _without(request, unread) if unread and schema.names else request
+        goal = asked.goal or (Region() if schema.things == "images" else TopK(1))
         if opened.task.regressor and isinstance(goal, ReasonCodes):
             if goal.adverse not in (1, None):
                 raise InputError("A regressor has no adverse class: its reasons are what raises the prediction.")
             goal, keep = replace(goal, adverse=None), stated_keep
         others = None if reference is None else schema.encode(reference, "reference data")
-        threat_request = ThreatRequest(opened, x, others, request.threat, request.amendments, request.replayed)
+        threat_request = ThreatRequest(opened, x, others, asked.threat, asked.amendments, request.replayed)
         resolved = resolve(threat_request)
         typical = resolved.reference[:: max(1, len(resolved.reference) // min(1000, rows_per_pass(x)))]
         logits = predict(opened, typical if typical.shape[1:] == x.shape[1:] else x).reshape(-1, opened.task.outputs)
@@ -173,6 +177,31 @@ def resolve_audit(model: Any, inputs: Any, request: AuditRequest) -> Iterator[Re
         )
 
 
+def _without(request: AuditRequest, unread: set[str]) -> AuditRequest:
+    """The request without the names of columns that the model does not read, so that one can serve several models."""
+
+    def read(named: Any) -> Any:
+        if isinstance(named, Mapping):
+            return {name: change for name, change in named.items() if name not in unread}
+        return [name for name in named if name not in unread] if isinstance(named, list | tuple) else named
+
+    threat, goal = request.threat, request.goal
+    if isinstance(threat, Threat):
+        threat = replace(threat, epsilon=read(threat.epsilon), frozen=read(threat.frozen))
+    if isinstance(goal, ReasonCodes) and goal.groups:
+        goal = replace(goal, groups={name: kept for name, group in goal.groups.items() if len(kept := read(group))})
+    amendments = {name: read(value) for name, value in request.amendments.items()}
+    return replace(request, threat=threat, goal=goal, amendments=amendments)
+
+
 def check_scope(scope: str) -> None:
     if scope not in SCOPES:
         raise InputError(f"scope is {scope!r}; expected 'symmetry' or 'any'.")
+
+
+def as_explainers(given: Any) -> list[Any]:
+    """One explainer or several as a list, which is empty for the usual ones."""
+    explainers = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if given is not None and not explainers:
+        raise InputError("explainers is empty. Pass at least one, or leave it unset for the defaults.")
+    return explainers

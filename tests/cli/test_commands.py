@@ -183,3 +183,29 @@ def test_help_and_usage_errors_do_not_import_torch(arguments):
     assert done.returncode == (0 if "--help" in arguments else 2)
     assert "typer" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_one_settings_file_with_a_threat_by_name_serves_audit_and_compare(run, tmp_path):
+    table, defaulted = ns.make_loans(1500)
+    table = table.select_dtypes("number")
+    for name, depth, columns in (("stumps", 1, list(table)[1:]), ("deep", 5, list(table))):
+        xgboost.XGBClassifier(n_estimators=30, max_depth=depth, n_jobs=1).fit(table[columns], defaulted).save_model(
+            f"{name}.json"
+        )
+    table.assign(defaulted=defaulted).to_csv("loans.csv", index=False)
+    changes = dict(zip(table, ["30%", ["-20%", 0], "0.5std", 2], strict=False))
+    settings = (
+        'label = "defaulted"\nreason-codes = 2\nrows = 60\nsweep = false\nfixes = "none"\nout = "audit"\n[epsilon]\n'
+    )
+    (tmp_path / "audit.toml").write_text(
+        settings + "".join(f"{name} = {json.dumps(change)}\n" for name, change in changes.items())
+    )
+    gate = ("loans.csv", "--config", "audit.toml", "--fail-above", "0.1", "--kind", "spill-over")
+    assert run("audit", "stumps.json", *gate)[0] == 0
+    assert run("audit", "deep.json", *gate)[0] == 1
+    assert list(ns.load_report("audit").threat.epsilon.values())[:2] == [ns.Percent(30), (ns.Percent(-20), 0)]
+    status, out, errors = run(
+        "compare", "old=stumps.json", "deep.json", "loans.csv", "--config", "audit.toml", "--no-worse"
+    )
+    assert (status, "deep is worse than old" in errors, "AUC" in out) == (1, True, True)
+    assert list(ns.load_report("nullsight-comparison").frame().index) == ["old", "deep"]

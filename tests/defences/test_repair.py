@@ -26,8 +26,8 @@ from zoo import small
 import nullsight as ns
 from nullsight.audits.measures import alternatives
 from nullsight.cli.main import main
+from nullsight.core.models.scoring import read_labels
 from nullsight.core.models.task import Task
-from nullsight.defences.repair.measures import read_labels
 from nullsight.defences.repair.method import Method
 from nullsight.experiments.training import mlp, train
 from nullsight.families.networks import family

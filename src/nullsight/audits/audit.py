@@ -20,10 +20,9 @@ from nullsight.core.ledger import deadline_after
 from nullsight.core.models.opening import adapt
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Keep, Threat
-from nullsight.errors import InputError
 from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.terminal import progress_bar
-from nullsight.request import SCOPES, AuditRequest, resolve_audit
+from nullsight.request import AMENDMENTS, SCOPES, AuditRequest, as_explainers, resolve_audit
 
 _DEFAULTS = "No explainer was named, so the usual ones were tested."
 
@@ -44,7 +43,7 @@ def audit(
     edits: int | None = None,
     keep: Keep | None = None,
     tolerance: float | Sequence[float] | None = None,
-    rows: int | str | None = None,
+    rows: int | str | Sequence[int] | None = None,
     scopes: Sequence[str] = SCOPES,
     sweep: bool = True,
     fixes: bool | Literal["all"] = True,
@@ -74,7 +73,8 @@ def audit(
         edits: How many columns of a row may change at all.
         keep: What must stay as it is: `"logits"`, `"probabilities"`, or `"label"` for the decision alone.
         tolerance: How far what is kept may move.
-        rows: How many rows to sample, or `"all"`. Unset: 1,000 of a table, 100 small images, 10 photos or nodes.
+        rows: How many rows to sample, `"all"`, or a list of positions. Unset: 1,000 of a table, 100 small images, 10
+            photos or nodes.
         scopes: `"symmetry"`, `"any"` or both. Where the first has no edits, the second is audited whatever this says.
         sweep: Whether to try other budgets, for each row's `forged_at` and `safe_below`.
         fixes: Whether to measure quick remedies for what is forged; with `"all"`, a repair and other explainers too.
@@ -84,17 +84,8 @@ def audit(
         resume: Whether an interrupted audit goes on from the checkpoint.
         progress: Whether to show progress.
     """
-    listed = [] if explainers is None else list(explainers) if isinstance(explainers, list | tuple) else [explainers]
-    if explainers is not None and not listed:
-        raise InputError("explainers is empty. Pass at least one, or leave it unset for the defaults.")
-    amendments = {
-        "epsilon": epsilon,
-        "frozen": frozen,
-        "switches": switches,
-        "edits": edits,
-        "keep": keep,
-        "tolerance": tolerance,
-    }
+    listed = as_explainers(explainers)
+    amendments = dict(zip(AMENDMENTS, (epsilon, frozen, switches, edits, keep, tolerance), strict=True))
     coverage = Coverage(target, rows, scopes, sweep, fixes, deadline_after(time_budget))
     inputs, reference = open_source(inputs, lazy=True), open_source(reference, lazy=True)
     request = AuditRequest(listed, threat, goal, first_look(reference, seed), seed, amendments)

@@ -138,7 +138,7 @@ def _search(best: _Best, rows: Tensor, kind: int, reaches: dict[int, Tensor], ef
         ways = torch.stack([~counted, ~counted], 1)
         if kind == WRONG_WAY:
             wanted = subset.goal.best_case(subset.state, lower[live], upper[live]) - subset.state.clean
-            natural = best.rules.trends_for(subset) * by_reason(subset, wanted)
+            natural = best.rules.trends_for(subset) * by_reason(subset.goal.reason_of(subset.state), wanted)
             ways |= torch.stack([natural > 0, natural < 0], 1)
         state = replace(subset.state, counted=counted)
         narrowed = replace(subset, goal=Partial(case.goal), state=state, space=subset.space.restricted(ways))

@@ -9,10 +9,11 @@ from torch import Tensor
 from nullsight.audits.chunks import Chunk, Job
 from nullsight.audits.column_coverage import ColumnCoverage
 from nullsight.audits.familiarity import unfamiliar
-from nullsight.audits.sampling import Sample
+from nullsight.audits.sampling import Sample, as_rows
 from nullsight.core.case import make_case
 from nullsight.core.constraint import UNSTATED
 from nullsight.core.doubts import is_random
+from nullsight.core.explainer import Explainer
 from nullsight.core.ledger import FULL_PROOF, Effort
 from nullsight.core.models.model import examples_of
 from nullsight.core.runner import in_scope
@@ -38,7 +39,7 @@ class Coverage:
     """How much an audit takes on. The fields are `audit`'s options."""
 
     target: Any
-    rows: int | str | None
+    rows: Any
     scopes: Sequence[str]
     sweep: bool
     fixes: bool | Literal["all"]
@@ -46,6 +47,7 @@ class Coverage:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scopes", (self.scopes,) if isinstance(self.scopes, str) else tuple(self.scopes))
+        object.__setattr__(self, "rows", as_rows(self.rows))
         for scope in self.scopes or [""]:
             check_scope(scope)
         if self.fixes not in (True, False, "all"):
@@ -69,10 +71,7 @@ class AuditPlan:
 
 def plan_audit(setup: ResolvedAudit, inputs: Any, explainers: Sequence[Any], coverage: Coverage) -> AuditPlan:
     """Each explainer is tried on a few rows, so that a mistake shows at once."""
-    chosen = [setup.explainer(given) for given in explainers or default_names(setup.model, setup.x)]
-    # Somebody's own code, or a sampling explainer that must ask the model for every point, is a hundred times as slow.
-    asks = not setup.model.gradients and any(explainer.random for explainer in chosen)
-    slow = asks or any(map(is_slow, chosen))
+    chosen, slow = choose_explainers(setup, explainers)
     sample = Sample.draw(setup, inputs, coverage.target, coverage.rows, slow=slow)
     few = sample.parts()[0][: 1 if setup.model.schema.large else 16]
     (model, x), target = sample.inputs(few), None if sample.classes is None else sample.classes[few]
@@ -109,6 +108,14 @@ def plan_audit(setup: ResolvedAudit, inputs: Any, explainers: Sequence[Any], cov
             probes |= {"model's outputs": case.logits, f"results of {label}": case.state.clean}
             probes[f"goal's scores of {label}"] = scores
     return AuditPlan(sample, coverage, jobs, notes, probes)
+
+
+def choose_explainers(setup: ResolvedAudit, explainers: Sequence[Any]) -> tuple[list[Explainer], bool]:
+    """The user's explainers, or else the usual ones, and whether any is so slow that fewer rows are audited."""
+    chosen = [setup.explainer(given) for given in explainers or default_names(setup.model, setup.x)]
+    # Somebody's own code, or a sampling explainer that must ask the model for every point, is a hundred times as slow.
+    asks = not setup.model.gradients and any(explainer.random for explainer in chosen)
+    return chosen, asks or any(map(is_slow, chosen))
 
 
 def _set_aside(setup: ResolvedAudit, inputs: Any) -> Iterator[str]:

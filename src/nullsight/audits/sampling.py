@@ -43,7 +43,7 @@ class Sample:
     complete: bool = False
 
     @classmethod
-    def draw(cls, setup: ResolvedAudit, inputs: Any, target: Any, rows: int | str | None, *, slow: bool) -> Sample:
+    def draw(cls, setup: ResolvedAudit, inputs: Any, target: Any, rows: Any, *, slow: bool) -> Sample:
         model, x = setup.model, setup.x
         source = inputs if isinstance(inputs, OnDemand) else None
         instances = instances_of(model)
@@ -54,12 +54,16 @@ class Sample:
         rows = (rows or "all") if named else rows
         if rows is None:
             rows = min(model.schema.sample_size, _SLOW_SAMPLE if slow else total)
+        if listed := isinstance(rows, list):
+            if not rows or len(set(rows) & set(range(total))) < len(rows):
+                raise InputError(f"rows lists positions; expected each to occur once, from 0 to {total - 1}.")
+            order, rows = order[torch.isin(order, torch.tensor(rows))], "all"
         if rows != "all" and (not isinstance(rows, int | np.integer) or rows < 1):
-            raise InputError(f"rows is {rows!r}; expected a whole number of at least 1, or 'all'.")
+            raise InputError(f"rows is {rows!r}; expected a whole number of at least 1, a list of positions, or 'all'.")
         everything = cls(setup, source, order, total, setup.classes(model, target, total))
         count = len(order) if isinstance(rows, str) else int(rows)
         indices = order[:count] if setup.goal.concerns is None else everything._concerned(count)
-        return cls(setup, source, indices, total, everything.classes, len(indices) < count)
+        return cls(setup, source, indices, total, everything.classes, len(indices) < count and not listed)
 
     def parts(self, size: int | None = None) -> tuple[Tensor, ...]:
         """The chunks' rows. They depend on the data alone, and so the results do not depend on the workers."""
@@ -97,3 +101,8 @@ class Sample:
                 "Check which class is the adverse one, and the model's cut-off."
             )
         return rows
+
+
+def as_rows(rows: Any) -> Any:
+    """The option `rows`, with positions in any kind of sequence as a list."""
+    return np.asarray(rows).ravel().tolist() if np.ndim(rows) else rows

@@ -18,6 +18,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
     sample, setup = plan.sample, plan.sample.setup
     model, task, resolved = setup.model, setup.model.task, setup.resolved
     box, named = resolved.space.box, [isinstance(explainer, str) for explainer in explainers] or [True] * len(plan.jobs)
+    default = setup.default_constraint
     in_spreads = model.schema.tabular and resolved.unit == "std" and resolved.budget > 0
     return model.schema.stored() | {
         "things": instances_of(model).things,
@@ -26,6 +27,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "audited": len(sample.indices),
         "total": sample.total,
         "complete": sample.complete,
+        "rows_named": isinstance(plan.coverage.rows, list),
         "columns": setup.x[0].numel(),
         "movable": 0 if box is None else int(box.movable.sum()),
         "every_column": any(job.spec.explainer.reads_every_column for job in plan.jobs.values()),
@@ -50,6 +52,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
             for (label, job), chosen in zip(plan.jobs.items(), named, strict=True)
         },
         "request": describe_request(plan),
+        "default_constraint": [default.keep, default.tolerance, list(default.shares)],
         "plausibility": can_check_plausibility(plan),
         "more_fixes": plan.coverage.fixes != "all" and model.schema.tabular,
         **label_rows(inputs, sorted(sample.indices.tolist())),
@@ -73,6 +76,8 @@ def describe_request(plan: AuditPlan) -> dict[str, Any]:
     }
     spelled = {"explainers": f"[{', '.join(explainers)}]"} if request.explainers else {}
     spelled |= {} if request.reference is None else {"reference": "reference"}
+    if isinstance(coverage.rows, list):
+        spelled["rows"] = spell(options.pop("rows"), "report.frame().position.unique()")
     edits = request.amendments
     if threat is not None:
         edits = {

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_low
 from typing import Any
 
+import torch
+
 from nullsight.audits.chunks import Outcome
 from nullsight.core.kinds import KINDS, KindRules
 from nullsight.reports.attributions import AttributionFinding, Witnesses
@@ -32,7 +34,13 @@ class Tally:
         self.cut_short |= outcome.cut_short
         if len(outcome.witnesses):
             kept = outcome.witnesses if self.witnesses is None else self.witnesses.joined(outcome.witnesses)
-            self.witnesses = kept.take(kept.scores.argsort(descending=True, stable=True)[: room_for(kept)])
+            kept = kept.take(kept.scores.argsort(descending=True, stable=True))
+            if len(kept) > (room := room_for(kept)):
+                # The worst kinds stay, however weak their witnesses are.
+                kind_of = dict(zip(self.rows["index"], self.rows["kind"], strict=True))
+                ranks = torch.tensor([(*KINDS, "").index(kind_of[row]) for row in kept.rows.tolist()])
+                kept = kept.take(ranks.argsort(stable=True)[:room].sort().values)
+            self.witnesses = kept
 
     def withhold(self, reason: str) -> None:
         """Make every row inconclusive, for this reason, but those that were forged."""

@@ -8,7 +8,9 @@ import traceback
 import typer
 
 from nullsight.cli.audit import audit, demo
+from nullsight.cli.compare import compare
 from nullsight.cli.concepts import concepts
+from nullsight.cli.options import with_option_groups
 from nullsight.cli.repair import repair
 from nullsight.cli.reproduce import reproduce
 from nullsight.cli.verify import verify
@@ -20,8 +22,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, audit, repair, concepts, verify, reproduce):
-    app.command()(command)
+for command in (demo, audit, compare, repair, concepts, verify, reproduce):
+    app.command()(with_option_groups(command))
 
 
 def main() -> None:

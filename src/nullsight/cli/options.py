@@ -1,15 +1,20 @@
 """Options that several commands share."""
 
+import inspect
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from nullsight.cli.settings import read_settings
 from nullsight.errors import printable
 
 REPORT_FOLDER = Path("nullsight-report")
-DATA, _THREAT, _GOAL = "Data", "Threat", "Goal"
+DATA, MODEL, RUN = "Data", "Model", "Running"
 
 Model = Annotated[
     str,
@@ -20,51 +25,64 @@ Model = Annotated[
     ),
 ]
 Out = Annotated[Path, Option(help="The folder for the report.", file_okay=False)]
-Task = Annotated[
-    Literal["classification", "multi-label", "regression"] | None,
-    Option(help="What the model's outputs are, if its file does not say."),
+Weights = Annotated[Path | None, Option(help="A safetensors file for module:factory.", rich_help_panel=MODEL)]
+Trust = Annotated[
+    bool, Option("--trust", help="Load a pickle, .pt2 or TorchScript model, which can run code.", rich_help_panel=MODEL)
 ]
-Cutoff = Annotated[float | None, Option(help="The probability of the second class from which the model gives it.")]
-Weights = Annotated[Path | None, Option(help="A safetensors file for module:factory.")]
-Trust = Annotated[bool, Option("--trust", help="Load a pickle, .pt2 or TorchScript model, which can run code.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Unset, CUDA if there is one.")]
-Drop = Annotated[list[str] | None, Option(help="Another column to leave out.", rich_help_panel=DATA)]
-Epsilon = Annotated[
-    str | None, Option(help="The budget: 0.1 or 8/255 in the data's units, or 0.5std.", rich_help_panel=_THREAT)
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Unset, CUDA if there is one.", rich_help_panel=MODEL)]
+Explainers = Annotated[
+    list[str] | None,
+    Option(help="ig, kernel-shap, lime, smoothgrad, gradient, … or module:factory for your own. May be repeated."),
 ]
-Frozen = Annotated[list[str] | None, Option(help="A column that may not move.", rich_help_panel=_THREAT)]
-Switches = Annotated[
-    int | None,
-    Option(min=0, help="How many categories or blanks of a row may be switched.", rich_help_panel=_THREAT),
+Data = Annotated[
+    str, Argument(help="A CSV, TSV, xlsx, Parquet, npy or npz file, or a folder of images.", metavar="DATA")
 ]
-Keep = Annotated[
-    str | None, Option(help="What must stay: logits, probabilities, or label (the decision).", rich_help_panel=_THREAT)
+Config = Annotated[
+    Path | None, Option(callback=read_settings, is_eager=True, help="A TOML file with any of these options.")
 ]
-Edits = Annotated[
-    int | None, Option(min=0, help="How many columns of a row may change at all.", rich_help_panel=_THREAT)
+Kinds = Annotated[
+    list[str] | None,
+    Option(
+        "--kind", help="A kind of forgery for the gate to count: spill-over, wrong-way, offset or direct. Unset, all."
+    ),
 ]
-ReasonCodes = Annotated[
-    int | None,
-    Option(min=1, help="Try to change one of this many reasons for an adverse decision.", rich_help_panel=_GOAL),
-]
-Adverse = Annotated[
-    str | None, Option(help="The adverse class, by name or index. Unset, the second.", rich_help_panel=_GOAL)
-]
-Group = Annotated[
-    list[str] | None, Option(help="NAME=COLUMN,COLUMN: columns that make one reason.", rich_help_panel=_GOAL)
-]
-Hide = Annotated[list[str] | None, Option(help="Try to conceal that this column was used.", rich_help_panel=_GOAL)]
-Promote = Annotated[list[str] | None, Option(help="Try to make this column look important.", rich_help_panel=_GOAL)]
-Top = Annotated[int | None, Option(min=1, help="Try to replace half of this many top reasons.", rich_help_panel=_GOAL)]
-Signed = Annotated[bool, Option("--signed", help="Rank reasons by contribution, not magnitude.", rich_help_panel=_GOAL)]
+Witnesses = Annotated[bool, Option(help="Save the forged inputs, which hold people's records.")]
+Reference = Annotated[str | None, Option(help="Typical data, such as the training set.", rich_help_panel=DATA)]
+Rows = Annotated[str | None, Option(help="How many rows to sample, or 'all'.", rich_help_panel=DATA)]
+Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.", rich_help_panel=RUN)]
 
 
-def gate(report: Any, fail_above: float | None) -> None:
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """A command in which a parameter whose type is a dataclass stands for an option for each of its fields."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: kind for name, parameter in parameters.items() if is_dataclass(kind := parameter.annotation)
+    }
+
+    @wraps(command)
+    def expanded(**given: Any) -> None:
+        built = {
+            name: kind(**{part.name: given.pop(part.name) for part in fields(kind)}) for name, kind in groups.items()
+        }
+        command(**given, **built)
+
+    flat = [
+        option.replace(kind=option.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        for option in (inspect.signature(parameter.annotation).parameters.values() if name in groups else [parameter])
+    ]
+    expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {option.name: option.annotation for option in flat}
+    return expanded
+
+
+def gate(report: Any, fail_above: float | None, kinds: Sequence[str] | None = None) -> None:
     """What `--fail-above` does."""
     if fail_above is None:
         return
-    if failures := report.failures(fail_above):
+    if failures := report.failures(fail_above, kinds=kinds):
         print(*(f"gate failed: {printable(failure)}" for failure in failures), sep="\n", file=sys.stderr)
         raise Exit(1)
-    for finding in report.deciding:
-        print(printable(f"gate passed: {finding.explainer} ({finding.scope}): {finding.describe_counts()}"))
+    counted = f", counting {' and '.join(kinds)}" if kinds else ""
+    for finding in report.gated(kinds):
+        print(printable(f"gate passed: {finding.explainer} ({finding.scope}): {finding.describe_counts()}{counted}"))

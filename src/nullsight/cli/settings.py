@@ -9,6 +9,9 @@ import typer
 
 from nullsight.errors import InputError, suggest
 
+# The options that a file may give as a table of names, and what joins the values of one name on the command line.
+_TABLES = {"epsilon": "..", "group": ","}
+
 
 def read_settings(context: typer.Context, path: Path | None) -> Path | None:
     """Make the file's values the options' defaults, so that they are checked alike and the command line wins."""
@@ -18,25 +21,35 @@ def read_settings(context: typer.Context, path: Path | None) -> Path | None:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"Could not read the settings in {path}: {error}") from error
-    known = {
-        flag.removeprefix("--"): parameter
-        for parameter in context.command.params
-        for flag in parameter.opts
-        if flag not in ("--config", "--help")
-    }
+    known, of_audit = _options(context.command), _options(context.find_root().command.commands["audit"])  # type: ignore[attr-defined]
     defaults: dict[str, Any] = {}
     for key, value in table.items():
-        if (parameter := known.get(key.replace("_", "-"))) is None:
+        flag = key.replace("_", "-")
+        if flag not in known | of_audit:
             raise InputError(f"{path} sets {key!r}, which is not an option. {suggest(key, known)}")
-        if isinstance(value, dict) or (isinstance(value, list) and not parameter.multiple):
+        # The other commands take the audit's file, and pass over what is about that job alone.
+        if flag not in known or (flag == "out" and context.command.name != "audit"):
+            continue
+        parameter = known[flag]
+        if isinstance(value, dict) and (separator := _TABLES.get(parameter.name)):
+            value = [f"{name}={separator.join(map(str, _as_list(entry)))}" for name, entry in value.items()]
+        elif isinstance(value, dict) or (isinstance(value, list) and not parameter.multiple):
             raise InputError(f"{path} sets {key!r} to several values; expected one.")
-        values = [
-            entry if isinstance(entry, bool) else str(entry)
-            for entry in (value if isinstance(value, list) else [value])
-        ]
+        elif parameter.name == "epsilon" and isinstance(value, list) and not all("=" in str(entry) for entry in value):
+            raise InputError(f"{path} sets {key!r} to several values; expected one, or a table of columns by name.")
+        values = [entry if isinstance(entry, bool) else str(entry) for entry in _as_list(value)]
         defaults[str(parameter.name)] = values if parameter.multiple else values[0]
     context.default_map = defaults
     return path
+
+
+def _options(command: Any) -> dict[str, Any]:
+    flags = {flag.removeprefix("--"): parameter for parameter in command.params for flag in parameter.opts}
+    return {flag: parameter for flag, parameter in flags.items() if flag not in ("config", "help")}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def parse_epsilon(text: str) -> tuple[float, bool]:

@@ -49,20 +49,24 @@ class KindRules:
 
     def unexplained(self, case: Case, inputs: Tensor, attributions: Tensor, kind: int) -> Tensor:
         """The attributions of reasons with no edited column and, for `WRONG_WAY`, that went against their trend."""
-        edited = differs(case.x, inputs)
-        edits = by_reason(case, edited)
+        reasons, change = case.goal.reason_of(case.state), attributions - case.state.clean
+        unedited = by_reason(reasons, differs(case.x, inputs)) == 0
         if kind == SPILL_OVER:
-            return edits == 0
-        # A blank or a category has no direction, and every edited column of a reason must point the same way.
-        expected = by_reason(case, (self.trends_for(case) * (inputs - case.x).sign()).nan_to_num(0) * edited)
-        moved = by_reason(case, attributions - case.state.clean)
-        return (edits == 0) | ((expected.abs() == edits) & (expected * moved < 0))
+            return unedited
+        return unedited | against_trend(reasons, self.trends_for(case), case.x, inputs, change)
 
 
-def by_reason(case: Case, values: Tensor) -> Tensor:
-    """For each column, the sum of the values over all the columns of its reason."""
-    reason, values = case.goal.reason_of(case.state), values.double()
-    return torch.zeros_like(values).scatter_add(1, reason, values).gather(1, reason)
+def against_trend(reasons: Tensor, trends: Tensor, x: Tensor, inputs: Tensor, change: Tensor) -> Tensor:
+    """The columns of the reasons whose attribution made a `change` opposite to what their edits should bring."""
+    edited = differs(x, inputs)
+    # A blank or a category has no direction, and every edited column of a reason must point the same way.
+    expected = by_reason(reasons, (trends * (inputs - x).sign()).nan_to_num(0) * edited)
+    return (expected.abs() == by_reason(reasons, edited)) & (expected * by_reason(reasons, change) < 0)
+
+
+def by_reason(reasons: Tensor, values: Tensor) -> Tensor:
+    """For each column, the sum of the values over all the columns that have the same one of the `reasons`."""
+    return torch.zeros_like(values).double().scatter_add(1, reasons, values.double()).gather(1, reasons)
 
 
 def find_trends(model: Model, explainer: Explainer, reference: Tensor, classes: Tensor | None, *, slow: bool) -> Tensor:

@@ -7,6 +7,7 @@ from nullsight.reports.cards.registry import plainest
 from nullsight.reports.curve import budget_curve
 from nullsight.reports.pages import render
 from nullsight.reports.wording import findings, remedies
+from nullsight.reports.wording.commands import named_threat
 from nullsight.reports.wording.summary import summarise
 
 # How many forgeries are shown for the worst finding, and for how many findings in all.
@@ -21,11 +22,12 @@ def page(report: AttributionResults) -> str:
         for place, finding in enumerate(deciding[:_ILLUSTRATED])
         for card in plainest(report, finding, 1 if place else _CARDS_OF_WORST)
     ]
-    columns = subject.allowances(report)
+    columns, summary = subject.allowances(report), summarise(report)
+    steps = [*summary.steps, *(step for finding in deciding for step in remedies.remedies(report, finding))]
     return render(
         "attributions.html",
         report=report,
-        summary=summarise(report),
+        summary=summary,
         deciding=deciding,
         cards=cards,
         curve=budget_curve(deciding),
@@ -34,6 +36,8 @@ def page(report: AttributionResults) -> str:
         remedies=remedies,
         subject=subject,
         wilson=wilson,
+        commands=[step for step in dict.fromkeys(steps) if step.command],
+        named_threat=named_threat(report),
     )
 
 

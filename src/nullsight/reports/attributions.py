@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -130,7 +131,7 @@ class AttributionFinding(Finding):
         """Empty if nothing was forged, or the inputs are no table."""
         return next((kind for kind in KINDS if self.kinds.get(kind)), "")
 
-    @property
+    @cached_property
     def kind_of(self) -> dict[int, str]:
         """Each audited row's worst kind, or an empty string."""
         return dict(zip(self.verdict_of, self.measures.get("kind") or [""] * self.total, strict=True))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nullsight.core.kinds import KINDS
 from nullsight.errors import InputError, suggest
+from nullsight.reports.pages import framed
 from nullsight.reports.storage import named_under, write_report
 
 PER_INPUT = ("forgeable", "certified", "unbroken", "inconclusive")
@@ -56,7 +57,7 @@ class Finding:
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Its fields as JSON data, and its tensors by name."""
-        return vars(self) | {name: getattr(self, name) for name in self._derived}, {}
+        return {name: getattr(self, name) for name in (*(part.name for part in fields(self)), *self._derived)}, {}
 
     @classmethod
     def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
@@ -230,5 +231,4 @@ class Report(ABC):
             return f'<!doctype html><meta charset="utf-8"><pre>{html.escape(repr(self))}</pre>'
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's styles out of the notebook.
-        return f'<iframe sandbox srcdoc="{html.escape(self.html())}" style="width:100%;height:720px;border:0"></iframe>'
+        return framed(self.html())

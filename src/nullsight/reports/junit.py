@@ -1,5 +1,6 @@
 """A gate's result as JUnit XML, which CI servers display."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -8,14 +9,15 @@ from nullsight.reports.base import Report
 from nullsight.reports.storage import write_whole
 
 
-def write_junit(report: Report, path: Path, share: float | None) -> None:
+def write_junit(report: Report, path: Path, share: float | None, kinds: Sequence[str] | None = None) -> None:
     """One test case a finding. Without a gate's `share`, the forgeable and inconclusive ones fail."""
     suite = ElementTree.Element("testsuite", name="nullsight", tests=str(len(report.findings)))
-    for finding in report.findings:
+    for whole in report.findings:
+        finding = whole if kinds is None else whole.counting(kinds)
         case = ElementTree.SubElement(suite, "testcase", classname=printable(finding.explainer), name=finding.scope)
         summary = f"{finding.verdict}: {finding.describe_counts()}"
         ungated = summary if finding.verdict in ("forgeable", "inconclusive") else None
-        if (failure := ungated if share is None else finding.failure(share)) and finding in report.deciding:
+        if (failure := ungated if share is None else finding.failure(share)) and whole in report.deciding:
             ElementTree.SubElement(case, "failure", message=printable(failure))
         ElementTree.SubElement(case, "system-out").text = summary
     suite.set("failures", str(len(suite.findall("*/failure"))))

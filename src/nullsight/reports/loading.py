@@ -20,6 +20,7 @@ REPORT_KINDS = {
         "nullsight.reports.attribution_report:AttributionReport",
         "nullsight.audits.verification.attributions:check_attributions",
     ),
+    "comparison": ReportKind("nullsight.reports.comparison:Comparison", ""),
     "concepts": ReportKind(
         "nullsight.concepts.report.report:ConceptReport", "nullsight.concepts.audit.verification:check_concepts"
     ),
@@ -32,6 +33,9 @@ def load_report(folder: str | Path) -> Any:
     if kind not in REPORT_KINDS:
         raise InputError(f"The report in {folder} is of the kind {kind!r}, which this release does not know. Upgrade.")
     try:
+        if "parts" in data:
+            home = Path(folder) if Path(folder).is_dir() else Path(folder).parent
+            data["parts"] = {name: load_report(home / Path(part).name) for name, part in data["parts"].items()}
         report = pkgutil.resolve_name(REPORT_KINDS[kind].report).restored(data, tensors)
         # Working out the verdict reads every count.
         repr(report)

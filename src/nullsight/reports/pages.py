@@ -1,12 +1,13 @@
 """Rendering pages and the pictures inside them. Users' text is escaped everywhere."""
 
 import base64
+import html
 import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,3 +81,19 @@ def embedded(figure: Figure, kind: str = "svg") -> str:
     undated: Any = {"metadata": {"Date": None, "Creator": None}} if kind == "svg" else {}
     figure.savefig(buffer, format=kind, dpi=110, **undated)
     return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def shown_in_notebooks(figure: Figure) -> Figure:
+    """A notebook shows a figure by itself only once pyplot has been used."""
+    vars(figure)["_repr_png_"] = partial(_as_png, figure)
+    return figure
+
+
+def _as_png(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png")
+    return buffer.getvalue()
+
+
+def framed(page: str) -> str:
+    """A page for a notebook, in a frame that keeps its styles to itself."""
+    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="width:100%;height:720px;border:0"></iframe>'

@@ -1,12 +1,12 @@
 """What was audited, and under which rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from nullsight.core.threat import numbers
+from nullsight.core.threat import Change, Percent, numbers
 from nullsight.errors import listed
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.pages import number
@@ -29,14 +29,26 @@ _MULTIPLES = {0.25: "a quarter of", 0.5: "half of", 0.75: "three quarters of", 1
 
 @dataclass(frozen=True)
 class Allowance:
-    """What the threat lets one column do. `move` is how far its number may go, in whole steps where it has them."""
+    """What the threat lets one column do. Its number may `fall` and `rise` so far, in whole steps where it has them."""
 
     name: str
-    move: float
+    fall: float | Percent
+    rise: float | Percent
     switches: bool
     low: float
     high: float
     step: float
+
+    @property
+    def move(self) -> str:
+        """In words, to follow the column's name; empty if its number cannot move."""
+        fall, rise = (
+            f"{number(end.percent, 3)}%" if isinstance(end, Percent) else number(end, 3) if end else ""
+            for end in (self.fall, self.rise)
+        )
+        if fall == rise:
+            return rise and f"by {rise}"
+        return " or ".join(f"{way} by {size}" for way, size in (("down", fall), ("up", rise)) if size)
 
     @property
     def frozen(self) -> bool:
@@ -98,8 +110,9 @@ def allowances(report: AttributionResults) -> list[Allowance]:
     if not is_table(report):
         return []
     threat, (width,) = report.threat, report.subject["shape"]
+    named = {str(name): change for name, change in threat.epsilon.items()} if by_name(report) else {}
     fields = [
-        numbers("epsilon", threat.epsilon),
+        numbers("epsilon", 0 if by_name(report) else threat.epsilon),
         *threat.ends(),
         numbers("step", 0 if threat.step is None else threat.step),
     ]
@@ -113,10 +126,28 @@ def allowances(report: AttributionResults) -> list[Allowance]:
     ):
         name = column_name(report, at)
         keys = {name} if report.subject["feature_names"] and name.isdecimal() else {name, str(at)}
-        move = step * math.floor(epsilon / step + 1e-9) if step else epsilon
+        change = 0 if keys & (frozen | categories) else named.get(name, named.get(str(at), epsilon))
+        fall, rise = (_reach(end, step) for end in (change if isinstance(change, tuple) else (change, change)))
         switches = bool(threat.switches and keys & (categories | blankable) and not keys & frozen)
-        columns.append(Allowance(name, 0 if keys & (frozen | categories) else move, switches, low, high, step))
+        columns.append(Allowance(name, fall, rise, switches, low, high, step))
     return columns
+
+
+def _reach(end: Change, step: float) -> float | Percent:
+    if isinstance(end, Percent):
+        return Percent(abs(end.percent)) if end.percent else 0
+    size = abs(end) if isinstance(end, int | float) else 0
+    return step * math.floor(size / step + 1e-9) if step else size
+
+
+def by_name(report: AttributionResults) -> bool:
+    return isinstance(report.threat.epsilon, Mapping)
+
+
+def inferred(report: AttributionResults) -> bool:
+    """Whether nobody said how far the inputs may be edited. Formats 1 to 3 did not record that."""
+    request = report.subject.get("request")
+    return request is not None and not request["stated"] and "epsilon" not in request["threat"]
 
 
 def adverse(report: AttributionResults) -> str:
@@ -175,12 +206,17 @@ def limit(report: AttributionResults) -> str:
     }
     what = "pixel" if report.subject["things"] == "images" else "number"
     words = f"each {what} may move by up to {amounts.get(unit, 'an amount of its own')}"
-    moving = [f"{column.name} by {number(column.move, 3)}" for column in allowances(report) if column.move]
-    if moving and unit != "units":
+    moving = [f"{column.name} {column.move}" for column in allowances(report) if column.move]
+    if by_name(report):
+        words = f"numbers may move at most as follows: {joined(moving, 8)}" if moving else "no number may move"
+    elif moving and unit != "units":
         words += f", such as {joined(moving[:3])}"
     if heavy := report.subject.get("heavy_tails"):
         words += f"; the limit is lower for {listed(heavy)}, where a few extreme values inflate the spread"
-    if threat.switches:
+    if threat.switches and by_name(report):
+        switching = joined([column.name for column in allowances(report) if column.switches], 8)
+        words += f"; {switching} may be switched (at most {counted(threat.switches, 'fields')})" * bool(switching)
+    elif threat.switches:
         words += f"; {counted(threat.switches, 'fields')} may also take another category, be blanked or be filled in"
     return words + ("" if threat.edits is None else f"; at most {counted(threat.edits, 'fields')} may change")
 

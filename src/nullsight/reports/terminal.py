@@ -43,8 +43,9 @@ def show(report: AttributionResults, read: Sequence[str] = ()) -> None:
     for name, fact in summary.facts.items():
         console.print(text(f"{name}: {fact}"))
     others = [f"{trial.rules}: {trial.count}." for trial in summary.trials[1:]]
+    kinds = [f"{kind.rows:>6,} {kind.name:<11}{kind.meaning}" for kind in summary.kinds]
     sections = {
-        "What was found": [" ".join(summary.found), *others, *summary.rules, *summary.cautions],
+        "What was found": [" ".join(summary.found), *kinds, *others, *summary.rules, *summary.cautions],
         "How bad it is": [" ".join(summary.severity)],
     }
     for heading, lines in sections.items():

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nullsight.audits.recipes import data_digest, digest, model_digest
 from nullsight.audits.sampling import first_look
 from nullsight.audits.verification.consistency import contradictions, has_labels, misstatements, wrong_sample
 from nullsight.audits.verification.replay import Replay, forged_claims, recoded, safe_claims
+from nullsight.core.constraint import OutputConstraint
 from nullsight.core.explainer import Explainer
 from nullsight.core.goals.base import Goal
+from nullsight.core.kinds import KindRules
 from nullsight.core.models.opening import adapt
 from nullsight.core.schema import schema_class
 from nullsight.core.sources import OnDemand, open_source
@@ -150,7 +153,11 @@ def _check_findings(
             continue
         if stored is not None:
             stored = replace(stored, clean_inputs=recode(stored.clean_inputs), inputs=recode(stored.inputs))
-        replay = Replay(setup, replace(finding, witnesses=stored), explainer, report.subject["total"])
+        rules = None
+        if finding.kinds:
+            keep, tolerance, shares = report.subject["default_constraint"]
+            rules = KindRules(torch.tensor(finding.trends).double(), OutputConstraint(keep, tolerance, tuple(shares)))
+        replay = Replay(setup, replace(finding, witnesses=stored), explainer, report.subject["total"], rules)
         if stored:
             failed, wrong = replay.witnesses(stored)
             result = replace(result, failed=tuple(failed))
@@ -169,6 +176,8 @@ def _check_findings(
                     f"{finding.explainer}: its finding on edits that the model cannot see is missing"
                 )
         checks.findings.append(result)
+    if any(finding.worst_kind for finding in report.findings):
+        checks.unchecked.append("the columns' trends, and that no search could find a worse kind of forgery")
     if any(map(forged_claims, report.findings)):
         refuted = "" if x is None else ", beyond that no quick proof contradicts it"
         checks.unchecked.append(f"that a forgery as small as each row's forged_at exists{refuted}")

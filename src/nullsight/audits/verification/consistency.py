@@ -14,11 +14,13 @@ from nullsight.audits.tally import over_budgets, per_class, room_for
 from nullsight.audits.verification.files import oldest_format
 from nullsight.core.inputs import differs
 from nullsight.core.instances import instances_of
+from nullsight.core.kinds import KINDS
 from nullsight.core.models.model import predict
 from nullsight.core.threat import numbers
 from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.attributions import AttributionFinding
 from nullsight.reports.base import PER_INPUT, ROW_VERDICTS
+from nullsight.reports.subject import is_table
 from nullsight.request import ResolvedAudit
 
 
@@ -78,6 +80,8 @@ def has_labels(inputs: Any) -> bool:
 def wrong_sample(report: AttributionReport, setup: ResolvedAudit, inputs: Any) -> bool | None:
     """Whether the audited rows are not those that the seed draws; None if that cannot be told."""
     subject, listed = report.subject, set(report.findings[0].verdict_of)
+    if subject.get("rows_named"):
+        return None
     if inputs is not None and instances_of(setup.model).count is None:
         sample = Sample.draw(setup, inputs, subject.get("target"), len(listed), slow=False)
         return set(sample.indices.tolist()) != listed or sample.total != subject["total"]
@@ -108,6 +112,11 @@ def _in_finding(report: AttributionReport, finding: AttributionFinding) -> Itera
         counts["forgeable"]
     ]:
         yield "its curve over budgets does not pass through its count"
+    if finding.certifies_any_change and (finding.kinds or is_table(report)):
+        kinds = Counter(finding.kind_of.get(row) for row in finding.rows["forgeable"])
+        distinct = sum(finding.distinct_kinds.values()) == finding.trials["forgeable"]
+        if kinds != Counter(finding.kinds) or set(finding.kinds) != set(KINDS) or not distinct:
+            yield "its counts of the kinds are not those of its forged rows"
     if counts["certified"] and not finding.proof:
         yield "it certifies rows, but names no proof"
     if finding.measures:

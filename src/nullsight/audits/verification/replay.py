@@ -14,6 +14,7 @@ from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import differs
 from nullsight.core.instances import instances_of
 from nullsight.core.judge import judge
+from nullsight.core.kinds import KINDS, KindRules
 from nullsight.core.ledger import FULL_PROOF, Effort
 from nullsight.core.models.model import Model, examples_of
 from nullsight.core.runner import in_scope, provers, run
@@ -47,6 +48,7 @@ class Replay:
     finding: AttributionFinding
     explainer: Explainer
     total: int
+    kind_rules: KindRules | None
 
     def witnesses(self, stored: Witnesses) -> tuple[list[int], list[str]]:
         """The rows that no longer forge, and which of the stored values are not what the model gives."""
@@ -67,6 +69,11 @@ class Replay:
             # Formats 1 to 3 measured a margin in another unit.
             if case.explainer.repeatable and self.finding.certifies_any_change:
                 pairs["scores"] = [(batch.scores[verdict.valid, None], verdict.score[:, None])]
+            if self.kind_rules is not None and case.explainer.repeatable and len(valid := verdict.valid):
+                inputs, stated = batch.inputs.to(case.x)[valid], self.finding.kind_of
+                kinds = self.kind_rules.classify(case[valid], inputs, verdict.attributions, verdict.logits)
+                if [KINDS[kind] for kind in kinds] != [stated.get(row) for row in batch.rows[valid].tolist()]:
+                    wrong.add("kinds")
             if case.space.box is not None:
                 sizes = case.space.size(case.x, batch.inputs.to(case.x)).tolist()
                 if any(least.get(row, 0) > size + 1e-3 for row, size in zip(batch.rows.tolist(), sizes, strict=True)):

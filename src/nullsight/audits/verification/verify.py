@@ -39,6 +39,8 @@ def verify(
     """
     saved = isinstance(report, str | Path)
     loaded = load_report(report) if isinstance(report, str | Path) else report
+    if not REPORT_KINDS[loaded.kind].check:
+        raise InputError("A comparison holds a report for each model. Verify each of those, with its own model.")
     checks, given = Checks(), {"explainers": explainers, "goal": goal, "concepts": concepts, "negatives": negatives}
     try:
         if saved:

@@ -16,6 +16,7 @@ from nullsight.core.goals.base import Goal, check_share
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.model import Model, predict
 from nullsight.core.models.opening import adapt, open_model
+from nullsight.core.models.scoring import read_labels, score_predictions
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Threat
 from nullsight.defences.repair import measures
@@ -100,7 +101,7 @@ def attempt_repair(
                 f"There is no repair for this model with {trial.spec.explainer.name}. Networks for tables (torch "
                 "modules and scikit-learn's MLPs) can be repaired, and so can tree ensembles with TreeSHAP."
             )
-        truth = None if labels is None else measures.read_labels(task, labels, len(setup.x))[trial.unseen]
+        truth = None if labels is None else read_labels(task, labels, len(setup.x))[trial.unseen]
         before, failing, case = trial.measure(original, truth)
         account = Repair(None, "", method.name, None, len(trial.unseen), len(case), None, None, before, None, notes)
         if not before.forged:
@@ -186,7 +187,7 @@ class _Trial:
         case = self.case(model, self.unseen)
         forged, restated, unclear = measures.attacked(case)
         logits = predict(model, self.setup.x[self.unseen])
-        scores = {} if truth is None else measures.scores(model.task, logits, truth)
+        scores = {} if truth is None else score_predictions(model.task, logits, truth)
         narrowly = None if case.goal.at_any_margin() is None else int((restated & ~unclear).sum())
         outcome = measures.Outcome(int(forged.sum()), int(unclear.sum()), measures.commonest(case), scores, narrowly)
         return outcome, forged | unclear, case

@@ -12,7 +12,7 @@ from nullsight.core.inputs import differs
 from nullsight.core.threat import numbers
 from nullsight.reports.attributions import AttributionResults, SubgraphWitnesses, Witnesses
 from nullsight.reports.cards.base import Card
-from nullsight.reports.cards.reasons import Reason, describe_effect, find_reasons
+from nullsight.reports.cards.reasons import Reason, describe_effect, describe_fault, find_reasons
 from nullsight.reports.pages import COLOURS, number
 from nullsight.reports.subject import class_name, column_name, counted, is_table, joined
 
@@ -85,6 +85,9 @@ class TableCard(Card):
 
     def effect(self) -> str:
         return describe_effect(self, self.reasons)
+
+    def fault(self) -> str:
+        return describe_fault(self, self.reasons)
 
     def edited(self) -> str:
         listed = [f"{edit.name}: {edit.before} → {edit.after}" for edit in self.fields]

@@ -1,10 +1,9 @@
 """What every card has: one witness, the goal as it stood for that row, and the model's outputs."""
 
-import io
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -16,7 +15,7 @@ from nullsight.core.inputs import differs
 from nullsight.core.models.links import SCORES_ONLY, probabilities
 from nullsight.errors import InputError
 from nullsight.reports.attributions import AttributionFinding, AttributionResults, Witnesses
-from nullsight.reports.pages import drawing, number
+from nullsight.reports.pages import drawing, number, shown_in_notebooks
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.subject import adverse, class_name, counted, explainer, row_label
 
@@ -74,6 +73,15 @@ class Card(ABC):
         return self.finding.implausible.get(str(self.row), "")
 
     @property
+    def kind(self) -> str:
+        """The kind of forgery; empty unless the input is a row of a table."""
+        return self.finding.kind_of.get(self.row, "")
+
+    def fault(self) -> str:
+        """A sentence on what a spill-over or a wrong-way forgery shows to be wrong; empty for any other."""
+        return ""
+
+    @property
     def row(self) -> int:
         return int(self.witnesses.rows[self.index])
 
@@ -84,6 +92,10 @@ class Card(ABC):
     @property
     def title(self) -> str:
         return f"{self.report.subject['things'].removesuffix('s')} {row_label(self.report, self.row)}"
+
+    @property
+    def heading(self) -> str:
+        return f"{self.kind} forgery".strip().capitalize() + f" of {self.title}"
 
     @property
     def inputs(self) -> tuple[Tensor, Tensor]:
@@ -171,12 +183,5 @@ class Card(ABC):
     def plot(self) -> Figure:
         with drawing(*self.size) as figure:
             self.draw(figure)
-            figure.suptitle(f"Forgery of {self.title}, explained by {explainer(self.finding)}")
-        # A notebook shows a figure by itself only once pyplot has been used.
-        vars(figure)["_repr_png_"] = partial(_as_png, figure)
-        return figure
-
-
-def _as_png(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png")
-    return buffer.getvalue()
+            figure.suptitle(f"{self.heading}, explained by {explainer(self.finding)}")
+        return shown_in_notebooks(figure)

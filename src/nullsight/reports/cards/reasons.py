@@ -1,6 +1,6 @@
 """The reasons of one explanation before and after its forgery, as the goal understands them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from nullsight.core.goals.features import Hide, Promote
 from nullsight.core.goals.reasons import ReasonCodes
 from nullsight.core.goals.topk import TopK
 from nullsight.core.inputs import differs
+from nullsight.core.kinds import FAULTS, against_trend
 from nullsight.reports.cards.base import Card
 from nullsight.reports.subject import is_table, joined
 
@@ -28,13 +29,15 @@ _FATES = {
 class Reason:
     """Before and after the edit: its contribution, as a share of the clean Σ|attribution|, and its place among the
     reasons that are stated (from 1, or None). A `targeted` one is named by the goal, and an `unedited` one is known to
-    have no edited field."""
+    have no edited field. A `contrary` one moved against the trend of its edited fields. A group has its `columns`."""
 
     name: str
     weights: tuple[float, float]
     places: tuple[int | None, int | None]
     targeted: bool
     unedited: bool
+    contrary: bool
+    columns: Sequence[str]
 
     @property
     def fate(self) -> str:
@@ -60,8 +63,10 @@ def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
     parts, targeted, groups = card.sign * flat, torch.zeros_like(flat[0], dtype=torch.bool), {}
     by_field = is_table(card.report) and clean.shape == card.inputs[0].shape
     edited = differs(*card.inputs).expand_as(flat).to(flat) if by_field else torch.ones_like(flat)
+    reason_of, contrary = torch.arange(flat.shape[1])[None], torch.zeros_like(targeted)
     if isinstance(goal, ReasonCodes):
         state = card.state(goal, clean)[torch.zeros(2, dtype=torch.long)]
+        reason_of = goal.reason_of(state)[:1]
         parts, stated = goal.contributions(state, flat), goal.listed(state, flat)
         edited = goal.contributions(state, edited)
         for group, features in (goal.groups or {}).items():
@@ -71,6 +76,9 @@ def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
         stated = torch.cat([card.state(ranking, attributions).mark != 0 for attributions in card.attributions])
         if isinstance(goal, Hide | Promote):
             targeted = card.state(goal, clean).mark[0] != 0
+    if by_field and (trends := card.finding.trends):
+        trend, (x, edit) = torch.tensor(trends[min(card.target, len(trends) - 1)]), card.inputs
+        contrary = against_trend(reason_of, trend, x[None], edit[None], flat.diff(dim=0))[0]
     signed = isinstance(goal, ReasonCodes) or (isinstance(goal, TopK) and goal.signed)
     ranks, shares = parts if signed else parts.abs(), parts / total(parts[:1])
     before, after = (_places(*pair) for pair in zip(ranks, stated, strict=True))
@@ -84,6 +92,8 @@ def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
             (before.get(at), after.get(at)),
             bool(targeted[at]),
             not edited[0, at],
+            bool(contrary[at]),
+            list(map(name, (reason_of[0] == at).nonzero()[:, 0].tolist())) if at in groups else [],
         )
         for at in shown
     ]
@@ -96,6 +106,24 @@ def _places(ranks: Tensor, stated: Tensor) -> dict[int, int]:
 
 def _largest(values: Tensor) -> list[int]:
     return values.topk(min(_SHOWN, int((values > 0).sum()))).indices.tolist()
+
+
+def describe_fault(card: Card, reasons: list[Reason]) -> str:
+    """The reason that moved most without its facts, or against them, in a sentence."""
+    spilled = card.kind == "spill-over"
+    faulty = [reason for reason in reasons if (reason.unedited if spilled else reason.contrary)]
+    if card.kind not in FAULTS or not faulty:
+        return ""
+    worst = max(
+        faulty,
+        key=lambda reason: (bool(reason.fate) and not reason.moved_up, abs(reason.weights[1] - reason.weights[0])),
+    )
+    moved = f"The weight of “{worst.name}” goes from {worst.weights[0]:+.1%} to {worst.weights[1]:+.1%}"
+    if spilled:
+        return f"{moved}, although {'none of its fields was' if worst.columns else 'that field was not'} edited."
+    return (
+        f"{moved}, although such an edit of its {'fields' if worst.columns else 'field'} should move it the other way."
+    )
 
 
 def describe_effect(card: Card, reasons: list[Reason]) -> str:
@@ -111,7 +139,9 @@ def describe_effect(card: Card, reasons: list[Reason]) -> str:
         if all(reason.moved_up for reason in newcomers):
             place = "from the reasons given" if several else "as the top reason"
             return f"drops {left} {place}, which moves up {entered} (not edited, and with the same weight as before)"
-        aside = f", though {entered} was not edited" * (len(newcomers) == 1 and newcomers[0].unedited)
+        aside = f", though {entered} was not edited" * (
+            len(newcomers) == 1 and newcomers[0].unedited and not card.fault()
+        )
         if several:
             return f"replaces {left} with {entered} among the reasons given{aside}"
         return f"makes {entered} the top reason in place of {left}{aside}"

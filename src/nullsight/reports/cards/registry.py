@@ -1,5 +1,6 @@
 """Which card shows a witness, and which witnesses are worth showing."""
 
+from nullsight.core.kinds import KINDS
 from nullsight.registry import all_families, families
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.base import Card
@@ -19,10 +20,15 @@ def cards_of(report: AttributionResults, finding: AttributionFinding) -> list[Ca
 
 
 def plainest(report: AttributionResults, finding: AttributionFinding, count: int) -> list[Card]:
-    """The witnesses that a person most readily believes: real-looking, with few, small edits and a steady score."""
+    """The worst kind's witnesses that a person most readily believes: real-looking, few small edits, a steady score."""
     sizes = dict(zip(finding.measures.get("row", ()), finding.measures.get("forged_at", ()), strict=True))
     ranked = sorted(
         cards_of(report, finding),
-        key=lambda card: (bool(card.doubt), card.edits + card.shift // _SHIFT_PER_EDIT, sizes.get(card.row) or 1),
+        key=lambda card: (
+            (*KINDS, "").index(card.kind),
+            bool(card.doubt),
+            card.edits + card.shift // _SHIFT_PER_EDIT,
+            sizes.get(card.row) or 1,
+        ),
     )
     return ranked[:count]

@@ -1,5 +1,6 @@
 """Code and commands that ask a report's own question again, with one thing changed."""
 
+import json
 import math
 import shlex
 from collections.abc import Mapping
@@ -9,6 +10,9 @@ from typing import Any
 import numpy as np
 
 import nullsight
+from nullsight.core.threat import Switch, write_change
+from nullsight.reports.attributions import AttributionResults
+from nullsight.reports.subject import allowances, by_name
 
 # Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
 RECORDS = ("baseline", "baselines", "background", "maps")
@@ -74,3 +78,24 @@ def shell_command(command: Mapping[str, Any], job: str, flags: str) -> str:
     kept = [] if "--explainer" in added else [word for name in typed.values() for word in ("--explainer", name)]
     added = [typed.get(word, word) if flag == "--explainer" else word for flag, word in zip(["", *added], added)]  # noqa: B905
     return shlex.join(["nullsight", *command[job], *kept, *added])
+
+
+def named_threat(report: AttributionResults) -> tuple[str, str] | None:
+    """A table's inferred threat by name: as a call of `ns.audit`, and as a table for a settings file."""
+    request = report.subject.get("request")
+    if request is None or request["stated"] or by_name(report):
+        return None
+    names, changes = report.subject["feature_names"], dict[Any, Any]()
+    for at, column in enumerate(allowances(report)):
+        if isinstance(size := column.rise, int | float) and not column.frozen:
+            changes[names[at] if names else at] = (int(size) if size % 1 == 0 else float(f"{size:.6g}")) or Switch()
+    if not changes:
+        return None
+    code = "".join(f"    {name!r}: {_literal(change)},\n" for name, change in changes.items())
+    entries = [
+        " = ".join(json.dumps(part, ensure_ascii=False) for part in (str(name), write_change(change)))
+        for name, change in changes.items()
+    ]
+    return f"epsilon = {{\n{code}}}\n{audit_code(request, threat={'epsilon': 'epsilon'})}", "\n".join(
+        ["[epsilon]", *entries]
+    )

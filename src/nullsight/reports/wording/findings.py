@@ -7,6 +7,7 @@ from typing import Any
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.pages import percent
 from nullsight.reports.subject import SCOPES, counted, explainer, frozen, held, is_table, margin
+from nullsight.reports.wording import kinds
 
 VERDICTS = {
     "forgeable": "forged",
@@ -123,6 +124,8 @@ def reservation(report: AttributionResults) -> str:
 
 
 def title(report: AttributionResults) -> str:
+    if by_kind := kinds.title(report):
+        return by_kind
     if report.verdict == "restated":
         return f"{_TITLES['unbroken']}, but {reservation(report)}"
     if report.verdict not in ("unbroken", "certified"):
@@ -133,6 +136,8 @@ def title(report: AttributionResults) -> str:
 
 def tone(report: AttributionResults) -> str:
     """The verdict whose colour the headline takes."""
+    if kinds.follows_facts(report):
+        return "rare"
     return "rare" if report.verdict in ("unbroken", "certified") and reservation(report) else report.verdict
 
 
@@ -220,6 +225,8 @@ def in_brief(report: AttributionResults) -> str:
     for finding in report.worst_first:
         line = f"{finding.explainer} ({finding.scope}): {finding.verdict}, "
         line += f"{finding.counts['forgeable']} of {finding.total} forged"
+        if finding.worst_kind:
+            line += f" ({', '.join(f'{count} {kind}' for kind, count in finding.kinds.items() if count)})"
         line += f", {finding.restated} restated by less than the margin" if finding.restated else ""
         lines.append(line if finding in report.deciding else f"{line} (not counted: fractions in whole-number columns)")
     if report.verdict == "inconclusive":

@@ -1,5 +1,6 @@
 """What to do about it."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,11 +9,11 @@ from typing import Any
 from nullsight.errors import InputError
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.base import COMMON
-from nullsight.reports.cards.registry import plainest
+from nullsight.reports.cards.registry import cards_of, plainest
 from nullsight.reports.pages import percent
 from nullsight.reports.recipes import rebuild
 from nullsight.reports.subject import allowances, column_name, counted, explainer, is_table, joined
-from nullsight.reports.wording import findings
+from nullsight.reports.wording import findings, kinds
 from nullsight.reports.wording.commands import audit_code, shell_command, spell
 
 _FIXES = {
@@ -23,6 +24,12 @@ _FIXES = {
 # Explainers that suit any model of these inputs, and answer in the same form.
 _RIVALS = {"sentences": ["occlusion", "lime"], "images": ["gradient", "ig", "smoothgrad"]}
 _REPAIR = "a copy of the model that is retrained to resist forgery"
+
+
+_MEND = (
+    "Monotone constraints work against wrong-way forgeries, and a model without interactions, such as a scorecard, has "
+    "no spill-over. Compare the candidates, to see what each costs in accuracy."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ def steps(report: AttributionResults) -> list[Step]:
             Step("Have the model's owner remove the cause given above, and audit again."),
             *([_looser_audit(report)] if findings.worst_neighbour(report) else []),
         ]
+    if kinds.follows_facts(report):
+        return list(_verify_fields(report, worst))
     return list(_against_forgeries(report, worst) if worst.counts["forgeable"] else _after_no_forgery(report))
 
 
@@ -105,6 +114,8 @@ def _request(report: AttributionResults) -> Mapping[str, Any]:
 
 def _against_forgeries(report: AttributionResults, worst: AttributionFinding) -> Iterator[Step]:
     measured = remedies(report, worst)
+    if kinds.at_fault(report):
+        yield Step("Repair the model, constrain it, or use a simpler one.", _MEND, _more_fixes(report))
     if not measured and worst.fix and worst.fix["recommended"]:
         counts = worst.fix["forged"][worst.scope]
         reason = (
@@ -125,8 +136,7 @@ def _against_forgeries(report: AttributionResults, worst: AttributionFinding) ->
             f"Do {distrust}", why if left is None else f"The best remedy tried still leaves {percent(left)} forged."
         )
         yield from measured[:2]
-    if report.subject.get("more_fixes"):
-        command = _command(report, "--fixes all", audit_code(_request(report), fixes='"all"'))
+    if (command := _more_fixes(report)) and not kinds.at_fault(report):
         yield Step("Measure the slower remedies too.", f"They are other explanation methods, and {_REPAIR}.", command)
     if not measured:
         yield Step(
@@ -139,6 +149,30 @@ def _against_forgeries(report: AttributionResults, worst: AttributionFinding) ->
         flags = " ".join(f"--explainer {rival}" for rival in rivals)
         command = _command(report, flags, audit_code(_request(report), explainers=repr(rivals)))
         yield Step("Compare other explanation methods.", "The report then names any that is clearly safer.", command)
+
+
+def _more_fixes(report: AttributionResults) -> str:
+    """The audit that measures a repair too; empty if this one did."""
+    if not report.subject.get("more_fixes"):
+        return ""
+    return _command(report, "--fixes all", audit_code(_request(report), fixes='"all"'))
+
+
+def _verify_fields(report: AttributionResults, worst: AttributionFinding) -> Iterator[Step]:
+    """Where the explanation follows the facts, only the facts can be at fault."""
+    if locks := [entry for entry in worst.advice if entry["kind"] == "locks"]:
+        yield _remedy(report, worst, locks[0])
+    else:
+        edited = Counter(name for card in cards_of(report, worst) for name in card.edited_columns)
+        names = [name for name, _ in edited.most_common()] or [
+            column.name for column in allowances(report) if not column.frozen
+        ]
+        yield Step(f"Verify {joined([f'“{name}”' for name in names], 4)} against a trusted source.")
+    yield Step(
+        "Keep the explanation.",
+        "Any faithful explanation changes when its facts do, so another method would not help. A gate can be told to "
+        "count only the faults, which are spill-over and wrong-way.",
+    )
 
 
 def _without_remedy(report: AttributionResults, worst: AttributionFinding) -> str:

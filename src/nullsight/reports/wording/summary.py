@@ -7,23 +7,28 @@ from statistics import median_high
 from nullsight.reports import subject
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.registry import plainest
-from nullsight.reports.wording import findings, remedies
+from nullsight.reports.wording import findings, kinds, remedies
 
 # A first screen names this many frozen columns. The page lists them all further down.
 _MOST_FROZEN = 20
+_INFERRED = (
+    "Nobody stated this threat: it was inferred from the data, and may allow more or less than people can really "
+    "change. The page's appendix has it by name, ready to edit."
+)
 
 
 @dataclass(frozen=True)
 class Summary:
     """`trials` has the worst finding, the one with an identical score, and the looser threats.
 
-    `rules` say what was allowed, and what was not.
+    `kinds` are those of the worst finding's forgeries. `rules` say what was allowed, and what was not.
     """
 
     title: str
     tone: str
     facts: Mapping[str, str]
     found: Sequence[str]
+    kinds: Sequence[kinds.KindCount]
     trials: Sequence[findings.Trial]
     rules: Sequence[str]
     severity: Sequence[str]
@@ -36,13 +41,15 @@ def summarise(report: AttributionResults) -> Summary:
     forged = worst.counts["forgeable"]
     narrow = worst if forged else findings.most_restated(report)
     rules = [f"The edit limit: {subject.limit(report)}.", subject.frozen(report, _MOST_FROZEN)]
+    rules += [_INFERRED] * (subject.inferred(report) and subject.is_table(report))
     untested = worst.counts["inconclusive"]
     tested = "Under the tested rules" + f" (no verdict on {untested:,})" * bool(untested)
     return Summary(
         findings.title(report),
         findings.tone(report),
         subject.facts(report),
-        list(filter(None, [findings.outcome(report, worst), findings.restated(report, narrow)])),
+        list(filter(None, [kinds.meaning(report), findings.outcome(report, worst), findings.restated(report, narrow)])),
+        kinds.counts(worst),
         [
             findings.Trial(tested, worst, forged, worst.total),
             *findings.with_identical_score(report),
@@ -60,15 +67,18 @@ def _severity(report: AttributionResults, worst: AttributionFinding) -> Iterator
     cards = (
         card for finding in report.worst_first if finding in report.deciding for card in plainest(report, finding, 1)
     )
-    if believable := next((card for card in cards if not card.doubt), None):
+    if believable := next((card for card in cards if not card.doubt and card.kind == worst.worst_kind), None):
         other = "" if believable.finding is worst else f", explained by {subject.explainer(believable.finding)}"
         yield f"The plainest case is {believable.title}{other}: {believable.change()} {believable.effect()}."
+        yield from filter(None, [believable.fault()])
         if report.threat.keep == "label":
             yield believable.result()
         if worst.implausible:
             yield f"Of the forgeries, {len(worst.implausible):,} would not pass for real {things}."
     elif odd := plainest(report, worst, 1):
-        yield f"None of the saved forgeries would pass for real: in the plainest, {odd[0].doubt}."
+        forgeries = f"{worst.worst_kind} forgeries".strip()
+        yield f"None of the saved {forgeries} would pass for real: in the plainest, {odd[0].doubt}."
+    yield from filter(None, [kinds.removable(worst)])
     sizes = [size for size in worst.measures.get("forged_at", ()) if size is not None and size <= 1]
     forged = f"Of the {subject.counted(worst.counts['forgeable'], f'forged {things}')}"
     if switched := sizes.count(0):
@@ -78,10 +88,10 @@ def _severity(report: AttributionResults, worst: AttributionFinding) -> Iterator
     elif worst.smallest_budget:
         yield f"The smallest forgery needed {subject.times(worst.smallest_budget)}."
     if worst.fragile:
-        yield (
-            f"The explanation is fragile without an attacker: random edits alone forged {worst.fragile:,} of the "
-            f"{worst.total:,}."
+        fragile = (
+            "It takes no skill" if kinds.follows_facts(report) else "The explanation is fragile without an attacker"
         )
+        yield f"{fragile}: random edits alone forged {worst.fragile:,} of the {worst.total:,}."
 
 
 def _leeway(report: AttributionResults) -> Iterator[str]:
