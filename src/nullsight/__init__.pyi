@@ -33,6 +33,7 @@ from .defences.detection import detector as detector
 from .defences.detection import load_detector as load_detector
 from .defences.hardening import harden as harden
 from .defences.hardening import load_hardened as load_hardened
+from .defences.reasons import ProvedReasons as ProvedReasons
 from .defences.reasons import proved_reasons as proved_reasons
 from .defences.repair.attempt import attempt_repair as attempt_repair
 from .defences.repair.attempt import repair as repair
@@ -64,6 +65,7 @@ from .families.networks.symmetry.elements import Element as Element
 from .families.networks.symmetry.elements import Generator as Generator
 from .families.networks.symmetry.group import Symmetry as Symmetry
 from .families.networks.symmetry.group import symmetry as symmetry
+from .families.trees.additive.explainer import Terms as Terms
 from .families.trees.explainer import TreeSHAP as TreeSHAP
 from .files.images import read_images as read_images
 from .files.models import load_model as load_model

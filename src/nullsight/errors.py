@@ -13,6 +13,7 @@ EXTRAS = {
     **dict.fromkeys(["onnx", "onnx2pytorch", "onnxruntime"], "onnx"),
     **dict.fromkeys(["skimage", "timm", "torchmetrics", "torchvision"], "vision"),
     **dict.fromkeys(["lime", "transformers"], "text"),
+    **dict.fromkeys(["interpret", "optbinning"], "scorecards"),
     "skops": "skops",
     "torch_geometric": "graphs",
     "distributed": "dask",

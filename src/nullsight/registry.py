@@ -22,7 +22,9 @@ def _is_torch_module(subject: Any) -> bool:
 FAMILIES: dict[str, Callable[[Any], bool]] = {
     "text": lambda subject: _is_column(subject) or _in_use("transformers", "sklearn.feature_extraction.text"),
     "graphs": lambda subject: _is_torch_module(subject) or _in_use("torch_geometric"),
-    "trees": lambda subject: _in_use("xgboost", "lightgbm", "catboost", "sklearn.tree"),
+    "trees": lambda subject: _in_use(
+        "xgboost", "lightgbm", "catboost", "sklearn.tree", "sklearn.linear_model", "interpret"
+    ),
     "networks": lambda subject: True,
     "tables": lambda subject: True,
 }

@@ -124,7 +124,7 @@ def test_the_worst_finding_comes_first(forged):
     proved = replace(letters(10.0).findings[0], explainer="gradient")
     page = replace(forged, findings=[proved, *forged.findings]).html()
     assert page.index("badge forgeable") < page.index("badge certified")
-    assert "headline forgeable" in page
+    assert "The explanation follows the facts" in page
 
 
 def test_a_witness_that_nobody_would_believe_never_carries_the_headline(forged):
@@ -152,8 +152,8 @@ def test_blanks_and_categories_are_shown_in_words(forged):
 def test_a_remedy_that_leaves_many_forged_is_not_offered_as_the_cure(forged):
     (advice,) = forged.findings[0].advice
     weak = replace(forged.findings[0], locks=[("age", 0.4)], advice=[advice | {"after": 0.4}])
-    assert "Until then" in first_screen(forged)
-    assert "still leaves 40% forged" in first_screen(replace(forged, findings=[weak]))
+    assert "Until then" in first_screen(with_finding(forged, kinds_searched=False))
+    assert "still leaves 40% forged" in first_screen(replace(forged, findings=[replace(weak, kinds_searched=False)]))
 
 
 def test_a_switch_alone_is_a_forgery_of_no_size(forged):
@@ -173,7 +173,9 @@ def test_the_lead_example_moves_the_probability_little_and_says_how_far(forged):
     start = torch.tensor([[0.35], [0.35]]).logit()
     both = replace(witness.joined(witness), rows=torch.tensor([0, 1]), clean_outputs=start)
     both = replace(both, outputs=torch.tensor([[0.71], [0.37]]).logit())
-    shown = first_screen(with_finding(forged, witnesses=both))
+    shown = first_screen(
+        with_finding(forged, witnesses=both, measures={**forged.findings[0].measures, "kind": ["offset"] * 2})
+    )
     assert "Its score may move" in shown
     assert "The plainest case is row B2" in shown
     assert "still “decline”, though the probability of “decline” moves from 35.00% to 37.00%" in shown
@@ -194,7 +196,7 @@ def test_a_reason_that_only_moved_up_is_not_said_to_have_changed(forged):
     assert "drops “bills” from the reasons given, which moves up “x;@late” (not edited" in first_screen(report)
     assert "dropped from the reasons" in report.html()
     assert "Checking “$\\frac{$”, edited in row -A1, would stop that edit" in first_screen(report)
-    assert not re.search("not edited|would stop that edit", first_screen(forged))
+    assert not re.search(r"\(not edited|was not edited|would stop that edit", first_screen(forged))
     grown = replace(lowered, attributions=lowered.attributions + torch.tensor([0, 0, 0, 2, 0]))
     assert "though “x;@late” was not edited" in first_screen(with_finding(forged, witnesses=grown))
 
@@ -358,5 +360,6 @@ def test_forged_images_come_with_what_to_do():
     model = ns.adapt(nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), task="classification")
     report = ns.audit(model, torch.rand(3, 1, 8, 8), goal=ns.Distance(0.01), **QUICK | {"fixes": True})
     assert report.findings[0].counts["forgeable"]
-    for said in ("no fix for images that holds", "Take the images from a source", "'ig', 'smoothgrad'"):
+    for said in ("no fix for images that holds", "Take the images from a source", "Compare other"):
         assert said in first_screen(report)
+    assert "'ig', 'smoothgrad'" in words(report.html())

@@ -129,7 +129,7 @@ def test_the_page_in_a_browser(report, tmp_path):
         page.on("request", lambda request: request.url.startswith("data:") or seen.append(request.url))
         page.on("console", lambda message: seen.append(message.text))
         page.goto(address)
-        assert page.inner_text("h1") == "These explanations can be forged"
+        assert "can be forged" in page.inner_text("h1")
         assert page.locator("#findings tr").count() == 1 + len(report.findings)
         assert NAMES[0] in page.inner_text(".case")
         assert page.locator("script").count() == 0

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.audits.kinds import kind_names, worsen
 from nullsight.audits.simplify import simplify
 from nullsight.core.case import Case
 from nullsight.core.challenge import challenge
@@ -28,6 +27,7 @@ from nullsight.core.threat import Threat
 from nullsight.errors import InputError, suggest
 from nullsight.registry import families
 from nullsight.request import AuditRequest, ResolvedAudit, check_scope, resolve_audit
+from nullsight.worsening import kind_names, worsen
 
 NO_SYMMETRY = "no edit was found that the model cannot see"
 

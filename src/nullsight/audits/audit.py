@@ -11,7 +11,6 @@ from nullsight.audits.conclusions import Conclusion
 from nullsight.audits.confirmation import Finished, confirmed
 from nullsight.audits.execution import Checkpoint, run_chunks
 from nullsight.audits.planning import AuditPlan, Coverage, plan_audit
-from nullsight.audits.recipes import Recorder, data_digest, digest, model_digest, versions
 from nullsight.audits.sampling import first_look
 from nullsight.audits.subject import describe_subject
 from nullsight.audits.tally import Tally
@@ -20,6 +19,8 @@ from nullsight.core.ledger import deadline_after
 from nullsight.core.models.opening import adapt
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Keep, Threat
+from nullsight.defences.fingerprints import data_digest, model_digest, versions
+from nullsight.defences.recipes import Recorder, digest
 from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.terminal import progress_bar
 from nullsight.request import AMENDMENTS, SCOPES, AuditRequest, as_explainers, resolve_audit

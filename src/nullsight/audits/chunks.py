@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nullsight.audits.budgets import Budgets, at_headline, measure
 from nullsight.audits.column_coverage import ColumnCoverage
-from nullsight.audits.kinds import kind_names, removable_reasons, worsen
 from nullsight.audits.simplify import simplify
 from nullsight.core.case import AttackSpec, Case, make_case
 from nullsight.core.instances import instances_of
@@ -22,6 +21,7 @@ from nullsight.core.runner import in_scope, run
 from nullsight.core.standing import Standing, settle
 from nullsight.reports.attributions import SubgraphWitnesses, Witnesses
 from nullsight.reports.storage import named_under, pack
+from nullsight.worsening import kind_names, removable_reasons, worsen
 
 # Simplifying a witness takes some twenty more explanations. Where those are sampled, a chunk's strongest few get them.
 _SIMPLIFIED = 12
@@ -131,7 +131,9 @@ def _outcome(chunk: Chunk, whole: Case, standing: Standing, budgets: Budgets) ->
     rows = {"index": chunk.indices.tolist(), "verdict": verdicts, "reason": reasons, "source": ledger.sources}
     rows |= {"kind": kind_names(ledger), "removable": removable_reasons(standing)}
     rows |= {"key": row_keys(_relevant(case), instances_of(chunk.model).picked)} | (
-        chunk.job.coverage.shares(case.state.clean) if chunk.job.coverage else {}
+        chunk.job.coverage.shares(case.state.clean[:, : case.x.shape[1]])
+        if chunk.job.coverage and case.lists_columns
+        else {}
     )
     before, after = (flat.reshape(len(case), *case.shape) for flat in (case.state.clean, ledger.attributions))
     parts = (case.target, ledger.score, case.x, ledger.inputs, before, after, case.logits, ledger.logits)

@@ -39,9 +39,7 @@ class ColumnCoverage:
         return cls(changes, misfit & ~locked, locked & ~changes)
 
     def shares(self, attributions: Tensor) -> dict[str, list[float]]:
-        """Each row's share of weight in each mask. Empty if the attributions are not one a column."""
-        if attributions.shape[1] != len(self.covered):
-            return {}
+        """Each row's share of weight in each mask."""
         weights = torch.nn.functional.normalize(attributions.abs().double().cpu() * ~self.ignored, p=1, eps=1e-300)
         weights = weights[weights.any(1)]
         return {"covered": weights[:, self.covered].sum(1).tolist(), "misfit": weights[:, self.misfit].sum(1).tolist()}

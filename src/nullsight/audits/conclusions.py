@@ -9,6 +9,7 @@ from nullsight.audits.chunks import Job
 from nullsight.audits.column_coverage import lack_of_coverage
 from nullsight.audits.measures.advice import advise
 from nullsight.audits.measures.fixes import try_fix
+from nullsight.audits.measures.letters import measure_letters
 from nullsight.audits.measures.locks import measure_locks
 from nullsight.audits.measures.neighbours import measure_neighbours
 from nullsight.audits.measures.plausibility import find_implausible
@@ -60,6 +61,7 @@ class Conclusion:
             ("neighbours", "The neighbouring threats", measure_neighbours, True),
             ("locks", "The columns to lock", measure_locks, fixes),
             ("fix", "A hardened explainer", try_fix, fixes),
+            ("letters", "The letters that can be proved", measure_letters, fixes),
             ("advice", "The advice", advise, fixes),
         ]
         for name, what, measure, wanted in measures:

@@ -34,6 +34,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
         "budget": resolved.budget,
         "budget_unit": resolved.unit,
         "spread": (resolved.threat.epsilon / resolved.budget).tolist() if in_spreads else None,
+        "interactions": list(map(list, model.schema.interactions)),
         "heavy_tails": list(resolved.heavy_tails),
         "graph": model.schema.things == "graphs",
         "per_graph": not model.batched,

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -24,6 +24,9 @@ def repair(
         Option(help="The one that you serve: ig, tree-shap, … or module:factory. Unset, the usual one."),
     ] = None,
     agreement: Annotated[float, Option(help="The share of decisions that must stay as they are.")] = 0.97,
+    monotone: Annotated[
+        list[str] | None, Option(help="COLUMN=1 or COLUMN=-1: make a tree model's output only rise, or fall, with it.")
+    ] = None,
     config: options.Config = None,
     data_options: DataOptions,
     attack_options: AttackOptions,
@@ -31,6 +34,10 @@ def repair(
     seed: options.Seed = 0,
 ) -> None:
     """Write a new model whose explanations are harder to forge. Exit with 1 if no repair helps."""
+    directions: dict[Any, Any] = {
+        name: {"1": 1, "+1": 1, "-1": -1}.get(sign, sign)
+        for name, _, sign in (entry.rpartition("=") for entry in monotone or ())
+    }
     if len(explainer or ()) > 1:
         raise InputError("A repair is for one explainer. Pass the one that you serve, with --explainer.")
 
@@ -57,7 +64,15 @@ def repair(
         threat, usual = setup.resolved.threat, default_names(setup.model, setup.x)[0]
     served = open_explainer(explainer[0] if explainer else usual, model=module, reference=rows)
     attempt = ns.attempt_repair(
-        module, rows, served, threat, goal=goal, labels=loaded.labels, agreement=agreement, seed=seed
+        module,
+        rows,
+        served,
+        threat,
+        goal=goal,
+        labels=loaded.labels,
+        monotone=directions,
+        agreement=agreement,
+        seed=seed,
     )
     notes = [*loaded.notes, *[f"No explainer was named, so it is for {usual}."] * (not explainer)]
     print(printable("\n".join([str(attempt), *notes])), file=sys.stderr if attempt.refusal else sys.stdout)

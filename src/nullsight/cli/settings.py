@@ -10,7 +10,7 @@ import typer
 from nullsight.errors import InputError, suggest
 
 # The options that a file may give as a table of names, and what joins the values of one name on the command line.
-_TABLES = {"epsilon": "..", "group": ","}
+_TABLES = {"epsilon": "..", "group": ",", "monotone": ""}
 
 
 def read_settings(context: typer.Context, path: Path | None) -> Path | None:
@@ -21,13 +21,14 @@ def read_settings(context: typer.Context, path: Path | None) -> Path | None:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"Could not read the settings in {path}: {error}") from error
-    known, of_audit = _options(context.command), _options(context.find_root().command.commands["audit"])  # type: ignore[attr-defined]
+    commands = context.find_root().command.commands.values()  # type: ignore[attr-defined]
+    known, of_any = _options(context.command), {flag for command in commands for flag in _options(command)}
     defaults: dict[str, Any] = {}
     for key, value in table.items():
         flag = key.replace("_", "-")
-        if flag not in known | of_audit:
+        if flag not in of_any:
             raise InputError(f"{path} sets {key!r}, which is not an option. {suggest(key, known)}")
-        # The other commands take the audit's file, and pass over what is about that job alone.
+        # One file serves every command, and each passes over what is about another job.
         if flag not in known or (flag == "out" and context.command.name != "audit"):
             continue
         parameter = known[flag]

@@ -1,7 +1,7 @@
 """What a search and its judge work on: some inputs, an explainer, a threat and a goal."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from nullsight.core.explainer import Explainer, encoded
 from nullsight.core.goals.base import Goal, GoalState, RowContext, Rows
 from nullsight.core.instances import instances_of
 from nullsight.core.models.model import Model, predict
+from nullsight.core.schema import attribution_names
 from nullsight.errors import InputError
 
 # Enough other seeds to see an explainer's noise, at the price of as many explanations.
@@ -61,6 +62,16 @@ class Case(Rows):
     noise_dominated: Tensor
     locked: bool
     kept: dict[Hashable, Tensor] = field(default_factory=dict, kw_only=True, repr=False)
+
+    @property
+    def lists_columns(self) -> bool:
+        """Whether each attribution belongs to known columns of a table."""
+        return self.model.schema.lists_columns(self.shape)
+
+    @property
+    def interactions(self) -> Sequence[Sequence[int]]:
+        """The sets of columns whose attributions follow those of the single columns."""
+        return () if self.shape == self.x.shape[1:] else self.model.schema.interactions
 
     def __len__(self) -> int:
         return len(self.x)
@@ -154,7 +165,7 @@ def make_case(model: Model, spec: AttackSpec, x: Tensor, target: Tensor | None, 
         )
     seeds = row_seeds(spec.seed, indices)
     shape = clean.shape[1:]
-    names = schema.names if shape == x.shape[1:] else None
+    names = attribution_names(shape, x.shape[1:], schema.names, schema.interactions)
     context = RowContext(
         shape, names, spec.total, indices, seeds, task.towards(classes), schema.by_column, schema.absent(x)
     )

@@ -12,6 +12,7 @@ from nullsight.core.explainer import Explainer
 from nullsight.core.instances import Instances
 from nullsight.core.models.adapter import Adapter
 from nullsight.core.models.model import Model
+from nullsight.core.models.task import Task
 from nullsight.core.resolve import ResolvedThreat, ThreatRequest
 from nullsight.core.schema import Schema
 from nullsight.core.steps import Prover, Search
@@ -71,6 +72,9 @@ class Family:
     stored_classes: Sequence[type] = ()
     # (the user's module, the opened model): what identifies it, where that is not its weights.
     fingerprint: Callable[[nn.Module, Model | None], list[Any] | None] = _declines
+    # (model): all of it as tensors, where a file can hold it. (those tensors, schema, task): the model again.
+    stored_model: Callable[[Model], dict[str, Tensor] | None] = _declines
+    restored_model: Callable[[Mapping[str, Tensor], Schema, Task], Model | None] = _declines
     # The columns in which the model was declared to be monotone.
     monotone_columns: Callable[[Model], Sequence[int] | None] = _declines
     # (model, rows): what the model remembers of its training data.

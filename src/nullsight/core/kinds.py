@@ -1,10 +1,11 @@
 """The kinds of forgery of a table, which tell a faulty explanation from one that follows the facts."""
 
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nullsight.core.case import Case
 from nullsight.core.constraint import OutputConstraint
@@ -39,7 +40,7 @@ class KindRules:
         """The position among `KINDS` of each row's witness."""
         held = self.constraint.drift(case.model.task, case.logits, logits) <= self.constraint.tolerance
         kinds = torch.where(held, OFFSET, DIRECT)
-        if case.shape != case.x.shape[1:]:
+        if not case.lists_columns:
             return kinds
         for kind in (WRONG_WAY, SPILL_OVER):
             counted = self.unexplained(case, inputs, attributions, kind)
@@ -50,17 +51,23 @@ class KindRules:
     def unexplained(self, case: Case, inputs: Tensor, attributions: Tensor, kind: int) -> Tensor:
         """The attributions of reasons with no edited column and, for `WRONG_WAY`, that went against their trend."""
         reasons, change = case.goal.reason_of(case.state), attributions - case.state.clean
-        unedited = by_reason(reasons, differs(case.x, inputs)) == 0
+        edited = edited_attributions(case.x, inputs, case.interactions)
+        unedited = by_reason(reasons, edited) == 0
         if kind == SPILL_OVER:
             return unedited
-        return unedited | against_trend(reasons, self.trends_for(case), case.x, inputs, change)
+        return unedited | against_trend(reasons, edited, self.trends_for(case) * (inputs - case.x).sign(), change)
 
 
-def against_trend(reasons: Tensor, trends: Tensor, x: Tensor, inputs: Tensor, change: Tensor) -> Tensor:
-    """The columns of the reasons whose attribution made a `change` opposite to what their edits should bring."""
+def edited_attributions(x: Tensor, inputs: Tensor, interactions: Sequence[Sequence[int]]) -> Tensor:
+    """For each column, and then each of these sets of columns, whether it was edited."""
     edited = differs(x, inputs)
-    # A blank or a category has no direction, and every edited column of a reason must point the same way.
-    expected = by_reason(reasons, (trends * (inputs - x).sign()).nan_to_num(0) * edited)
+    return torch.cat([edited, *(edited[:, list(columns)].any(1, keepdim=True) for columns in interactions)], 1)
+
+
+def against_trend(reasons: Tensor, edited: Tensor, expected: Tensor, change: Tensor) -> Tensor:
+    """The attributions of the reasons whose `change` is opposite to what is `expected` of each column's edit."""
+    # A blank, a category or an interaction has no direction, and all edited parts of a reason must point one way.
+    expected = by_reason(reasons, functional.pad(expected.nan_to_num(0), (0, edited.shape[1] - expected.shape[1])))
     return (expected.abs() == by_reason(reasons, edited)) & (expected * by_reason(reasons, change) < 0)
 
 
@@ -72,8 +79,6 @@ def by_reason(reasons: Tensor, values: Tensor) -> Tensor:
 def find_trends(model: Model, explainer: Explainer, reference: Tensor, classes: Tensor | None, *, slow: bool) -> Tensor:
     """`KindRules.trends` for these classes, or for all that the reference rows get: each column's declared monotone
     constraint or, failing that, its rank correlation with its attribution."""
-    from scipy.stats import spearmanr
-
     schema, outputs = model.schema, model.task.outputs
     trends = torch.zeros(outputs, schema.width, dtype=torch.float64)
     rows = thinned(reference, _SAMPLED_TREND_ROWS if slow else _TREND_ROWS)
@@ -86,16 +91,27 @@ def find_trends(model: Model, explainer: Explainer, reference: Tensor, classes: 
         # A lone output's attributions are the same for both classes.
         target = torch.full((len(rows),), output, device=rows.device)
         attributions = encoded(explainer, model).explain(model, rows, target).flatten(1).double().cpu()
-        for column in set(range(schema.width)) - {*schema.levels, *schema.marked}:
-            filled = rows[:, column].isfinite()
-            values = rows[filled, column]
-            if column in declared and len(values):
+        if schema.lists_columns(attributions.shape[1:]):
+            correlations = rank_correlations(rows.double().cpu(), attributions[:, : schema.width])
+            trends[output] = correlations.sign() * (correlations.abs() >= _TREND)
+        for column in declared:
+            if len(values := rows[rows[:, column].isfinite(), column]):
                 low, high = (
                     model.score(rows.index_fill(1, target.new_tensor(column), end), target) for end in values.aminmax()
                 )
                 trends[output, column] = (high - low).sum().sign()
-            elif len(values) >= FEWEST_ROWS and attributions.shape[1] == schema.width:
-                with warnings.catch_warnings(action="ignore"):
-                    correlation = spearmanr(values.double().cpu(), attributions[filled.cpu(), column]).statistic
-                trends[output, column] = int(correlation >= _TREND) - int(correlation <= -_TREND)
+    trends[:, [*schema.levels, *schema.marked]] = 0
     return trends
+
+
+def rank_correlations(x: Tensor, attributions: Tensor) -> Tensor:
+    """Spearman's, for each column with its own attribution, over the rows that are not blank; 0 if those are few."""
+    from scipy.stats import rankdata
+
+    filled = x.isfinite()
+    ranks = (
+        torch.from_numpy(rankdata(part.where(filled, torch.nan), axis=0, nan_policy="omit"))
+        for part in (x, attributions)
+    )
+    one, other = (functional.normalize((rank - rank.nanmean(0)).nan_to_num(0), dim=0) for rank in ranks)
+    return (one * other).sum(0) * (filled.sum(0) >= FEWEST_ROWS)

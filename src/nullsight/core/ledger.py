@@ -81,7 +81,8 @@ class Ledger:
 
     def open_rows(self) -> Tensor:
         """The rows that are worth a search."""
-        return (~self.closed).nonzero()[:, 0] if self.thorough else self.survivors()
+        decided = (self.forged | self.excluded) & (not self.thorough)
+        return (~(self.closed | self.complete | decided)).nonzero()[:, 0]
 
     def by_source(self, rows: Tensor) -> Iterator[tuple[str, Tensor]]:
         """These rows, grouped by the search that found their best input."""

@@ -24,7 +24,8 @@ class Schema:
     The other fields refer to positions on that axis. A column with `levels` holds its category's position among them.
     `marked` columns hold numbers that stand for categories, `whole` ones cannot store a fraction, and `blanks` have a
     missing value (NaN) somewhere. Only the `infinite` columns may hold an infinity, which the model then takes or
-    refuses.
+    refuses. A model with `interactions` has a term for each of those sets of columns, which an explainer may list
+    after the columns.
     """
 
     shape: torch.Size
@@ -36,6 +37,7 @@ class Schema:
     whole: frozenset[int] = frozenset()
     blanks: frozenset[int] = frozenset()
     infinite: frozenset[int] = frozenset()
+    interactions: tuple[tuple[int, ...], ...] = ()
 
     things: ClassVar[str] = "rows"
     # Whether the tensor holds quantities, to which noise can be added, and not only codes.
@@ -69,6 +71,10 @@ class Schema:
     def chunk_size(self) -> int:
         """How many inputs are searched side by side. A table's last few rows cost as many steps as its first."""
         return 4 if self.large else 500 if self.tabular else 50
+
+    def lists_columns(self, shape: Sequence[int]) -> bool:
+        """Whether attributions of this shape are one for each column of a table, and maybe for each interaction."""
+        return self.tabular and tuple(shape) in ((self.width,), (self.width + len(self.interactions),))
 
     def absent(self, x: Tensor) -> Tensor | None:
         """Where inputs differ in length, the features that each lacks, [rows, width]. They are never reasons."""
@@ -224,3 +230,13 @@ def schema_class(stored: Mapping[str, Any]) -> type[Schema]:
     """The class of the schema that gave what was `stored`."""
     classes = (kind for family in all_families() for kind in family.schemas)
     return next((kind for kind in classes if kind.wrote(stored)), Schema)
+
+
+def attribution_names(
+    shape: Sequence[int], inputs: Sequence[int], names: Sequence[str] | None, interactions: Sequence[Sequence[int]]
+) -> Sequence[str] | None:
+    """For attributions of this `shape`, given that of the `inputs` and their columns' `names`, if any."""
+    if names is None or tuple(shape) == tuple(inputs):
+        return names
+    joint = [*names, *(" & ".join(names[column] for column in columns) for columns in interactions)]
+    return joint if tuple(shape) == (len(joint),) else None

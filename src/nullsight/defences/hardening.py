@@ -1,5 +1,6 @@
 """`ns.harden`: explainers that a forger has less hold on."""
 
+import json
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from nullsight.core.instances import instances_of
 from nullsight.core.ledger import Effort
 from nullsight.core.models.model import Model, predict
 from nullsight.core.threat import Threat
+from nullsight.defences.reasons import ProvedReasons
 from nullsight.defences.storage import read_defence
 from nullsight.defences.trial import Trial, count_broken
 from nullsight.defences.wrappers import Hardened, NothingToDefend, Smooth, Unchanged
@@ -117,9 +119,20 @@ def _best(setup: ResolvedAudit, explainer: Explainer, frozen: Any) -> Hardened:
     return best
 
 
-def load_hardened(path: str | Path, explainer: Any) -> Hardened:
-    """`explainer` inside the defence that `save` wrote. It serves only the model that it was made for."""
+def load_hardened(path: str | Path, explainer: Any = None, *, model: Any = None) -> Any:
+    """`explainer` inside the defence that `save` wrote. It serves only the model that it was made for.
+
+    The file of `proved_reasons` holds its explainer, unless that is your own object. Its letters need the `model`,
+    unless that is a tree ensemble, which the file holds too.
+    """
     metadata, parts = read_defence(path, "hardened explainer")
+    if metadata["method"] == ProvedReasons.method:
+        try:
+            return ProvedReasons.loaded(json.loads(metadata["settings"]), parts, explainer, model)
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise InputError(f"The reasons in {path} are damaged ({error!r}). Make and save them again.") from error
     if (kind := (defences() | {Unchanged.method: Unchanged}).get(metadata["method"])) is None:
         raise InputError(f"{path} holds the defence {metadata['method']!r}, which this release does not know. Upgrade.")
+    if explainer is None:
+        raise InputError(f"{path} holds only a defence. Pass the explainer that goes inside it.")
     return kind.restored(adopt(explainer), parts)

@@ -93,6 +93,8 @@ def default_names(model: Model, x: Tensor) -> tuple[str, ...]:
 def describe_baseline(explainer: Explainer, schema: Schema, *, chosen: bool) -> str:
     """What the explainer compares a row with, in words; empty if nothing. A `chosen` one came by its short name."""
     explainer = getattr(explainer, "inner", explainer)
+    if origin := getattr(explainer, "origin", None):
+        return f"each field's {origin} value"
     kind = next((kind for kind in ("baseline", "background") if hasattr(explainer, kind)), None)
     if kind is None or (points := getattr(explainer, kind)) is None:
         return "the training rows, as the trees counted them" if explainer.name == "tree-shap" else ""

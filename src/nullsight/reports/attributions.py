@@ -103,6 +103,7 @@ class AttributionFinding(Finding):
     neighbours: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
     locks: Sequence[tuple[str | int, float]] = field(default_factory=list, repr=False)
     advice: Sequence[Mapping[str, Any]] = field(default_factory=list, repr=False)
+    letters: Mapping[str, Any] | None = field(default=None, repr=False)
     kinds: Mapping[str, int] = field(default_factory=dict, repr=False)
     distinct_kinds: Mapping[str, int] = field(default_factory=dict, repr=False)
     kinds_searched: bool = field(default=False, repr=False)

@@ -137,7 +137,7 @@ def test_a_pipeline_with_categories_and_blanks_is_proved():
         (OneHotEncoder(), ["kind"]), remainder=make_pipeline(SimpleImputer(), StandardScaler())
     )
     pipeline = make_pipeline(steps, MLPClassifier((8, 8), max_iter=30, random_state=0)).fit(table, table["a"] > 0.5)
-    rows, threat = table[:12], ns.Threat(0.03)
+    rows, threat = table[:12], ns.Threat(0.03, bounds=(None, None))
     explainer = ns.IntegratedGradients(table[5:6], 8)
     certificate = ns.certify(pipeline, rows, explainer, threat, scope="any", reference=table, thorough=True)
     moved = pd.concat([rows] * 200, ignore_index=True)

@@ -69,14 +69,14 @@ def test_counts_with_blanks_stay_whole_and_never_go_negative():
 def test_an_inferred_threat_is_printed_by_name_and_asks_the_same_question(tmp_path):
     model = pipeline(xgb(n_estimators=20)).fit(TABLE, DECLINED)
     report = ns.audit(model, TABLE, rows=30, keep="label", **QUICK)
-    assert "it was inferred from the data" in report.html()
+    assert "were inferred from the data" in report.html()
     code, settings = map(
         html.unescape, re.findall(r"<pre>(.*?)</pre>", report.html().split('id="threat"')[1], re.DOTALL)[:2]
     )
     exec(code, names := {"ns": ns, "model": model, "inputs": TABLE})
     assert names["report"].frame()["verdict"].equals(report.frame()["verdict"])
     assert tomllib.loads(settings)["epsilon"] == names["epsilon"]
-    assert "it was inferred" not in names["report"].html()
+    assert "were inferred" not in names["report"].html()
     names["report"].save(tmp_path)
     assert ns.load_report(tmp_path).threat == names["report"].threat
     assert ns.verify(tmp_path, model, inputs=TABLE)

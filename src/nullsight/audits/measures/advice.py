@@ -7,6 +7,7 @@ from typing import Any
 from nullsight.audits.measures.alternatives import try_explainers, try_repair
 from nullsight.audits.planning import AuditPlan
 from nullsight.audits.subject import describe_request
+from nullsight.core.kinds import FAULTS
 from nullsight.core.models.adapted import Adapted
 from nullsight.errors import listed
 from nullsight.reports.attributions import AttributionFinding
@@ -28,7 +29,7 @@ def advise(
             else []
         )
     return sorted(
-        (entry for entry in entries if entry["after"] < entry["before"]),
+        (entry for entry in entries if entry["after"] < entry["before"] or entry["kind"] == "repair"),
         key=lambda entry: entry["after"] / entry["before"],
     )
 
@@ -96,9 +97,12 @@ def _repaired(plan: AuditPlan, finding: AttributionFinding) -> Iterator[dict[str
         return
     before, after, setup = repair.before, repair.after, plan.sample.setup
     text = (
-        f"Repair the model. That changes {repair.changed:.1%} of its decisions, and {repair.same_reason:.0%} of rows "
-        "keep their top reason."
+        f"Repair the model. That changes {repair.changed:.1%} of its decisions, and {repair.letters_changed:.0%} of "
+        "its honest letters."
     )
+    if faults := sum(before.kinds.get(kind, 0) for kind in FAULTS):
+        remaining = sum(after.kinds[kind] for kind in FAULTS)
+        text += f" Rows with spill-over or wrong-way forgeries go from {faults} to {remaining}."
     explainer = _spelled(plan, finding.explainer)
     rows = "inputs" if setup.request.reference is None else "reference"
     asked = describe_request(plan)["options"]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nullsight.audits.recipes import data_digest, digest, model_digest
 from nullsight.audits.sampling import first_look
 from nullsight.audits.verification.consistency import contradictions, has_labels, misstatements, wrong_sample
 from nullsight.audits.verification.replay import Replay, forged_claims, recoded, safe_claims
@@ -18,11 +17,12 @@ from nullsight.core.kinds import KindRules
 from nullsight.core.models.opening import adapt
 from nullsight.core.schema import schema_class
 from nullsight.core.sources import OnDemand, open_source
+from nullsight.defences.fingerprints import data_digest, model_digest
+from nullsight.defences.recipes import digest, rebuild
 from nullsight.errors import InputError
 from nullsight.explainers.adopted.libraries import adopt
 from nullsight.explainers.registry import default_names
 from nullsight.reports.attribution_report import AttributionReport
-from nullsight.reports.recipes import rebuild
 from nullsight.reports.verification import Checks, Replayed
 from nullsight.request import AuditRequest, ResolvedAudit, resolve_audit
 

@@ -1,7 +1,7 @@
-"""Goals that a search for a worse forgery pursues in place of the user's."""
+"""Goals about a part of an explanation, which a search for a worse forgery or a proof of one reason pursues."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nullsight.core.goals.base import Goal, GoalState, Objective, RowContext, score_scale
+from nullsight.core.goals.overtaking import Contest, Overtaking
 from nullsight.core.goals.reasons import ReasonCodes
 
 
@@ -101,3 +102,17 @@ class Removal(Goal):
         """The reason's contribution, and the k greatest others, with zeros where there are too few above zero."""
         values, reason = functional.pad(self.letter.contributions(state, a), (0, self.letter.k)), self.reason(state)
         return values.gather(1, reason), values.scatter(1, reason, -torch.inf).topk(self.letter.k)
+
+
+@dataclass(frozen=True, eq=False)
+class Overtaken(ReasonCodes):
+    """The reason at the state's `counted` position falls to zero, or to a reason that its letter does not give."""
+
+    def contest(self, state: GoalState) -> Contest:
+        assert state.counted is not None
+        contest = super().contest(state)
+        holders, never = functional.pad(state.counted, (0, 1)), torch.zeros_like(contest.tied)
+        return replace(contest, holders=holders, tied=never, handicap=0 * contest.handicap)
+
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        return Overtaking.score(self, state, a)

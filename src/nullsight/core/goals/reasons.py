@@ -24,6 +24,8 @@ from nullsight.errors import InputError, check_count
 
 # A contribution that is tied with zero becomes a reason only above this share of the total weight, beyond its rounding.
 _ABOVE_ZERO = 1e-4
+# By how much a reason that has fallen to zero passes the threshold: enough for the judge and the searches.
+_DROPPED = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +95,14 @@ class ReasonCodes(Overtaking):
         parts = self.contributions(state, a)
         top = parts.topk(min(self.k, parts.shape[1])).indices
         return torch.zeros_like(parts, dtype=torch.bool).scatter(1, top, True) & (parts > 0)
+
+    def score(self, state: GoalState, a: Tensor) -> Tensor:
+        score = super().score(state, a)
+        if self.margin:
+            return score
+        # A scorecard's reason can fall to exactly zero, and has then left the letter although nothing leads it.
+        dropped = (self.listed(state, state.clean) & (self.contributions(state, a) == 0)).any(1)
+        return score.where(~dropped, score.clamp_min(1 + _DROPPED))
 
     def signs(self, state: GoalState) -> Tensor:
         return state.mark.sign()

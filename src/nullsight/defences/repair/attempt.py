@@ -1,7 +1,7 @@
 """`ns.repair`: choose a method and its strength, and judge the result by a fresh attack."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,20 +13,25 @@ from torch import Tensor
 from nullsight.core.case import AttackSpec, Case, make_case
 from nullsight.core.explainer import Explainer, tables_of
 from nullsight.core.goals.base import Goal, check_share
+from nullsight.core.inputs import feature_mask
+from nullsight.core.kinds import FAULTS, KINDS
+from nullsight.core.ledger import Effort
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.model import Model, predict
 from nullsight.core.models.opening import adapt, open_model
 from nullsight.core.models.scoring import read_labels, score_predictions
+from nullsight.core.runner import run
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Threat
 from nullsight.defences.repair import measures
-from nullsight.defences.repair.method import Method
+from nullsight.defences.repair.method import Aim, Method
 from nullsight.defences.repair.result import Repair
 from nullsight.errors import InputError, check_count
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.wrapper import Wrapper
 from nullsight.registry import families
 from nullsight.request import AuditRequest, ResolvedAudit, resolve_audit
+from nullsight.worsening import kind_names, worsen
 
 # The share of decisions that a repair must keep, unless the user says otherwise.
 _AGREEMENT = 0.97
@@ -36,6 +41,12 @@ _FEWEST_ROWS, _MOST_HELD_OUT = 100, 5000
 _VARIETY = 0.25
 # A built-in explainer with this cosine to the user's can stand in for it.
 _LIKE = 0.99
+# A repair is strong enough once no more than this share of the faulty rows still are. Others become so by chance.
+_FAULTS_LEFT = 0.1
+_NO_FAULTS = (
+    "every forgery follows its own facts, so the model has no fault to repair. Verify the edited fields, or lower "
+    "`agreement` to make the model less sensitive to them."
+)
 _FLATTERED = "If the original was trained on the reference rows, these scores overstate what the repair loses."
 
 
@@ -47,6 +58,7 @@ def repair(
     *,
     goal: Goal | None = None,
     labels: Any = None,
+    monotone: Mapping[str | int, int] | None = None,
     agreement: float = _AGREEMENT,
     seed: int = 0,
 ) -> Any:
@@ -61,12 +73,15 @@ def repair(
         explainer: An explainer object, or a short name such as `"ig"`.
         threat: What the attacker may do. Unset, it is inferred from the data.
         goal: What counts as forged. Unset, replacing the top reason.
-        labels: The true label of each reference row. They are used only to report accuracy.
+        labels: The true label of each reference row. They are used only to report accuracy and calibration.
+        monotone: For trees, columns in which the prediction, or the second class's probability, must only rise (1) or
+            fall (−1), as in `{"income": -1}`.
         agreement: The share of decisions that must stay as they are. The strongest repair that keeps it is chosen.
+            Under 0.97, a repair of trees steadies every reason, and not only the faulty ones.
         seed: The same seed gives the same model on the same device.
     """
     account = attempt_repair(
-        model, reference, explainer, threat, goal=goal, labels=labels, agreement=agreement, seed=seed
+        model, reference, explainer, threat, goal=goal, labels=labels, monotone=monotone, agreement=agreement, seed=seed
     )
     if account.refusal:
         raise InputError(str(account))
@@ -82,6 +97,7 @@ def attempt_repair(
     *,
     goal: Goal | None = None,
     labels: Any = None,
+    monotone: Mapping[str | int, int] | None = None,
     agreement: float = _AGREEMENT,
     rows: int = 200,
     seed: int = 0,
@@ -101,28 +117,59 @@ def attempt_repair(
                 f"There is no repair for this model with {trial.spec.explainer.name}. Networks for tables (torch "
                 "modules and scikit-learn's MLPs) can be repaired, and so can tree ensembles with TreeSHAP."
             )
+        aim = Aim(_directions(monotone or {}, original, method), broad=agreement < _AGREEMENT)
         truth = None if labels is None else read_labels(task, labels, len(setup.x))[trial.unseen]
-        before, failing, case = trial.measure(original, truth)
+        before, attack, case = trial.measure(original, truth)
         account = Repair(None, "", method.name, None, len(trial.unseen), len(case), None, None, before, None, notes)
-        if not before.forged:
+        if not (before.forged or aim.monotone):
             return replace(account, refusal=f"none of {len(case)} rows was forged, so there is nothing to repair.")
-        strength, candidate, obstacle = trial.strongest(method, agreement)
+        if method.aims_at_faults and not (aim.broad or aim.monotone or any(map(before.kinds.get, FAULTS))):
+            return replace(account, refusal=_NO_FAULTS)
+
+        strength, candidate, obstacle = trial.strongest(method, agreement, aim)
         if strength is None:
             return replace(account, refusal=f"even the weakest repair {obstacle}.")
         with trial.opened(candidate) as repaired:
-            after, still, new = trial.measure(repaired, truth)
-            changed = measures.changed(
-                task, *(predict(version, setup.x[trial.unseen]) for version in (original, repaired))
-            )
+            after, again, new = trial.measure(repaired, truth)
+            logits = [predict(version, setup.x[trial.unseen]) for version in (original, repaired)]
         # A row that has lost the class which the goal concerns gets no letter, so it is neither mended nor broken.
         stays = task.gives(new.logits, new.target) | (setup.goal.concerns is None)
-        refusal = _refusal(replace(before, forged=int(failing[stays].sum())), after, failing[stays], still[stays])
+        counted = [(), FAULTS] if before.kinds else [()]
+        helps = any(_falls(attack.failing(kinds)[stays], again.failing(kinds)[stays]) for kinds in counted)
+        refusal = "" if helps or aim.monotone else "it does not clearly lower the forgeries."
+        if _collapsed(before.commonest, after.commonest):
+            refusal = f"it gives {after.commonest:.0%} of the rows the same top reason, which then says little of any."
         if (alike := case.target == new.target).any() and case.state.clean[alike].equal(new.state.clean[alike]):
             refusal = "the explainer gives the same numbers for the new model, so it is still explaining the old one."
-        same = float((measures.top_reasons(case) == measures.top_reasons(new)).double().mean())
-        account = replace(account, notes=(*notes, *[_FLATTERED] * (labels is not None)))
-        account = replace(account, strength=strength, changed=changed, same_reason=same, after=after, refusal=refusal)
-        return account if refusal else replace(account, model=candidate)
+        adverse = 1 if setup.goal.concerns is None else int(case.target[0])
+        was, now = (task.labels(outputs) == adverse for outputs in logits)
+        return replace(
+            account,
+            model=None if refusal else candidate,
+            refusal=refusal,
+            strength=strength,
+            changed=measures.changed(task, *logits),
+            same_reason=float((measures.top_reasons(case) == measures.top_reasons(new)).double().mean()),
+            letters_changed=float((measures.letters(case) != measures.letters(new)).any(1)[stays].double().mean()),
+            newly=None if task.regressor or task.classes > 2 else (int((now > was).sum()), int((now < was).sum())),
+            adverse=task.class_names[adverse] if task.class_names and task.classes == 2 else str(adverse),
+            after=after,
+            notes=(*notes, *[_FLATTERED] * (labels is not None)),
+        )
+
+
+def _directions(monotone: Mapping[str | int, int], model: Model, method: Method) -> dict[int, int]:
+    schema, directions = model.schema, {}
+    if monotone and not (method.aims_at_faults and model.task.classes <= 2):
+        raise InputError("monotone needs a tree ensemble with one output, or two classes.")
+    for name, sign in monotone.items():
+        column = int(feature_mask([name], schema.shape, schema.names, "monotone").nonzero()[0])
+        if sign not in (1, -1) or column in schema.levels:
+            raise InputError(
+                f"monotone gives {name!r} the direction {sign!r}; expected 1 or -1, for a column of numbers."
+            )
+        directions[column] = sign
+    return directions
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,37 +218,50 @@ class _Trial:
         with open_model(new, reference, tables, every_column=every_column) as (model, _):
             yield replace(model, task=self.setup.model.task)
 
-    def case(self, model: Model, rows: Tensor) -> Case:
+    def concerned(self, rows: Tensor) -> Tensor:
         """The first of these rows that the goal concerns under the original model, so that both meet the same ones."""
         original, x = self.setup.model, self.setup.x
-        classes = self.setup.classes(original, None, len(x))
-        if classes is not None:
+        if (classes := self.setup.classes(original, None, len(x))) is not None:
             rows = rows[original.task.gives(predict(original, x[rows]), classes[rows]).cpu()]
             if not len(rows):
                 raise InputError("No held-out row gets the class that the goal concerns. Pass more reference rows.")
-        rows = rows[: self.most_attacked]
+        return rows[: self.most_attacked]
+
+    def case(self, model: Model, rows: Tensor) -> Case:
+        x, rows = self.setup.x, self.concerned(rows)
+        classes = self.setup.classes(self.setup.model, None, len(x))
         return make_case(model, self.spec, x[rows], None if classes is None else classes[rows], rows)
 
-    def measure(self, model: Model, truth: Tensor | None) -> tuple[measures.Outcome, Tensor, Case]:
-        """With the mask of the attacked rows that cannot be called safe."""
-        case = self.case(model, self.unseen)
-        forged, restated, unclear = measures.attacked(case)
-        logits = predict(model, self.setup.x[self.unseen])
-        scores = {} if truth is None else score_predictions(model.task, logits, truth)
-        narrowly = None if case.goal.at_any_margin() is None else int((restated & ~unclear).sum())
-        outcome = measures.Outcome(int(forged.sum()), int(unclear.sum()), measures.commonest(case), scores, narrowly)
-        return outcome, forged | unclear, case
+    def measure(self, model: Model, truth: Tensor | None) -> tuple[measures.Outcome, measures.Attacked, Case]:
+        case, logits = self.case(model, self.unseen), predict(model, self.setup.x[self.unseen])
+        rules = replace(self.setup, model=model).kind_rules(case.explainer, case.target)
+        attack = measures.attacked(case, rules)
+        outcome = measures.Outcome(
+            int(attack.forged.sum()),
+            int(attack.unclear.sum()),
+            measures.commonest(case),
+            {} if truth is None else score_predictions(model.task, logits, truth),
+            None if case.goal.at_any_margin() is None else int((attack.restated & ~attack.unclear).sum()),
+            {kind: attack.kinds.count(kind) for kind in KINDS if rules},
+            *measures.calibration(model.task, logits, truth),
+        )
+        return outcome, attack, case
 
-    def strongest(self, method: Method, agreement: float) -> tuple[float | None, Any, str]:
-        """The greatest strength that keeps enough decisions and reasons, its model, and what stopped a greater one."""
+    def strongest(self, method: Method, agreement: float, aim: Aim) -> tuple[float | None, Any, str]:
+        """The greatest strength that keeps enough decisions and reasons, its model, and what stopped a greater one.
+
+        A repair that aims at faults alone goes no further than it must, since it changes honest letters too.
+        """
         original, x = self.setup.model, self.setup.x
-        build: Callable[[float], Any] = method.prepare(original, self.spec, x[self.fitting])
+        build: Callable[[float], Any] = method.prepare(original, self.spec, x[self.fitting], aim)
         logits, variety = predict(original, x[self.choosing]), measures.commonest(self.case(original, self.choosing))
         # Where a decision is given to under a tenth of the rows, 3% of all rows could be every one of them.
         allowed = (1 - agreement) * min(1.0, 10 * measures.rarer_share(original.task, logits) or 1.0) + 1e-9
         # Decisions say nothing of the order of the rows on either side, which scores are used for too.
         affordable = method.auc_cost * (1 - agreement) / (1 - _AGREEMENT) + 1e-9
-        low, high, best, obstacle = 0, len(method.strengths), None, ""
+        faulty = self.faulty(original, self.choosing) if method.aims_at_faults and not aim.broad else None
+        low, high, strength, best, obstacle = 0, len(method.strengths), None, None, ""
+        enough = False
         while low < high:
             middle = (low + high) // 2
             with self.opened(candidate := build(method.strengths[middle])) as model:
@@ -212,9 +272,22 @@ class _Trial:
                     high, obstacle = middle, f"would cost about {cost:.3f} of AUC, and may cost {affordable:.3f}"
                 elif _collapsed(variety, share := measures.commonest(self.case(model, self.choosing))):
                     high, obstacle = middle, f"gives {share:.0%} of the rows the same top reason"
+                elif faulty is not None and len(self.faulty(model, faulty)) <= _FAULTS_LEFT * len(faulty):
+                    high, strength, best, enough = middle, method.strengths[middle], candidate, True
                 else:
-                    low, best = middle + 1, candidate
-        return method.strengths[low - 1] if low else None, best, obstacle
+                    low = middle + 1
+                    strength, best = (strength, best) if enough else (method.strengths[middle], candidate)
+        return strength, best, obstacle
+
+    def faulty(self, model: Model, rows: Tensor) -> Tensor:
+        """Those of the rows that have a spill-over or wrong-way forgery."""
+        if not len(rows):
+            return rows
+        case = self.case(model, rows)
+        if (rules := replace(self.setup, model=model).kind_rules(case.explainer, case.target)) is None:
+            return rows[:0]
+        worsen(ledger := run(case, Effort(brief=True)), rules)
+        return self.concerned(rows)[[kind in FAULTS for kind in kind_names(ledger)]]
 
 
 def _portable(explainer: Explainer) -> Explainer:
@@ -235,11 +308,9 @@ def _collapsed(before: float, after: float) -> bool:
     return 1 - after < _VARIETY * (1 - before)
 
 
-def _refusal(before: measures.Outcome, after: measures.Outcome, failing: Tensor, still: Tensor) -> str:
-    if _collapsed(before.commonest, after.commonest):
-        return f"it gives {after.commonest:.0%} of the rows the same top reason, which then says little of any of them."
+def _falls(failing: Tensor, still: Tensor) -> bool:
+    """Whether the failing rows halve, or a sign test at 5% says that their fall is not chance."""
     mended, broken = int((failing & ~still).sum()), int((still & ~failing).sum())
-    # Either the forgeries halve, or a sign test at 5% says that the fall is not chance.
-    if mended <= broken or (2 * (mended - broken) < before.forged and bdtr(broken, mended + broken, 0.5) > 0.05):
-        return "it does not clearly lower the forgeries."
-    return ""
+    return mended > broken and bool(
+        2 * (mended - broken) >= failing.sum() or bdtr(broken, mended + broken, 0.5) <= 0.05
+    )

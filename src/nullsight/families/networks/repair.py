@@ -19,7 +19,7 @@ from nullsight.core.models.model import Model, predict
 from nullsight.core.models.targets import as_target
 from nullsight.core.models.task import Task
 from nullsight.core.summary import typical_row
-from nullsight.defences.repair.method import Method
+from nullsight.defences.repair.method import Aim, Method
 from nullsight.errors import InputError
 from nullsight.explainers.calculus import gradient
 from nullsight.explainers.gradient import Gradient, InputXGradient
@@ -60,7 +60,7 @@ class Distillation(Method):
             return hasattr(_perceptron(model.original.subject), "coefs_")
         return any(weight.is_floating_point() for weight in model.module.parameters())
 
-    def prepare(self, model: Model, spec: AttackSpec, x: Tensor) -> Callable[[float], Any]:
+    def prepare(self, model: Model, spec: AttackSpec, x: Tensor, aim: Aim) -> Callable[[float], Any]:
         return partial(_trained, _TrainingProblem.of(model, spec, x))
 
 

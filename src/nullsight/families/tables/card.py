@@ -54,7 +54,9 @@ class TableCard(Card):
     @cached_property
     def reasons(self) -> list[Reason]:
         shape = self.attributions[0].shape
-        return find_reasons(self, self._name if shape == self.inputs[0].shape else "component {}".format)
+        return find_reasons(
+            self, self._name if shape == self.inputs[0].shape or self.interactions else "component {}".format
+        )
 
     @property
     def towards(self) -> str:
@@ -107,6 +109,8 @@ class TableCard(Card):
         axes.legend()
 
     def _name(self, at: int) -> str:
+        if at >= (width := self.inputs[0].numel()):
+            return " & ".join(map(self._name, self.interactions[at - width]))
         *place, last = (int(index) for index in np.unravel_index(at, self.inputs[0].shape))
         if isinstance(self.witnesses, SubgraphWitnesses):
             place = self.witnesses.nodes[self.index, place].tolist()

@@ -89,6 +89,8 @@ class TableEdits(EditSpace):
             blankable=blanks,
             fillable=blanks,
             optional=self.optional | all_zero,
+            # A proof needs no suggestions, and what is served must not hold people's records.
+            typical=self.typical.nanmedian(0, keepdim=True).values,
         )
 
     def restricted(self, ways: Tensor) -> Self:

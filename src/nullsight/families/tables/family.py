@@ -3,12 +3,14 @@
 from nullsight.core.family import Family
 from nullsight.families.tables.adapter import Queries
 from nullsight.families.tables.card import TableCard
+from nullsight.families.tables.edits import TableEdits
 from nullsight.families.tables.fitted import estimator_statistics, fingerprint
 from nullsight.families.tables.resolve import resolve_numbers
 from nullsight.families.tables.schema import TableSchema
 from nullsight.families.tables.search import QuerySearch
 
 FAMILY = Family(
+    stored_classes=[TableEdits],
     adapters=[Queries()],
     schemas=[TableSchema],
     resolve=resolve_numbers,

@@ -43,7 +43,7 @@ class QuerySearch(Search):
         return numeric and (not case.model.gradients or isinstance(case.space, TableEdits))
 
     def run(self, ledger: Ledger) -> None:
-        hopeful = ~ledger.complete
+        hopeful = torch.ones_like(ledger.forged)
         for turn in range(2 if ledger.effort.brief else _ROUNDS):
             rows = ledger.open_rows()
             for part in rows[hopeful[rows]].split(_ROWS_AT_ONCE):

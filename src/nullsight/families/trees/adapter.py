@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nullsight.core.inputs import is_frame, thinned
 from nullsight.core.models.adapted import Adapted
@@ -25,7 +25,7 @@ from nullsight.families.tables.adapter import original_of, queried, spelled_as_i
 from nullsight.families.tables.opening import schema_of
 from nullsight.families.tables.pipelines import flatten, transform
 from nullsight.families.trees.ensemble import Ensemble
-from nullsight.families.trees.model import TreeModel
+from nullsight.families.trees.model import TreeModel, TreeSum
 from nullsight.families.trees.players import Players
 from nullsight.families.trees.readers import reader_for
 
@@ -85,7 +85,7 @@ class Trees(Adapter):
             contributions = partial(reader.contributions, final) if hasattr(reader, "contributions") else None
             players = Players(schema, steps, trees.column_of, contributions)
             model = TreeModel(
-                _Sum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players
+                TreeSum(trees, task), schema, task, original=original, gradients=False, trees=trees, players=players
             )
             model = replace(model, batch_dependent=own.batch_dependent)
             if (mismatch := find_mismatch(model, data.tables, TreeComparison)) is not None:
@@ -177,25 +177,6 @@ def _cautions(model: TreeModel) -> Iterator[Caution]:
             "lack, and did not keep their names. A switch to those cannot be tried, so no row is certified where such "
             "a column may be switched. Pass reference data that holds every category."
         )
-
-
-class _Sum(nn.Module):
-    """A classifier's logits, a forest's probabilities or a regressor's values, from the trees as they were read."""
-
-    def __init__(self, trees: Ensemble, task: Task) -> None:
-        super().__init__()
-        self.trees, self.task = trees, task
-
-    def forward(self, x: Tensor) -> Tensor:
-        from nullsight.families.trees.walking import raw_outputs
-
-        raw = raw_outputs(self.trees, x.detach().cpu().double().numpy())
-        if self.task.regressor:
-            raw = self.trees.predictions(raw)
-        else:
-            # A forest's votes often tie, and the order in which they are added must not break the tie.
-            raw = raw.round(12) if self.task.link == "identity" else self.trees.slope * raw
-        return torch.from_numpy(raw).to(x.device)
 
 
 def _typed(schema: Any, own: Description) -> Schema:

@@ -9,7 +9,7 @@ from nullsight.core.contract import built_in
 from nullsight.core.ledger import Ledger
 from nullsight.core.steps import Search, SearchResult
 from nullsight.families.trees.adopted import tree_twin
-from nullsight.families.trees.applicability import is_binned, is_tree_shap
+from nullsight.families.trees.applicability import is_binned, is_terms, is_tree_shap
 
 # Multiples of the usual effort: for a side measure, and for `ns.attack`.
 _BRIEF, _THOROUGH = 0.3, 4.0
@@ -31,7 +31,7 @@ class BinSearch(Search):
         effort = _BRIEF if brief else _THOROUGH if ledger.thorough else 1.0
         # A wider lead is no better a forgery of the reasons, but a longer distance is.
         greedy = ledger.thorough and case.goal.at_any_margin() is None
-        exact = built_in(case.explainer) and tree_twin(case.explainer) is not None
+        exact = is_terms(case) or (built_in(case.explainer) and tree_twin(case.explainer) is not None)
         binned, exhausted = Binned(case), torch.zeros_like(ledger.forged)
         for place, (bin_problem, _) in enumerate(binned.bin_problems(brief=brief)):
             if ledger.out_of_time():

@@ -15,13 +15,14 @@ from nullsight.core.inputs import thinned
 from nullsight.core.judge import original_agrees
 from nullsight.core.ledger import Ledger
 from nullsight.families.tables.edits import TableEdits
+from nullsight.families.trees.additive.adapter import StepwiseModel
 from nullsight.families.trees.adopted import tree_twin
-from nullsight.families.trees.applicability import is_tree_shap
+from nullsight.families.trees.applicability import is_terms, is_tree_shap
 from nullsight.families.trees.edits import SameLeaves
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.explainer import TreeSHAP
 from nullsight.families.trees.held_outputs import output_bounds
-from nullsight.families.trees.model import TreeModel, trees_of
+from nullsight.families.trees.model import TreeModel
 from nullsight.families.trees.search.bin_problem import BinProblem, Candidate
 from nullsight.families.trees.search.bins import Reach, join_columns
 from nullsight.families.trees.search.expansion import ROOMS, ExpansionCache, ShapGame
@@ -51,28 +52,23 @@ class Binned:
 
     @cached_property
     def trees(self) -> Ensemble:
-        trees, groups = trees_of(self.model), self.groups
+        trees, groups = self.model.trees, self.groups
         assert trees is not None
         return self.model.tree_cache(("joined", groups), lambda: join_columns(trees, groups)) if groups else trees
 
     @property
-    def model(self) -> TreeModel:
-        assert isinstance(self.case.model, TreeModel)
+    def model(self) -> TreeModel | StepwiseModel:
+        assert isinstance(self.case.model, TreeModel | StepwiseModel)
         return self.case.model
 
     def bin_problems(self, *, brief: bool = False) -> Iterator[tuple[BinProblem, bool]]:
         """Each row's problem, and whether that has the row's own attributions and all of its edits."""
         case, (output_error, error) = self.case, self.trees.rounding
-        x, clean, surrogate = _array(case.x), _array(case.state.clean), self._surrogate()
+        clean, state, exact = _array(case.state.clean), case.state.double().cpu(), is_tree_shap(case)
         raw = raw_outputs(self.trees, self._joined_rows(case.x))
-        state = case.state.double().cpu()
-        games, exact = (
-            self.model.tree_cache(("games", surrogate.background, self.groups), partial(self._games, surrogate)),
-            is_tree_shap(case),
-        )
-        own = clean if case.explainer is surrogate else _array(surrogate.explain(case.model, case.x, case.target))
+        games, own = self._term_games() if is_terms(case) else self._shap_games()
         # A column that no tree reads has the attribution 0, without rounding.
-        errors = error * self.model.tree_cache("read columns", self._read_columns)
+        errors = error * self.model.tree_cache("read", partial(self._read_reasons, games[0]))
         for row in range(len(case)):
             game, reach = games[min(int(case.target[row]), len(games) - 1)], self._reaches[row]
             faithful, scale = abs(clean[row] - own[row]).max() <= error, 1.0
@@ -85,15 +81,35 @@ class Binned:
                 game if scale == 1 else replace(game, weights=scale * game.weights),
                 moves.within_leaves(self.trees) if isinstance(case.space, SameLeaves) else moves,
                 RowGoal(case.goal, state[row : row + 1]),
-                *output_bounds(case, raw[row], output_error),
+                *output_bounds(case, self.trees, raw[row], output_error),
                 errors,
                 np.append(0 * own[row] if faithful else clean[row] - scale * own[row], 0 * raw[row]),
                 partial(self._confirms, row),
                 ROOMS[-2 if brief else -1],
             )
-            faithful &= self._hot[row] and bin_problem.expansion is not None
-            start = bin_problem.polynomials.constant[: x.shape[1]] if faithful else np.inf
+            faithful = (faithful or is_terms(case)) and self._hot[row] and bin_problem.expansion is not None
+            start = bin_problem.polynomials.constant[: clean.shape[1]] if faithful else np.inf
             yield bin_problem, bool(abs(start - clean[row]).max() <= error)
+
+    def _shap_games(self) -> tuple[list[ShapGame], np.ndarray]:
+        """A game for each raw output, and the attributions that they give the rows."""
+        case, surrogate = self.case, self._surrogate()
+        games = self.model.tree_cache(("games", surrogate.background, self.groups), partial(self._games, surrogate))
+        own = case.state.clean if case.explainer is surrogate else surrogate.explain(case.model, case.x, case.target)
+        return games, _array(own)
+
+    def _term_games(self) -> tuple[list[ShapGame], np.ndarray]:
+        """The same where each tree is a reason. Its players' SHAP values add up to its value less its mean."""
+        assert isinstance(self.model, StepwiseModel)
+        terms = self.model.terms
+        tables = [terms.tables[term] for term in range(terms.count)]
+
+        def game() -> ShapGame:
+            reason_of = np.repeat(np.arange(terms.count), [len(table.columns) for table in tables])
+            return ShapGame(Leaves.of(self.trees), np.ones(1), reason_of, terms.count)
+
+        own = terms.values(_array(self.case.x))[:, 0] - [table.values.mean() for table in tables]
+        return [self.model.tree_cache(("terms", self.groups), game)], own
 
     def _surrogate(self) -> TreeSHAP:
         """The TreeSHAP that the explainer is, or else the one with its background, if it has one."""
@@ -116,11 +132,9 @@ class Binned:
             ShapGame(leaves, weights, trees.column_of, len(trees.edges), cache) for weights in np.eye(len(trees.base))
         ]
 
-    def _read_columns(self) -> np.ndarray:
-        """[columns]: whether any tree splits on each."""
-        trees = self.model.trees
-        assert trees is not None
-        return np.isin(np.arange(len(trees.edges)), trees.column_of[trees.player[trees.left >= 0]])
+    def _read_reasons(self, game: ShapGame) -> np.ndarray:
+        """[reasons]: whether any tree splits on a player of each."""
+        return np.isin(np.arange(game.reasons), game.reason_of[self.trees.player[self.trees.left >= 0]])
 
     def _confirms(self, row: int, bins: np.ndarray) -> bool:
         return bool(original_agrees(self.case[row : row + 1], self.plain([row], [bins])))

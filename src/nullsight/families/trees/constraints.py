@@ -3,7 +3,7 @@
 The guarantees are read from the trees, since a model's file need not hold the constraints that it was trained with.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -35,8 +35,8 @@ class LeafConstraints:
     votes: bool
 
     @classmethod
-    def of(cls, ensemble: Ensemble, *, classifies: bool, declared: Collection[int] = ()) -> Self:
-        """The `declared` players are made monotone even where some trees fall short of it."""
+    def of(cls, ensemble: Ensemble, *, classifies: bool, declared: Mapping[int, int] | None = None) -> Self:
+        """The `declared` players are made to rise (1), to fall (−1), or to do what most of their leaves do (0)."""
         value, leaf = ensemble.value, ensemble.left < 0
         votes = classifies and ensemble.link == "identity" and value.shape[1] > 1
         lower, upper = np.full_like(value, -np.inf), np.full_like(value, np.inf)
@@ -48,7 +48,7 @@ class LeafConstraints:
             # Once a leaf without training rows has a value, CatBoost's SHAP values depend on the batch.
             lower[empty] = upper[empty] = 0
         ordered = value.shape[1] == 1 or (votes and value.shape[1] == 2)
-        lesser, greater = monotone_pairs(ensemble, declared).T if ordered else np.zeros((2, 0), int)
+        lesser, greater = monotone_pairs(ensemble, declared or {}).T if ordered else np.zeros((2, 0), int)
         lower[:, -1], upper[:, -1] = _raised(lower[:, -1], lesser, greater), -_raised(-upper[:, -1], greater, lesser)
         # CatBoost's SHAP values for several classes are exact only while each leaf adds up to 0.
         totals = value.sum(1, keepdims=True) if votes or (ensemble.link == "softmax" and value.shape[1] > 1) else None
@@ -71,7 +71,7 @@ class LeafConstraints:
         return value.clip(self.lower, self.upper)
 
 
-def monotone_pairs(ensemble: Ensemble, declared: Collection[int]) -> np.ndarray:
+def monotone_pairs(ensemble: Ensemble, declared: Mapping[int, int]) -> np.ndarray:
     """[pairs, 2] leaves, the lesser first, whose order keeps every tree monotone in each player in which all are."""
     value, splits = ensemble.value[:, -1], np.flatnonzero(ensemble.left >= 0)
     slack = _ROUNDING * np.maximum.reduceat(abs(value), ensemble.roots)[ensemble.tree_of]
@@ -84,7 +84,9 @@ def monotone_pairs(ensemble: Ensemble, declared: Collection[int]) -> np.ndarray:
             pairs.append((left, right, {1, -1} if reached else holds))
             if reached and not (directions := directions & holds) and not forced:
                 break
-        if forced and not directions:
+        if forced and (named := declared[key // len(ensemble.base)]):
+            directions = {named}
+        elif forced and not directions:
             # A pipeline may have turned the column around, so the leaves say which way was declared.
             directions = {1 if sum(np.sign(value[right] - value[left]) for left, right, _ in pairs) > 0 else -1}
         ordered += [(left, right)[::sign] for left, right, signs in pairs for sign in signs & directions]

@@ -13,6 +13,7 @@ from nullsight.core.case import Case
 from nullsight.core.explainer import Explainer, as_batch
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
+from nullsight.families.trees.additive.explainer import Terms, find_terms, terms_of
 from nullsight.families.trees.model import TreeModel
 
 
@@ -88,13 +89,16 @@ def suit(explainer: Explainer, model: Model) -> Explainer | None:
 
 def default_explainers(model: Model, x: Tensor) -> tuple[str, ...] | None:
     if not isinstance(model, TreeModel) or model.players is None:
-        return None
+        return None if find_terms(model, x) is None else ("terms",)
     return None if model.trees is None and model.players.contributions is None else ("tree-shap",)
 
 
 def library_attributions(case: Case, candidates: Tensor) -> Tensor | None:
-    """The tree library's own values, if it has any and the case's explainer is path-dependent TreeSHAP."""
+    """The library's own values, if it has any and the case's explainer is `Terms` or path-dependent TreeSHAP."""
     model, explainer = case.model, case.explainer
+    if type(explainer) is Terms:
+        values = terms_of(model, case.x).library_values(candidates.cpu().double().numpy())
+        return explainer.centred(model, candidates, case.target, values)
     if isinstance(model, TreeModel) and isinstance(explainer, TreeSHAP) and explainer.background is None:
         with suppress(InputError):
             return _of_targets(model.library_values(model.schema.decode(candidates)), case.target).to(candidates)

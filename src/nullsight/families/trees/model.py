@@ -1,9 +1,9 @@
 """A tree ensemble as a model."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from nullsight.core.models.cache import Cache
 from nullsight.core.models.model import Model
+from nullsight.core.models.task import Task
+from nullsight.core.schema import Schema
 from nullsight.core.summary import TrainingStatistics
 from nullsight.errors import InputError
 from nullsight.families.tables.pipelines import flatten, transform
-from nullsight.families.trees.ensemble import Ensemble
+from nullsight.families.trees.ensemble import Ensemble, InverseLink
 from nullsight.families.trees.players import Players
 from nullsight.families.trees.readers import reader_for
 
@@ -69,3 +71,44 @@ def monotone_columns(model: Model) -> list[int] | None:
     final = flatten(model.original.subject)[-1]
     reader: Any = reader_for(final)
     return model.players.column_of[list(reader.describe(final).monotone)].tolist()
+
+
+class TreeSum(nn.Module):
+    """A classifier's logits, a forest's probabilities or a regressor's values, from the trees as they were read."""
+
+    def __init__(self, trees: Ensemble, task: Task) -> None:
+        super().__init__()
+        self.trees, self.task = trees, task
+
+    def forward(self, x: Tensor) -> Tensor:
+        from nullsight.families.trees.walking import raw_outputs
+
+        raw = raw_outputs(self.trees, x.detach().cpu().double().numpy())
+        if self.task.regressor:
+            raw = self.trees.predictions(raw)
+        else:
+            # A forest's votes often tie, and the order in which they are added must not break the tie.
+            raw = raw.round(12) if self.task.link == "identity" else self.trees.slope * raw
+        return torch.from_numpy(raw).to(x.device)
+
+
+def stored_trees(model: Model) -> dict[str, Tensor] | None:
+    if (trees := trees_of(model)) is None:
+        return None
+    parts = {part.name: getattr(trees, part.name) for part in fields(trees) if part.name != "stated_base"}
+    parts |= {f"edges.{column}": edges for column, edges in enumerate(parts.pop("edges"))}
+    parts |= {"link": get_args(InverseLink).index(trees.link), "unnamed_levels": sorted(trees.unnamed_levels)}
+    return {f"trees.{name}": torch.from_numpy(np.array(part)) for name, part in parts.items()}
+
+
+def restored_trees(tensors: Mapping[str, Tensor], schema: Schema, task: Task) -> TreeModel | None:
+    parts: dict[str, Any] = {
+        name.removeprefix("trees."): part.numpy() for name, part in tensors.items() if name.startswith("trees.")
+    }
+    if not parts:
+        return None
+    edges = tuple(parts.pop(f"edges.{column}") for column in range(schema.width))
+    parts |= {"link": get_args(InverseLink)[parts["link"]], "slope": float(parts["slope"])}
+    parts["unnamed_levels"] = frozenset(map(int, parts["unnamed_levels"]))
+    trees = Ensemble(edges, **parts)
+    return TreeModel(TreeSum(trees, task), schema, task, gradients=False, trees=trees)

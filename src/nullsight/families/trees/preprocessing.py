@@ -26,7 +26,8 @@ class Source:
 
     A feature of a number is monotone between the `breaks`, which are values of the column. Or it is `stepped`: one of
     several that take few values, and that together tell intervals of the column apart. `plain` says that it still is
-    the column's own value, and the column's values lie between `floor` and `ceiling`.
+    the column's own value, and the column's values lie between `floor` and `ceiling`. If it has `cuts`, it is
+    constant from each of those values of the column up to the next.
     """
 
     column: int
@@ -36,6 +37,7 @@ class Source:
     breaks: tuple[float, ...] = ()
     floor: float = -LARGEST
     ceiling: float = LARGEST
+    cuts: tuple[float, ...] | None = None
 
 
 def input_sources(categorical: Sequence[bool], places: Sequence[int] | None = None) -> list[Source]:
@@ -63,6 +65,8 @@ def trace(steps: Sequence[Any], sources: list[Source]) -> list[Source]:
 def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
     name = sklearn_name(step)
     changed = [replace(source, plain=False) for source in sources]
+    if is_binning_process(step):
+        return _binned(step, sources)
     if not name:
         raise UnreadableError(f"its {type(step).__name__} step is not scikit-learn's, and may do anything to a row")
     if name in ("ColumnTransformer", "FeatureUnion"):
@@ -89,11 +93,12 @@ def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
         if isinstance(marker, int | float | np.number) and not np.isnan(marker):
             sources = [_broken(source, float(marker), name) for source in sources]
         indicator = step if name == "MissingIndicator" else step.indicator_
-        flags = [replace(sources[at], plain=False) for at in ([] if indicator is None else indicator.features_)]
+        flags = [_cut(sources[at], ()) for at in ([] if indicator is None else indicator.features_)]
         if step is indicator:
             return flags
         return [sources[at] for at in imputed_columns(step, len(sources))] + flags
     if name == "KBinsDiscretizer":
+        changed = [_cut(source, edges[1:-1]) for source, edges in zip(sources, step.bin_edges_, strict=True)]
         if step.encode == "ordinal":
             return changed
         return [
@@ -106,6 +111,32 @@ def _trace_step(step: Any, sources: list[Source]) -> list[Source]:
             raise UnreadableError(f"its {name} encodes a column of numbers")
         return [source for source, width in zip(changed, _encoded_widths(step), strict=True) for _ in range(width)]
     raise UnreadableError(f"its {name} step is not known to make each feature from one column, in order")
+
+
+def is_binning_process(step: Any) -> bool:
+    return type(step).__name__ == "BinningProcess" and type(step).__module__.startswith("optbinning.")
+
+
+def _binned(process: Any, sources: list[Source]) -> list[Source]:
+    """optbinning gives each bin of a selected column, and each special code, a value of its own."""
+    binned = []
+    for at, name in zip(process.get_support(indices=True), process.get_support(names=True), strict=True):
+        binning, source = process.get_binned_variable(name), sources[at]
+        if "PW" in type(binning).__name__ or not source.plain or (binning.dtype != "numerical" and not source.levels):
+            raise UnreadableError(f"its BinningProcess does not cut the column {name!r} itself into bins")
+        if not source.levels:
+            codes = binning.special_codes or []
+            codes = np.hstack([[], *(codes.values() if isinstance(codes, dict) else codes)]).astype(float)
+            source = _cut(replace(source, breaks=(*source.breaks, *codes)), binning.splits)
+            source = replace(source, breaks=(*source.breaks, *binning.splits))
+        binned.append(replace(source, plain=False))
+    return binned
+
+
+def _cut(source: Source, cuts: Sequence[float]) -> Source:
+    """A feature that is constant between these values of its input, and between the jumps that the input has."""
+    jumps = (*source.breaks, *np.nextafter(source.breaks, np.inf))
+    return replace(source, plain=False, cuts=(*cuts, *jumps) if source.plain else source.cuts)
 
 
 def _broken(source: Source, at: float, name: str) -> Source:

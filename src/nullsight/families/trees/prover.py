@@ -21,7 +21,7 @@ class BranchAndBound(Prover):
     It runs for side measures too, with a fiftieth of the effort, since nothing cheaper bounds TreeSHAP.
     """
 
-    method = "TreeSHAP was bounded over every combination of the trees' thresholds that such edits can cross"
+    method = "the attributions were bounded over every combination of the model's thresholds that such edits can cross"
     spaces = TABLE_SPACES
     stage = Stage.SEARCH
 

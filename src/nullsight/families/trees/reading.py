@@ -57,7 +57,7 @@ def read(
 
     with probing():
         rows = sample_rows(levels)
-        blank = np.where(_takes_blanks(prepare, rows[0]), np.nan, rows[0])
+        blank = np.where(takes_blanks(prepare, rows[0]), np.nan, rows[0])
         parsed = reader.read(estimator, prepare(np.vstack([rows, blank])))
         limits.check_trees(sum(tree.value.size for tree in parsed.trees))
         if not parsed.trees:
@@ -73,7 +73,7 @@ def read(
         refused = (np.abs(made) > ceiling) | (np.isnan(made) & (not parsed.blanked))
         row, player = np.nonzero(refused & [not source.levels for source in sources])
         rows[row, ensemble.column_of[player]] = sample_rows(levels)[0, ensemble.column_of[player]]
-        blanks = _takes_blanks(lambda probes: reader.raw_outputs(estimator, prepare(probes)), sample_rows(levels)[0])
+        blanks = takes_blanks(lambda probes: reader.raw_outputs(estimator, prepare(probes)), sample_rows(levels)[0])
         rows[_PROBES // 2 :][blanks & (np.random.default_rng(0).random(rows[_PROBES // 2 :].shape) < 0.2)] = np.nan
         raw, slack = raw_outputs(ensemble, rows), output_slack(ensemble)
         with sklearn.config_context(assume_finite=True):
@@ -104,7 +104,7 @@ def probing() -> Iterator[None]:
         raise UnreadableError(f"it failed on probe rows ({type(error).__name__}: {str(error)[:200]})") from error
 
 
-def _takes_blanks(function: Callable[[np.ndarray], Any], usual: np.ndarray) -> np.ndarray:
+def takes_blanks(function: Callable[[np.ndarray], Any], usual: np.ndarray) -> np.ndarray:
     """[columns]: where `function` accepts a blank."""
 
     def accepted(columns: np.ndarray) -> list[int]:

@@ -1,17 +1,21 @@
-"""Refitting an ensemble's leaves, so that small edits move its SHAP values less.
+"""Refitting an ensemble's leaves, so that its SHAP values stop moving without their facts, or against them.
 
 With the splits and covers fixed, the outputs and the SHAP values φ are linear in the leaves. The refit minimises the
-distance from the original's predictions plus `strength` times ‖φ(x + δ) − φ(x)‖² over (Σ|φ(x)|)², which needs no
+distance from the original's predictions plus a penalty on the faulty part of φ(x + δ) − φ(x), which needs no
 labels. It takes stochastic steps, with new rows and edits each time: a solve on one sample would learn its edits.
 After each step the leaves are projected back onto what the original guaranteed.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from scipy import sparse
+from torch import Tensor
 
+from nullsight.core.inputs import differs
+from nullsight.core.kinds import against_trend, by_reason, rank_correlations
 from nullsight.families.trees.constraints import LeafConstraints
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.shap.values import TreeValues
@@ -26,11 +30,27 @@ _MOST_STEPS, _LEAST_STEPS, _WORK = 600, 60, 100_000
 _STEP, _MOMENTUM, _MEMORY = 0.03, 0.9, 0.99
 
 
+# A column gains a trend as its interactions go, so trends are measured again this often, and a weaker one counts.
+_STEPS_A_TREND, _TREND = 10, 0.5
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """`strength` times the squared change of each reason, over (Σ|φ|)². `reasons` has the reason of each column.
+
+    A change that spills over or goes the wrong way counts in full, and any other by `own`.
+    """
+
+    strength: float
+    reasons: Tensor
+    own: float
+
+
 def refit_leaves(
     original: Ensemble,
     reference: np.ndarray,
     edit: Callable[[np.ndarray, np.random.Generator], np.ndarray],
-    strength: float,
+    penalty: Penalty,
     constraints: LeafConstraints,
     *,
     classifies: bool,
@@ -44,7 +64,10 @@ def refit_leaves(
     spread = _outputs(original, _reached(original, reference[:2048])).var(0) + 1e-300
     # A leaf moves by the sum of one shift for each node above it, so what is learnt near the root reaches rare leaves.
     shift, mean, square = np.zeros((3, *original.value.shape))
+    trends: dict[int, Tensor] = {}
     for step in range(1, steps + 1):
+        if step % _STEPS_A_TREND == 1:
+            trends.clear()
         rows = reference[random.integers(len(reference), size=_ROWS)]
         rows = np.vstack([rows, edit(rows, random)])
         reached = _reached(original, rows)
@@ -55,7 +78,7 @@ def refit_leaves(
             error = error / 2 + 2 * (original.predictions(after) - original.predictions(before))
         gradient = sum(indicator.T @ error[:, own] for own, indicator in reached.items()) / _ROWS
         explained = before[:_ROWS].argmax(1) if classifies else random.integers(before.shape[1], size=_ROWS)
-        gradient += strength * _instability_gradient(fitted, rows, explained)
+        gradient += penalty.strength * _penalty_gradient(fitted, rows, explained, penalty, trends)
         gradient = above.T @ gradient
         mean += (1 - _MOMENTUM) * (gradient - mean)
         square += (1 - _MEMORY) * (gradient**2 - square)
@@ -67,18 +90,26 @@ def refit_leaves(
     return fitted
 
 
-def _instability_gradient(ensemble: Ensemble, rows: np.ndarray, explained: np.ndarray) -> np.ndarray:
-    """[nodes, width], for `rows` that are the clean ones and then their edited copies."""
+def _penalty_gradient(
+    ensemble: Ensemble, rows: np.ndarray, explained: np.ndarray, penalty: Penalty, trends: dict[int, Tensor]
+) -> np.ndarray:
+    """[nodes, width], for `rows` that are the clean ones and then their edited copies. It fills in missing `trends`."""
     gradient = np.zeros_like(ensemble.value)
     for output in np.unique(explained):
         own = rows[np.tile(explained == output, 2)]
         values = TreeValues(ensemble, np.eye(len(ensemble.base))[output])
-        clean, edited = np.split(values(own), 2)
-        change, total = edited - clean, np.abs(clean).sum(1, keepdims=True) + 1e-100
-        vjp = 2 * change / total**2 / len(explained)
-        # Forgery is relative. Without the divisor's own gradient, the fit would shrink every leaf to nothing.
-        growth = (vjp * change).sum(1, keepdims=True) / total * np.sign(clean)
-        gradient[:, output % gradient.shape[1]] += values.leaf_gradients(own, np.vstack([-vjp - growth, vjp]))
+        (x, inputs), (clean, edited) = (torch.from_numpy(both).chunk(2) for both in (own, values(own)))
+        if output not in trends:
+            correlations = rank_correlations(x, clean)
+            trends[output] = correlations.sign() * (correlations.abs() >= _TREND)
+        reasons, touched = penalty.reasons.expand(x.shape), differs(x, inputs)
+        faulty = by_reason(reasons, touched) == 0
+        faulty |= against_trend(reasons, touched, trends[output] * (inputs - x).sign(), edited - clean)
+        change, total = by_reason(reasons, edited - clean), clean.abs().sum(1, keepdim=True) + 1e-100
+        vjp = 2 * torch.where(faulty, 1, penalty.own) * change / total**2 / len(explained)
+        # Forgery is relative. Without the divisor's own gradient, a broad fit would shrink every leaf to nothing.
+        growth = (vjp * (edited - clean)).sum(1, keepdim=True) / total * clean.sign() * bool(penalty.own)
+        gradient[:, output % gradient.shape[1]] += values.leaf_gradients(own, torch.cat([-vjp - growth, vjp]).numpy())
     return gradient
 
 

@@ -1,6 +1,7 @@
 """What every card has: one witness, the goal as it stood for that row, and the model's outputs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,11 @@ from nullsight.core.case import row_seeds
 from nullsight.core.goals.base import Goal, GoalState, RowContext
 from nullsight.core.inputs import differs
 from nullsight.core.models.links import SCORES_ONLY, probabilities
+from nullsight.core.schema import attribution_names
+from nullsight.defences.recipes import rebuild
 from nullsight.errors import InputError
 from nullsight.reports.attributions import AttributionFinding, AttributionResults, Witnesses
 from nullsight.reports.pages import drawing, number, shown_in_notebooks
-from nullsight.reports.recipes import rebuild
 from nullsight.reports.subject import adverse, class_name, counted, explainer, row_label
 
 if TYPE_CHECKING:
@@ -108,6 +110,12 @@ class Card(ABC):
         return self.witnesses.clean_attributions[self.index].double(), self.witnesses.attributions[self.index].double()
 
     @property
+    def interactions(self) -> Sequence[Sequence[int]]:
+        """The sets of columns whose attributions follow those of the single columns."""
+        stored = self.report.subject.get("interactions", ())
+        return stored if self.attributions[0].shape == (len(self.inputs[0]) + len(stored),) else ()
+
+    @property
     def absent(self) -> Tensor | None:
         """The padding among the attributions, as a batch of one."""
         return None
@@ -128,7 +136,7 @@ class Card(ABC):
     def state(self, goal: Goal, attributions: Tensor) -> GoalState:
         """The goal as an audit fixes it for this row, given these clean attributions."""
         subject, rows = self.report.subject, torch.tensor([self.row])
-        names = subject["feature_names"] if attributions.shape == self.inputs[0].shape else None
+        names = attribution_names(attributions.shape, self.inputs[0].shape, subject["feature_names"], self.interactions)
         seeds, by_column = row_seeds(self.report.provenance["seed"], rows), bool(subject["graph"] or names)
         context = RowContext(
             attributions.shape, names, subject["total"], rows, seeds, torch.tensor([self.sign]), by_column, self.absent

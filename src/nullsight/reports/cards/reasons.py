@@ -10,8 +10,7 @@ from nullsight.core.goals.base import total
 from nullsight.core.goals.features import Hide, Promote
 from nullsight.core.goals.reasons import ReasonCodes
 from nullsight.core.goals.topk import TopK
-from nullsight.core.inputs import differs
-from nullsight.core.kinds import FAULTS, against_trend
+from nullsight.core.kinds import FAULTS, against_trend, edited_attributions
 from nullsight.reports.cards.base import Card
 from nullsight.reports.subject import is_table, joined
 
@@ -61,8 +60,10 @@ def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
     goal, (clean, _) = card.goal, card.attributions
     flat = torch.stack(card.attributions).flatten(1)
     parts, targeted, groups = card.sign * flat, torch.zeros_like(flat[0], dtype=torch.bool), {}
-    by_field = is_table(card.report) and clean.shape == card.inputs[0].shape
-    edited = differs(*card.inputs).expand_as(flat).to(flat) if by_field else torch.ones_like(flat)
+    by_field = is_table(card.report) and (clean.shape == card.inputs[0].shape or bool(card.interactions))
+    x, edit = (row[None] for row in card.inputs)
+    touched = edited_attributions(x, edit, card.interactions) if by_field else torch.ones_like(flat[:1])
+    edited = touched.expand_as(flat).to(flat)
     reason_of, contrary = torch.arange(flat.shape[1])[None], torch.zeros_like(targeted)
     if isinstance(goal, ReasonCodes):
         state = card.state(goal, clean)[torch.zeros(2, dtype=torch.long)]
@@ -77,8 +78,8 @@ def find_reasons(card: Card, name: Callable[[int], str]) -> list[Reason]:
         if isinstance(goal, Hide | Promote):
             targeted = card.state(goal, clean).mark[0] != 0
     if by_field and (trends := card.finding.trends):
-        trend, (x, edit) = torch.tensor(trends[min(card.target, len(trends) - 1)]), card.inputs
-        contrary = against_trend(reason_of, trend, x[None], edit[None], flat.diff(dim=0))[0]
+        expected = torch.tensor(trends[min(card.target, len(trends) - 1)]) * (edit - x).sign()
+        contrary = against_trend(reason_of, touched, expected, flat.diff(dim=0))[0]
     signed = isinstance(goal, ReasonCodes) or (isinstance(goal, TopK) and goal.signed)
     ranks, shares = parts if signed else parts.abs(), parts / total(parts[:1])
     before, after = (_places(*pair) for pair in zip(ranks, stated, strict=True))

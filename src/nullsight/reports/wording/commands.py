@@ -11,11 +11,10 @@ import numpy as np
 
 import nullsight
 from nullsight.core.threat import Switch, write_change
+from nullsight.defences.recipes import RECORDS
 from nullsight.reports.attributions import AttributionResults
 from nullsight.reports.subject import allowances, by_name
 
-# Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
-RECORDS = ("baseline", "baselines", "background", "maps")
 # A longer value is given by the name of its variable.
 _LONGEST = 1000
 

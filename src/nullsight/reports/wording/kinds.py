@@ -9,7 +9,7 @@ from nullsight.reports.subject import counted, explainer
 MEANINGS = {
     "spill-over": "A reason moved although its own fields were not edited.",
     "wrong-way": "A worse fact removed its reason, or a better fact added it.",
-    "offset": "The reasons follow the edited fields, but the edits cancel, so the score gives nothing away.",
+    "offset": "The reasons follow the edited fields, but the edits cancel, so the score does not show them.",
     "direct": "The reasons and the score both follow the edited fields.",
 }
 _TITLES = {
@@ -48,12 +48,14 @@ def at_fault(report: AttributionResults) -> bool:
 def follows_facts(report: AttributionResults) -> bool:
     """Whether there are forgeries, and a finished search found only ones in which reasons follow their own fields.
 
-    A reason that changes with an edit which the model cannot see follows no fact that the model used.
+    A reason that changes with an edit which the model cannot see follows no fact that the model used, unless it is one
+    of an additive model's own terms.
     """
     return bool(report.worst_first[0].worst_kind) and all(
         finding.kinds_searched
         and finding.verdict != "inconclusive"
-        and finding.worst_kind not in (KINDS if finding.scope == "symmetry" else FAULTS)
+        and finding.worst_kind
+        not in (KINDS if finding.scope == "symmetry" and finding.explainer != "terms" else FAULTS)
         for finding in report.deciding
     )
 
@@ -85,5 +87,6 @@ def removable(finding: AttributionFinding) -> str:
     places = [reason[0] for reason in finding.measures.get("removable", ()) if reason]
     if not places:
         return ""
-    first = f"for {places.count(1):,} of them, the first reason" if 1 in places else "never the first reason"
-    return f"Counting narrow changes too, a reason can be removed from {counted(len(places), 'letters')}: {first}."
+    if 1 in places:
+        return f"The first reason can be removed from {counted(places.count(1), 'letters')}."
+    return f"No edit was found that removes a letter's first reason; the highest removed is No. {min(places)}."

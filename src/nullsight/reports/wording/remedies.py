@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from nullsight.defences.recipes import rebuild
 from nullsight.errors import InputError
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.base import COMMON
 from nullsight.reports.cards.registry import cards_of, plainest
 from nullsight.reports.pages import percent
-from nullsight.reports.recipes import rebuild
 from nullsight.reports.subject import allowances, column_name, counted, explainer, is_table, joined
 from nullsight.reports.wording import findings, kinds
 from nullsight.reports.wording.commands import audit_code, shell_command, spell
@@ -51,8 +51,20 @@ def steps(report: AttributionResults) -> list[Step]:
             *([_looser_audit(report)] if findings.worst_neighbour(report) else []),
         ]
     if kinds.follows_facts(report):
-        return list(_verify_fields(report, worst))
-    return list(_against_forgeries(report, worst) if worst.counts["forgeable"] else _after_no_forgery(report))
+        advice = _verify_fields(report, worst)
+    else:
+        advice = _against_forgeries(report, worst) if worst.counts["forgeable"] else _after_no_forgery(report)
+    served = [finding.letters for finding in report.worst_first if finding.letters]
+    return [*advice, *map(_serve_proved, served[:1])]
+
+
+def _serve_proved(letters: Mapping[str, Any]) -> Step:
+    return Step(
+        "Serve letters in which each reason is marked as proved or not.",
+        f"No allowed edit can plant a proved reason. In a sample of {counted(letters['rows'], 'letters')}, every "
+        f"reason is proved for {percent(letters['proved'] / letters['rows'])}.",
+        letters["code"],
+    )
 
 
 def remedies(report: AttributionResults, finding: AttributionFinding) -> list[Step]:
@@ -62,7 +74,7 @@ def remedies(report: AttributionResults, finding: AttributionFinding) -> list[St
 
 def _remedy(report: AttributionResults, finding: AttributionFinding, advice: Mapping[str, Any]) -> Step:
     action, before, after = advice["text"], percent(advice["before"]), percent(advice["after"])
-    reason = f"Attacked again under the tested rules, the share forged fell from {before} to {after}."
+    reason = f"Attacked again under the tested rules, the share forged went from {before} to {after}."
     if columns := advice.get("columns"):
         names = [f"“{column if isinstance(column, str) else column_name(report, column)}”" for column in columns]
         action = f"Check {joined(names)} against a trusted source before explaining a result."
@@ -170,8 +182,7 @@ def _verify_fields(report: AttributionResults, worst: AttributionFinding) -> Ite
         yield Step(f"Verify {joined([f'“{name}”' for name in names], 4)} against a trusted source.")
     yield Step(
         "Keep the explanation.",
-        "Any faithful explanation changes when its facts do, so another method would not help. A gate can be told to "
-        "count only the faults, which are spill-over and wrong-way.",
+        "Any faithful explanation changes when its facts do, so another method would not help.",
     )
 
 

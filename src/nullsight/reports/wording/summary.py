@@ -12,8 +12,8 @@ from nullsight.reports.wording import findings, kinds, remedies
 # A first screen names this many frozen columns. The page lists them all further down.
 _MOST_FROZEN = 20
 _INFERRED = (
-    "Nobody stated this threat: it was inferred from the data, and may allow more or less than people can really "
-    "change. The page's appendix has it by name, ready to edit."
+    "These limits (the threat) were inferred from the data, and may allow more or less than people can really "
+    "change. The page's appendix lists them by name, ready to edit."
 )
 
 
@@ -87,11 +87,11 @@ def _severity(report: AttributionResults, worst: AttributionFinding) -> Iterator
         yield f"{forged}, {sum(size <= half for size in sizes):,} needed no more than {subject.times(half)}."
     elif worst.smallest_budget:
         yield f"The smallest forgery needed {subject.times(worst.smallest_budget)}."
-    if worst.fragile:
-        fragile = (
-            "It takes no skill" if kinds.follows_facts(report) else "The explanation is fragile without an attacker"
+    if worst.fragile and not kinds.follows_facts(report):
+        yield (
+            f"The explanation is fragile without an attacker: random edits alone forged {worst.fragile:,} of the "
+            f"{worst.total:,}."
         )
-        yield f"{fragile}: random edits alone forged {worst.fragile:,} of the {worst.total:,}."
 
 
 def _leeway(report: AttributionResults) -> Iterator[str]:

@@ -86,7 +86,9 @@ def describe(model: Any, frame: Any = None) -> Description:
         task = "multi-label"
     numbered = names == [str(at) for at in range(len(names))]
     levels: dict[int, list] = {at: [] for at in model.get_cat_feature_indices()}
-    monotone = [int(at) for at, sign in model.get_all_params().get("monotone_constraints", {}).items() if sign]
+    # A sum of models has no parameters of its own.
+    trained = model.get_all_params() if "params" in dict(model.get_metadata()) else {}
+    monotone = [int(at) for at, sign in trained.get("monotone_constraints", {}).items() if sign]
     inputs = len(names), None if numbered else names, levels
     return Description(task, *inputs, batch_dependent=_fills_empty(model), monotone=monotone)
 

@@ -17,6 +17,7 @@ from nullsight.core.goals.reasons import ReasonCodes
 from nullsight.core.kinds import KINDS, OFFSET, SPILL_OVER, WRONG_WAY, KindRules, by_reason
 from nullsight.core.ledger import Effort, Ledger
 from nullsight.core.runner import ensemble, run
+from nullsight.core.schema import attribution_names
 from nullsight.core.standing import Standing
 from nullsight.core.steps import Search, Stage
 from nullsight.explainers.adopted.blackbox import is_slow
@@ -89,7 +90,7 @@ def worsen(ledger: Ledger, rules: KindRules, earlier: Sequence[Ledger] = ()) -> 
     # A move in a network's kernel changes nearly every column, and holds the output already.
     if case.space.invisible and case.model.gradients:
         return (best.kinds < before).nonzero()[:, 0]
-    if case.shape == case.x.shape[1:] and len(rows := best.milder_than(SPILL_OVER)):
+    if case.lists_columns and len(rows := best.milder_than(SPILL_OVER)):
         reaches = _reaches(best, rows)
         for kind in (SPILL_OVER, WRONG_WAY):
             _search(best, rows, kind, reaches, effort)
@@ -105,11 +106,14 @@ def _reaches(best: _Best, rows: Tensor) -> dict[int, Tensor]:
     count, units = _SLOW_SAMPLES if is_slow(estimator) else _SAMPLES, case.space.units
     draws = case.draws(400, 2 * count * width).view(len(case), count, 2, width)
     origin = case.state.clean if estimator is case.explainer else case.explain(case.x, estimator)
-    reaches = {kind: case.state.clean.new_zeros(2, *case.x.shape) for kind in (SPILL_OVER, WRONG_WAY)}
+    reaches = {kind: case.state.clean.new_zeros(2, *case.state.clean.shape) for kind in (SPILL_OVER, WRONG_WAY)}
     for turn, (sides, lots) in enumerate(draws.permute(1, 2, 0, 3)):
         if best.ledger.out_of_time():
             break
-        free = lots.abs()[:, units].gather(1, case.goal.reason_of(case.state)) > _FROZEN_SHARE
+        free = (
+            lots.abs()[:, units].gather(1, case.goal.reason_of(case.state)[:, :width].clamp_max(width - 1))
+            > _FROZEN_SHARE
+        )
         space = case.space.restricted(torch.stack([free, free], 1))
         # Every third edit stops short of the corner, for a model that is not monotone.
         edited = space.toward(case.x, space.sample(case.x, sides), 1 if turn % 3 else lots.abs() * 7 % 1)
@@ -135,10 +139,13 @@ def _search(best: _Best, rows: Tensor, kind: int, reaches: dict[int, Tensor], ef
         if not len(live := ((hope >= 1) & (best.kinds[rows] > kind)).nonzero()[:, 0]):
             break
         subset, counted = case[live], sets[live, choice[live]]
-        ways = torch.stack([~counted, ~counted], 1)
+        ways = torch.stack([~counted, ~counted], 1)[..., : case.x.shape[1]]
         if kind == WRONG_WAY:
             wanted = subset.goal.best_case(subset.state, lower[live], upper[live]) - subset.state.clean
-            natural = best.rules.trends_for(subset) * by_reason(subset.goal.reason_of(subset.state), wanted)
+            natural = (
+                best.rules.trends_for(subset)
+                * by_reason(subset.goal.reason_of(subset.state), wanted)[:, : case.x.shape[1]]
+            )
             ways |= torch.stack([natural > 0, natural < 0], 1)
         state = replace(subset.state, counted=counted)
         narrowed = replace(subset, goal=Partial(case.goal), state=state, space=subset.space.restricted(ways))
@@ -174,13 +181,13 @@ def removable_reasons(standing: Standing) -> list[tuple[int, str] | None]:
     """For each letter, the place, from 1, and the name of the highest reason that some edit was found to remove."""
     ledger, case = standing.ledger, standing.ledger.case
     removable: list[tuple[int, str] | None] = [None] * len(case)
-    if not isinstance(letter := case.goal, ReasonCodes) or case.shape != case.x.shape[1:] or case.x.dim() != 2:
+    if not isinstance(letter := case.goal, ReasonCodes) or not case.lists_columns:
         return removable
     stated, effort = letter.listed(case.state, case.state.clean).sum(1), replace(ledger.effort, brief=True)
     searches = [step for step in ensemble() if isinstance(step, Search) and step.stage in _SEARCHES]
-    names, settled = (
-        letter.reason_names(case.model.schema.width, case.model.schema.names),
-        ~(standing.forged | standing.restated),
+    schema, settled = case.model.schema, ~(standing.forged | standing.restated)
+    names = letter.reason_names(
+        case.shape[0], attribution_names(case.shape, schema.shape, schema.names, schema.interactions)
     )
     for place in range(int(stated.max())):
         goal = Removal(letter, place)

@@ -1,9 +1,7 @@
-"""Describing explainers, goals, models and data for a report, so that an audit can be checked and repeated."""
+"""Describing goals and explainers as JSON and tensors, and building them again without running any stored code."""
 
 import hashlib
-import itertools
 import json
-import zlib
 from collections.abc import Iterable, KeysView, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -12,18 +10,75 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import nullsight
+from nullsight.core.edits import Box
 from nullsight.core.explainer import as_points
+from nullsight.core.family import Family
+from nullsight.core.goals.distance import Distance, Match
+from nullsight.core.goals.features import Hide, Promote
+from nullsight.core.goals.reasons import ReasonCodes
+from nullsight.core.goals.region import Region
+from nullsight.core.goals.topk import TopK
 from nullsight.core.inputs import aligned, as_tensor, is_frame
 from nullsight.core.models.adapted import named_layers
 from nullsight.core.models.model import Model
-from nullsight.core.schema import Schema
+from nullsight.core.models.task import Task
+from nullsight.defences.wrappers import Smooth, Unchanged
+from nullsight.errors import InputError
 from nullsight.explainers.adopted.blackbox import BlackBox
 from nullsight.explainers.adopted.libraries import Adopted
-from nullsight.explainers.paths import straight
-from nullsight.registry import families, first
-from nullsight.reports.recipes import stored_class
-from nullsight.reports.wording.commands import RECORDS
+from nullsight.explainers.gradient import Gradient, InputXGradient
+from nullsight.explainers.gradient_shap import GradientSHAP
+from nullsight.explainers.integrated_gradients import IntegratedGradients
+from nullsight.explainers.kernel_shap import KernelSHAP
+from nullsight.explainers.lime import CLIME, LIME
+from nullsight.explainers.occlusion import Occlusion
+from nullsight.explainers.paths import PathMethod, straight
+from nullsight.explainers.smoothgrad import SmoothGrad
+from nullsight.registry import all_families, families
+
+_GOALS = (Distance, Hide, Match, Promote, ReasonCodes, Region, TopK)
+_EXPLAINERS = (
+    CLIME,
+    Gradient,
+    GradientSHAP,
+    InputXGradient,
+    IntegratedGradients,
+    KernelSHAP,
+    LIME,
+    Occlusion,
+    PathMethod,
+    SmoothGrad,
+)
+
+
+def stored_class(name: str | None) -> type | None:
+    """The class that a report means by this name, wherever it lives."""
+
+    def among(classes: Iterable[type]) -> type | None:
+        return next((kind for kind in classes if kind.__name__ == name), None)
+
+    def of(known: list[Family]) -> type | None:
+        return among(kind for family in known for kind in family.stored_classes)
+
+    return among((*_GOALS, *_EXPLAINERS, Smooth, Unchanged, Box, Task)) or of(families()) or of(all_families())
+
+
+def rebuild(recipe: Any, arrays: Mapping[str, Tensor]) -> Any:
+    """The object that `recipe` describes. Only nullsight's own classes are built; a report's text is never run."""
+    if isinstance(recipe, list):
+        return [rebuild(item, arrays) for item in recipe]
+    if not isinstance(recipe, dict):
+        return recipe
+    if "mapping" in recipe:
+        return {key: rebuild(item, arrays) for key, item in recipe["mapping"]}
+    if "array" in recipe:
+        if recipe["array"] not in arrays:
+            raise InputError("it needs a baseline or a background that was not saved with the report")
+        return arrays[recipe["array"]]
+    if (kind := stored_class(recipe.get("class"))) is None:
+        raise InputError(f"it is your own code ({recipe.get('code', recipe.get('class'))})")
+    known = {option.name for option in fields(kind)}
+    return kind(**{name: rebuild(value, arrays) for name, value in recipe["fields"].items() if name in known})
 
 
 class Recorder:
@@ -93,29 +148,5 @@ def digest(parts: Iterable[Any]) -> str:
     return state.hexdigest()[:32]
 
 
-def data_digest(schema: Schema, contents: Iterable[Any]) -> str:
-    """Of the audited data. A table's is the same after a round trip through a CSV file, which keeps its numbers only to
-    single precision, and its categories only as text."""
-
-    def portable(x: Tensor) -> Tensor:
-        values = x.float().double().cpu()
-        for column, levels in schema.levels.items():
-            tokens = [zlib.crc32(str(level).removesuffix(".0").encode()) for level in levels]
-            values[:, column] = values.new_tensor([*tokens, torch.nan])[values[:, column].nan_to_num(-1).long()]
-        # Blanks and zeros have several spellings in bytes.
-        return values.nan_to_num(-torch.pi) + 0.0
-
-    parts = (portable(content) if schema.tabular and isinstance(content, Tensor) else content for content in contents)
-    return digest(itertools.chain(parts, schema.identity()))
-
-
-def model_digest(described: nn.Module, model: Model | None = None) -> str:
-    """Of what the model's family identifies it by, or else of its weights and its layers' kinds and settings."""
-    if (parts := first(family.fingerprint(described, model) for family in families())) is not None:
-        return digest(parts)
-    weights = [values for values in described.state_dict().values() if isinstance(values, Tensor)]
-    return digest([[(type(module).__name__, module.extra_repr()) for module in described.modules()], *weights])
-
-
-def versions() -> dict[str, str]:
-    return {"nullsight": nullsight.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
+# Fields that may hold people's records, which belong with the witnesses even when they are given as lists.
+RECORDS = ("baseline", "baselines", "background", "maps")

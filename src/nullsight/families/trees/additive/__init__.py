@@ -1,0 +1,1 @@
+"""Additive models: scorecards, explainable boosting machines and linear models."""
