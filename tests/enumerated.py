@@ -27,7 +27,7 @@ def changes_letter(clean, after, k, margin):
     listed = np.isin(np.arange(len(clean)), np.argsort(-clean)[:k]) & (clean > 0)
     weakest = after[:, listed].min(1, initial=0 if listed.sum() < k else np.inf)
     lead = after[:, ~listed].max(1, initial=0) - weakest
-    return lead > 1.001 * margin * min(abs(clean).sum(), 2.5 * abs(clean).max())
+    return lead > 1.0001 * margin * min(abs(clean).sum(), 2.5 * abs(clean).max())
 
 
 def kinds_of(row, edited, explain, probability, trends, *, k, margin=0.05, groups=None, tolerance=1e-3):

@@ -65,7 +65,8 @@ class _Best:
         self.offer(rows[other.forged], other.inputs[other.forged])
 
 
-_SEARCHES = (Stage.SEARCH, Stage.QUERY_SEARCH)
+# A quick proof spares the searches the rows on which they cannot succeed.
+_SEARCHES = (Stage.QUICK_PROOF, Stage.SEARCH, Stage.QUERY_SEARCH)
 
 
 def kinds_of(ledger: Ledger, rules: KindRules) -> Tensor:
@@ -184,7 +185,9 @@ def removable_reasons(standing: Standing) -> list[tuple[int, str] | None]:
     if not isinstance(letter := case.goal, ReasonCodes) or not case.lists_columns:
         return removable
     stated, effort = letter.listed(case.state, case.state.clean).sum(1), replace(ledger.effort, brief=True)
-    searches = [step for step in ensemble() if isinstance(step, Search) and step.stage in _SEARCHES]
+    searches = [
+        step for step in ensemble() if step.stage in _SEARCHES and (isinstance(step, Search) or not step.expensive)
+    ]
     schema, settled = case.model.schema, ~(standing.forged | standing.restated)
     names = letter.reason_names(
         case.shape[0], attribution_names(case.shape, schema.shape, schema.names, schema.interactions)

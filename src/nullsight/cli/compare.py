@@ -54,6 +54,7 @@ def compare(
                 for module, own in zip(modules.values(), loaded, strict=True)
             ]
         )
+    unread = [name for name in loaded[0].unread if name not in column_names(inputs)]
     explainers = {
         name: [
             open_explainer(spec, model=module, reference=inputs if typical is None else typical) for spec in explainer
@@ -67,11 +68,11 @@ def compare(
             inputs,
             labels=loaded[0].labels,
             explainers=explainers,
-            goal=attack_options.goal(inputs),
+            goal=attack_options.goal(inputs, unread),
             reference=typical,
             rows=sample,
             seed=seed,
-            **attack_options.amendments(inputs),
+            **attack_options.amendments(inputs, unread),
         )
     page = comparison.save(out, witnesses=witnesses)
     notes = (f"• {name}: {note}" for name, own in zip(specs, loaded, strict=True) for note in own.notes)

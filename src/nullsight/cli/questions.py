@@ -1,5 +1,6 @@
 """The threat and the goal, from the options that state them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -56,28 +57,40 @@ class AttackOptions:
             raise InputError("--epsilon is given both by name and for all columns. Name each column that may change.")
         return True in named
 
-    def amendments(self, inputs: Any) -> dict[str, Any]:
-        """The changes to the inferred threat, under the names that `audit` gives them."""
+    def amendments(self, inputs: Any, unread: Sequence[str] = ()) -> dict[str, Any]:
+        """The changes to the inferred threat, under the names that `audit` gives them. `unread` columns need none."""
         import nullsight as ns
 
         epsilon: Any = None
         if self.epsilon and self._by_name:
             names, _, changes = zip(*(entry.rpartition("=") for entry in self.epsilon), strict=True)
-            epsilon = dict(zip(_features(list(names), inputs), changes, strict=True))
+            epsilon = {
+                name: change
+                for name, change in zip(_features(list(names), inputs), changes, strict=True)
+                if name not in unread
+            }
         elif self.epsilon:
             size, in_deviations = parse_epsilon(self.epsilon[-1])
             epsilon = ns.Std(size) if in_deviations else size
         others = {name: getattr(self, name) for name in ("switches", "edits", "keep", "tolerance")}
-        return {"epsilon": epsilon, "frozen": _features(self.frozen, inputs), **others}
+        return {
+            "epsilon": epsilon,
+            "frozen": _features(self.frozen and [name for name in self.frozen if name not in unread], inputs),
+            **others,
+        }
 
-    def goal(self, inputs: Any) -> Any:
+    def goal(self, inputs: Any, unread: Sequence[str] = ()) -> Any:
         """The stated goal, or None for the default one."""
         import nullsight as ns
 
         if self.hide or self.promote:
             return (ns.Hide if self.hide else ns.Promote)(_features(self.hide or self.promote, inputs))
         if self.reason_codes:
-            groups = {name: _features(columns, inputs) for name, columns in map(parse_group, self.group or ())}
+            groups = {
+                name: _features(read, inputs)
+                for name, columns in map(parse_group, self.group or ())
+                if (read := [column for column in columns if column not in unread])
+            }
             adverse = 1 if self.adverse is None else self.adverse
             return ns.ReasonCodes(self.reason_codes, adverse=adverse, groups=groups or None)
         return ns.TopK(self.top or 1, signed=self.signed) if self.top or self.signed else None

@@ -57,9 +57,9 @@ def repair(
     if not out.parent.is_dir():
         raise InputError(f"--out is {out}, but there is no folder {out.parent}.")
     loaded = data_options.read(data, module)
-    rows, goal = loaded.inputs, attack_options.goal(loaded.inputs)
+    rows, goal = loaded.inputs, attack_options.goal(loaded.inputs, loaded.unread)
     with resolve_audit(
-        module, rows, AuditRequest(goal=goal, seed=seed, amendments=attack_options.amendments(rows))
+        module, rows, AuditRequest(goal=goal, seed=seed, amendments=attack_options.amendments(rows, loaded.unread))
     ) as setup:
         threat, usual = setup.resolved.threat, default_names(setup.model, setup.x)[0]
     served = open_explainer(explainer[0] if explainer else usual, model=module, reference=rows)

@@ -38,6 +38,8 @@ class Loaded:
     inputs: pd.DataFrame | pd.Series | np.ndarray | images.ImageFiles
     notes: tuple[str, ...] = ()
     labels: pd.Series | None = None
+    # The names of the file's columns that were left out.
+    unread: tuple[str, ...] = ()
 
 
 def read_inputs(
@@ -215,5 +217,5 @@ def _from_table(
                 Caution(f"The column {name!r} has categories that the model was not fitted on: {listed(unseen)}.")
             )
     labels = next((frame.iloc[:, position] for position, why in reasons.items() if why == _THE_LABEL), None)
-    frame = pd.DataFrame(values, copy=False)
-    return Loaded(frame.set_axis(range(len(kept)), axis=1) if final is None else frame, tuple(notes), labels)
+    unread, frame = tuple(str(frame.columns[position]) for position in reasons), pd.DataFrame(values, copy=False)
+    return Loaded(frame.set_axis(range(len(kept)), axis=1) if final is None else frame, tuple(notes), labels, unread)

@@ -139,7 +139,9 @@ def test_every_row_is_decided_with_blanks_special_codes_and_a_switch(goal, binne
     )
     report = ns.audit(model, table, goal=goal, switches=1, keep="label", rows=60, scopes=["any"], **QUICK)
     (finding,) = report.findings
-    assert finding.counts["unbroken"] == finding.counts["inconclusive"] == finding.kinds["spill-over"] == 0
+    assert finding.counts["inconclusive"] == finding.kinds["spill-over"] == 0
+    # Beside smooth terms, a switch is bounded as if a part of it could be taken.
+    assert finding.counts["unbroken"] <= (not binned)
     assert finding.counts["forgeable"] > 0 < finding.counts["certified"]
     assert not report.cautions
 

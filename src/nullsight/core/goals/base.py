@@ -73,6 +73,11 @@ class GoalState(Rows):
         return replace(self, **{name: part.cpu() for name, part in parts.items() if part is not None})
 
     @cached_property
+    def remembered(self) -> dict[Any, Any]:
+        """What goals have worked out from this state, since a proof asks them about it hundreds of times."""
+        return {}
+
+    @cached_property
     def unit(self) -> Tensor:
         return unit(self.clean)
 

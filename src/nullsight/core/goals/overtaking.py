@@ -51,12 +51,17 @@ class Overtaking(Goal):
     @abstractmethod
     def contest(self, state: GoalState) -> Contest: ...
 
+    def _contest(self, state: GoalState) -> Contest:
+        if self not in state.remembered:
+            state.remembered[self] = self.contest(state)
+        return state.remembered[self]  # type: ignore[no-any-return]
+
     @property
     def exhaustive(self) -> bool:
         return self.k <= MOST_HOLDERS
 
     def score(self, state: GoalState, a: Tensor) -> Tensor:
-        contest, values = self.contest(state), self.values(state, a)
+        contest, values = self._contest(state), self.values(state, a)
         raised = (values - contest.handicap).where(contest.rivals, -torch.inf)
         lowered = values.where(contest.holders, torch.inf)
         lead = torch.maximum(
@@ -70,7 +75,7 @@ class Overtaking(Goal):
 
     def starts(self, state: GoalState, lower: Tensor, upper: Tensor) -> Iterator[Objective]:
         """Every gap between a rival and a holder, the one that can get widest first."""
-        contest, rising = self.contest(state), self.signs(state) > 0
+        contest, rising = self._contest(state), self.signs(state) > 0
         ends = self.values(state, lower.where(rising, upper)), self.values(state, upper.where(rising, lower))
         raised = (torch.maximum(*ends) - contest.handicap).where(contest.rivals, -torch.inf)
         count = min(self.k, MOST_HOLDERS, raised.shape[1])
@@ -78,11 +83,12 @@ class Overtaking(Goal):
         may_trade = contest.tied.gather(1, holders)[..., None] & contest.tied[:, None]
         gaps = (raised[:, None] - lowered[..., None]).masked_fill(may_trade, -torch.inf).flatten(1)
         scale, contested = contest.scale[:, None], gaps.amax(1, keepdim=True) > -torch.inf
+        weight, reach = (contested / scale).to(raised), 1 - (contest.margin[:, None] + contest.handicap) / scale
+        reach, blank = reach.where(contested, _UNREACHABLE), torch.zeros_like(raised)
         for pair in _widest_first(gaps):
             rival, holder = pair % raised.shape[1], holders.gather(1, pair // raised.shape[1])
-            weights = torch.zeros_like(raised).scatter(1, rival, 1).scatter(1, holder, -1) * contested / scale
-            offset = 1 - (contest.margin[:, None] + contest.handicap.gather(1, rival)) / scale
-            yield Objective(self.gain(state, weights), offset=offset.where(contested, _UNREACHABLE)[:, 0])
+            weights = blank.scatter(1, rival, weight).scatter_(1, holder, -weight)
+            yield Objective(self.gain(state, weights), offset=reach.gather(1, rival)[:, 0])
 
 
 def _widest_first(gaps: Tensor) -> Iterator[Tensor]:
@@ -90,5 +96,6 @@ def _widest_first(gaps: Tensor) -> Iterator[Tensor]:
     # Most callers want only the first, which needs no sort.
     yield gaps.argmax(1, keepdim=True)
     count, order = (gaps > -torch.inf).sum(1, keepdim=True), gaps.argsort(dim=1, descending=True, stable=True)
-    for place in range(1, int(count.max())):
-        yield order.gather(1, (count - 1).clamp(0, place))
+    places = torch.arange(1, max(int(count.max()), 1), device=gaps.device)
+    if len(places):
+        yield from order.gather(1, places.minimum((count - 1).clamp_min(0))).split(1, 1)

@@ -46,7 +46,7 @@ class BinSearch(Search):
                 # On an unpruned forest this finds a few more than the query search does, at seven times its cost.
                 attempts.append(forge_by_blocks(bin_problem, random))
             for candidate in filter(None, attempts):
-                plainer = exact and candidate.forges and not (brief or greedy)
+                plainer = exact and candidate.forges and not (brief or greedy or is_terms(case))
                 candidates.append((place, sparsest(bin_problem, candidate, random) if plainer else candidate))
         binned.submit(ledger, rows, candidates, "search over bins")
         return SearchResult(exhausted=exhausted, complete=exhausted & is_tree_shap(case))

@@ -84,7 +84,7 @@ class Binned:
                 *output_bounds(case, self.trees, raw[row], output_error),
                 errors,
                 np.append(0 * own[row] if faithful else clean[row] - scale * own[row], 0 * raw[row]),
-                partial(self._confirms, row),
+                partial(self._confirms, row) if case.constraint.decision else None,
                 ROOMS[-2 if brief else -1],
             )
             faithful = (faithful or is_terms(case)) and self._hot[row] and bin_problem.expansion is not None

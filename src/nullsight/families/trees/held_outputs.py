@@ -7,6 +7,7 @@ import torch
 from scipy import special
 
 from nullsight.core.case import Case
+from nullsight.core.constraint import NOTHING_HELD
 from nullsight.core.judge import usable_tolerance
 from nullsight.families.trees.ensemble import Ensemble
 from nullsight.families.trees.search.output_bounds import OutputBounds
@@ -17,7 +18,7 @@ _USED = 0.99
 
 def output_bounds(case: Case, trees: Ensemble, raw: np.ndarray, error: float) -> tuple[OutputBounds, OutputBounds]:
     """What a witness must keep to, and what a proof must cover, when the library's sums may be off by `error`."""
-    if case.space.invisible:
+    if case.space.invisible or case.constraint == NOTHING_HELD:
         return (OutputBounds(np.zeros((0, len(raw))), np.zeros(0)),) * 2
     decided = _decided(case, trees, raw)
     # A witness stays clear of the line between two decisions, unless the row itself is nearer.

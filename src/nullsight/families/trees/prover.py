@@ -1,5 +1,7 @@
 """Proofs for TreeSHAP, by branch and bound over an ensemble's bins."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,24 +31,28 @@ class BranchAndBound(Prover):
         return is_tree_shap(case)
 
     def excludes(self, case: Case, effort: Effort) -> Tensor:
-        rows = torch.arange(len(case), device=case.x.device)
-        return torch.isin(rows, self.prove(Ledger(case, effort), rows))
+        return self._branch(Ledger(case, effort), case)[0]
 
     def prove(self, ledger: Ledger, rows: Tensor) -> Tensor:
+        proved, binned, candidates = self._branch(ledger, ledger.case[rows])
+        binned.submit(ledger, rows, candidates, "branch and bound")
+        return rows[proved]
+
+    def _branch(self, ledger: Ledger, case: Case) -> tuple[Tensor, Any, list[Any]]:
+        """The mask of the rows that are proved, the case in bins, and the witnesses that turned up."""
         from nullsight.families.trees.binned_case import Binned
         from nullsight.families.trees.search.proving import prove
 
-        binned, candidates, proved = Binned(ledger.case[rows]), [], torch.zeros_like(rows, dtype=torch.bool)
+        binned, candidates, proved = Binned(case), [], torch.zeros_like(case.noise_dominated)
         effort = _BRIEF if ledger.effort.brief else _THOROUGH if ledger.thorough else 1.0
         for place, (bin_problem, faithful) in enumerate(binned.bin_problems(brief=ledger.effort.brief)):
             if ledger.out_of_time():
                 break
             if faithful:
-                random = np.random.default_rng((int(binned.case.seeds[place]), 1))
+                random = np.random.default_rng((int(case.seeds[place]), 1))
                 proved[place], candidate = prove(bin_problem, effort=effort, random=random)
                 candidates += [(place, candidate)] if candidate is not None else []
-        binned.submit(ledger, rows, candidates, "branch and bound")
-        return rows[proved]
+        return proved, binned, candidates
 
     def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
         from nullsight.families.trees.binned_case import Binned

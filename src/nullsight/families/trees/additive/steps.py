@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from nullsight.core.case import Case
@@ -18,11 +19,7 @@ class TermSearch(Search):
         return _suits(case)
 
     def run(self, ledger: Ledger) -> SearchResult | None:
-        from nullsight.families.trees.additive.problem import TermProblem
-
-        if not len(rows := ledger.open_rows()):
-            return None
-        ledger.submit(rows, TermProblem.of(ledger.case[rows]).best_inputs(), "search over terms")
+        _search(ledger, ledger.open_rows())
         # A wider lead is no better a forgery of the reasons.
         return SearchResult(complete=(ledger.forged | ledger.excluded) & (ledger.case.goal.at_any_margin() is not None))
 
@@ -44,11 +41,24 @@ class TermBounds(Prover):
 
         return TermProblem.of(case).excluded()
 
+    def prove(self, ledger: Ledger, rows: Tensor) -> Tensor:
+        """What it cannot prove nearly always has a witness, which spares the slower provers that row."""
+        proved = super().prove(ledger, rows)
+        _search(ledger, rows[~torch.isin(rows, proved)])
+        return proved
+
     def ranges(self, case: Case, tight: Tensor | bool) -> tuple[Tensor, Tensor]:
         from nullsight.families.trees.additive.problem import TermProblem
 
         lower, upper = TermProblem.of(case).ranges
         return lower.to(case.x.device), upper.to(case.x.device)
+
+
+def _search(ledger: Ledger, rows: Tensor) -> None:
+    from nullsight.families.trees.additive.problem import TermProblem
+
+    if len(rows):
+        ledger.submit(rows, TermProblem.of(ledger.case[rows]).best_inputs(), "search over terms")
 
 
 def _suits(case: Case) -> bool:

@@ -121,8 +121,11 @@ class BinProblem:
 
     @property
     def hopeless(self) -> bool:
-        """Whether the ranges exclude every plan of an exhaustive goal. That is quick, and true of most safe rows."""
-        return self.goal.exhaustive and next(self.possible_plans(), None) is None
+        """Whether the ranges exclude the goal, or each of its plans. That is quick, and true of most safe rows."""
+        lower, upper = self.ranges
+        if self.goal.exhaustive and next(self.possible_plans(), None) is None:
+            return True
+        return not self.goal.exhaustive and bool(self.goal.ceiling(lower[None], upper[None])[0] < 1)
 
     def problem(
         self, weights: np.ndarray, offset: np.ndarray, bounds: OutputBounds, edits: int | None = None

@@ -26,7 +26,7 @@ class RowGoal:
         return float(self.goal.score(self.state, _batch(attributions)))
 
     def ceiling(self, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-        state = self.state[torch.zeros(len(lower), dtype=torch.long)]
+        state = self.state if len(lower) == 1 else self.state[torch.zeros(len(lower), dtype=torch.long)]
         return self.goal.score(state, self.goal.best_case(state, _batch(lower), _batch(upper))).numpy()
 
     def starts(self, lower: np.ndarray, upper: np.ndarray) -> Iterator[RowObjective]:
