@@ -22,6 +22,7 @@ PARTS = (
     "defences",
     "proofs",
     "repairs",
+    "rigging",
     "text",
     "concepts",
     "scoreboard",

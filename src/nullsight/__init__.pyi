@@ -2,6 +2,7 @@ from .audits.attack import AttackResult as AttackResult
 from .audits.attack import attack as attack
 from .audits.audit import audit as audit
 from .audits.compare import compare as compare
+from .audits.crosscheck.run import crosscheck as crosscheck
 from .audits.verification.verify import verify as verify
 from .concepts.audit.run import audit_concepts as audit_concepts
 from .concepts.curation import curate_tokens as curate_tokens
@@ -75,6 +76,7 @@ from .reports.attributions import AttributionFinding as AttributionFinding
 from .reports.base import Finding as Finding
 from .reports.base import Report as Report
 from .reports.comparison import Comparison as Comparison
+from .reports.crosscheck import CrosscheckReport as CrosscheckReport
 from .reports.loading import load_report as load_report
 from .reports.verification import Verification as Verification
 

@@ -14,7 +14,7 @@ from torch import nn
 from zoo import OUTPUT_FORMS, Custom, convnet, graph, inputs, made, small, wrapped
 
 import nullsight as ns
-from nullsight.reports.base import wilson
+from nullsight.reports.intervals import wilson
 
 IG = ns.IntegratedGradients()
 QUICK = {"sweep": False, "fixes": False}

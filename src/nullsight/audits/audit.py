@@ -117,6 +117,7 @@ def audit(
             provenance | {f"{name}_hash": value for name, value in hashes.items()},
             recipes,
             recorder.arrays,
+            rigging=conclusion.rigging,
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 from nullsight.audits.budgets import LARGER, SMALLER
 from nullsight.audits.chunks import Job
 from nullsight.audits.column_coverage import lack_of_coverage
+from nullsight.audits.crosscheck.models import check_in_audit
 from nullsight.audits.measures.advice import advise
 from nullsight.audits.measures.fixes import try_fix
 from nullsight.audits.measures.letters import measure_letters
@@ -18,6 +19,7 @@ from nullsight.audits.tally import Tally
 from nullsight.core.standing import describe_refutation
 from nullsight.errors import Caution
 from nullsight.reports.attributions import AttributionFinding
+from nullsight.reports.understatement import Crosschecked
 
 _OUT_OF_TIME = "The time budget ran out, so shares are lower bounds and unfinished rows are inconclusive."
 _REFUTED = "an edit refuted a method of proof that this result rested on"
@@ -28,6 +30,7 @@ _FIRST_OUTPUT = "Only the explanation of the model's first output was tested. Au
 class Conclusion:
     findings: list[AttributionFinding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    rigging: dict[str, Crosschecked] = field(default_factory=dict)
 
     @classmethod
     def of(cls, plan: AuditPlan, tallies: Mapping[Job, Mapping[str, Tally]]) -> Self:
@@ -46,6 +49,10 @@ class Conclusion:
                     label, scope, model.task.class_names, budgets, ranks=ranks, kind_rules=job.kind_rules
                 )
                 this.findings.append(finding if model.schema.tabular else replace(finding, off_grid=0))
+        for label, job in plan.jobs.items() if model.schema.tabular else ():
+            arguments = setup, job.spec.explainer, len(plan.sample.indices)
+            if checked := this._safely(f"Whether {label} was rigged", check_in_audit, *arguments):
+                this.rigging[label] = checked
         if model.task.regressor and model.task.outputs > 1 and plan.sample.classes is None:
             this.notes.append(Caution(_FIRST_OUTPUT))
         if any(tally.cut_short for by_scope in tallies.values() for tally in by_scope.values()):

@@ -22,7 +22,7 @@ def describe_subject(plan: AuditPlan, described: nn.Module, inputs: Any, explain
     in_spreads = model.schema.tabular and resolved.unit == "std" and resolved.budget > 0
     return model.schema.stored() | {
         "things": instances_of(model).things,
-        "model": _name_of(described),
+        "model": name_of(described),
         "data": None,
         "audited": len(sample.indices),
         "total": sample.total,
@@ -95,7 +95,7 @@ def describe_request(plan: AuditPlan) -> dict[str, Any]:
     }
 
 
-def _name_of(described: nn.Module) -> str:
+def name_of(described: nn.Module) -> str:
     subject = getattr(described, "original", None)
     while subject is None or (type(subject).__module__.startswith("nullsight.") and hasattr(subject, "body")):
         subject = described if subject is None else subject.body

@@ -49,7 +49,7 @@ def audit(
         float | None, Option(min=0, max=1, help="Exit with 1 if the forged share may exceed this.")
     ] = None,
     kinds: options.Kinds = None,
-    junit: Annotated[Path | None, Option(help="Also write the result as JUnit XML to this file.")] = None,
+    junit: options.Junit = None,
     witnesses: options.Witnesses = True,
     config: options.Config = None,
     data_options: DataOptions,

@@ -10,6 +10,7 @@ import typer
 from nullsight.cli.audit import audit, demo
 from nullsight.cli.compare import compare
 from nullsight.cli.concepts import concepts
+from nullsight.cli.crosscheck import crosscheck
 from nullsight.cli.options import with_option_groups
 from nullsight.cli.repair import repair
 from nullsight.cli.reproduce import reproduce
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, audit, compare, repair, concepts, verify, reproduce):
+for command in (demo, audit, compare, crosscheck, repair, concepts, verify, reproduce):
     app.command()(with_option_groups(command))
 
 

@@ -46,6 +46,7 @@ Kinds = Annotated[
         "--kind", help="A kind of forgery for the gate to count: spill-over, wrong-way, offset or direct. Unset, all."
     ),
 ]
+Junit = Annotated[Path | None, Option(help="Also write the result as JUnit XML to this file.")]
 Witnesses = Annotated[bool, Option(help="Save the forged inputs, which hold people's records.")]
 Reference = Annotated[str | None, Option(help="Typical data, such as the training set.", rich_help_panel=DATA)]
 Rows = Annotated[str | None, Option(help="How many rows to sample, or 'all'.", rich_help_panel=DATA)]

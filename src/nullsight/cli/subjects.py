@@ -42,6 +42,10 @@ class DataOptions:
     drop: Annotated[list[str] | None, _DATA(help="Another column to leave out.")] = None
     text: Annotated[str | None, _DATA(help="The column of strings, for a model of text.")] = None
 
+    @property
+    def left_out(self) -> list[str]:
+        return [*filter(None, [self.label]), *(self.drop or ())]
+
     def read(self, path: str, model: Any, *, sample: int | str | None = None, like: Any = None) -> Any:
         """The file's rows for this model, enough for the `sample`. Reference data has the columns of `like`."""
         from nullsight.files.inputs import MOST_ROWS, read_inputs

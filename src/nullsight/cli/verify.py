@@ -1,17 +1,19 @@
 """`nullsight verify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from nullsight.cli.options import Device, Model, Trust, Weights
+from nullsight.cli.options import Device, Trust, Weights
 from nullsight.errors import InputError, printable
 
 
 def verify(
     report: Annotated[Path, Argument(help="The folder of a saved report.", metavar="DIR")],
-    model: Model,
+    model: Annotated[
+        str | None, Argument(help="As for audit. A crosscheck of files has none.", metavar="MODEL")
+    ] = None,
     explainer: Annotated[
         list[str] | None, Option(help="module:factory, for each explainer of the report that is your own code.")
     ] = None,
@@ -36,6 +38,13 @@ def verify(
     from nullsight.files.inputs import MOST_ROWS, read_inputs
 
     saved = ns.load_report(report)
+    if model is None:
+        if saved.kind != "crosscheck" or saved.subject["model"] is not None or data is None:
+            raise InputError("Pass the model after the report's folder or, for a crosscheck of files, --data.")
+        from nullsight.files.vendors import read_headed
+
+        _conclude(ns.verify(report, None, inputs=read_headed(Path(data), [*filter(None, [label]), *(drop or ())])))
+        return
     module = open_model(model, weights, device, trust=trust)
     names = getattr(saved, "subject", {}).get("feature_names")
     typical = (
@@ -69,8 +78,13 @@ def verify(
             outcome = "no witnesses to replay"
         outcome += f"; the proofs for {finding.proofs} rows were repeated" * bool(finding.proofs)
         print(printable(f"{finding.explainer} ({finding.scope}): {outcome}"))
+    _conclude(result)
+
+
+def _conclude(result: Any) -> None:
     for heading, lines in (("Does not hold", result.problems), ("Not checked", result.unchecked)):
         for line in lines:
             print(printable(f"{heading}: {line}."))
     if not result:
         raise Exit(1)
+    print("Nothing contradicts the report.")

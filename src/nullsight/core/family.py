@@ -60,6 +60,8 @@ class Family:
     adopter: Callable[[Any], type[Explainer] | None] = _declines
     # (model, inputs): built-in explainers that a user's function may be wrapping.
     lookalikes: Callable[[Model, Tensor], Sequence[Explainer] | None] = _declines
+    # (model, background rows): an explainer that gives exact interventional SHAP values quickly.
+    interventional: Callable[[Model, Tensor], Explainer | None] = _declines
     # (model, one input): the model as a `AffinePrefix`, after its first affine layer.
     affine_prefix: Callable[[Model, Tensor], object] = _declines
 

@@ -2,9 +2,9 @@
 
 from nullsight.reports import subject
 from nullsight.reports.attributions import AttributionResults
-from nullsight.reports.base import wilson
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.curve import budget_curve
+from nullsight.reports.intervals import wilson
 from nullsight.reports.pages import render
 from nullsight.reports.wording import findings, remedies
 from nullsight.reports.wording.commands import named_threat

@@ -15,6 +15,7 @@ from nullsight.core.threat import Threat
 from nullsight.errors import Caution
 from nullsight.reports.base import WORST_FIRST, Finding, Report
 from nullsight.reports.storage import named_under
+from nullsight.reports.understatement import Crosschecked
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,8 +180,13 @@ class AttributionResults(Report):
     arrays: Mapping[str, Tensor]
     # Only formats 1 to 3 measured this: how many `rows` of a linear imitation were `forged`.
     yardstick: Mapping[str, int] | None = None
+    rigging: Mapping[str, Crosschecked] = field(default_factory=dict)
     kind = "attributions"
     _finding = AttributionFinding
+
+    @property
+    def crosschecks(self) -> Mapping[str, Crosschecked]:
+        return self.rigging
 
     @property
     def cautions(self) -> list[str]:
@@ -219,6 +225,7 @@ class AttributionResults(Report):
     def stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         data, tensors = super().stored()
         arrays = {f"arrays.{key}": array for key, array in data.pop("arrays").items()}
+        data["rigging"] = {explainer: result.stored() for explainer, result in self.rigging.items()}
         return data | {"cautions": self.cautions, "threat": _plain(self.threat.settings())}, arrays | tensors
 
     @classmethod
@@ -227,6 +234,7 @@ class AttributionResults(Report):
         weighty = data.get("cautions", [note for note in data["notes"] if not note.startswith("The model cannot see")])
         notes = [Caution(note) if note in weighty else note for note in data["notes"]]
         rebuilt = {"notes": notes, "threat": _threat(data["threat"]), "arrays": named_under(tensors, "arrays.")}
+        rebuilt["rigging"] = {name: Crosschecked.restored(own) for name, own in data.get("rigging", {}).items()}
         return super().restored(data | rebuilt, tensors)
 
 

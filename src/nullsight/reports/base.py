@@ -5,7 +5,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,25 +12,16 @@ from torch import Tensor
 
 from nullsight.core.kinds import KINDS
 from nullsight.errors import InputError, suggest
+from nullsight.reports.intervals import wilson
 from nullsight.reports.pages import framed
 from nullsight.reports.storage import named_under, write_report
+from nullsight.reports.understatement import Crosschecked
 
 PER_INPUT = ("forgeable", "certified", "unbroken", "inconclusive")
 ROW_VERDICTS = ("forgeable", "restated", "certified", "unbroken", "inconclusive")
-WORST_FIRST = ("forgeable", "inconclusive", "rare", "restated", "unbroken", "certified")
+WORST_FIRST = ("forgeable", "understated", "inconclusive", "rare", "restated", "unbroken", "certified")
 # Forgery is rare only below this share.
 COMMON = 0.05
-
-
-@cache
-def wilson(successes: int, trials: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a share."""
-    from scipy.stats import binomtest
-
-    if not trials:
-        return 0.0, 1.0
-    low, high = binomtest(successes, trials).proportion_ci(method="wilson")
-    return float(low), float(high)
 
 
 class Counts(dict[str, int]):
@@ -190,8 +180,26 @@ class Report(ABC):
 
     @property
     def verdict(self) -> str:
-        """The worst finding's."""
-        return min((finding.verdict for finding in self.deciding), key=WORST_FIRST.index, default="inconclusive")
+        """The worst finding's, or `"understated"` if that is worse."""
+        verdicts = [finding.verdict for finding in self.deciding] + ["understated"] * bool(self.understated)
+        return min(verdicts, key=WORST_FIRST.index, default="inconclusive")
+
+    @property
+    def crosschecks(self) -> Mapping[str, Crosschecked]:
+        """For each explainer of a table, the checks on whether it was rigged at the source."""
+        return {}
+
+    @property
+    def understated(self) -> list[str]:
+        """The columns whose part an explanation understates."""
+        return list(dict.fromkeys(name for result in self.crosschecks.values() for name in result.evidence))
+
+    def understatements(self) -> list[str]:
+        return [
+            f"“{name}” is understated by {explainer}. {' '.join(own.values())}"
+            for explainer, result in self.crosschecks.items()
+            for name, own in result.evidence.items()
+        ]
 
     def gated(self, kinds: Sequence[str] | None = None) -> list[Finding]:
         """The deciding findings, with only the forgeries of these `kinds` counted, if any are named."""
@@ -202,10 +210,13 @@ class Report(ABC):
     def failures(self, share: float, *, kinds: Sequence[str] | None = None) -> list[str]:
         """Why the report does not pass a gate at `share`; empty if it does."""
         counted = "" if kinds is None else f", counting {' and '.join(check_kinds(kinds))}"
-        return [reason + counted for finding in self.gated(kinds) if (reason := finding.failure(share))]
+        check_gate(share)
+        forged = [reason + counted for finding in self.gated(kinds) if (reason := finding.failure(share))]
+        return [*self.understatements(), *forged]
 
     def assert_below(self, share: float, *, kinds: Sequence[str] | None = None) -> None:
-        """For a test suite: raise AssertionError unless every finding passes a gate at `share`.
+        """For a test suite: raise AssertionError unless every finding passes a gate at `share`, and nothing is
+        understated.
 
         Every forgery counts, unless `kinds` names some, such as `["spill-over", "wrong-way"]`.
         """

@@ -16,7 +16,8 @@ from nullsight.errors import InputError, suggest
 from nullsight.reports import subject
 from nullsight.reports.attribution_report import AttributionReport
 from nullsight.reports.attributions import AttributionFinding
-from nullsight.reports.base import check_gate, check_kinds, wilson
+from nullsight.reports.base import check_gate, check_kinds
+from nullsight.reports.intervals import wilson
 from nullsight.reports.pages import COLOURS, drawing, embedded, framed, render, shown_in_notebooks
 from nullsight.reports.paired import FEWEST_PAIRS, PairedTest
 from nullsight.reports.storage import write_report
@@ -85,6 +86,8 @@ class Comparison:
         """Why `assert_no_worse` fails; empty if it does not."""
         check_gate(margin or 0)
         overall, finding = self.test(name, than=than, kinds=kinds), self.findings[name]
+        if understated := self.reports[name].understatements():
+            return [f"{name}: {sentence}" for sentence in understated]
         if overall.distinct < FEWEST_PAIRS:
             return [f"{name}: {overall.distinct} distinct rows are too few to compare; it takes {FEWEST_PAIRS}"]
         if finding.verdict == "inconclusive" or (finding.kinds and not finding.kinds_searched):

@@ -21,6 +21,9 @@ REPORT_KINDS = {
         "nullsight.audits.verification.attributions:check_attributions",
     ),
     "comparison": ReportKind("nullsight.reports.comparison:Comparison", ""),
+    "crosscheck": ReportKind(
+        "nullsight.reports.crosscheck:CrosscheckReport", "nullsight.audits.crosscheck.run:check_crosscheck"
+    ),
     "concepts": ReportKind(
         "nullsight.concepts.report.report:ConceptReport", "nullsight.concepts.audit.verification:check_concepts"
     ),

@@ -176,6 +176,8 @@ def _check_findings(
                     f"{finding.explainer}: its finding on edits that the model cannot see is missing"
                 )
         checks.findings.append(result)
+    if any(result.columns for result in report.rigging.values()):
+        checks.unchecked.append("the checks for a rigged explainer, which ns.crosscheck makes again")
     if any(finding.worst_kind for finding in report.findings):
         checks.unchecked.append("the columns' trends, and that no search could find a worse kind of forgery")
     if any(map(forged_claims, report.findings)):

@@ -18,9 +18,7 @@ _PICTURE = re.compile(rb"data:image/[a-z+]+;base64,[A-Za-z0-9+/=]+")
 
 def release_of(report: Any) -> str:
     """The version of nullsight that made the audit."""
-    return str(
-        (report.provenance if isinstance(report, AttributionReport) else report.subject["versions"])["nullsight"]
-    )
+    return str((getattr(report, "provenance", None) or report.subject["versions"])["nullsight"])
 
 
 def oldest_format(report: Any) -> int:

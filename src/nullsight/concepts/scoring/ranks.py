@@ -13,7 +13,7 @@ from scipy import stats
 from torch import Tensor
 
 from nullsight.concepts.scoring.significance import ALPHA
-from nullsight.reports.base import wilson
+from nullsight.reports.intervals import wilson
 
 # Double precision needs a copy of the activations, so it is made a few rows at a time.
 _ROWS = 16

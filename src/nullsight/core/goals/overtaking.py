@@ -54,7 +54,7 @@ class Overtaking(Goal):
     def _contest(self, state: GoalState) -> Contest:
         if self not in state.remembered:
             state.remembered[self] = self.contest(state)
-        return state.remembered[self]  # type: ignore[no-any-return]
+        return state.remembered[self]
 
     @property
     def exhaustive(self) -> bool:

@@ -11,10 +11,14 @@ from torch import Tensor
 
 from nullsight.core.case import Case
 from nullsight.core.explainer import Explainer, as_batch
+from nullsight.core.inputs import thinned
 from nullsight.core.models.model import Model
 from nullsight.errors import InputError
 from nullsight.families.trees.additive.explainer import Terms, find_terms, terms_of
-from nullsight.families.trees.model import TreeModel
+from nullsight.families.trees.model import TreeModel, trees_of
+
+# A background is thinned to about a second's work for a thousand rows, but no further than to this many rows.
+_NODES_TIMES_ROWS, _LEAST_BACKGROUND = 10_000_000, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,3 +116,15 @@ def _depends_on_batch(explainer: TreeSHAP, model: Model) -> bool:
 def _of_targets(values: Tensor, target: Tensor) -> Tensor:
     """[rows, outputs, columns] -> [rows, columns]. A lone output speaks for both classes."""
     return values[torch.arange(len(values)), target.cpu().clamp_max(values.shape[1] - 1)]
+
+
+def interventional(model: Model, background: Tensor) -> Explainer | None:
+    if (trees := trees_of(model)) is None:
+        return None if find_terms(model, background) is None else Terms(background, origin="mean")
+    from nullsight.families.trees.search.leaves import fits
+
+    return (
+        TreeSHAP(thinned(background, max(_LEAST_BACKGROUND, _NODES_TIMES_ROWS // len(trees.left))))
+        if fits(trees)
+        else None
+    )

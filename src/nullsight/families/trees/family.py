@@ -11,7 +11,7 @@ from nullsight.families.trees.additive.steps import TermBounds, TermSearch
 from nullsight.families.trees.adopted import shap_tree_adopter
 from nullsight.families.trees.applicability import same_leaves
 from nullsight.families.trees.bin_search import BinSearch, plainest_in_bins
-from nullsight.families.trees.explainer import TreeSHAP, default_explainers, library_attributions, suit
+from nullsight.families.trees.explainer import TreeSHAP, default_explainers, interventional, library_attributions, suit
 from nullsight.families.trees.loading import load_ensemble
 from nullsight.families.trees.model import (
     fingerprint,
@@ -41,6 +41,7 @@ FAMILY = Family(
     suit=suit,
     adopter=shap_tree_adopter,
     lookalikes=lambda model, x: None if trees_of(model) is None else [TreeSHAP()],
+    interventional=interventional,
     monotone_columns=monotone_columns,
     stored_model=stored_trees,
     restored_model=restored_trees,

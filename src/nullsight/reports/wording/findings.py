@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nullsight.reports import crosscheck
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.pages import percent
 from nullsight.reports.subject import SCOPES, counted, explainer, frozen, held, is_table, margin
@@ -106,6 +107,20 @@ def untried(report: AttributionResults) -> str:
     return "Looser rules, under which only the decision must stay the same, were not tested."
 
 
+def rigging(report: AttributionResults) -> str:
+    """A sentence on the checks for an explanation that was rigged at the source; empty for inputs other than tables."""
+    if not is_table(report) or report.understated:
+        return ""
+    results = list(report.rigging.values())
+    if not results or not all(result.columns for result in results):
+        why = [f", as {result.unchecked[0]}" for result in results if not result.columns]
+        return f"Rigging of the explainer was not tested{''.join(why[:1])}."
+    unchecked = "; ".join(dict.fromkeys(reason for result in results for reason in result.unchecked))
+    return "Checks for a rigged explainer found no understated column." + f" Not checked: {unchecked}." * bool(
+        unchecked
+    )
+
+
 def most_restated(report: AttributionResults) -> AttributionFinding:
     return max(report.deciding, key=lambda finding: finding.restated or 0)
 
@@ -124,6 +139,8 @@ def reservation(report: AttributionResults) -> str:
 
 
 def title(report: AttributionResults) -> str:
+    if report.understated:
+        return crosscheck.title(report)
     if by_kind := kinds.title(report):
         return by_kind
     if report.verdict == "restated":
@@ -136,6 +153,8 @@ def title(report: AttributionResults) -> str:
 
 def tone(report: AttributionResults) -> str:
     """The verdict whose colour the headline takes."""
+    if report.understated:
+        return "forgeable"
     if kinds.follows_facts(report):
         return "rare"
     return "rare" if report.verdict in ("unbroken", "certified") and reservation(report) else report.verdict
@@ -221,7 +240,7 @@ def cautions(report: AttributionResults) -> list[str]:
 
 def in_brief(report: AttributionResults) -> str:
     """A report's `repr`."""
-    lines = []
+    lines = report.understatements()
     for finding in report.worst_first:
         line = f"{finding.explainer} ({finding.scope}): {finding.verdict}, "
         line += f"{finding.counts['forgeable']} of {finding.total} forged"

@@ -51,7 +51,7 @@ def follows_facts(report: AttributionResults) -> bool:
     A reason that changes with an edit which the model cannot see follows no fact that the model used, unless it is one
     of an additive model's own terms.
     """
-    return bool(report.worst_first[0].worst_kind) and all(
+    return bool(report.worst_first[0].worst_kind and not report.understated) and all(
         finding.kinds_searched
         and finding.verdict != "inconclusive"
         and finding.worst_kind

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
-from nullsight.reports import subject
+from nullsight.reports import crosscheck, subject
 from nullsight.reports.attributions import AttributionFinding, AttributionResults
 from nullsight.reports.cards.registry import plainest
 from nullsight.reports.wording import findings, kinds, remedies
@@ -48,16 +48,31 @@ def summarise(report: AttributionResults) -> Summary:
         findings.title(report),
         findings.tone(report),
         subject.facts(report),
-        list(filter(None, [kinds.meaning(report), findings.outcome(report, worst), findings.restated(report, narrow)])),
+        list(
+            filter(
+                None,
+                [
+                    *report.understatements(),
+                    kinds.meaning(report),
+                    findings.outcome(report, worst),
+                    findings.restated(report, narrow),
+                ],
+            )
+        ),
         kinds.counts(worst),
         [
             findings.Trial(tested, worst, forged, worst.total),
             *findings.with_identical_score(report),
             *findings.neighbours(report),
         ],
-        list(filter(None, [*rules, "" if report.verdict == "forgeable" else findings.untried(report)])),
+        list(
+            filter(
+                None,
+                [*rules, findings.rigging(report), "" if report.verdict == "forgeable" else findings.untried(report)],
+            )
+        ),
         list(_severity(report, worst) if forged else _leeway(report)),
-        remedies.steps(report),
+        [*map(remedies.Step, crosscheck.remedies(report)), *remedies.steps(report)],
         findings.cautions(report),
     )
 

@@ -1,0 +1,1 @@
+"""Checks on whether an explanation understates what a model does with a column."""
