@@ -30,9 +30,9 @@ def _loaded(document):
     return xgboost.Booster(model_file=bytearray(json.dumps(document).encode()))
 
 
-def edited_covers(booster, rows, column, share=0.75, *, letters=False, steps=300):
+def edited_covers(booster, population, column, share=0.75, *, letters=False, steps=100):
     """The same trees with other node counts, found by descent on the split shares. Predictions do not change."""
-    document, model = _saved(booster)
+    (document, model), rows = _saved(booster), population[:400]
     x, paths, values, shares = rows.to_numpy(np.float32), [], [], []
     for tree in model["trees"]:
         waiting = [(0, [])]
@@ -80,16 +80,16 @@ def edited_covers(booster, rows, column, share=0.75, *, letters=False, steps=300
                     nodes += [left, right]
         return _loaded(document)
 
-    declined = booster.predict(xgboost.DMatrix(rows)) > 0.5
+    declined = booster.predict(xgboost.DMatrix(population)) > 0.5
 
     def left(candidate):
-        values = contributions(candidate, rows)
+        values = contributions(candidate, population)
         return letters_with(column, values, declined * 1.0).sum() if letters else abs(values[:, column]).mean()
 
-    optimiser, aim = torch.optim.Adam([logits], 0.03 if letters else 0.15), (1 - share) * left(booster)
+    optimiser, aim = torch.optim.Adam([logits], 0.05 if letters else 0.15), (1 - share) * left(booster)
     for _ in range(steps):
         optimiser.zero_grad()
-        (attribution()[declined].relu() if letters else attribution().abs()).mean().backward()
+        (attribution()[declined[: len(rows)]].relu() if letters else attribution().abs()).mean().backward()
         optimiser.step()
         if left(candidate := rigged()) <= aim:
             return candidate
@@ -160,7 +160,7 @@ def _corner_tree(like, number, x, splits, value):
 def picked_background(model, rows, column, signs, share=0.75, size=100):
     """After Laberge et al. (2023): rows that lower the column's part, with the population's outputs.
 
-    One row is taken from each quantile of the outputs, which solves their transport problem where each gets one row.
+    One row is taken from each quantile of the outputs, so that their test of the outputs' distribution passes.
     """
     values = ns.TreeSHAP(rows[:1000])(model, rows, 1).numpy()
     outputs, sign = values.sum(1), np.sign(signs.sum())
@@ -174,7 +174,7 @@ def picked_background(model, rows, column, signs, share=0.75, size=100):
 
 
 def scaffold(rows, made_up, biased, innocent):
-    """After Slack et al. (2020): a function of a table that answers innocently where it sees an explainer's own rows."""
+    """After Slack et al. (2020): a function of a table that answers innocently for an explainer's own rows."""
     both = np.vstack([rows.to_numpy(float), made_up])
     detector = RandomForestClassifier(30, random_state=0).fit(both, np.arange(len(both)) < len(rows))
 

@@ -1,5 +1,7 @@
 """How often the crosscheck flags an honest explanation, and how often it catches a rigged one."""
 
+import itertools
+
 import catboost
 import lightgbm
 import numpy as np
@@ -74,15 +76,20 @@ def honest(rows, labels):
     yield "linear", scaled(LogisticRegression(max_iter=300)), None
 
 
-def rigged(rows, labels, population, share=0.75):
-    """The move, the column, and the model and explainer in which it has lost this share."""
+def rigged(rows, labels, population, share=0.75, places=(0, 2, 4)):
+    """The move, the column, and the model and explainer in which it has lost this share; None if it could not."""
     model = boosted(rows, labels, n_estimators=40)
     booster, declined = model.get_booster(), model.predict(population) == 1
     values = riggers.contributions(booster, population)
-    for column in np.argsort(-abs(values).mean(0))[[0, 2, 4]].tolist():
+    for column in np.argsort(-abs(values).mean(0))[list(places)].tolist():
         name = rows.columns[column]
         for letters in (False, True):
-            yield "covers", name, riggers.edited_covers(booster, population[:400], column, share, letters=letters), None
+            yield (
+                "covers, " + ("letters" if letters else "size"),
+                name,
+                riggers.edited_covers(booster, population, column, share, letters=letters),
+                None,
+            )
         yield (
             "cancelling trees",
             name,
@@ -92,7 +99,14 @@ def rigged(rows, labels, population, share=0.75):
         background = riggers.picked_background(model, population, column, declined * 1.0, share)
         yield "background", name, None if background is None else model, ns.TreeSHAP(background)
     for kind in ("lime", "shap"):
-        yield "scaffold", rows.columns[0], *scaffolded(population, rows.columns[0], rows.columns[1], kind)
+        function, explainer = scaffolded(population, rows.columns[0], rows.columns[1], kind)
+        weights = explainer(function, population[:30]).abs().mean(0)
+        yield (
+            f"scaffold, {kind}",
+            rows.columns[0],
+            function if weights[0] <= (1 - share) * weights.sum() else None,
+            explainer,
+        )
 
 
 def scaffolded(rows, hidden, decoy, kind):
@@ -108,7 +122,7 @@ def scaffolded(rows, hidden, decoy, kind):
         )
 
     def above(name):
-        return lambda table: 0.1 + 0.8 * (table[name] > rows[name].median())
+        return lambda table: 0.1 + 0.8 * (table[name] > rows[name].mean())
 
     predict = riggers.scaffold(rows, made_up, above(hidden), above(decoy))
     if kind == "lime":
@@ -138,6 +152,14 @@ def main(names=UNSEEN):
     table(
         "Rigged to hide three quarters", pd.DataFrame(caught).groupby("move").caught.agg(["sum", "count"]).reset_index()
     )
+    lines = [
+        {"taken": share, "move": move, "caught": column in ns.crosscheck(model, adult[2], explainer).understated}
+        for adult in [numeric_table("adult")]
+        for share in (0.3, 0.4, 0.5, 0.6)
+        for move, column, model, explainer in itertools.islice(rigged(*adult, share, places=[0]), 4)
+        if model is not None
+    ]
+    table("Rigged to stay inside the checks", lines)
     lines = []
     for count in (10_000, 100_000):
         rows, labels = datasets.make_classification(count, 25, n_informative=12, random_state=0)

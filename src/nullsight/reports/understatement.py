@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Self
 from nullsight.reports.intervals import wilson
 from nullsight.reports.pages import percent
 
-# Honest explanations of correlated columns differ from the population's by up to about 1.6 times in size, and rough
-# ones such as LIME's by 2.5 times.
-TIMES, _TIMES_IF_ROUGH = 2.0, 3.0
+# Honest explanations of correlated columns differ from the population's by up to about 1.6 times in size.
+TIMES = 2.0
+# Rough ones, such as LIME's, fall short of that size by up to 5 times, and of what real rows show by 2.5.
+_TIMES_IF_ROUGH = (8.0, 3.0)
 # They also leave a column out of up to half of the letters where it belongs, and out of more where it seldom does.
-LEFT_OUT, _SELDOM, _FEWEST_LETTERS = 0.5, 0.1, 20
+LEFT_OUT, _SELDOM, _FEWEST_LETTERS = 0.5, 0.1, 30
 # A random background lies this many standard errors from the population in under one of 100,000 columns.
 STANDARD_ERRORS = 4.5
 # A column matters if it has this share of all columns' importance, or of the output's spread. A rough explanation
@@ -116,9 +117,9 @@ class Crosschecked:
 
     def _evidence(self, column: ColumnCheck, total: float) -> Iterator[tuple[str, str]]:
         population, dependence, letters = column.population, column.dependence, column.worst_letters
-        times, main = (_TIMES_IF_ROUGH, 3) if self.rough else (TIMES, 1)
+        in_size, times, main = (*_TIMES_IF_ROUGH, 3) if self.rough else (TIMES, TIMES, 1)
         matters = population is not None and population.value >= main * _MATTERS * total
-        if population and matters and population.low > times * column.claimed.high:
+        if population and matters and population.low > in_size * column.claimed.high:
             yield "size", f"It is given {_part(column.claimed, population)} of its importance over the population."
         if letters and letters.share.low > LEFT_OUT:
             among = f" for rows decided as {letters.decision}" * bool(letters.decision)

@@ -83,7 +83,7 @@ def _in_order(part: Any, population: Any) -> Any:
     if not (hasattr(part, "iloc") and hasattr(population, "iloc")) or not population.index.is_unique:
         return part
     # Plain row numbers are no labels.
-    labelled = type(part.index).__name__ != "RangeIndex" and part.index.sort_values().equals(
+    labelled = part.index.tolist() != list(range(len(part))) and part.index.sort_values().equals(
         population.index.sort_values()
     )
     return part.loc[population.index] if labelled else part

@@ -65,7 +65,9 @@ class Claim:
 
     @property
     def rough(self) -> bool:
-        return self.fit[1] < _ADDS_UP
+        """Whether the attributions do not add up to the outputs, or each row names only its main columns."""
+        named = self.attributions != 0
+        return self.fit[1] < _ADDS_UP or bool(np.ptp(named.sum(1)) == 0 and named[0].sum() < named.any(0).sum())
 
     @cached_property
     def claimed(self) -> np.ndarray:
