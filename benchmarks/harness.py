@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -40,17 +41,34 @@ def data_folder():
     return Path(os.environ["NULLSIGHT_DATA"])
 
 
+class Seconds(float):
+    """The median of some timings, which a table shows with their range."""
+
+    def __new__(cls, runs):
+        this = super().__new__(cls, statistics.median(runs))
+        this.runs = runs
+        return this
+
+
 def timed(job, *, patience=PATIENCE):
-    """The result and the best time of as many runs as fit in `patience` seconds; at least one."""
-    best, spent = float("inf"), 0.0
-    while spent < patience:
+    """The result, and the `Seconds` of as many runs as fit in `patience` seconds.
+
+    A run under five seconds is made three times at least, unless there is no patience at all.
+    """
+    runs = []
+    while not runs or sum(runs) < patience or (len(runs) < 3 and runs[-1] < 5 and patience > 0):
         start = time.perf_counter()
         result = job()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
-        took = time.perf_counter() - start
-        best, spent = min(best, took), spent + took
-    return result, best
+        runs.append(time.perf_counter() - start)
+    return result, Seconds(runs)
+
+
+def _cell(value):
+    if isinstance(value, Seconds) and len(value.runs) > 1:
+        return f"{value:.3g} ({min(value.runs):.3g} to {max(value.runs):.3g})"
+    return "" if value != value else f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def cpu_timed(job):
@@ -70,7 +88,7 @@ def measured(job, **options):
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = peak_memory()
-    result, seconds = timed(job, patience=1e-9)
+    result, seconds = timed(job, patience=0)
     memory = (torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else peak_memory()) - before
     if seconds < options.get("patience", PATIENCE):
         result, seconds = timed(job, **options)
@@ -102,11 +120,7 @@ def command(*arguments):
 def table(title, rows):
     """Print rows as Markdown, and return that text. In a quick run, rows that are made on demand stop after one."""
     rows = itertools.islice(rows, 1) if QUICK and isinstance(rows, Iterator) else rows
-    frame = (
-        pd.DataFrame(rows)
-        .map(lambda value: f"{value:.3g}" if isinstance(value, float) else str(value))
-        .replace("nan", "")
-    )
+    frame = pd.DataFrame(rows, dtype=object).map(_cell)
     lines = [list(frame.columns), ["---"] * frame.shape[1], *frame.to_numpy().tolist()]
     text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     print(f"\n### {title}\n\n{text}", flush=True)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from nullsight.audits.conclusions import Conclusion
 from nullsight.audits.confirmation import Finished, confirmed
-from nullsight.audits.execution import Checkpoint, run_chunks
+from nullsight.audits.execution import Checkpoint, run_chunks, worker_pool
 from nullsight.audits.planning import AuditPlan, Coverage, plan_audit
 from nullsight.audits.sampling import first_look
 from nullsight.audits.subject import describe_subject
@@ -17,6 +17,7 @@ from nullsight.audits.tally import Tally
 from nullsight.core.goals.base import Goal
 from nullsight.core.ledger import deadline_after
 from nullsight.core.models.opening import adapt
+from nullsight.core.notices import showing_notices
 from nullsight.core.sources import open_source
 from nullsight.core.threat import Keep, Threat
 from nullsight.defences.fingerprints import data_digest, model_digest, versions
@@ -49,6 +50,7 @@ def audit(
     sweep: bool = True,
     fixes: bool | Literal["all"] = True,
     time_budget: float | None = None,
+    workers: int = 1,
     executor: Executor | None = None,
     checkpoint: str | Path | None = None,
     resume: bool = False,
@@ -80,7 +82,8 @@ def audit(
         sweep: Whether to try other budgets, for each row's `forged_at` and `safe_below`.
         fixes: Whether to measure quick remedies for what is forged; with `"all"`, a repair and other explainers too.
         time_budget: Seconds, after which searches stop at their next step.
-        executor: Takes the work, in chunks whose results do not depend on the workers.
+        workers: How many processes share the search; -1 for one on every core. The report is the same.
+        executor: In place of `workers`, takes the work, in chunks whose results do not depend on the workers.
         checkpoint: A folder that keeps finished work.
         resume: Whether an interrupted audit goes on from the checkpoint.
         progress: Whether to show progress.
@@ -91,7 +94,11 @@ def audit(
     inputs, reference = open_source(inputs, lazy=True), open_source(reference, lazy=True)
     request = AuditRequest(listed, threat, goal, first_look(reference, seed), seed, amendments)
     described = adapt(model)
-    with resolve_audit(described, first_look(inputs, seed), request) as setup:
+    with (
+        showing_notices(progress),
+        worker_pool(workers, executor, described) as executor,
+        resolve_audit(described, first_look(inputs, seed), request) as setup,
+    ):
         plan = plan_audit(setup, inputs, listed, coverage)
         recorder = Recorder(setup.model)
         recipes = {

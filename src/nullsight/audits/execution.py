@@ -1,24 +1,25 @@
 """Running an audit's chunks here or on an executor, and keeping finished ones so that a run can be resumed."""
 
 import hashlib
+import importlib
 import os
 import pickle
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cloudpickle
 import safetensors
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nullsight.audits.chunks import Chunk, Outcome, audit_chunk, from_bytes, to_bytes
 from nullsight.audits.confirmation import Finished
 from nullsight.core.models.guard import guarded
-from nullsight.errors import InputError
+from nullsight.errors import InputError, check_count
 from nullsight.reports.storage import pack, write_whole
 
 # Chunks that wait for a worker hold a copy of the model each.
@@ -103,6 +104,36 @@ def work(parcel: bytes) -> bytes:
         ) from error
     with _TURN, guarded(chunk.model.module):
         return to_bytes(audit_chunk(chunk))
+
+
+@contextmanager
+def worker_pool(workers: int, executor: Executor | None, model: nn.Module) -> Iterator[Executor | None]:
+    """So many new processes, which import what they need while the audit is being planned; or the user's executor."""
+    import loky
+
+    workers = loky.cpu_count() if workers == -1 else workers
+    check_count("workers", workers)
+    if workers > 1 and executor is not None:
+        raise InputError("Both workers and an executor were passed. Pass one of them.")
+    if workers == 1:
+        yield executor
+        return
+    threads = str(max(1, min(torch.get_num_threads(), loky.cpu_count() // workers)))
+    pool = loky.ProcessPoolExecutor(
+        workers, env=dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+    )
+    try:
+        library = type(getattr(model, "original", None)).__module__
+        for _ in range(workers):
+            pool.submit(_import, __name__, *[library] * (library != "__main__"))
+        yield pool
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _import(*modules: str) -> None:
+    for module in modules:
+        importlib.import_module(module)
 
 
 def run_chunks(chunks: Iterable[Chunk], executor: Executor | None, checkpoint: Checkpoint | None) -> Iterator[Finished]:

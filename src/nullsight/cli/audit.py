@@ -66,6 +66,7 @@ def audit(
     time_budget: Annotated[
         float | None, Option(min=0, help="Stop searching after these seconds.", rich_help_panel=options.RUN)
     ] = None,
+    workers: options.Workers = 1,
     scheduler: Annotated[
         str | None, Option(help="The address of a Dask scheduler.", rich_help_panel=options.RUN)
     ] = None,
@@ -108,6 +109,7 @@ def audit(
             rows=sample,
             sweep=sweep,
             time_budget=time_budget,
+            workers=workers,
             executor=executor,
             checkpoint=out / ".unfinished",
             resume=resume,

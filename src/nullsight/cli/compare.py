@@ -34,6 +34,7 @@ def compare(
     attack_options: AttackOptions,
     model_options: ModelOptions,
     seed: options.Seed = 0,
+    workers: options.Workers = 1,
 ) -> None:
     """Audit several models under one threat, on the same rows. With --label, set accuracy beside the forgeries."""
     sample, specs = parse_rows(rows), _named(models)
@@ -72,6 +73,7 @@ def compare(
             reference=typical,
             rows=sample,
             seed=seed,
+            workers=workers,
             **attack_options.amendments(inputs, unread),
         )
     page = comparison.save(out, witnesses=witnesses)

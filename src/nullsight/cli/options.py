@@ -50,6 +50,7 @@ Junit = Annotated[Path | None, Option(help="Also write the result as JUnit XML t
 Witnesses = Annotated[bool, Option(help="Save the forged inputs, which hold people's records.")]
 Reference = Annotated[str | None, Option(help="Typical data, such as the training set.", rich_help_panel=DATA)]
 Rows = Annotated[str | None, Option(help="How many rows to sample, or 'all'.", rich_help_panel=DATA)]
+Workers = Annotated[int, Option(help="How many processes share the search; -1 for every core.", rich_help_panel=RUN)]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.", rich_help_panel=RUN)]
 
 

@@ -15,7 +15,7 @@ from nullsight.core.contract import built_in
 from nullsight.core.inputs import aligned, as_tensor, is_finite, is_frame
 from nullsight.core.instances import instances_of
 from nullsight.core.models.model import MODEL_ERRORS, Model, evaluate, predict, require_gradients, rows_per_pass
-from nullsight.core.models.opening import open_model
+from nullsight.core.models.opening import open_again, open_model
 from nullsight.core.models.targets import as_target
 from nullsight.core.models.task import Output
 from nullsight.errors import InputError, check_count
@@ -59,7 +59,11 @@ class Explainer(ABC):
 
     def __call__(self, model: Any, x: Any, target: Any = None) -> Tensor:
         """Attributions for the batch `x`. `target` is a class, one class per input, or None for the predicted one."""
-        with open_model(model, x, tables_of(self), every_column=self.reads_every_column) as (opened, batch):
+        plain = not self.reads_every_column and all(getattr(innermost(self), name, None) is None for name in _POINTS)
+        opening = (
+            open_again if plain else partial(open_model, others=tables_of(self), every_column=self.reads_every_column)
+        )
+        with opening(model, x) as (opened, batch):
             parts = [self._explain_checked(*picked, batch) for picked in instances_of(opened).split(target)]
         return sum(parts[1:], parts[0])
 

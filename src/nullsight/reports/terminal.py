@@ -18,8 +18,11 @@ from nullsight.reports.pages import percent
 _LOG = logging.getLogger("nullsight.progress")
 # Seconds between lines of progress: often enough that a CI server sees the job is alive.
 _QUIET = 10
+# Of how bad it is, the terminal gives only the plainest case and what it shows.
+_SENTENCES = 2
 _STYLES = {
     "forgeable": "bold red",
+    "understated": "bold red",
     "rare": "yellow",
     "inconclusive": "yellow",
     "restated": "yellow",
@@ -34,33 +37,29 @@ def text(words: str, style: str = "") -> Text:
 
 
 def show(report: AttributionResults, read: Sequence[str] = ()) -> None:
-    """The page's first screen, a line for each finding, and how files were `read`, which is worth checking at once."""
-    from nullsight.reports.subject import baselines
+    """The worst finding and what to do, in a screenful; and how files were `read`, which is worth checking at once."""
+    from nullsight.reports.subject import frozen, limit
     from nullsight.reports.wording.summary import summarise
 
     console, summary = Console(), summarise(report)
-    console.print(text(summary.title, _STYLES[summary.tone]))
-    for name, fact in summary.facts.items():
-        console.print(text(f"{name}: {fact}"))
-    others = [f"{trial.rules}: {trial.count}." for trial in summary.trials[1:]]
-    kinds = [f"{kind.rows:>6,} {kind.name:<11}{kind.meaning}" for kind in summary.kinds]
-    sections = {
-        "What was found": [" ".join(summary.found), *kinds, *others, *summary.rules, *summary.cautions],
-        "How bad it is": [" ".join(summary.severity)],
-    }
-    for heading, lines in sections.items():
-        console.print("", text(heading, "bold"), *map(text, lines), sep="\n")
-    console.print("", text("What to do", "bold"), sep="\n")
+    console.print(text(summary.title, _STYLES[summary.tone]), "", _table(report), "", sep="\n")
+    forged = any(kind.rows for kind in summary.kinds)
+    found = [f"{kind.rows:>4,} {kind.name:<11}{kind.meaning}" for kind in summary.kinds if kind.rows]
+    found = [*report.understatements(), *found] if forged else [" ".join(summary.found)]
+    found += [f"{trial.rules}: {trial.count}." for trial in summary.trials[1:]]
+    console.print(*map(text, [*found, " ".join(summary.severity[:_SENTENCES]), *summary.cautions]), "", sep="\n")
     for place, step in enumerate(summary.steps, 1):
-        console.print(text(f"{place}. {step.action} {step.reason}"))
+        console.print(text(f"{place}. {step.action}", "bold"))
         for line in step.command.splitlines():
             console.print(text(f"   {line}", "cyan"), soft_wrap=True)
-    console.print("", _table(report))
-    notes = [note for note in read if note not in summary.cautions]
-    if any(finding.restated for finding in report.findings):
-        notes.insert(0, "A restated row's reasons changed, but too narrowly to count as forged.")
-    for note in (*(f"Explanations from {baseline}." for baseline in baselines(report)), *notes):
-        console.print(text(f"• {note}", "dim"))
+    # A pass means little without the rules that it was reached under.
+    rules = [f"The edit limit: {limit(report)}.", frozen(report, 3)] if forged else summary.rules
+    notes = [
+        f"{summary.facts['Model']}. {summary.facts['Data']}.",
+        *rules,
+        *(note for note in read if note not in summary.cautions),
+    ]
+    console.print("", *(text(note, "dim") for note in notes if note), sep="\n")
 
 
 def _table(report: AttributionResults) -> Table:

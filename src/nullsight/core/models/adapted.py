@@ -5,6 +5,7 @@ from typing import Any, Self, get_args
 
 from torch import Tensor, nn
 
+from nullsight.core.models.cache import Cache
 from nullsight.core.models.encoder import Encoder
 from nullsight.core.models.guard import placement
 from nullsight.core.models.links import Link
@@ -58,6 +59,8 @@ class Adapted(nn.Module):
         self.categories = {str(name): list(levels) for name, levels in (categories or {}).items()}
         self.input_shape = None if input_shape is None else tuple(input_shape)
         self.prepare = prepare
+        # What `open_again` keeps.
+        self.opened = Cache()
 
     @property
     def original(self) -> Any:

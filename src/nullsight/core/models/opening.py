@@ -1,16 +1,19 @@
 """From the user's object to a `Model`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.adapter import Adapter, Data
+from nullsight.core.models.cache import Cache
 from nullsight.core.models.guard import guarded
 from nullsight.core.models.model import Model
+from nullsight.core.models.original import state_digest
 from nullsight.core.models.task import Kind
 from nullsight.core.sources import open_source
 from nullsight.errors import InputError
@@ -75,6 +78,39 @@ def open_model(
         if classifies:
             opened = replace(opened, task=opened.task.classifying())
         yield opened, opened.schema.encode(inputs, what)
+
+
+@contextmanager
+def open_again(model: Any, inputs: Any) -> Iterator[tuple[Model, Tensor]]:
+    """`open_model`, for a service that explains a row at a time.
+
+    Opening an adapted estimator is not repeated while it is unchanged, and the rows are like those it was checked on.
+    """
+    layout = _layout(inputs) if isinstance(model, Adapted) and model.body is None else None
+    digest = layout and state_digest(model.original)
+    known, blanks = (model.opened if digest else {}).get((digest, layout), (None, frozenset()))
+    x = None
+    if known is not None:
+        with suppress(InputError):
+            x = known.schema.encode(inputs)
+    if x is not None and blanks.issuperset(x.isnan().any(0).nonzero()[:, 0].tolist()):
+        with guarded(model):
+            yield known, x
+        return
+    with open_model(model, inputs) as (opened, x):
+        if digest and opened.schema.tabular:
+            model.opened = Cache({(digest, layout): (opened, blanks | opened.schema.blanks)})
+        yield opened, x
+
+
+def _layout(inputs: Any) -> Any:
+    """A pandas table's columns and dtypes, or an array's; None for other inputs."""
+    if isinstance(inputs, np.ndarray) and inputs.ndim == 2:
+        return inputs.shape[1], inputs.dtype
+    if not (hasattr(inputs, "iloc") and inputs.ndim == 2):
+        return None
+    # Two categorical dtypes are equal whatever the order of their categories, which a model may go by.
+    return tuple(inputs.columns), tuple(tuple(getattr(dtype, "categories", [dtype])) for dtype in inputs.dtypes)
 
 
 def adapters(*subjects: Any) -> list[Adapter]:

@@ -1,8 +1,10 @@
 """The user's own object, called on rows in the user's own form."""
 
+import hashlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -70,3 +72,16 @@ class Original:
             raise InputError(
                 f"The model failed on the rows ({type(error).__name__}: {str(error)[:400]}).{causes}"
             ) from error
+
+
+def state_digest(*parts: Any) -> bytes | None:
+    """A hash of all that these objects hold. None if one holds what cannot be pickled, such as an open file."""
+    import cloudpickle
+
+    digest = hashlib.sha256()
+    try:
+        cloudpickle.dump(parts, SimpleNamespace(write=digest.update))
+    except Exception:
+        # Pickling runs each library's own code, which has its own exceptions.
+        return None
+    return digest.digest()

@@ -195,15 +195,16 @@ class TableSchema(Schema):
         if isinstance(inputs, Tensor) and inputs.shape[1:] == self.shape:
             return inputs.detach()
         frame = as_frame(inputs, what)
-        values = np.empty((len(frame), len(self.places)))
+        values, columns = np.empty((len(frame), len(self.places))), [cells for _, cells in frame.items()]
         for column, place in enumerate(self._find(frame, what)):
-            values[:, column] = self._numbers(frame.iloc[:, place], column, what)
+            values[:, column] = self._numbers(columns[place], column, what)
         return torch.from_numpy(values)
 
     def _numbers(self, cells: pd.Series, column: int, what: str) -> np.ndarray:
         if column in self.levels:
             codes, seen = pd.factorize(cells)
-            positions = pd.Index(self.levels[column], dtype=object).get_indexer(pd.Index(seen, dtype=object))
+            places = {level: place for place, level in enumerate(self.levels[column])}
+            positions = np.array([places.get(level, -1) for level in seen.tolist()], int)
             if (positions < 0).any():
                 value = seen[positions < 0][0]
                 raise InputError(
@@ -217,7 +218,8 @@ class TableSchema(Schema):
                 f"The column {self.label(column)!r} of the {what} holds text, such as {cells[text].iloc[0]!r}, but the "
                 "model takes numbers there. Mend or drop it, or audit the pipeline that encodes it."
             )
-        return converted.to_numpy(dtype=float, na_value=np.nan)
+        plain = isinstance(converted.dtype, np.dtype)
+        return converted.to_numpy() if plain else converted.to_numpy(dtype=float, na_value=np.nan)
 
 
 def table_schema(tables: Mapping[str, Any], expected: Expected) -> TableSchema:

@@ -14,9 +14,12 @@ from nullsight.families.text.disguises import is_invisible, plain
 from nullsight.families.text.schema import to_texts
 from nullsight.reports.attributions import AttributionResults, Witnesses
 from nullsight.reports.cards.reasons import Reason, find_reasons
+from nullsight.reports.pages import number
 from nullsight.reports.subject import counted, joined
 
 _MOST_LISTED = 12
+# A top reason is slight under this share of the heaviest among the witnesses, or of one unit of a class's score.
+_SLIGHT = 0.02
 _SHORT_NAMES = {"\u200b": "ZWSP", "\u2060": "WJ", "\xad": "SHY", "\u034f": "CGJ", " ": "SP"}
 
 
@@ -64,6 +67,17 @@ class TextCard(TableCard):
     @cached_property
     def reasons(self) -> list[Reason]:
         return find_reasons(self, self._name)
+
+    @property
+    def slight(self) -> bool:
+        """In a sentence that the model is sure of whichever word goes, the top reason is next to nothing."""
+        heaviest = float(self.witnesses.clean_attributions.abs().max())
+        least = _SLIGHT * (heaviest if self.report.subject["regressor"] else max(heaviest, 1))
+        return float(self.attributions[0].abs().max()) < least
+
+    def effect(self) -> str:
+        weight = number(float(self.attributions[0].abs().max()), 1)
+        return super().effect() + f", though no word weighed more than {weight}" * self.slight
 
     def change(self) -> str:
         before, after = self.words

@@ -54,9 +54,9 @@ class Reader:
             starts = range(0, len(new), _TEXTS_PER_CALL)
             return torch.cat([self.module(to_codes(new[at : at + _TEXTS_PER_CALL])) for at in starts])
 
-        return self._recall(texts, compute)
+        return self.recall(texts, compute)
 
-    def _recall[Key: Hashable](self, keys: Sequence[Key], compute: Callable[[list[Key]], Tensor]) -> Tensor:
+    def recall[Key: Hashable](self, keys: Sequence[Key], compute: Callable[[list[Key]], Tensor]) -> Tensor:
         """One row of outputs a key, of which only the new ones are computed. Explainers ask for many texts twice."""
         known: dict[Key, Tensor] = self.cache("outputs", dict)
         if len(known) > _MOST_REMEMBERED:

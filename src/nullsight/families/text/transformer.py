@@ -154,7 +154,7 @@ class Tokeniser(TokenReader):
 
     @torch.no_grad()
     def logits(self, texts: Sequence[str]) -> Tensor:
-        return self._recall([encoding.tokens for encoding in self.module.encode(texts)], self.module.of_ids)
+        return self.recall([encoding.tokens for encoding in self.module.encode(texts)], self.module.of_ids)
 
     def same(self, one: str, other: str) -> bool:
         first, second = (

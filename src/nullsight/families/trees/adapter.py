@@ -1,11 +1,10 @@
 """Tree ensembles, alone or at the end of a pipeline. What cannot be read exactly is left to queries."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from nullsight.core.models.adapted import Adapted
 from nullsight.core.models.adapter import Adapter, Data
 from nullsight.core.models.links import Link
 from nullsight.core.models.model import Model
-from nullsight.core.models.original import Original
+from nullsight.core.models.original import Original, state_digest
 from nullsight.core.models.task import Task
 from nullsight.core.schema import Schema
 from nullsight.errors import Caution, InputError, listed
@@ -41,7 +40,7 @@ _READINGS_KEPT = 4
 class Trees(Adapter):
     def __init__(self) -> None:
         # The latest readings, by a hash of all that they depend on.
-        self._readings: dict[bytes, Ensemble] = {}
+        self._readings: dict[bytes | None, Ensemble] = {}
 
     def describe(self, subject: Any) -> Adapted | None:
         *steps, final = flatten(subject) or [subject]
@@ -95,23 +94,16 @@ class Trees(Adapter):
         return replace(model, notes=(*model.notes, *_cautions(model)))
 
     def _read_once(self, original: Original, decode: Callable[[np.ndarray], Any]) -> Ensemble:
-        """Reading takes far longer than explaining a row, so a service that explains one at a time is spared it."""
-        import cloudpickle
-
+        """Reading takes far longer than explaining a row, so an unchanged model is not read again."""
         from nullsight.families.trees.reading import read
 
-        model, schema, digest = original.subject, original.schema, hashlib.sha256()
-        read_anew = partial(
-            read, model, _levels(schema), decode, original.respond, places=_places(schema), infinite=schema.infinite
-        )
-        try:
-            cloudpickle.dump((model, schema.stored()), SimpleNamespace(write=digest.update))
-        except Exception:
-            # A model may hold anything, such as a callback with an open file. Then nothing shows that it is unchanged.
-            return read_anew()
-        if (trees := self._readings.get(digest.digest())) is None:
-            latest = [*self._readings.items(), (digest.digest(), trees := read_anew())]
-            self._readings = dict(latest[-_READINGS_KEPT:])
+        model, schema = original.subject, original.schema
+        if (trees := self._readings.get(digest := state_digest(model, schema.stored()))) is None:
+            trees = read(
+                model, _levels(schema), decode, original.respond, places=_places(schema), infinite=schema.infinite
+            )
+            if digest is not None:
+                self._readings = dict([*self._readings.items(), (digest, trees)][-_READINGS_KEPT:])
         return trees
 
 

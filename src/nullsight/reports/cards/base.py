@@ -75,6 +75,11 @@ class Card(ABC):
         return self.finding.implausible.get(str(self.row), "")
 
     @property
+    def slight(self) -> bool:
+        """Whether the reason that it displaces weighs too little to be worth showing."""
+        return False
+
+    @property
     def kind(self) -> str:
         """The kind of forgery; empty unless the input is a row of a table."""
         return self.finding.kind_of.get(self.row, "")

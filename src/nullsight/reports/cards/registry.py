@@ -27,6 +27,7 @@ def plainest(report: AttributionResults, finding: AttributionFinding, count: int
         key=lambda card: (
             (*KINDS, "").index(card.kind),
             bool(card.doubt),
+            card.slight,
             card.edits + card.shift // _SHIFT_PER_EDIT,
             sizes.get(card.row) or 1,
         ),

@@ -1,22 +1,25 @@
 """Explainers that cut the string up themselves: lime's, shap's and the user's own, read as one number a word."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from nullsight.core.explainer import Explainer
 from nullsight.core.inputs import as_tensor
+from nullsight.core.models.links import SCORES_ONLY
 from nullsight.core.models.model import MODEL_ERRORS, Model
 from nullsight.core.models.task import Output
 from nullsight.errors import InputError, require
 from nullsight.explainers.adopted.blackbox import Behaviour, BlackBox
 from nullsight.explainers.adopted.libraries import Adopted, class_probabilities, seeded_lime
 from nullsight.families.text.explainers.words import WordExplainer
-from nullsight.families.text.readers import reader_of
+from nullsight.families.text.readers import Reader, reader_of
 from nullsight.families.text.schema import to_texts
 from nullsight.families.text.words import owners
 
@@ -93,7 +96,8 @@ class TextShap(TextFunction, Adopted):
         if not text.split():
             return np.zeros(0)
         try:
-            explanation = self.theirs([text], **{"silent": True} | self.options)
+            theirs = model.cache((self.theirs, "shap"), lambda: _without_repeats(self.theirs, model, text))
+            explanation = theirs([text], **{"silent": True} | self.options)
         except MODEL_ERRORS as error:
             raise InputError(
                 f"{self.name} failed on the text {text[:60]!r} ({error}). shap takes no text of a single piece, "
@@ -106,6 +110,31 @@ class TextShap(TextFunction, Adopted):
         if values.ndim > 1:
             values = values[:, -1 if model.task.outputs == 1 else target]
         return np.bincount(owners(text, starts), values, len(text.split()))
+
+
+def _without_repeats(theirs: Any, model: Model, text: str) -> Any:
+    """A copy of shap's explainer that never asks its model about the same text twice.
+
+    If it explains the audited pipeline, that is asked in batches, and never about the same tokens twice.
+    """
+    asked, reader, twin = theirs.model, reader_of(model), copy.copy(theirs)
+    if type(theirs) is not require("shap").PartitionExplainer:
+        return theirs
+
+    def by_reader(texts: Sequence[str]) -> np.ndarray:
+        chances = class_probabilities(model, reader.logits(list(map(str, texts))))
+        return special.logit(chances) if getattr(asked, "rescale_to_logits", False) else chances
+
+    def by_text(texts: Sequence[str]) -> np.ndarray:
+        return remembered.recall(list(texts), lambda new: torch.as_tensor(asked(np.array(new)))).numpy()
+
+    remembered, probes = Reader(reader.module), np.array([text, text[: len(text) // 2]])
+    same = getattr(asked.inner_model, "model", None) is getattr(reader.module, "body", reader)
+    if same := same and model.task.link not in SCORES_ONLY and not model.task.regressor:
+        ours, own = by_reader(probes.tolist()), asked(probes)
+        same = ours.shape == own.shape and np.allclose(ours, own, rtol=1e-3, atol=1e-5)
+    twin.model = require("shap").models.Model(by_reader if same else by_text)
+    return twin
 
 
 def _lime(theirs: Any, model: Model, text: str, target: int, **options: Any) -> Tensor:

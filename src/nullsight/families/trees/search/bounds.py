@@ -41,7 +41,7 @@ def tighten(problem: Problem, weights: np.ndarray, allowed: np.ndarray, threshol
     alive, taken, room = ~problem.barred, problem.first[:-1].copy(), np.zeros((6, count + 1))
     state = (weights, np.empty(len(problem.factors)), alive, taken, np.zeros(count, bool))
     incidence = terms_by_choice(problem.factors, count)
-    value, spread = _tighten(problem, incidence, state, allowed, threshold, sweeps, room)
+    value, spread = _tighten(problem, incidence, state, allowed, float(threshold), sweeps, room)
     return Bound(value, alive, taken, -1 if value < threshold else _split(problem, state[1], spread, alive, room))
 
 
