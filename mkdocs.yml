@@ -17,10 +17,12 @@ nav:
       - Tutorial: tutorial.md
       - verdicts.md
       - how-to.md
+      - auditors.md
       - support.md
       - glossary.md
   - Topics:
       - trees.md
+      - scorecards.md
       - text.md
       - graphs.md
       - concepts.md

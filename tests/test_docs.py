@@ -46,7 +46,7 @@ def assert_prints_as_shown(page, capsys):
     """The words must match. The figures may move with XGBoost's version, so each test bounds those that matter."""
 
     def words(text):
-        return re.sub(r"[\d.]+", "0", text)
+        return re.sub(r" *[\d.]+", " 0", text)
 
     printed = words("".join(capsys.readouterr()))
     for block in blocks(page, "text"):
@@ -65,32 +65,42 @@ def people():
 def test_readme(capsys):
     report = run("README").report
     assert finding(report).forged_share > 0.8
-    assert finding(report, "symmetry").counts["certified"] > 50
+    assert finding(report).kinds["spill-over"] > 10
     assert_prints_as_shown("README", capsys)
 
 
 def test_tutorial(capsys):
-    page = run("tutorial")
-    assert 0.1 < finding(page.report).forged_share < 0.3
-    assert page.report.failures(0.05)
-    assert not page.after.failures(0.05)
+    page, faults = run("tutorial"), ["spill-over", "wrong-way"]
+    assert page.report.failures(0.05, kinds=faults)
     assert type(page.repaired) is xgboost.XGBClassifier
-
-    def reasons(rows):
-        matrix = xgboost.DMatrix(rows, enable_categorical=True)
-        values = pd.DataFrame(page.booster.get_booster().predict(matrix, pred_contribs=True)[:, :-1])
-        return (values.rank(axis=1, ascending=False) <= 4) & (values > 0)
-
-    assert len(page.forged)
-    assert (reasons(page.forged) != reasons(page.test.loc[page.forged.index])).any(axis=1).all()
+    ours, stumps = (line for _, line in page.comparison.frame().iterrows())
+    assert stumps["spill-over"] == 0 < ours["spill-over"]
+    assert stumps["AUC"] >= ours["AUC"]
+    assert page.letter[0] == ("late_payments", True)
     assert_prints_as_shown("tutorial", capsys)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_scorecards():
+    page = run("scorecards")
+    assert finding(page.report).counts["unbroken"] == finding(page.report).kinds["spill-over"] == 0
+    assert page.lost.shape == page.table.shape
+
+
+def test_auditors():
+    table, defaulted = ns.make_loans(400)
+    model = HistGradientBoostingClassifier(max_iter=10, max_depth=2).fit(table, defaulted)
+    claimed = ns.TreeSHAP()(model, table).numpy() * (table.columns != "late_payments")
+    page = run("auditors", model=model, population=table, scores=model.decision_function(table), claimed=claimed)
+    assert page.check.understated == []
+    assert page.files.understated == ["late_payments"]
 
 
 def test_verdicts():
     table, defaulted = ns.make_loans(300)
     model = HistGradientBoostingClassifier(max_iter=10, max_depth=2).fit(table, defaulted)
     page = run("verdicts", model=model, table=table[:40])
-    witnesses, age = finding(page.report).witnesses, list(table).index("age")
+    witnesses, age = finding(page.report).witnesses, list(table).index("card_use")
     assert len(witnesses)
     assert witnesses.inputs[:, age].equal(witnesses.clean_inputs[:, age])
     assert page.result.frame().compare(table[:10]).notna().sum(axis=1).max() in (2, 4)
@@ -105,6 +115,7 @@ def test_how_to():
     assert 0 < (page.result.inputs - images).abs().max() < 8.01 / 255
     assert "in-house" in [each.explainer for each in page.own.findings]
     assert finding(page.spread).total == 10
+    assert page.comparison.test("challenger", than="champion").difference == 0
 
 
 def test_how_to_commands(monkeypatch):

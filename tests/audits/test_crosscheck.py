@@ -138,6 +138,8 @@ def test_files_alone_are_matched_by_name_and_label(tmp_path):
     assert ns.verify(tmp_path, None, inputs=population)
     honest = ns.crosscheck(None, population, outputs=outputs, attributions=vendor_files()[2].to_numpy())
     assert honest.understated == []
+    named = shap.Explanation(vendor_files()[2].to_numpy(), feature_names=list(population))
+    assert ns.crosscheck(None, population.iloc[:, ::-1], outputs=outputs, attributions=named).understated == []
     assert not ns.verify(replace(check, result=honest.result), None, inputs=population)
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 from distributed import Client, LocalCluster
+from sklearn.linear_model import LogisticRegression
 from zoo import inputs, small
 
 import nullsight as ns
@@ -121,3 +122,12 @@ def test_a_spent_time_budget_never_passes():
     report = audit(time_budget=0)
     assert report.verdict == "inconclusive"
     assert "time budget" in " ".join(report.notes)
+
+
+def test_workers_give_the_same_report():
+    table, defaulted = ns.make_loans(520)
+    model = LogisticRegression().fit(table := table[["debt_ratio", "card_use", "inquiries"]], defaulted)
+    one, two = (ns.audit(model, table, workers=workers, sweep=False, fixes=False, progress=False) for workers in (1, 2))
+    assert one.frame().equals(two.frame())
+    with pytest.raises(ns.InputError, match="workers is 0"):
+        ns.audit(model, table, workers=0)

@@ -209,3 +209,6 @@ def test_one_settings_file_with_a_threat_by_name_serves_audit_and_compare(run, t
     )
     assert (status, "deep is worse than old" in errors, "AUC" in out) == (1, True, True)
     assert list(ns.load_report("nullsight-comparison").frame().index) == ["old", "deep"]
+    with (tmp_path / "audit.toml").open("a") as file:
+        file.write("[monotone]\nincome = 3\n")
+    assert "expected 1 or -1" in run("repair", "deep.json", "loans.csv", "--config", "audit.toml")[2]

@@ -9,7 +9,10 @@ import polars as pl
 import pytest
 from enumerated import all_edits, whole_table
 from lender import applicants, pipeline
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from tree_models import cat, lgb, library_shap, xgb
 
 import nullsight as ns
@@ -115,3 +118,16 @@ def test_the_page_offers_proved_letters_with_code_that_runs(model):
     marked = names["served"].marked_letters(TABLE.loc[report.frame()["row"].unique()])
     assert 0 < letters["proved"] == sum(all(reason.proved for reason in letter) for letter in marked) < 30
     assert f"every reason is proved for {letters['proved'] / 30:.0%}" in report.html()
+
+
+def test_a_truth_value_is_read_in_any_spelling_and_a_declined_row_always_has_a_reason():
+    table = TABLE[["a", "b"]].assign(flag=TABLE.c > 5)
+    steps = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["flag"]), remainder="passthrough")
+    model = ns.adapt(make_pipeline(steps, LogisticRegression()).fit(table, LABELS), cutoff=0.01)
+    served = ns.proved_reasons("terms", model, table, ns.Threat({"a": 1}), goal=ns.ReasonCodes(2))
+    row = {"a": 5, "b": 5}
+    assert [served.letter(row | {"flag": flag}) for flag in (True, 1, "true")] == [["flag"]] * 3
+    for flag in (False, 0, "false"):
+        assert [reason.proved for reason in served.marked_letter(row | {"flag": flag})] == [False]
+    with pytest.raises(ns.InputError, match="neither true nor false"):
+        served.letter(row | {"flag": "maybe"})

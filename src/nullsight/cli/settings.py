@@ -32,7 +32,7 @@ def read_settings(context: typer.Context, path: Path | None) -> Path | None:
         if flag not in known or (flag == "out" and context.command.name != "audit"):
             continue
         parameter = known[flag]
-        if isinstance(value, dict) and (separator := _TABLES.get(parameter.name)):
+        if isinstance(value, dict) and (separator := _TABLES.get(parameter.name)) is not None:
             value = [f"{name}={separator.join(map(str, _as_list(entry)))}" for name, entry in value.items()]
         elif isinstance(value, dict) or (isinstance(value, list) and not parameter.multiple):
             raise InputError(f"{path} sets {key!r} to several values; expected one.")

@@ -110,7 +110,10 @@ class ProvedReasons(Hardened):
         return [reason.name for reason in self.marked_letter(row) if reason.proved]
 
     def marked_letter(self, row: Any) -> list[Reason]:
-        """The ordinary letter of one row, in order, with each reason's `name` and whether it is `proved`."""
+        """The ordinary letter of one row, in order, with each reason's `name` and whether it is `proved`.
+
+        It is empty only for a row that does not get the goal's adverse decision.
+        """
         if len(letters := self.marked_letters(row)) != 1:
             raise InputError(f"A letter is for one row, and there are {len(letters)}. Use marked_letters for a table.")
         return letters[0]
@@ -122,6 +125,10 @@ class ProvedReasons(Hardened):
         with guarded(model.module):
             case = self.case(model, x, None if adverse is None else as_target(model, adverse, len(x)))
             ranks, listed = self._ranks(case)
+            # A row may be declined although every reason is in its favour. The least favourable then stands in.
+            own = case.goal.reason_of(case.state) == torch.arange(ranks.shape[1], device=ranks.device)
+            ranks = ranks.where(own, -torch.inf)
+            listed = listed.scatter(1, ranks.argmax(1, keepdim=True), True)
             listed &= model.task.gives(case.logits, case.target)[:, None]
             proved = self._proved(case).tolist()
         names = attribution_names(case.shape, model.schema.shape, model.schema.names, model.schema.interactions)

@@ -32,7 +32,7 @@ def ready_for_anything(setup: ResolvedAudit) -> Model:
     unseen, blank = row.copy(), row.copy()
     for column, label in enumerate(labels):
         blank[label] = blank[label].shift()
-        if levels := schema.levels.get(column):
+        if (levels := schema.levels.get(column)) and not isinstance(levels[0], bool):
             unseen[label] = [_UNSEEN_TEXT if isinstance(levels[0], str) else _UNSEEN_NUMBER]
             unseen[label] = unseen[label].astype("category" if row[label].dtype == "category" else object)
     odd = {"blank row": blank, "unseen categories": unseen} if schema.levels else {"blank row": blank}
@@ -69,10 +69,22 @@ def _column(records: Sequence[Mapping[str, Any]], name: str, levels: Sequence[An
     # Only a blank differs from itself, and pandas' own blank refuses even that comparison.
     cells = [None if type(cell).__name__ == "NAType" or cell != cell else cell for cell in cells]
     if levels is not None:
-        codes = {str(level).removesuffix(".0"): code for code, level in enumerate(levels)}
+        codes = {_spelling(level, levels): code for code, level in enumerate(levels)}
+        if isinstance(levels[0], bool) and any(
+            cell is not None and _spelling(cell, levels) not in codes for cell in cells
+        ):
+            raise InputError(f"The row's {name!r} is neither true nor false. Pass None for a blank.")
         unseen = len(levels) - 1 if levels[-1] in (_UNSEEN_TEXT, _UNSEEN_NUMBER) else math.nan
-        return [math.nan if cell is None else codes.get(str(cell).removesuffix(".0"), unseen) for cell in cells]
+        return [math.nan if cell is None else codes.get(_spelling(cell, levels), unseen) for cell in cells]
     try:
         return [math.nan if cell is None else float(cell) for cell in cells]
     except (TypeError, ValueError) as error:
         raise InputError(f"The row's {name!r} is not a number ({error}). Pass None for a blank.") from error
+
+
+def _spelling(cell: Any, levels: Sequence[Any]) -> str:
+    """Among numbers or truth values, 1, 1.0, "1", True and "true" are one category. Text is matched as it is."""
+    if isinstance(levels[0], str):
+        return str(cell).removesuffix(".0")
+    text = str(cell).lower().removesuffix(".0")
+    return {"true": "1", "false": "0"}.get(text, text)

@@ -42,7 +42,7 @@ def lending():
 
 def binning(table):
     categories = [name for name in ("job", "home") if name in table]
-    return BinningProcess(list(table), categorical_variables=categories, special_codes=[-9], max_n_prebins=8)
+    return BinningProcess(list(table), categorical_variables=categories, special_codes=[-9, "cook"], max_n_prebins=8)
 
 
 def test_an_ebm_s_terms_are_its_own_with_each_pair_as_a_reason():
@@ -183,3 +183,15 @@ def test_under_a_logarithmic_link_the_sum_of_the_terms_is_not_what_is_held():
     wide = ns.attack(model, table[:30], "terms", ns.Threat({"a": 2}, tolerance=100), reference=table)
     assert result.forged.any()
     assert not (result.certified & wide.forged).any()
+
+
+def test_a_scorecard_is_not_understated_and_its_letters_load_for_no_other(tmp_path):
+    table, declined = lending()
+    card, other = (
+        Scorecard(binning(table), LogisticRegression()).fit(table, labels) for labels in (declined, 1 - declined)
+    )
+    assert ns.crosscheck(card, table).understated == []
+    ns.proved_reasons("terms", card, table, ns.Threat({"age": 1})).save(path := tmp_path / "letters.safetensors")
+    assert ns.load_hardened(path, model=card).marked_letter(table.iloc[0])
+    with pytest.raises(ns.InputError, match="another model"):
+        ns.load_hardened(path, model=other)

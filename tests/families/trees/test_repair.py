@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from catboost import Pool
+from enumerated import whole_table
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from tree_models import cat, fitted, lgb, library_shap, xgb
 
 import nullsight as ns
+from nullsight.defences.repair.method import Aim
 from nullsight.families.trees import refit
 from nullsight.families.trees.readers import xgboost as xgboost_reader
 from nullsight.families.trees.repair import Refit
@@ -26,7 +28,7 @@ def refitted(model, frame, strength):
     with resolve_audit(model, frame, AuditRequest(["tree-shap"])) as setup:
         target = setup.classes(setup.model, None, len(frame))
         spec = setup.spec("tree-shap", setup.model, setup.x, target, len(frame))
-        return Refit().prepare(setup.model, spec, setup.x)(strength)
+        return Refit().prepare(setup.model, spec, setup.x, Aim({}, broad=True))(4 * strength)
 
 
 @pytest.mark.parametrize("name", ["xgboost classes", "catboost categories", "forest", "histogram"])
@@ -142,3 +144,40 @@ def test_a_refit_that_is_not_saved_as_it_was_fitted_is_not_returned(monkeypatch)
     monkeypatch.setattr(xgboost_reader, "with_leaves", lambda model, values: model)
     with pytest.raises(ns.InputError, match="saved and loaded"):
         ns.repair(xgb(enable_categorical=True).fit(frame, labels), frame, "tree-shap")
+
+
+def test_a_repair_removes_the_faults_and_accounts_for_what_it_changed():
+    table, labels = whole_table(1, 3000)
+    model, goal = xgb(n_estimators=30).fit(table, labels), ns.ReasonCodes(2)
+    repair = ns.attempt_repair(model, table, "tree-shap", ns.Threat(1), goal=goal, labels=labels, rows=80)
+    fresh, truth = whole_table(2)
+    rows = fresh[(model.predict(fresh) == 1) & (repair.model.predict(fresh) == 1)][:80]
+    before, after = (
+        ns.attack(own, rows, "tree-shap", ns.Threat(1), goal).kinds.count("spill-over") for own in (model, repair.model)
+    )
+    assert after <= before / 2 > 2
+    assert repair.model.score(fresh, truth) > model.score(fresh, truth) - 0.01
+    assert sum(repair.newly) == round(repair.changed * repair.rows)
+    assert sum(repair.before.kinds.values()) == repair.before.forged
+    assert all(line in str(repair) for line in ("spill-over", "Honest letters changed", "newly class 1", "Calibration"))
+    stumps = xgb(n_estimators=30, max_depth=1, monotone_constraints=(1,) * 6).fit(table, labels)
+    assert (
+        "no fault to repair" in ns.attempt_repair(stumps, table, "tree-shap", ns.Threat(1), goal=goal, rows=40).refusal
+    )
+
+
+def test_a_repair_can_be_given_directions_that_the_original_lacked():
+    table, labels = whole_table(1)
+    table["b"] = 11 - table.b
+    model = xgb(n_estimators=30).fit(table, labels)
+    repaired = ns.attempt_repair(model, table, "tree-shap", monotone={"a": 1, "b": -1}, agreement=0.9, rows=10).model
+
+    def breaks(own):
+        moved = [
+            own.predict_proba(rows)[:, 1] for rows in (table, table.assign(a=table.a + 1), table.assign(b=table.b - 1))
+        ]
+        return int((np.array(moved[1:]) < moved[0] - 1e-6).sum())
+
+    assert breaks(repaired) == 0 < breaks(model)
+    with pytest.raises(ns.InputError, match="expected 1 or -1"):
+        ns.attempt_repair(model, table, "tree-shap", monotone={"a": 2})

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import shap
 import xgboost
-from tree_models import MODELS, fitted
+from tree_models import MODELS, fitted, library_shap, xgb
 
+import nullsight as ns
 from nullsight.families.trees.shap.values import TreeValues
 from nullsight.families.trees.walking import raw_outputs
 
@@ -91,3 +92,13 @@ def test_leaf_gradients_are_the_transpose_of_the_values(name):
     values = TreeValues(trees, weights)
     through_leaves = values.leaf_gradients(data.rows, vjp) @ trees.leaf_values(weights)
     assert through_leaves == pytest.approx((values(data.rows) * vjp).sum(), rel=1e-9)
+
+
+def test_single_rows_of_an_adapted_model_follow_a_change_made_in_place():
+    table, labels = ns.make_loans(300)
+    model = xgb(enable_categorical=True).fit(table, labels)
+    adapted, rows = ns.adapt(model), [table[at : at + 1] for at in (0, 1, int(table.years_employed.isna().argmax()))]
+    for _ in range(2):
+        for row in rows:
+            np.testing.assert_allclose(ns.TreeSHAP()(adapted, row), library_shap(model, row), atol=1e-5)
+        model.fit(table, 1 - labels)

@@ -1,6 +1,6 @@
 """Crosschecking a vendor's outputs and attributions, without the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,16 +38,15 @@ _NO_MODEL = "the importance over the population, the letters and the background,
 @contextmanager
 def read_population(population: Any) -> Iterator[tuple[Schema, Tensor]]:
     """A table as any function of it would be given it."""
-    with open_model(lambda rows: np.zeros(rows.shape[0]), population, what="population") as (model, x):
+    with open_model(lambda rows: np.zeros(np.shape(rows)[0]), population, what="population") as (model, x):
         yield model.schema, x
 
 
 def match_files(population: Any, schema: Schema, outputs: Any, attributions: Any) -> tuple[Tensor, Tensor]:
     """The outputs, [rows], and the attributions, [rows, columns], in the population's order."""
-    count, names = population.shape[0], schema.names
-    attributions = (
-        getattr(attributions, "values", None) if type(attributions).__name__ == "Explanation" else attributions
-    )
+    count, names = np.shape(population)[0], schema.names
+    if type(attributions).__name__ == "Explanation":
+        attributions = _as_table(attributions, names)
     outputs, attributions = _in_order(outputs, population), _in_order(attributions, population)
     if names and is_frame(attributions) and all(isinstance(name, str) for name in attributions.columns):
         given = {name for name in attributions.columns if name in names or name.lower() not in _CONSTANTS}
@@ -76,6 +75,16 @@ def match_files(population: Any, schema: Schema, outputs: Any, attributions: Any
     if not (outputs.isfinite().all() and attributions.isfinite().all()):
         raise InputError("The outputs or the attributions hold blanks or infinities. Drop those rows from all three.")
     return outputs, attributions
+
+
+def _as_table(explanation: Any, names: Sequence[str] | None) -> Any:
+    """shap's values, under the names that it gives them, unless it has only numbered them."""
+    import pandas as pd
+
+    values, own = np.asarray(explanation.values), list(explanation.feature_names or ())
+    values = values[..., -1] if values.ndim == 3 and values.shape[2] <= 2 else values
+    named = names and own and own[0] != "Feature 0" and values.ndim == 2
+    return pd.DataFrame(values, columns=own) if named else values
 
 
 def _in_order(part: Any, population: Any) -> Any:

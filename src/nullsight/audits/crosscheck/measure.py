@@ -171,7 +171,8 @@ def background_of(explainer: Explainer, model: Model) -> Tensor | None:
 
 def has_central_baseline(explainer: Explainer, model: Model, population: Tensor) -> bool:
     """Whether it compares each row with one baseline, in the middle of the population."""
-    if (baseline := getattr(_built_in(explainer), "baseline", None)) is None:
+    own = _built_in(explainer)
+    if (baseline := getattr(own, "baseline", 0.0 if own.name == "input-x-gradient" else None)) is None:
         return False
     summary, point = summarise(population), as_points(baseline, population[:1], model)[0].double().cpu()
     ends = torch.stack([typical_row(model.schema, population).double().cpu(), summary.median]).aminmax(dim=0)

@@ -83,6 +83,9 @@ def check_model(setup: ResolvedAudit, explainer: Explainer, depth: Depth, target
     ]
     check_varies(forms[0])
     slopes = innermost(explainer).name in _SENSITIVITIES
+    if getattr(explainer, "origin", None) == "best":
+        # Points below the best are each column's own part, less a constant that says nothing of the row.
+        attributions = attributions - attributions.mean(0)
     claim = Claim(model.schema, population, forms, by_column(attributions, model.schema).numpy(), letter, slopes)
     checks = claim.describe()
     unchecked += filter(None, [check_real_rows(claim, checks, suspects_only=depth.suspects_only)])

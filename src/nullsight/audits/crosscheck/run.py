@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,8 @@ def crosscheck(
         or (model is None and explainer is not None)
     ):
         raise InputError("Pass either a model, with its explainer, or None with both outputs= and attributions=.")
+    if isinstance(population, str | Path):
+        raise InputError("The population is a path; expected a table. Read it with ns.read_table, or use the command.")
     population, described = open_source(population), None if model is None else adapt(model)
     provenance = {"date": datetime.date.today().isoformat(), "seed": int(seed), **versions()}
     subject: dict[str, Any]

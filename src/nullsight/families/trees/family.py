@@ -5,7 +5,7 @@ from typing import Any
 from nullsight.core.explainer import Explainer
 from nullsight.core.family import Family
 from nullsight.families.trees.adapter import Trees
-from nullsight.families.trees.additive.adapter import Stepwise
+from nullsight.families.trees.additive.adapter import Stepwise, terms_fingerprint
 from nullsight.families.trees.additive.explainer import Terms
 from nullsight.families.trees.additive.steps import TermBounds, TermSearch
 from nullsight.families.trees.adopted import shap_tree_adopter
@@ -47,6 +47,6 @@ FAMILY = Family(
     restored_model=restored_trees,
     repair=Refit(),
     stored_classes=[TreeSHAP, Terms],
-    fingerprint=fingerprint,
+    fingerprint=lambda *given: fingerprint(*given) or terms_fingerprint(*given),
     training_statistics=threshold_statistics,
 )

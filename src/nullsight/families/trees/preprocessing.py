@@ -126,7 +126,9 @@ def _binned(process: Any, sources: list[Source]) -> list[Source]:
             raise UnreadableError(f"its BinningProcess does not cut the column {name!r} itself into bins")
         if not source.levels:
             codes = binning.special_codes or []
-            codes = np.hstack([[], *(codes.values() if isinstance(codes, dict) else codes)]).astype(float)
+            lists = codes.values() if isinstance(codes, dict) else [codes]
+            # One list of codes serves all columns, so it may hold categories too.
+            codes = [code for part in lists for code in np.array(part, object).ravel() if not isinstance(code, str)]
             source = _cut(replace(source, breaks=(*source.breaks, *codes)), binning.splits)
             source = replace(source, breaks=(*source.breaks, *binning.splits))
         binned.append(replace(source, plain=False))

@@ -144,3 +144,11 @@ def _binned_levels(process: Any) -> dict[int, list[Any]]:
         for at, binning in enumerate(binnings)
         if getattr(binning, "dtype", "") == "categorical"
     }
+
+
+def terms_fingerprint(described: nn.Module, model: Model | None) -> list[Any] | None:
+    """A stepwise model has no weights, and is identified by its tables."""
+    if not isinstance(model, StepwiseModel):
+        return None
+    parts = (part for table in model.terms.tables.values() for part in (*table.cuts, table.values))
+    return [round(model.intercept, 6), *(torch.from_numpy(np.array(part, np.float32)) for part in parts)]

@@ -102,7 +102,7 @@ def find_terms(model: Model, x: Tensor) -> Additive | None:
 def terms_of(model: Model, x: Tensor) -> Additive:
     if (terms := find_terms(model, x)) is None:
         raise InputError(
-            "terms explains an EBM, an optbinning scorecard, or a linear model behind steps that treat each column "
-            "alone. Use ns.KernelSHAP, which explains any model."
+            "terms explains an EBM with no steps before it, an optbinning scorecard, or a linear model behind steps "
+            "that treat each column alone. Use ns.KernelSHAP, which explains any model."
         )
     return terms
