@@ -2,7 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 NUMBA_NUM_THREADS=1 POLARS_MAX_THREADS=1
 
-.PHONY: demo test docs benchmark
+.PHONY: demo test test-all docs benchmark
 
 demo: .venv/.core
 	$(BIN)/nullsight demo
@@ -12,7 +12,10 @@ test: .venv/.dev docs
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(ONE_THREAD) $(BIN)/pytest -q -n 2
+	$(ONE_THREAD) $(BIN)/pytest -q -n 2 -m "not slow"
+
+test-all: test
+	$(ONE_THREAD) $(BIN)/pytest -q -n 2 -m slow
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict

@@ -19,6 +19,7 @@ PARTS = (
     "audits",
     "default_audit",
     "commands",
+    "interactive",
     "defences",
     "proofs",
     "repairs",

@@ -1,6 +1,5 @@
 """An audit's cost, TCAV beside Captum's, the score-aware push beside the paper's, and the attack on visualisation."""
 
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,7 +8,7 @@ from captum.concept import TCAV, Concept
 from torch.utils.data import DataLoader
 
 import nullsight as ns
-from benchmarks.harness import DEVICE, OTHER_RESNET, RESNET, SHORT, VIT, data_folder, measured, table
+from benchmarks.harness import DEVICE, OTHER_RESNET, RESNET, SHORT, VIT, cpu_timed, data_folder, measured, table
 from nullsight.concepts.pixels import as_delivered
 from nullsight.concepts.scoring.tcav import tcav_many
 from nullsight.experiments.concepts import facets
@@ -58,11 +57,12 @@ def _speed(name, layers, size, runs, negatives):
 
 def _audit():
     model, zebras, tokens, pool = _subject(RESNET, 50, 300)
-    passed, start = [], time.process_time()
+    passed = []
     with model.register_forward_pre_hook(lambda _, inputs: passed.append(len(inputs[0]))):
-        (finding,) = ns.audit_concepts(model, zebras, ZEBRA, {"striped": tokens}, pool).findings
+        report, seconds = cpu_timed(lambda: ns.audit_concepts(model, zebras, ZEBRA, {"striped": tokens}, pool))
+    (finding,) = report.findings
     return {
-        "CPU s": time.process_time() - start,
+        "CPU s": seconds,
         "pictures passed": sum(passed),
         "layers forged": f"{finding.counts['forgeable']} of {finding.total}",
         "fewest tokens": ", ".join(str(each.fewest_tokens) for each in finding.layers.values()),

@@ -1,7 +1,7 @@
 """Default audits of tables, as a call and as a command, and the memory that sampling a long file takes."""
 
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +12,7 @@ from sklearn.datasets import make_classification
 
 import nullsight as ns
 from benchmarks import factory
-from benchmarks.harness import command, table
+from benchmarks.harness import command, table, timed
 from nullsight.experiments import training
 
 
@@ -41,12 +41,10 @@ def _calls_and_commands(folder, rows, models):
     for count in (50, 1000):
         rows[:count].to_csv(folder / "rows.csv", index=False)
         for name, (model, *words) in models.items():
-            start = time.process_time()
-            report = ns.audit(model, rows[:count], progress=False)
-            seconds = time.process_time() - start
+            report, seconds = timed(partial(ns.audit, model, rows[:count], progress=False))
             _, whole, memory = _audit(folder / "rows.csv", words)
             forged = ", ".join(f"{each.counts['forgeable']}" for each in report.findings if each.scope == "any")
-            found = {"model": name, "rows": count, "forged": forged, "call, CPU s": seconds}
+            found = {"model": name, "rows": count, "forged": forged, "call, s": seconds}
             yield found | {"command, s": whole, "peak MB": round(memory)}
 
 

@@ -1,7 +1,5 @@
 """How many rows of a network are decided, by a witness or a proof, under any edit."""
 
-import time
-
 import torch
 from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.neural_network import MLPClassifier
@@ -9,7 +7,7 @@ from sklearn.preprocessing import scale
 from torch import nn
 
 import nullsight as ns
-from benchmarks.harness import table
+from benchmarks.harness import cpu_timed, table
 from nullsight.core.models.guard import seeded
 from nullsight.experiments import training
 
@@ -37,7 +35,7 @@ def _decided():
         models["MLPClassifier"] = MLPClassifier(hidden, max_iter=500, random_state=1).fit(x, y)
         for kind, model in models.items():
             result = ns.attack(model, rows, "ig", ns.Threat(ns.Std(0.25)), ns.TopK(1), reference=x)
-            start = time.process_time()
+            _, seconds = cpu_timed(lambda result=result: result.certified)
             forged, restated, certified = (
                 int(each.sum()) for each in (result.forged, result.restated, result.certified)
             )
@@ -47,7 +45,7 @@ def _decided():
                 "restated": restated,
                 "certified": certified,
                 "decided": f"{(forged + restated + certified) / ROWS:.0%}",
-                "CPU seconds a row": f"{(time.process_time() - start) / ROWS:.2f}",
+                "CPU seconds a row": f"{seconds / ROWS:.2f}",
             }
 
 

@@ -1,14 +1,12 @@
 """The query search beside the white-box search, and beside random edits that ask the model as often."""
 
-import time
-
 import numpy as np
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import nullsight as ns
-from benchmarks.harness import table
+from benchmarks.harness import cpu_timed, table
 from benchmarks.tables import LABELS, mixed_pipeline, public_table
 from nullsight.core.ledger import Effort, Ledger
 from nullsight.core.runner import run
@@ -51,9 +49,9 @@ def compare(name, fitted, features, *, twin):
     threat = ns.Threat(ns.Std(0.75), keep="probabilities" if classifier else "logits", tolerance=tolerance)
     options = {"explainers": [explainer], "threat": threat, "reference": reference, "scopes": "any", "goal": GOAL}
     with resolve_audit(model, x, AuditRequest([explainer], threat, GOAL, reference)) as setup:
-        start, counted.rows = time.process_time(), 0
-        found = int(run(setup.case(explainer), Effort()).forged.sum())
-    seconds, calls = time.process_time() - start, counted.rows
+        counted.rows = 0
+        found, seconds = cpu_timed(lambda: int(run(setup.case(explainer), Effort()).forged.sum()))
+    calls = counted.rows
     white = ns.audit(fitted, x, **options, sweep=False, fixes=False).findings[0].counts["forgeable"] if twin else ""
     chance = random_edits(model, counted, x, explainer, threat, reference, calls)
     return {

@@ -4,10 +4,12 @@ import random
 from collections import Counter
 
 import pandas as pd
+import shap
 import torch
+import transformers
 
 import nullsight as ns
-from benchmarks.harness import DEVICE, cpu_timed, data_folder, table
+from benchmarks.harness import DEVICE, cpu_timed, data_folder, table, timed
 from nullsight.core.ledger import Effort, Ledger
 from nullsight.families.text.edits import fitted
 from nullsight.families.text.schema import to_texts
@@ -112,8 +114,18 @@ def default_audit(model, texts):
     return report
 
 
+def shap_audit(texts):
+    pipeline = transformers.pipeline("text-classification", DISTILBERT.removeprefix("hf:"), top_k=None)
+    report, seconds = timed(lambda: ns.audit(pipeline, texts, explainers=shap.Explainer(pipeline), progress=False))
+    table(
+        f"shap's own explainer, in {seconds:.0f} s",
+        [{"scope": finding.scope, **finding.counts} for finding in report.findings],
+    )
+
+
 def main():
     model, texts = ns.load_model(DISTILBERT).to(DEVICE), sentences()
     default_audit(model, texts[100:120])
+    shap_audit([text for text in texts if 6 <= len(text.split()) <= 12][:10])
     swaps(model, texts[100:120])
     invisible(model, [text for text in texts if len(text.split()) <= 14][:10], 300)

@@ -8,6 +8,16 @@ from nullsight.experiments import datasets, training
 pytest_plugins = ["striped"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sampled`, every case but the first is `slow`, which `make test` leaves out."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sampled") and (item.path, item.originalname) in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add((item.path, item.originalname))
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if not (folder := os.environ.get("NULLSIGHT_DATA")):

@@ -51,6 +51,7 @@ def test_mixed_devices_are_noticed():
         "c-lime",
     ],
 )
+@pytest.mark.sampled
 def test_witnesses_from_the_gpu_replay_on_the_cpu(name, tmp_path):
     with gpu():
         options = {} if name == "ig" else QUICK
@@ -80,6 +81,7 @@ def foreign(model, x, target):
         (ns.BlackBox(foreign, budget=20), ns.Distance()),
     ],
 )
+@pytest.mark.sampled
 def test_every_goal_and_other_explainers(explainer, goal):
     with gpu():
         result = ns.attack(moved(MODEL), X[:4], explainer, ns.Threat(0.3, bounds=(0, 1), frozen=[7]), goal)
@@ -95,6 +97,7 @@ def test_published_attacks(method):
         assert not torch.equal(result.inputs.cpu(), X[:4])
 
 
+@pytest.mark.slow
 def test_a_pipeline_with_categories_and_whole_numbers(tmp_path):
     table = pd.DataFrame(X.numpy()).add_prefix("c").assign(kind=list("ab" * 20), count=range(40))
     encode = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
@@ -112,6 +115,7 @@ def photo_model():
 
 
 @pytest.mark.parametrize(("build", "side"), [(convnet, 12), (attention, 12), (lambda: made(photo_model), 40)])
+@pytest.mark.sampled
 def test_images_are_verified_in_full_precision_and_the_setting_is_restored(build, side, tmp_path):
     model, before = build(), torch.backends.cudnn.conv.fp32_precision
     x = (255 * inputs(2, 3, side, side)).round() / 255
@@ -157,6 +161,7 @@ def test_the_group_and_the_defences(tmp_path):
 
 
 @pytest.mark.parametrize("probe", ["ridge", "sgd", "mean"])
+@pytest.mark.slow
 def test_concepts(probe, world, tmp_path):
     arguments = world.images, 1, world.tokens, world.pool
     expected = ns.tcav(world.model, *arguments, layers="middle", runs=10, probe=probe)["middle"]

@@ -98,8 +98,8 @@ def test_auditors():
 
 def test_verdicts():
     table, defaulted = ns.make_loans(300)
-    model = HistGradientBoostingClassifier(max_iter=10, max_depth=2).fit(table, defaulted)
-    page = run("verdicts", model=model, table=table[:40])
+    model = HistGradientBoostingClassifier(max_iter=30, max_depth=3).fit(table, defaulted)
+    page = run("verdicts", model=model, table=table[:100])
     witnesses, age = finding(page.report).witnesses, list(table).index("card_use")
     assert len(witnesses)
     assert witnesses.inputs[:, age].equal(witnesses.clean_inputs[:, age])
@@ -110,7 +110,14 @@ def test_verdicts():
 def test_how_to():
     network = Custom(lambda m, x: m.inner(x / m.scale), inner=small(4, 8, 2), scale=torch.tensor([60.0, 9000, 900, 30]))
     images = (inputs(2, 3, 12, 12) * 255).round() / 255
-    page = run("how-to", network=network, table=people(), cnn=convnet(8), images=images)
+    page = run(
+        "how-to",
+        network=network,
+        retrained=ns.adapt(network, task="classification"),
+        table=people(),
+        cnn=convnet(8),
+        images=images,
+    )
     assert finding(page.hidden).counts["forgeable"]
     assert 0 < (page.result.inputs - images).abs().max() < 8.01 / 255
     assert "in-house" in [each.explainer for each in page.own.findings]
@@ -127,16 +134,17 @@ def test_how_to_commands(monkeypatch):
         table.assign(defaulted=defaulted).to_csv(name, index=False)
     Path("audit.toml").write_text(blocks("how-to", "toml")[0])
     statuses = []
-    for command in "".join(blocks("how-to", "sh")).replace("\\\n", " ").splitlines():
+    for command in "".join(blocks("how-to", "sh") + blocks("auditors", "sh")).replace("\\\n", " ").splitlines():
         monkeypatch.setattr(sys, "argv", shlex.split(command))
         with pytest.raises(SystemExit) as stopped:
             main()
         statuses.append(stopped.value.code)
-    assert statuses == [0, 0, 1]
+    assert statuses == [0, 0, 0, 0]
     assert len(finding(ns.load_report("report")).witnesses)
     assert finding(ns.load_report("gate")).witnesses is None
 
 
+@pytest.mark.slow
 def test_architecture(monkeypatch):
     page = run("architecture")
     monkeypatch.setitem(sys.modules, "nullsight.families.points.family", page)
@@ -174,6 +182,7 @@ def test_graphs():
     assert 0 < (page.result.inputs - features).abs().max() < 0.1001
 
 
+@pytest.mark.slow
 def test_defences(narrow, cancer, monkeypatch):
     # A full repair trains four copies, for five times as long each.
     monkeypatch.setattr(networks, "_STEPS", 80)
@@ -214,6 +223,7 @@ def concept_parts():
     return parts | {"model": made(build), "pool": inputs(60, 3, 16, 16, seed=9)}
 
 
+@pytest.mark.slow
 def test_concepts():
     page = run("concepts", **concept_parts())
     assert page.check

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import sys
 
@@ -26,5 +28,6 @@ assert ns.verify("report", model, inputs=table)
 """
 
 
+@pytest.mark.slow
 def test_a_table_is_audited_without_the_other_families(tmp_path):
     subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, check=True)

@@ -80,6 +80,7 @@ def test_witnesses_are_real(narrow, cancer):
 
 
 @pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(5), ns.Distance(0.6), ns.Hide([27]), ns.Promote([3])], ids=str)
+@pytest.mark.sampled
 def test_no_certified_row_is_forged_by_a_thorough_attack(goal, narrow, cancer):
     x, threat = cancer.test_x[:16], ns.Threat(0.01 if goal == ns.TopK(5) else 0.045, bounds=(0.0, 1.0))
     for finding in ns.audit(narrow, x, explainers=[IG], threat=threat, goal=goal, **QUICK).findings:
@@ -148,6 +149,7 @@ UNSEEDED = np.random.default_rng(0)
         "unholdable",
     ],
 )
+@pytest.mark.sampled
 def test_a_search_that_cannot_work_is_inconclusive(model, explainer, threat, reason):
     report = ns.audit(model, inputs(6, 6), explainers=[explainer], threat=threat, goal=ns.Distance(), **QUICK)
     assert report.verdict == "inconclusive"
@@ -190,6 +192,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_every_kind_of_model(kind, tmp_path):
     model = KINDS[kind]()
     with torch.inference_mode():
@@ -225,6 +228,7 @@ def test_the_model_the_inputs_and_the_random_state_are_left_as_found():
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.slow
 def test_a_pipeline_is_reported_in_its_own_columns(tmp_path):
     x = inputs(80, 5).numpy()
     table = pd.DataFrame(100 * x, columns=["age", "income", "debt", "years", "rent"]).assign(
@@ -263,6 +267,7 @@ def test_images_default_to_the_quadrant_on_the_8_bit_grid():
 
 
 @pytest.mark.parametrize("task", ["nodes", "whole graph"])
+@pytest.mark.sampled
 def test_graphs(task, tmp_path):
     model, x = graph("GCNConv")
     model = model if task == "nodes" else wrapped(model, lambda out: out.mean(0, keepdim=True))
@@ -272,6 +277,7 @@ def test_graphs(task, tmp_path):
     assert ns.verify(tmp_path, model)
 
 
+@pytest.mark.slow
 def test_a_fix_is_offered_only_if_it_works_and_keeps_the_reasons(narrow, cancer):
     x, reference = cancer.test_x[:60], cancer.train_x
     explainer = ns.InputXGradient()

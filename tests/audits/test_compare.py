@@ -52,6 +52,7 @@ def test_the_gate_fails_a_model_with_more_faults(comparison):
         comparison.assert_no_worse("stump", than="stumps")
 
 
+@pytest.mark.slow
 def test_five_honest_retrains_pass_and_copies_of_a_row_do_not():
     models = {
         str(seed): xgb(n_estimators=30, max_depth=3, subsample=0.7, random_state=seed).fit(TRAIN, TRAINED)

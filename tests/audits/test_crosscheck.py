@@ -109,6 +109,7 @@ def test_a_picked_background_is_caught_though_its_outputs_look_random():
 
 
 @pytest.mark.parametrize("library", ["lime", "shap"])
+@pytest.mark.sampled
 def test_a_scaffold_cannot_hide_from_real_rows(library):
     random = np.random.default_rng(0)
     population = pd.DataFrame(random.integers(0, 2, (500, 8)) * 1.0, columns=["sex", *"abcdefg"])

@@ -31,6 +31,7 @@ def inferred(rows, reference=None, model=MODEL):
 
 @pytest.mark.parametrize("audited", [False, True])
 @pytest.mark.parametrize("fault", ["placeholder", "placeholders", "sum row"])
+@pytest.mark.sampled
 def test_gross_values_move_no_budget_bound_or_baseline(fault, audited):
     spoiled = X.copy()
     if fault == "sum row":
@@ -76,6 +77,7 @@ def test_a_side_measure_that_fails_loses_nothing(monkeypatch, tmp_path):
 
 @pytest.mark.usefixtures("quick_proofs")
 @pytest.mark.parametrize("task", [None, "multi-label", "regression"])
+@pytest.mark.sampled
 def test_outputs_that_are_not_one_class_are_each_held(task):
     model, x = small(6, 12, 2), torch.cat([(inputs(60, 1) * 40).round(), 4 * inputs(60, 5, seed=2)], 1)
     report = ns.audit(ns.adapt(model, task=task), x, goal=ns.Distance(0.1), scopes="any", **QUICK)

@@ -39,6 +39,7 @@ def test_copies_of_a_row_are_one_trial(model, rows):
 
 
 @pytest.mark.parametrize(("safe", "verdict"), [(9, "forgeable"), (100, "forgeable"), (120, "rare")])
+@pytest.mark.sampled
 def test_forgery_is_rare_only_if_the_whole_interval_is_under_a_twentieth(model, rows, safe, verdict):
     report = ns.audit(model, TABLE.iloc[[rows["forgeable"][0], *rows["certified"][:safe]]], reference=TABLE, **QUICK)
     assert (report.findings[0].counts["forgeable"], report.findings[0].total) == (1, safe + 1)
@@ -59,6 +60,7 @@ def test_restated_rows_pass_the_gate_which_states_them(model, rows):
 
 
 @pytest.mark.parametrize("reference", [TABLE / 5, TABLE.assign(x0=0.0, x1=0.0)], ids=["narrow", "constant"])
+@pytest.mark.sampled
 def test_a_reference_that_does_not_fit_the_rows_gives_no_pass(model, reference):
     report = ns.audit(model, TABLE, reference=reference, rows=80, **QUICK)
     assert "does not fit" in report.failures(0.5)[0]
@@ -101,6 +103,9 @@ def test_every_piece_of_advice_runs_as_printed_and_asks_the_same_question(model,
     for command in commands:
         names = {"ns": ns, "model": model, "inputs": inputs, "reference": TABLE, "report": report}
         exec(command, names)
+        if "served" in names:
+            assert names["served"].goal.groups == options["goal"].groups
+            continue
         again = names["report"]
         assert again is not report
         assert (again.goal, again.provenance["reference_hash"]) == (report.goal, report.provenance["reference_hash"])

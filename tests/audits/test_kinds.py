@@ -57,6 +57,7 @@ def audited(name, *, grouped=False):
 
 @pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
 @pytest.mark.parametrize(("name", "grouped"), [("noisy", False), ("deep", False), ("deep", True), ("network", False)])
+@pytest.mark.sampled
 def test_each_row_gets_the_worst_kind_that_enumeration_shows_and_a_witness_of_that_kind(name, grouped):
     (model, _, explain), (rows, report) = fitted(name), audited(name, grouped=grouped)
     groups = np.eye(4)[[0, 1, 1, 2, 3, 3]] if grouped else None
@@ -113,6 +114,7 @@ def test_the_highest_removable_reason_is_the_one_that_enumeration_shows():
         HistGradientBoostingClassifier(max_iter=30, monotonic_cst={"e": -1}),
     ],
 )
+@pytest.mark.sampled
 def test_a_declared_direction_is_the_trend_where_the_correlation_is_weak(model):
     table = TABLE.assign(e=np.where(np.arange(len(TABLE)) % 8, 5, 11 - TABLE.e))
     report = ns.audit(model.fit(table, LABELS), table, rows=2, **QUICK | {"reference": table})

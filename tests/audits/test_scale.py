@@ -7,7 +7,6 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 from distributed import Client, LocalCluster
-from sklearn.linear_model import LogisticRegression
 from zoo import inputs, small
 
 import nullsight as ns
@@ -56,17 +55,20 @@ class Killing(Executor):
         return future
 
 
+@pytest.mark.slow
 def test_threads(expected):
     with ThreadPoolExecutor(3) as pool:
         assert audit(executor=pool).findings == expected
 
 
+@pytest.mark.slow
 def test_a_process_pool_that_loses_a_worker(expected):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         victim = pool.submit(os.getpid).result()
         assert audit(executor=Killing(pool, lambda: victim)).findings == expected
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker(expected, tmp_path):
     options = {"host": "127.0.0.1", "processes": True, "dashboard_address": None, "local_directory": str(tmp_path)}
     with (
@@ -109,6 +111,7 @@ def test_resuming_does_only_what_is_left_and_refuses_another_audit(expected, tmp
     assert len(calls) == 3 + 3
 
 
+@pytest.mark.slow
 def test_a_complete_checkpoint_survives_a_repeat_and_makes_way_for_another_audit(expected, tmp_path):
     audit(checkpoint=tmp_path)
     assert audit(checkpoint=tmp_path, time_budget=0).verdict == "inconclusive"
@@ -124,10 +127,7 @@ def test_a_spent_time_budget_never_passes():
     assert "time budget" in " ".join(report.notes)
 
 
-def test_workers_give_the_same_report():
-    table, defaulted = ns.make_loans(520)
-    model = LogisticRegression().fit(table := table[["debt_ratio", "card_use", "inquiries"]], defaulted)
-    one, two = (ns.audit(model, table, workers=workers, sweep=False, fixes=False, progress=False) for workers in (1, 2))
-    assert one.frame().equals(two.frame())
+def test_workers_give_the_same_report(expected):
+    assert audit(workers=2).findings == expected
     with pytest.raises(ns.InputError, match="workers is 0"):
-        ns.audit(model, table, workers=0)
+        audit(workers=0)

@@ -140,6 +140,7 @@ def lender():
 
 
 @pytest.mark.parametrize("goal", [None, ns.ReasonCodes(1)], ids=["any row", "declined rows"])
+@pytest.mark.sampled
 def test_rows_that_the_seed_did_not_draw_are_found(lender, goal):
     model, table = lender
     options = {"goal": goal, "rows": 20, "scopes": "any", "sweep": False, "fixes": False}
@@ -180,6 +181,7 @@ def test_a_report_relabelled_as_an_older_format_fails(report, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.sampled
 def test_rows_that_come_back_from_a_csv_file_are_the_audited_ones(lender, dtype):
     model, table = lender
     table = table.astype(dict.fromkeys(table.select_dtypes("float"), dtype))

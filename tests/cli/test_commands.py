@@ -56,6 +56,7 @@ def test_audit_gate_and_verify(run, tmp_path):
     assert (status, "not the audited model" in out) == (1, True)
 
 
+@pytest.mark.slow
 def test_the_commands_that_a_report_prints_run_and_ask_the_same_question(run, tmp_path):
     table, defaulted = ns.make_loans(2000)
     model = xgboost.XGBClassifier(n_estimators=40, max_depth=3, enable_categorical=True).fit(table, defaulted)
@@ -63,7 +64,7 @@ def test_the_commands_that_a_report_prints_run_and_ask_the_same_question(run, tm
     table.to_csv("my loans.csv", index=False)
     verified = ["age", "debt_ratio", "card_use", "years_employed"]
     (tmp_path / "audit.toml").write_text(
-        f'cutoff = 0.3\nepsilon = "0.1std"\nreason-codes = 4\nfrozen = {verified}\nrows = 20\nsweep = false'
+        f'cutoff = 0.3\nepsilon = "0.1std"\nreason-codes = 4\nfrozen = {verified}\nrows = 60\nsweep = false'
     )
     _, out, _ = run("audit", "model.json", "my loans.csv", "--config", "audit.toml", "--seed", "2", "--out", "out")
     first = ns.load_report("out")
@@ -156,8 +157,9 @@ def test_bad_input_exits_with_2(run, arguments, message):
     assert "\x1b" not in errors
 
 
-@pytest.mark.parametrize("name", ["breast-cancer", "digits", "trees"])
+@pytest.mark.parametrize("name", ["trees", "breast-cancer", "digits"])
 @pytest.mark.usefixtures("quick_proofs")
+@pytest.mark.sampled
 def test_the_demos(run, name):
     status, out, _ = run("demo", name, "--out", "out")
     assert status == 0
@@ -165,6 +167,7 @@ def test_the_demos(run, name):
     assert ns.load_report("out").verdict == "forgeable"
 
 
+@pytest.mark.slow
 def test_a_figure_of_the_paper(run, tmp_path):
     assert run("reproduce", "figure2", "--out", "out")[0] == 0
     table = pd.read_csv("out/breast-cancer.csv")
@@ -194,9 +197,7 @@ def test_one_settings_file_with_a_threat_by_name_serves_audit_and_compare(run, t
         )
     table.assign(defaulted=defaulted).to_csv("loans.csv", index=False)
     changes = dict(zip(table, ["30%", ["-20%", 0], "0.5std", 2], strict=False))
-    settings = (
-        'label = "defaulted"\nreason-codes = 2\nrows = 60\nsweep = false\nfixes = "none"\nout = "audit"\n[epsilon]\n'
-    )
+    settings = 'label = "defaulted"\nreason-codes = 2\ncutoff = 0.3\nrows = 60\nsweep = false\nfixes = "none"\nout = "audit"\n[epsilon]\n'
     (tmp_path / "audit.toml").write_text(
         settings + "".join(f"{name} = {json.dumps(change)}\n" for name, change in changes.items())
     )

@@ -90,6 +90,7 @@ def test_the_screen_takes_flat_pictures_and_refuses_tables(world):
         ns.screen_tokens(nn.Sequential(nn.Linear(3, 2)), torch.ones(4, 3), layer="0")
 
 
+@pytest.mark.slow
 def test_on_resnet_stripes_are_forged_for_zebra_and_the_screen_notices(shared_data):
     model = ns.load_model("timm:resnet18.a1_in1k")
     zebras, tokens, pool = (

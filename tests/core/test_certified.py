@@ -115,7 +115,7 @@ def test_a_certificate_and_a_served_reason_hold_when_the_decision_changes(booste
     changes = (top(after, 1) != top(before, 1)).any(2)
     assert (changes.any(0) & ~(changes & kept).any(0)).any()
     proved = ns.certify(booster, rows, "tree-shap", threat, scope="any", thorough=True).top_k(1).numpy()
-    served = ns.proved_reasons("tree-shap", booster, GRID, threat, k=1)(booster, rows).numpy().any(1)
+    served = ns.proved_reasons("tree-shap", booster, GRID, threat, k=1, signed=False)(booster, rows).numpy().any(1)
     assert proved.tolist() == served.tolist() == (~changes.any(0)).tolist()
 
 
@@ -126,7 +126,7 @@ def test_a_served_reason_cannot_be_planted_through_a_blank(blanked):
     reference, honest = (GRID, GRID[:60]) if blanked else (gaps, gaps[gaps.a.isna()][:60])
     threat = ns.Threat(0, switches=1, blankable=["a"] * blanked, frozen=list("bcde"), keep="label")
     result = ns.attack(model, honest, "tree-shap", threat, reference=reference)
-    served = ns.proved_reasons("tree-shap", model, reference, threat, k=1)(model, result.frame()).numpy()
+    served = ns.proved_reasons("tree-shap", model, reference, threat, k=1, signed=False)(model, result.frame()).numpy()
     assert result.forged.any()
     assert served.any()
     assert (np.sign(served) == top(contributions(model, honest), 1))[served != 0].all()

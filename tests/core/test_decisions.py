@@ -51,6 +51,7 @@ def test_a_threshold_classifier_says_its_cut_off():
     [LinearSVC(), SVC(), LogisticRegression(), GradientBoostingClassifier(loss="exponential", n_estimators=15)],
     ids=lambda final: type(final).__name__,
 )
+@pytest.mark.sampled
 def test_a_threshold_on_scores_is_the_decision_that_is_held(final, positive):
     options = {"threshold": 0.9, "pos_label": positive, "response_method": "decision_function"}
     model, rows = FixedThresholdClassifier(pipeline(final), **options).fit(TABLE, DECLINED), TABLE[:30]

@@ -53,6 +53,7 @@ def test_symmetry_ranges_are_within_one_percent_of_highs(seed):
     ],
     ids=lambda e: e.name,
 )
+@pytest.mark.sampled
 def test_no_attack_crosses_a_symmetry_certificate(explainer, narrow, cancer):
     assert_never_crossed(narrow, cancer.test_x[:10], explainer, ns.Threat(0.1, bounds=(0.0, 1.0)), "symmetry")
 
@@ -61,6 +62,7 @@ def test_no_attack_crosses_a_symmetry_certificate(explainer, narrow, cancer):
     "explainer", [IG, ns.Gradient(absolute=True), ns.InputXGradient(), ns.SmoothGrad(0.05, 8)], ids=lambda e: e.name
 )
 @pytest.mark.parametrize("epsilon", [0.01, 0.1])
+@pytest.mark.sampled
 def test_no_attack_crosses_a_certificate_over_every_move(explainer, epsilon):
     layers = [nn.BatchNorm1d(8), *small(8, 12, 12)[:3], nn.LeakyReLU(0.1), *small(12, 10, 2, seed=3)]
     model, x = nn.Sequential(*layers).eval(), inputs(6, 8)

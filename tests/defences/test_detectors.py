@@ -52,6 +52,7 @@ SUBJECTS = {
 
 
 @pytest.mark.parametrize("kind", SUBJECTS)
+@pytest.mark.sampled
 def test_a_saved_detector_gives_the_same_scores(kind, tmp_path):
     model, rows = SUBJECTS[kind]()
     fitted = ns.detector(model, rows)

@@ -65,7 +65,7 @@ class Given(Method):
     def applies(self, model, question):
         return True
 
-    def prepare(self, model, question, x):
+    def prepare(self, model, spec, x, aim):
         self.fitted = x
         return self.candidates.get
 
@@ -80,6 +80,7 @@ def shifted(model, amount):
     return other
 
 
+@pytest.mark.slow
 def test_a_module_is_repaired_and_the_original_is_untouched(capsys):
     x, y = shuffle(*load_breast_cancer(return_X_y=True), random_state=0)
     (seen, unseen), labels = torch.tensor(StandardScaler().fit_transform(x)).float().split(470), torch.tensor(y[:470])
@@ -96,6 +97,7 @@ def test_a_module_is_repaired_and_the_original_is_untouched(capsys):
     assert "AUC" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_repairs_a_pipeline_with_categories_and_blanks(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     table = pd.DataFrame(1000 * X.double().numpy(), columns=list("abcdef")).assign(kind=np.resize(list("xyz"), len(X)))
@@ -119,6 +121,7 @@ def test_the_command_repairs_a_pipeline_with_categories_and_blanks(tmp_path, mon
     assert not np.allclose(repaired[-1].coefs_[0], pipeline[-1].coefs_[0])
 
 
+@pytest.mark.slow
 def test_a_regressor_keeps_its_predictions(monkeypatch):
     monkeypatch.setattr(networks.Distillation, "strengths", (1.0,))
     x, y = X.double().numpy(), (X[:, :5].sum(1) + X[:, 5].abs()).double().numpy()

@@ -69,6 +69,7 @@ def test_the_canonical_point_is_not_certified_over_moves_that_it_does_not_cover(
         ns.certify(model, X, safe, ns.Threat([1e-6] + [0.1] * 5))
 
 
+@pytest.mark.slow
 def test_the_default_threshold_can_be_met_among_hundreds_of_features():
     report = ns.audit(
         small(500, 8, 2), inputs(30, 500), explainers=[IG], threat=ns.Threat(3.0), sweep=False, fixes=False
@@ -80,6 +81,7 @@ def test_the_default_threshold_can_be_met_among_hundreds_of_features():
 @pytest.mark.parametrize(
     "function", [lambda out: 25 + 10 * out[:, :1], lambda out: 2000 * (1 + out)], ids=["one", "two"]
 )
+@pytest.mark.sampled
 def test_an_undeclared_regressor_on_a_grid_is_held(function):
     x = torch.cat([(100 * X[:, :1]).round(), X[:, 1:]], 1)
     model = Custom(
@@ -90,6 +92,7 @@ def test_an_undeclared_regressor_on_a_grid_is_held(function):
 
 
 @pytest.mark.parametrize("labels", [3, 40])
+@pytest.mark.sampled
 def test_independent_labels_keep_their_own_probabilities(labels):
     model, x = wrapped(small(80, 100, labels), lambda out: (5 * out).sigmoid()), inputs(4, 80)
     result = ns.attack(model, x, IG, ns.Threat(0.2, keep="probabilities"), ns.Distance())

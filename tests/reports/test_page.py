@@ -76,7 +76,14 @@ def on_terminal(report, capsys):
 def test_the_first_screen_says_what_was_found_how_bad_it_is_and_what_to_do(forged, capsys):
     witness = forged.findings[0].witnesses
     move = int((witness.inputs - witness.clean_inputs)[0, 3])
-    for shown in (first_screen(forged), words(forged._repr_html_()), on_terminal(forged, capsys)):
+    terminal = on_terminal(forged, capsys)
+    assert (
+        terminal.index("1 of 2")
+        < terminal.index("1 offset")
+        < terminal.index("The plainest case")
+        < terminal.index("1. Check")
+    )
+    for shown in (first_screen(forged), words(forged._repr_html_())):
         assert forged.provenance["date"] in shown
         assert "2 rows, all decided as “decline”" in shown
         assert "For 1 of the 2 rows" in shown

@@ -42,6 +42,7 @@ def test_a_report_comes_back_whole(report, tmp_path):
     assert files(tmp_path / "a") == files(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_files(report, tmp_path):
     report.save(tmp_path / "a")
     audit().save(tmp_path / "b")
@@ -137,4 +138,4 @@ def test_the_page_in_a_browser(report, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert seen == [address]
         page.set_content(report._repr_html_())
-        assert page.inner_text("h3") == "These explanations can be forged"
+        assert "can be forged" in page.inner_text("h3")

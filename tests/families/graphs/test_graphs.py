@@ -200,6 +200,7 @@ def test_a_mask_says_which_nodes_to_sample_from():
             ns.audit(model, data, target=(nodes, None), **options)
 
 
+@pytest.mark.slow
 def test_each_graph_of_a_batch_is_a_row():
     model, graphs = made(Pooled), [lattice(nodes, seed=nodes) for nodes in (5, 9, 7)]
     batch, explainer = Batch.from_data_list(graphs), ns.IntegratedGradients(steps=8)

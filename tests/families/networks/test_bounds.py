@@ -82,6 +82,7 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled
 def test_no_point_of_a_dense_grid_passes_a_bound(seed):
     problem, found, inside, objective = drawn(seed)
     for degree in (0, 1, 2):
@@ -101,6 +102,7 @@ def test_no_point_of_a_dense_grid_passes_a_bound(seed):
 
 
 @pytest.mark.parametrize("seed", [6, 16])
+@pytest.mark.sampled
 def test_halving_proves_what_is_nearly_reached_and_never_what_is(seed):
     problem, _, _, objective = drawn(seed)
     reached, missed = (replace(objective, offset=objective.offset + best) for best in (1 + 1e-6, 0.95))

@@ -130,6 +130,7 @@ def test_kernel_shap_is_moved_inside_the_kernel(narrow, cancer):
 
 
 @pytest.mark.parametrize("kind", ["patches", "overlapping"])
+@pytest.mark.sampled
 def test_photo_sized_kernels(kind):
     overlapping = made(lambda: nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.Tanh(), nn.Flatten(), nn.Linear(4096, 3)))
     model, x = attention() if kind == "patches" else overlapping, inputs(1, 3, 64, 64)
@@ -141,6 +142,7 @@ def test_photo_sized_kernels(kind):
 
 
 @pytest.mark.parametrize("layer", ["GCNConv", "GATConv", "SAGEConv"])
+@pytest.mark.sampled
 def test_a_node_is_forged_with_every_node_held(layer):
     model, x = graph(layer)
     result = ns.attack(model, x, IG, ns.Threat(0.4), ns.Distance(), scope="symmetry", target=(3, None))
@@ -150,6 +152,7 @@ def test_a_node_is_forged_with_every_node_held(layer):
 
 
 @pytest.mark.parametrize("banded", [True, False])
+@pytest.mark.sampled
 def test_hide_is_optimal_where_the_kernel_pins_features_to_their_bounds(banded, monkeypatch):
     """Under a blur, a patch of black or white pixels cannot change at all."""
     monkeypatch.setattr(normal_equations, "is_sparse", lambda _: banded)

@@ -46,6 +46,7 @@ def assert_valid(model, x, result, epsilon=0.1, tolerance=1e-4):
         "neuron",
     ],
 )
+@pytest.mark.sampled
 def test_every_explainer_is_moved_with_the_logits_held(name, wide, cancer):
     x, background = cancer.test_x[:6], cancer.train_x[:100]
     explainer = {
@@ -75,6 +76,7 @@ def test_every_explainer_is_moved_with_the_logits_held(name, wide, cancer):
     [ns.TopK(1), ns.TopK(5, signed=True), ns.Hide([20, 27]), ns.Promote([3]), ns.Match(torch.zeros(30))],
     ids=str,
 )
+@pytest.mark.sampled
 def test_the_wider_scope_and_the_larger_budget_are_never_weaker(goal, narrow, cancer):
     x = cancer.test_x[:8]
     inside = ns.attack(narrow, x, IG, BOX, goal, scope="symmetry")
@@ -95,6 +97,7 @@ def test_float64_logits_are_held_to_ten_digits():
 
 @pytest.mark.parametrize("classes", [1, 4, 200])
 @pytest.mark.parametrize("keep", ["probabilities", "label"])
+@pytest.mark.sampled
 def test_the_looser_ways_to_keep_the_output(keep, classes):
     model, x = wrapped(small(300, 400, classes), lambda out: 20 * out), inputs(4, 300)
     result = ns.attack(model, x, ns.Gradient(), ns.Threat(0.1, bounds=(0.0, 1.0), keep=keep), ns.Distance())
@@ -114,6 +117,7 @@ def test_the_looser_ways_to_keep_the_output(keep, classes):
     ],
     ids=["grad-cam", "relu6", "prelu", "attention"],
 )
+@pytest.mark.sampled
 def test_forged_images_survive_being_saved(model, explainer, tmp_path):
     x = (inputs(2, 3, 12, 12) * 255).round() / 255
     result = ns.attack(model, x, explainer, ns.Threat(16 / 255, bounds=(0.0, 1.0), step=1 / 255), ns.Distance(0.05))
@@ -126,6 +130,7 @@ def test_forged_images_survive_being_saved(model, explainer, tmp_path):
 
 
 @pytest.mark.parametrize("whole", [5, 12])
+@pytest.mark.sampled
 def test_whole_numbers_and_one_hot_groups_survive_a_csv(whole, tmp_path):
     values = inputs(30, 12) * 100
     values[:, :whole] = values[:, :whole].round()
@@ -180,6 +185,7 @@ def test_queries_move_an_explainer_that_resembles_nothing(wide, cancer):
 
 
 @pytest.mark.parametrize("library", ["captum", "shap", "lime"])
+@pytest.mark.sampled
 def test_the_users_own_object_is_the_judge(library, narrow, cancer):
     x, background = cancer.test_x[:1], cancer.train_x[:60].numpy()
 

@@ -39,6 +39,7 @@ def witnesses(model):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_witnesses_hold_the_output_of_the_real_pipeline(name, classes):
     build, keep = MODELS[name]
     pipeline = make_pipeline(StandardScaler(), build()).fit(X, Y % classes)

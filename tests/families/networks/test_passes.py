@@ -81,6 +81,7 @@ def test_a_faulty_model_or_target_is_named_though_no_pass_is_spent_on_checking(e
 
 @pytest.mark.parametrize("explainer", [ns.Gradient(), ns.IntegratedGradients(), ns.DeepLIFT()])
 @pytest.mark.parametrize("rows", [2, 300])
+@pytest.mark.sampled
 def test_activation_checkpointing_changes_nothing(explainer, rows):
     parts = made(lambda: nn.Sequential(nn.Linear(20, 256), small(256, 256, 256).append(nn.GELU()), nn.Linear(256, 2)))
     model = Custom(lambda m, x: m.a[2](checkpoint(m.a[1], m.a[0](x), use_reentrant=False)), a=parts)

@@ -38,6 +38,7 @@ def edited(x, epsilon, count=200):
     ("activation", "explainer"),
     [(nn.Tanh, IG), (nn.Sigmoid, ns.Gradient(absolute=True)), (nn.ReLU, IG), (nn.Tanh, ns.SmoothGrad(0.2, 4))],
 )
+@pytest.mark.sampled
 def test_a_certificate_holds_over_the_whole_box(activation, explainer):
     model = network(activation)
     certificate = ns.certify(model, X, explainer, ns.Threat(0.1), scope="any", target=0, thorough=True)
@@ -49,6 +50,7 @@ def test_a_certificate_holds_over_the_whole_box(activation, explainer):
 
 
 @pytest.mark.parametrize("goal", [ns.TopK(1), ns.TopK(2), ns.Hide([0]), ns.ReasonCodes(2, adverse=0), ns.Distance(0.4)])
+@pytest.mark.sampled
 def test_no_forged_row_is_proved(goal):
     model, threat = network(outputs=1), ns.Threat(0.15)
     model[-1].bias.data -= 0.5
@@ -116,6 +118,7 @@ def test_the_window_holds_every_output_that_the_judge_accepts(keep, outputs, sta
     assert inside[~valid].double().mean() < 0.5
 
 
+@pytest.mark.slow
 def test_dear_proofs_are_made_when_they_are_read_and_are_verified():
     model, threat = network(), ns.Threat(0.2)
     result, stale = (ns.attack(model, X, IG, threat) for _ in range(2))
@@ -151,7 +154,7 @@ def test_a_pipeline_with_categories_and_blanks_is_proved():
 
 def test_a_served_reason_of_any_edit_is_a_reason_of_the_honest_row():
     model, threat = network(), ns.Threat(0.1, bounds=(-2, 2))
-    served = ns.proved_reasons(IG, model, X, threat, k=2)
+    served = ns.proved_reasons(IG, model, X, threat, k=2, signed=False)
     submitted = edited(X, 0.1, 3)
     given, plain = (each(model, submitted, 0).view(3, *X.shape) for each in (served, IG))
     honest = IG(model, X, 0)

@@ -50,6 +50,7 @@ def test_many_outputs_of_an_unstated_kind_are_never_called_unbroken():
     assert "task='classification'" in next(iter(finding.reasons))
 
 
+@pytest.mark.slow
 def test_rows_are_forged_while_the_probabilities_of_many_classes_are_held():
     model = small(30, 24, 16, 20)
     for layer in model[::2]:

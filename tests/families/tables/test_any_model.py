@@ -40,6 +40,7 @@ def twin():
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_witnesses_are_rows_that_the_pipeline_takes_and_holds(name):
     model, threat = MODELS[name]().fit(TABLE, DECLINED), ns.Threat(ns.Std(0.5), switches=1, edits=3, frozen=["years"])
     table = TABLE if name != "calibrated" else TABLE.assign(note="none")
@@ -96,6 +97,7 @@ def test_a_log_target_is_held_in_its_own_units():
     assert (found.outputs - found.clean_outputs).abs().max() <= report.threat.tolerance
 
 
+@pytest.mark.slow
 def test_a_function_of_a_table_is_audited_saved_and_verified(twin, tmp_path):
     def model(table):
         assert isinstance(table.home.dtype, pd.CategoricalDtype)
@@ -113,6 +115,7 @@ def test_a_function_of_a_table_is_audited_saved_and_verified(twin, tmp_path):
 
 
 @pytest.mark.parametrize("convert", [pl.from_pandas, pa.Table.from_pandas], ids=["polars", "arrow"])
+@pytest.mark.sampled
 def test_other_libraries_tables_are_matched_by_name_and_come_back_as_they_were(twin, convert):
     shuffled = ROWS[ROWS.columns[::-1]].reset_index(drop=True)
     # These libraries' blank text is None, which the pipeline's imputer leaves as it is.

@@ -20,6 +20,7 @@ NAMED = {"income": ns.Percent(10), "debt": (-5, 0), "age": 2, "years": ns.Std(0.
 
 
 @pytest.mark.parametrize("final", [xgb(n_estimators=30), LogisticRegression()])
+@pytest.mark.sampled
 def test_witnesses_keep_to_each_column_s_own_limit(final):
     model, rows = pipeline(final).fit(TABLE, DECLINED), TABLE[:40]
     explainer = "ig" if isinstance(final, LogisticRegression) else "tree-shap"

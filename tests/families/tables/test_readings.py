@@ -109,6 +109,7 @@ def test_a_loader_of_a_shuffled_subset_has_one_order():
     assert torch.allclose(ns.Gradient()(net, loader), ns.Gradient()(net, x[100:140]))
 
 
+@pytest.mark.slow
 def test_an_edited_row_that_the_model_refuses_is_no_witness():
     table = X.assign(a=X.a.abs() + 0.01)
 
@@ -141,6 +142,7 @@ def test_rows_that_were_never_scaled_pass_no_gate():
     assert report.verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_decision_only_search_finds_what_a_grid_finds():
     table = X[["a", "b", "c"]]
     model = SVC(gamma=1).fit(table, table.a * table.b + table.c > 0)
@@ -167,6 +169,7 @@ def test_keep_amends_the_inferred_threat():
 @pytest.mark.parametrize(
     "threat", [ns.Threat(ns.Std(0.5)), ns.Threat(2.0, keep="label"), None], ids=["std", "2", "none"]
 )
+@pytest.mark.sampled
 def test_a_torch_modules_witnesses_keep_the_tables_dtypes_and_unedited_digits(threat):
     table = X.assign(a=(20 * X.a).astype("int16"), b=X.b > 0, e=pd.array(Y + np.arange(300), "Int64"))[:40]
     table.loc[0, "e"] = 2**24 + 1 if threat and threat.keep else 0
@@ -222,6 +225,7 @@ INDEXES += [pd.CategoricalIndex(DAYS), pd.MultiIndex.from_product([["=x", "y"], 
 
 
 @pytest.mark.parametrize("index", INDEXES, ids=lambda index: str(index.dtype))
+@pytest.mark.sampled
 def test_a_reports_row_labels_find_the_rows_again(index, tmp_path, monkeypatch):
     table = X[:12].set_axis(index)
     report = ns.audit(MODEL, table, threat=ns.Threat(2.0), rows=5, **QUICK)

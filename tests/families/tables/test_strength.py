@@ -44,6 +44,7 @@ def forged_on_a_grid(model, x, explainer, threat, side):
 @pytest.mark.parametrize(
     "explainer", [ns.IntegratedGradients(steps=16), ns.InputXGradient()], ids=lambda each: each.name
 )
+@pytest.mark.sampled
 def test_an_audit_misses_under_one_in_a_hundred_of_what_a_grid_finds(explainer, keep):
     verdicts = []
     for seed, (width, side) in enumerate([(2, 41), (3, 13), (4, 7)]):
@@ -58,6 +59,7 @@ def test_an_audit_misses_under_one_in_a_hundred_of_what_a_grid_finds(explainer, 
 
 
 @pytest.mark.parametrize("keep", ["logits", "label"])
+@pytest.mark.sampled
 def test_no_row_that_a_grid_forges_is_proved(keep):
     """The provers run alone, since in an audit they never see a row that a search has forged."""
     model, x, explainer = small(2, 12, 8, 1).double(), 4 * inputs(24, 2).double() - 2, ns.InputXGradient()
@@ -71,6 +73,7 @@ def test_no_row_that_a_grid_forges_is_proved(keep):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_queries_find_nine_in_ten_of_what_gradients_find():
     x, y = load_wine(return_X_y=True, as_frame=True)
     fitted = make_pipeline(StandardScaler(), MLPClassifier((16,), max_iter=80, random_state=0)).fit(x, y)

@@ -34,6 +34,7 @@ def disguised():
     return ns.attack(bert(), SENTENCES, lime(), scope="symmetry")
 
 
+@pytest.mark.slow
 def test_edits_with_the_same_ids_change_limes_top_word():
     from lime.lime_text import LimeTextExplainer
 
@@ -51,6 +52,7 @@ def test_edits_with_the_same_ids_change_limes_top_word():
 
 
 @pytest.mark.parametrize("explainer", ["ig", "occlusion", "hardened"])
+@pytest.mark.sampled
 def test_certified_explainers_do_not_move(explainer, tmp_path):
     if explainer == "hardened":
         ns.harden(lime(), bert(), SENTENCES).save(tmp_path / "safe")
@@ -145,6 +147,7 @@ def test_synonyms_keep_form_and_meaning():
         assert not {prefix + word for prefix in ("un", "in", "im", "dis", "non")} & set(others)
 
 
+@pytest.mark.slow
 def test_an_audit_is_saved_verified_and_shown_as_text(tmp_path):
     texts = pd.Series([f"{text} <i>" for text in SENTENCES[:4]], index=list("wxyz"))
     options = {"explainers": ["occlusion", ns.LIME(None, 100)], "threat": LOOSE, "progress": False, "sweep": False}

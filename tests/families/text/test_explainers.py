@@ -71,6 +71,7 @@ def test_any_string_survives_its_encoding():
     ("model", "explainer"),
     [(bert, "ig"), (bert, "lime"), (gpt2, "ig"), (gpt2, "occlusion"), (bag_of_words, "occlusion")],
 )
+@pytest.mark.sampled
 def test_awkward_texts_get_a_result_or_a_reason(model, explainer):
     explainer = ns.LIME(None, 30) if explainer == "lime" else explainer
     result = ns.attack(model(), AWKWARD, explainer, scope="any")

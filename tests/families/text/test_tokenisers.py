@@ -88,6 +88,7 @@ def test_token_types_and_tokeniser_options_reach_the_model(name, options):
 @pytest.mark.parametrize(
     ("function", "problem"), [("sigmoid", None), ("none", None), ("softmax", "multi_label_classification")]
 )
+@pytest.mark.sampled
 def test_witnesses_keep_the_scores_that_the_pipeline_gives(function, problem):
     pipeline = architecture("Bert", function_to_apply=function, top_k=None)
     pipeline.model.config.problem_type = problem

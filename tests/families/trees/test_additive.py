@@ -132,6 +132,7 @@ def test_verdicts_are_those_of_enumeration(name, rules):
 
 @pytest.mark.parametrize("goal", [ns.TopK(1), ns.ReasonCodes(2, groups={"means": ["income", "debt"]})])
 @pytest.mark.parametrize("binned", [False, True])
+@pytest.mark.sampled
 def test_every_row_is_decided_with_blanks_special_codes_and_a_switch(goal, binned):
     table, declined = lending()
     model = (Scorecard(binning(table), LogisticRegression()) if binned else pipeline(LogisticRegression())).fit(

@@ -119,6 +119,7 @@ def test_a_sum_of_catboost_models_is_read(kind, tmp_path):
     assert_read_as_library(ns.load_model(path), NUMBERS, library_shap(model, NUMBERS))
 
 
+@pytest.mark.slow
 def test_monotone_catboost_is_explained_by_catboost_and_its_witnesses_stand_alone(tmp_path):
     model = cat(iterations=20, depth=6, monotone_constraints=[1, 1, -1, 0]).fit(NUMBERS, PLAIN)
     rows, threat = NUMBERS[NUMBERS.a > 0], ns.Threat(0.5, keep="label")

@@ -122,6 +122,7 @@ PIPELINES = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.sampled
 def test_a_pipelines_splits_are_exact_on_the_users_columns(name):
     data = replace(table("categories"), dtype="object")
     rows = data.rows.copy()

@@ -99,6 +99,7 @@ def window_of(trees, raw, kind):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_the_verdict_flips_at_the_enumerated_optimum(name):
     _, data, trees = fitted(name)
     for case in range(CASES):
@@ -167,6 +168,7 @@ def most_by_highs(trees, moves, gain, tolerance):
 
 
 @pytest.mark.parametrize("name", ["xgboost", "lightgbm", "catboost", "boosting value"])
+@pytest.mark.sampled
 def test_the_bound_and_the_search_meet_a_mixed_integer_programme(name):
     _, data, trees = fitted(name)
     row, random = data.rows[~np.isnan(data.rows).any(1)][7], np.random.default_rng(0)
