@@ -197,7 +197,10 @@ def test_one_settings_file_with_a_threat_by_name_serves_audit_and_compare(run, t
         )
     table.assign(defaulted=defaulted).to_csv("loans.csv", index=False)
     changes = dict(zip(table, ["30%", ["-20%", 0], "0.5std", 2], strict=False))
-    settings = 'label = "defaulted"\nreason-codes = 2\ncutoff = 0.3\nrows = 60\nsweep = false\nfixes = "none"\nout = "audit"\n[epsilon]\n'
+    settings = (
+        'label = "defaulted"\nreason-codes = 2\ncutoff = 0.3\nrows = 60\n'
+        'sweep = false\nfixes = "none"\nout = "audit"\n[epsilon]\n'
+    )
     (tmp_path / "audit.toml").write_text(
         settings + "".join(f"{name} = {json.dumps(change)}\n" for name, change in changes.items())
     )
