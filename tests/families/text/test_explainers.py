@@ -87,7 +87,7 @@ def test_words_past_the_models_length_get_no_weight_and_a_note():
     assert found[29] != 0
     assert not found[30:].any()
     report = ns.audit(bert(), ["good " * 40, "a bad film"], sweep=False, progress=False)
-    assert any("reads 32 tokens, which 1 of" in note for note in report.notes)
+    assert any("reads 32 subwords, which 1 of" in note for note in report.notes)
 
 
 def test_padding_is_never_a_reason():

@@ -42,7 +42,7 @@ class SameTokens(Invariance):
     """The space holds only texts whose words have the clean words' tokens. Where those tokens alone determine the
     normal form, an explainer that reads nothing else gives all these texts one explanation."""
 
-    method = "this explainer reads only each word's tokens, which such edits leave identical"
+    method = "this explainer reads only each word's subwords, which such edits leave identical"
     spaces = (Disguises,)
 
     def applies(self, case: Case) -> bool:

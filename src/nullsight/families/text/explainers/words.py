@@ -136,7 +136,7 @@ def _embeddings(classifier: TextClassifier, tokens: Tokens) -> list[Tensor]:
         output.dim() != 3 or output[..., 0].numel() < len(tokens.ids) for output in outputs
     ):
         raise InputError(
-            f"ig finds no embedding for each token in the {type(classifier.body).__name__}. Use occlusion or lime."
+            f"ig finds no embedding for each subword in the {type(classifier.body).__name__}. Use occlusion or lime."
         )
     return outputs
 
