@@ -61,7 +61,7 @@ def reads_text(described: nn.Module) -> bool:
 
 def _transformer(described: Adapted, classifier: TextClassifier, schema: TextSchema, data: Data) -> Model:
     full = sum(len(encoding.tokens.ids) == classifier.length for encoding in classifier.encode(list(data.inputs)))
-    cut = f"The model reads {classifier.length} subwords, which {full} of the texts fill. Words past those get no weight."
+    cut = f"The model reads {classifier.length} subwords, which {full} of the texts fill. Later words get no weight."
     return TextModel(
         Decoding(classifier),
         schema,
