@@ -87,7 +87,7 @@ def describe(model: Any, frame: Any = None) -> Description:
     numbered = names == [str(at) for at in range(len(names))]
     levels: dict[int, list] = {at: [] for at in model.get_cat_feature_indices()}
     # A sum of models has no parameters of its own.
-    trained = json.loads(dict(model.get_metadata()).get("params", "{}")).get("tree_learner_options", {})
+    trained = json.loads(dict(model.get_metadata()).get("params") or "{}").get("tree_learner_options", {})
     monotone = [int(at) for at, sign in trained.get("monotone_constraints", {}).items() if sign]
     inputs = len(names), None if numbered else names, levels
     return Description(task, *inputs, batch_dependent=_fills_empty(model), monotone=monotone)
